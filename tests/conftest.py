@@ -1,0 +1,70 @@
+import os
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
+
+import pytest
+
+from airflow_provider_rayxla.local import stack
+from airflow_provider_rayxla.local.airflow import AirflowInstance
+from airflow_provider_rayxla.local.isolation import GUARDS, hostname, is_foreign
+from airflow_provider_rayxla.local.ray import RayCluster
+from airflow_provider_rayxla.local.s3 import S3Server
+from tests.support.interpreters import AIRFLOW, THIS_PACKAGE, python_without
+
+SLOW_FIXTURES = {"ray_cluster", "airflow", "stack"}
+
+
+def pytest_configure(config):
+    """Guard this process before any test module imports Airflow, Ray or Lightning."""
+    home = tempfile.mkdtemp(prefix="rayxla-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
+    for name in list(os.environ):
+        if is_foreign(name) and not name.startswith("PYTEST_"):
+            del os.environ[name]
+    os.environ.update(
+        GUARDS,
+        # Once torch-xla may not ask Google's metadata host, every Trainer needs a type that it can parse.
+        TPU_ACCELERATOR_TYPE="v4-8",
+        AWS_CONFIG_FILE=os.devnull,
+        AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+        AIRFLOW_HOME=home,
+        AIRFLOW__CORE__LOAD_EXAMPLES="False",
+        AIRFLOW__CORE__HOSTNAME_CALLABLE=f"{hostname.__module__}.{hostname.__name__}",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with S3Server(tmp_path_factory.mktemp("s3")) as server:
+        stack.create_buckets(server)
+        yield server
+
+
+@pytest.fixture
+def store(s3):
+    return f"s3://{stack.STORE_BUCKET}/{uuid.uuid4().hex[:12]}"
+
+
+@pytest.fixture(scope="session")
+def ray_cluster(s3, tmp_path_factory):
+    """A cluster as users have it, on which neither Airflow nor this package can be imported."""
+    python = python_without(tmp_path_factory.mktemp("bare-python"), *AIRFLOW, *THIS_PACKAGE)
+    with RayCluster(tmp_path_factory.mktemp("ray"), env=s3.credentials_env, python=python) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def airflow(s3, ray_cluster, tmp_path_factory):
+    dags = Path(__file__).parent / "dags"
+    with AirflowInstance(tmp_path_factory.mktemp("airflow"), dags, env=stack.AIRFLOW_ENV) as instance:
+        stack.add_connections(instance, s3, ray_cluster)
+        yield instance

@@ -1,0 +1,19 @@
+"""Python environments that lack some of our packages, made in a moment out of links."""
+
+import sysconfig
+import venv
+from fnmatch import fnmatch
+from pathlib import Path
+
+AIRFLOW = ("airflow*", "apache_airflow*")
+THIS_PACKAGE = ("*airflow_provider_rayxla*",)
+
+
+def python_without(folder, *patterns):
+    """Return an interpreter that has all of this one's site-packages but the entries matching `patterns`."""
+    venv.create(folder, symlinks=True)
+    site_packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not any(fnmatch(entry.name, pattern) for pattern in patterns):
+            (site_packages / entry.name).symlink_to(entry)
+    return Path(folder, "bin", "python")
