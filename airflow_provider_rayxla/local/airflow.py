@@ -122,7 +122,7 @@ class AirflowInstance(Service):
 
     def trigger(self, dag_id: str, conf: Mapping[str, Any] | None = None, run_id: str | None = None) -> str:
         """Wait until the DAG is parsed, unpause it, start a run and return the run's id."""
-        self._wait(lambda: self._is_parsed(dag_id), f"a DAG named {dag_id!r} in {self.dags_folder}", timeout=180)
+        self._wait(lambda: self._is_parsed(dag_id), f"a DAG named {dag_id!r} in {self.dags_folder}", timeout=120)
         self._request("PATCH", f"/dags/{dag_id}", json={"is_paused": False})
         body = {"dag_run_id": run_id or f"run_{secrets.token_hex(4)}", "conf": conf or {}, "logical_date": None}
         return str(self._request("POST", f"/dags/{dag_id}/dagRuns", json=body)["dag_run_id"])

@@ -13,7 +13,8 @@ from typing import Self, TypeVar
 T = TypeVar("T")
 
 _KEEPER = Path(__file__).with_name("keeper.py")
-_TAIL_LINES = 30
+_TAIL_LINES = 20
+_TAIL_WIDTH = 300
 
 
 class ServiceError(RuntimeError):
@@ -58,7 +59,7 @@ class Process:
 
     def log_tail(self) -> str:
         lines = self.log.read_text(errors="replace").splitlines()[-_TAIL_LINES:]
-        return "\n".join([f"The end of {self.log}:", *lines])
+        return "\n".join([f"The end of {self.log}:", *(line[:_TAIL_WIDTH] for line in lines)])
 
     def exit_error(self) -> ServiceError:
         return ServiceError(f"{self.name} exited with status {self.status}. {self.log_tail()}")

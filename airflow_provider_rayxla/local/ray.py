@@ -45,6 +45,8 @@ class RayCluster(Service):
         self._gcs_port, self._dashboard_port = free_port(), free_port()
         self.address = f"{LOOPBACK}:{self._gcs_port}"
         self.url = f"http://{LOOPBACK}:{self._dashboard_port}"
+        self.api = http_client(self.url)
+        self.api.headers["Authorization"] = f"Bearer {self.token}"
         self._cpus = cpus
         self._worker_nodes = worker_nodes
         self._object_store_bytes = object_store_bytes
@@ -62,6 +64,11 @@ class RayCluster(Service):
     def env(self) -> dict[str, str]:
         """The whole environment for a driver in another process, whose `ray.init()` then joins this cluster."""
         return {**self._node_env, "RAY_ADDRESS": self.address}
+
+    def job_ids(self) -> list[str]:
+        """The ids of all the jobs that were submitted to this cluster, oldest first."""
+        jobs = [job for job in self.api.get("/api/jobs/").raise_for_status().json() if job["submission_id"]]
+        return [job["submission_id"] for job in sorted(jobs, key=lambda job: job["start_time"])]
 
     def kill(self) -> None:
         """Lose the cluster as in a power cut, with its jobs and its memory of them."""
@@ -101,14 +108,11 @@ class RayCluster(Service):
         self._spawn(f"ray-{name}", command, self._node_env)
 
     def _wait_for_nodes(self, count: int) -> None:
-        with http_client(self.url) as client:
-            client.headers["Authorization"] = f"Bearer {self.token}"
+        def ready() -> bool:
+            reply = try_get(self.api, "/api/v0/nodes")
+            nodes = reply["data"]["result"]["result"] if reply else []
+            alive = [node["node_id"] for node in nodes if node["state"] == "ALIVE"]
+            # A node's agent lists its logs and runs its jobs, and comes up after the node does.
+            return len(alive) >= count and all(try_get(self.api, f"/api/v0/logs?node_id={node}") for node in alive)
 
-            def ready() -> bool:
-                reply = try_get(client, "/api/v0/nodes")
-                nodes = reply["data"]["result"]["result"] if reply else []
-                alive = [node["node_id"] for node in nodes if node["state"] == "ALIVE"]
-                # A node's agent lists its logs and runs its jobs, and comes up after the node does.
-                return len(alive) >= count and all(try_get(client, f"/api/v0/logs?node_id={node}") for node in alive)
-
-            self._wait(ready, f"{count} Ray node(s) to answer at {self.url}")
+        self._wait(ready, f"{count} Ray node(s) to answer at {self.url}")

@@ -60,6 +60,7 @@ class S3Server(Service):
         session = botocore.session.Session(
             session_vars={
                 "profile": (None, None, None, None),
+                "defaults_mode": (None, None, "legacy", None),
                 "config_file": (None, None, os.devnull, None),
                 "credentials_file": (None, None, os.devnull, None),
             }
@@ -70,7 +71,7 @@ class S3Server(Service):
             region_name=self.region,
             aws_access_key_id=self.access_key,
             aws_secret_access_key=self.secret_key,
-            config=Config(proxies={}, defaults_mode="legacy", retries={"total_max_attempts": attempts}),
+            config=Config(proxies={}, retries={"total_max_attempts": attempts}),
         )
 
     def create_bucket(self, name: str) -> None:

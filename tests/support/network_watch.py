@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
-_CALL = re.compile(r"(?P<thread>\d+)<(?P<name>.*?)> +(?P<call>\w+)\((?P<socket>\d+),")
+_CALL = re.compile(r"(?P<thread>\d+)<(?P<name>.*?)> +(?:<\.\.\. )?(?P<call>\w+)(?:\((?P<socket>\d+),| resumed>)")
 _ADDRESS = re.compile(r'sin6?_port=htons\((?P<port>\d+)\),[^}]*?"(?P<host>[^"]+)"')
 _DNS_PORTS = {53, 853, 5353}
 

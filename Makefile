@@ -1,0 +1,44 @@
+# Every target sets up what it needs in .venv, from Python alone.
+
+# The interpreter for a new .venv, as uv takes it: a range, a version or a path. torch-xla has no build beyond 3.13.
+PYTHON ?= >=3.11,<3.14
+# More arguments for pytest, as in: make test ARGS="-k cache"
+ARGS ?=
+
+BIN := .venv/bin
+UV := .tools/uv/bin/uv
+
+# Where .ci/run puts SeaweedFS. Without it, moto's server stands in.
+export PATH := $(PATH):$(CURDIR)/.tools/seaweedfs/bin
+
+.PHONY: demo ui test test-fast lint
+
+demo: .venv/.installed-demo
+	$(BIN)/rayxla demo
+
+ui: .venv/.installed-demo
+	$(BIN)/rayxla demo --ui
+
+test: .venv/.installed-dev
+	$(BIN)/pytest $(ARGS)
+
+test-fast: .venv/.installed-dev
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+$(UV):
+	python3 -m venv .tools/uv
+	.tools/uv/bin/pip install --quiet --constraint constraints.txt uv
+
+.venv/pyvenv.cfg: | $(UV)
+	$(UV) venv --python "$(PYTHON)" .venv
+
+# One stamp per extra. Without compiled bytecode, the first imports take twice as long.
+.venv/.installed-%: pyproject.toml constraints.txt .venv/pyvenv.cfg | $(UV)
+	$(UV) pip install --python .venv --compile-bytecode --constraint constraints.txt --editable ".[$*]"
+	touch $@
