@@ -23,9 +23,10 @@ _TUNING = {
 
 
 class RayCluster(Service):
-    """A head and `worker_nodes` more nodes, each with `cpus` logical CPUs, that run jobs with `python`.
+    """One node with `cpus` logical CPUs, which runs jobs with `python`.
 
-    `env` is added to the environment of every node, and so of every job. The addresses and the token last as long as
+    There is only one because `ray start` refuses to add nodes to a cluster that is confined to loopback.
+    `env` is added to the environment of the node, and so of every job. The addresses and the token last as long as
     this object, across `kill` and `start`.
     """
 
@@ -35,7 +36,6 @@ class RayCluster(Service):
         *,
         env: Mapping[str, str] | None = None,
         cpus: int = 8,
-        worker_nodes: int = 0,
         python: str | Path | None = None,
         object_store_bytes: int = 1 << 30,
     ) -> None:
@@ -48,7 +48,6 @@ class RayCluster(Service):
         self.api = http_client(self.url)
         self.api.headers["Authorization"] = f"Bearer {self.token}"
         self._cpus = cpus
-        self._worker_nodes = worker_nodes
         self._object_store_bytes = object_store_bytes
         self._node_env = {
             **isolated_env(self.folder, self.python),
@@ -77,42 +76,28 @@ class RayCluster(Service):
     def launch(self) -> None:
         # Without this file the dashboard asks the clouds' metadata addresses where it runs, usage stats or not.
         Path(self._node_env["HOME"], "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        self._spawn_node(
-            "head",
-            "--head",
+        command = [
+            *(self.python, "-m", "ray.scripts.scripts", "start", "--head", "--block", "--disable-usage-stats"),
+            f"--node-ip-address={LOOPBACK}",
             f"--port={self._gcs_port}",
+            "--include-dashboard=true",
             f"--dashboard-host={LOOPBACK}",
             f"--dashboard-port={self._dashboard_port}",
-            "--include-dashboard=true",
+            f"--dashboard-agent-listen-port={free_port()}",
             f"--ray-client-server-port={free_port()}",
-            f"--temp-dir={self._short_folder()}",
-        )
-
-    def wait_until_ready(self) -> None:
-        self._wait_for_nodes(1)
-        for index in range(self._worker_nodes):
-            self._spawn_node(f"worker-{index}", f"--address={self.address}")
-        self._wait_for_nodes(1 + self._worker_nodes)
-
-    def _spawn_node(self, name: str, *options: str) -> None:
-        command = [
-            *(self.python, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"),
-            f"--node-ip-address={LOOPBACK}",
+            # Ray's fixed range of worker ports would collide with any other cluster on this machine.
+            *("--min-worker-port=0", "--max-worker-port=0"),
             f"--num-cpus={self._cpus}",
             f"--object-store-memory={self._object_store_bytes}",
-            f"--dashboard-agent-listen-port={free_port()}",
-            # Ray's fixed range of worker ports would collide with any other node on this machine.
-            *("--min-worker-port=0", "--max-worker-port=0"),
-            *options,
+            f"--temp-dir={self._short_folder()}",
         ]
-        self._spawn(f"ray-{name}", command, self._node_env)
+        self._spawn("ray", command, self._node_env)
 
-    def _wait_for_nodes(self, count: int) -> None:
-        def ready() -> bool:
-            reply = try_get(self.api, "/api/v0/nodes")
-            nodes = reply["data"]["result"]["result"] if reply else []
-            alive = [node["node_id"] for node in nodes if node["state"] == "ALIVE"]
-            # A node's agent lists its logs and runs its jobs, and comes up after the node does.
-            return len(alive) >= count and all(try_get(self.api, f"/api/v0/logs?node_id={node}") for node in alive)
+    def wait_until_ready(self) -> None:
+        self._wait(self._agent_answers, f"Ray to answer at {self.url}")
 
-        self._wait(ready, f"{count} Ray node(s) to answer at {self.url}")
+    def _agent_answers(self) -> bool:
+        # The node's agent lists its logs and runs its jobs, and comes up after the dashboard does.
+        reply = try_get(self.api, "/api/v0/nodes")
+        nodes = reply["data"]["result"]["result"] if reply else []
+        return any(try_get(self.api, f"/api/v0/logs?node_id={node['node_id']}") for node in nodes)
