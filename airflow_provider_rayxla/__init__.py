@@ -10,3 +10,30 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+_EXPORTS = {
+    "RayHook": "hooks.ray",
+    "RayPreprocessOperator": "operators.preprocess",
+    "RayXLATrainOperator": "operators.train",
+    "open_checkpoint": "opening",
+    "open_dataset": "opening",
+}
+__all__ = [
+    "RayHook",
+    "RayPreprocessOperator",
+    "RayXLATrainOperator",
+    "open_checkpoint",
+    "open_dataset",
+]
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.hooks.ray import RayHook
+    from airflow_provider_rayxla.opening import open_checkpoint, open_dataset
+    from airflow_provider_rayxla.operators.preprocess import RayPreprocessOperator
+    from airflow_provider_rayxla.operators.train import RayXLATrainOperator
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_EXPORTS[name]}"), name)

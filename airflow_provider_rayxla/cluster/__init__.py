@@ -1,0 +1,1 @@
+"""What runs as a Ray job. It needs Ray and the ML libraries, and never Airflow."""

@@ -1,0 +1,42 @@
+"""A job's entrypoint: `python -m airflow_provider_rayxla.cluster <store> <job id>`."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from importlib import import_module
+
+from airflow_provider_rayxla.cluster.driver import Driver
+from airflow_provider_rayxla.errors import RayXLAError
+from airflow_provider_rayxla.specs import EXIT_CONFIGURATION
+from airflow_provider_rayxla.store import user_code
+from airflow_provider_rayxla.store.job_files import JobFiles
+from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.store.storage import Storage
+
+# By kind, the module whose `run(driver)` returns the job's result. Imported on demand, since each needs other libraries.
+_KINDS = {"preprocess": "preprocess.job", "train": "train.job"}
+
+
+def main(root: str, job_id: str) -> None:
+    files = JobFiles(Store(Storage(), root), job_id)
+    try:
+        driver = Driver(files, files.spec())
+        driver.start()
+    except (RayXLAError, ImportError) as error:
+        print(f"[rayxla] The job cannot use the store. {user_code.as_typed(error).message}", flush=True)
+        print("[rayxla] Give the cluster access to it, or pass forward_credentials=True.", flush=True)
+        sys.exit(EXIT_CONFIGURATION if not user_code.as_typed(error).retryable else 1)
+    try:
+        import ray
+
+        ray.init()
+        # Ray's handler raises SystemExit, which would be reported as the job's own failure.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        driver.succeed(import_module(f"{__package__}.{_KINDS[driver.spec.kind]}").run(driver))
+    except BaseException as error:
+        driver.fail(error)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,46 @@
+"""Columns of any number of dimensions, between NumPy and Arrow. A tensor is stored as nested fixed-size lists."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+
+def is_tensor_type(kind: pa.DataType) -> bool:
+    while pa.types.is_fixed_size_list(kind):
+        kind = kind.value_type
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+
+
+def to_arrow(values: Any) -> pa.Array:
+    """An array, a tensor, a pandas Series or a list, whose items may be arrays themselves."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu().numpy()
+    if isinstance(values, np.ndarray) and values.ndim > 1:
+        column = pa.array(np.ascontiguousarray(values).reshape(-1))
+        for size in reversed(values.shape[1:]):
+            column = pa.FixedSizeListArray.from_arrays(column, size)
+        return column
+    first = next(iter(values), None)
+    if getattr(first, "ndim", 0) and len({getattr(item, "shape", None) for item in values}) == 1 and first.shape[0]:  # type: ignore[union-attr]
+        return to_arrow(np.stack([np.asarray(item) for item in values]))
+    if getattr(first, "ndim", 0) > 1:
+        return pa.array([None if item is None else _rows(np.asarray(item)) for item in values])
+    return pa.array(values)
+
+
+def _rows(array: NDArray[Any]) -> Any:
+    return [_rows(row) for row in array] if array.ndim > 1 else array
+
+
+def to_numpy(column: pa.Array) -> NDArray[Any]:
+    """Without a copy where the type allows. Text, bytes and ragged lists give arrays of objects."""
+    shape, items = [len(column)], column
+    while pa.types.is_fixed_size_list(items.type) and not items.null_count:
+        shape.append(items.type.list_size)
+        items = items.flatten()
+    array: NDArray[Any] = items.to_numpy(zero_copy_only=False).reshape(shape)
+    return array

@@ -1,0 +1,78 @@
+"""How workers talk to their driver: an actor that holds their messages until the driver collects them."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+import traceback
+from typing import Any, NoReturn
+
+import ray
+
+from airflow_provider_rayxla.errors import RayXLAError
+from airflow_provider_rayxla.store.user_code import is_users
+
+_HEARTBEAT_SECONDS = 1.0
+
+Message = tuple[int, str, Any]
+
+
+class Board:
+    def __init__(self) -> None:
+        self._messages: list[Message] = []
+
+    def post(self, rank: int, kind: str, content: Any) -> None:
+        self._messages.append((rank, kind, content))
+
+    def collect(self) -> list[Message]:
+        messages, self._messages = self._messages, []
+        return messages
+
+
+class Link:
+    """One worker's end. Nothing here waits for the device, and only `finish` and `fail` wait for the driver."""
+
+    def __init__(self, board: Any, rank: int) -> None:
+        self.board, self.rank = board, rank
+        self.step = 0
+        self._ticks = 0
+        self._thread = threading.get_ident()
+        self.post("started", None)
+        threading.Thread(target=self._beat, daemon=True).start()
+
+    def post(self, kind: str, content: Any) -> Any:
+        return self.board.post.remote(self.rank, kind, content)
+
+    def say(self, text: str) -> None:
+        """Rank 0 speaks for all."""
+        if self.rank == 0:
+            self.post("say", text)
+
+    def update(self, **fields: Any) -> None:
+        if self.rank == 0:
+            self.post("update", fields)
+
+    def tick(self) -> None:
+        """This rank has passed a point that every rank passes."""
+        self._ticks += 1
+
+    def finish(self, result: Any) -> None:
+        ray.get(self.post("result", result))
+
+    def fail(self, error: RayXLAError) -> NoReturn:
+        """Report the cause and stay, so that other ranks neither fail for want of this one nor get restarted."""
+        ray.get(self.post("error", error.to_json()))
+        while True:
+            time.sleep(60)
+
+    def _beat(self) -> None:
+        while True:
+            control = sys.modules.get("airflow_provider_rayxla.xla.control")
+            self.post("position", {"ticks": self._ticks, "exchanges": getattr(control, "entered", 0), **self._where()})
+            time.sleep(_HEARTBEAT_SECONDS)
+
+    def _where(self) -> dict[str, Any]:
+        frames = [(f.f_code, line) for f, line in traceback.walk_stack(sys._current_frames().get(self._thread))]
+        code, line = next((frame for frame in frames if is_users(frame[0].co_filename)), frames[0])
+        return {"step": self.step, "where": f"{code.co_name} ({code.co_filename.rpartition('/')[2]}:{line})"}

@@ -1,0 +1,181 @@
+"""The driver of a job: it reports to the store, and ends the job when nobody should be paying for it."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from airflow_provider_rayxla import errors
+from airflow_provider_rayxla.cluster.failures import root_cause
+from airflow_provider_rayxla.specs import JobSpec, Json, describe_resources
+from airflow_provider_rayxla.store.job_files import JobFiles
+
+WAITING = "waiting for resources"
+
+_TICK = 0.5
+_WRITE_SECONDS = 2.0
+_HEARTBEAT_SECONDS = 20.0
+_LEASE_SECONDS = 5.0
+_FINAL_WRITE_SECONDS = 600.0
+_FAILURE_SECONDS = 120.0
+# Ray forwards the workers' output with a small delay, and their last lines would be lost without this.
+_LOG_DRAIN_SECONDS = 0.4
+
+
+def say(text: str) -> None:
+    """A line for the task's log that stays in view when the rest of the output is folded."""
+    print(f"[rayxla] {text}", flush=True)
+
+
+class Driver:
+    def __init__(self, files: JobFiles, spec: JobSpec) -> None:
+        self.files, self.spec, self.store = files, spec, files.store
+        self.describe_stall: Callable[[], str] = lambda: ""
+        self.started_at = time.time()
+        self._progress: Json = {"kind": spec.kind, "phase": "starting", "started_at": self.started_at}
+        self._lock = threading.Lock()
+        self._writing = threading.Lock()
+        self._ending = threading.Lock()
+        self._changed = True
+        self._wanted: Mapping[str, float] = {}
+        self._lease: Json | None = None
+        self._phase_at = self._advanced_at = self._leased_at = self._noticed_at = time.monotonic()
+
+    def start(self) -> None:
+        """Prove that the store can be written before anything costly begins, then keep watch in the background."""
+        self._write_progress()
+        self._read_orders()
+        # Two threads, so that a store that hangs cannot keep the job alive past its limits.
+        for loop in (self._keep_in_touch, self._keep_time):
+            threading.Thread(target=loop, daemon=True).start()
+
+    @property
+    def phase(self) -> str:
+        return str(self._progress["phase"])
+
+    def update(self, **fields: Any) -> None:
+        with self._lock:
+            if fields.get("phase", self._progress["phase"]) != self._progress["phase"]:
+                self._phase_at = self._advanced_at = time.monotonic()
+                self._progress["detail"] = None
+            self._progress.update(fields)
+            self._changed = True
+
+    def advanced(self) -> None:
+        """Something moved; the time until `stall_timeout` starts again."""
+        self._advanced_at = time.monotonic()
+
+    def wait_for(self, resources: Mapping[str, float]) -> None:
+        """Enter the phase that `startup_timeout` limits. Any other phase ends it."""
+        self._wanted, self._noticed_at = resources, time.monotonic() - 45
+        self.update(phase=WAITING)
+
+    def succeed(self, value: object) -> NoReturn:
+        self._end("done", lambda: self.files.write_result(value), 0)
+
+    def fail(self, cause: BaseException) -> NoReturn:
+        error = root_cause(cause)
+
+        def report() -> None:
+            self.files.write_error(error)
+            say(f"The job failed with {type(error).__name__}.")
+
+        self._end("failed", report, 1, unreported=error)
+
+    def _end(self, phase: str, report: Callable[[], None], code: int, unreported: object = "") -> NoReturn:
+        # The first to come ends the process, and with it Ray ends every actor and task of the job.
+        self._ending.acquire()
+        if code:
+            threading.Timer(_FAILURE_SECONDS, os._exit, [code]).start()
+        self.update(phase=phase, ended_at=time.time(), failed_in=self._progress["phase"] if code else None)
+        # A result is worth waiting out an outage for. A failure is not worth holding the workers for.
+        deadline = time.monotonic() + (0 if code else _FINAL_WRITE_SECONDS)
+        while True:
+            try:
+                self._write_progress()
+                report()
+                break
+            except Exception as error:
+                if time.monotonic() > deadline or not isinstance(error, errors.StoreError):
+                    say(f"The job cannot write its outcome: {error}\n{unreported}")
+                    code = 1
+                    break
+                time.sleep(1)
+        time.sleep(_LOG_DRAIN_SECONDS)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(code)
+
+    def _write_progress(self) -> None:
+        # One write at a time, so that an older state never lands after a newer one.
+        with self._writing:
+            with self._lock:
+                progress, self._changed = {**self._progress, "updated_at": time.time()}, False
+            self.files.write_progress(progress)
+
+    def _read_orders(self) -> None:
+        if reason := self.files.stop_reason():
+            self.fail(errors.JobStoppedError(f"Job {self.spec.job_id} was stopped: {reason}."))
+        lease = self.files.lease()
+        if lease and lease != self._lease:
+            self._lease, self._leased_at = lease, time.monotonic()
+
+    def _keep_in_touch(self) -> None:
+        written = read = time.monotonic()
+        while True:
+            now = time.monotonic()
+            with suppress(errors.RayXLAError):
+                if now - read >= min(_LEASE_SECONDS, self.spec.orphan_timeout / 8):
+                    read = now
+                    self._read_orders()
+                if now - written >= (_WRITE_SECONDS if self._changed else _HEARTBEAT_SECONDS):
+                    written = now
+                    self._write_progress()
+            time.sleep(_TICK)
+
+    def _keep_time(self) -> None:
+        while True:
+            time.sleep(_TICK)
+            if error := self._overdue(time.monotonic()):
+                self.fail(error)
+
+    def _overdue(self, now: float) -> errors.RayXLAError | None:
+        spec, phase = self.spec, self._progress["phase"]
+        if self._lease and self._lease["deadline"] and time.time() > self._lease["deadline"]:
+            return errors.DeadlineError(f"Job {spec.job_id} ended itself at the task's execution_timeout.")
+        if now - self._leased_at > spec.orphan_timeout:
+            return errors.OrphanedError(
+                f"Job {spec.job_id} ended itself: no task has watched it for {spec.orphan_timeout:g} s (orphan_timeout)."
+            )
+        if phase == WAITING:
+            return self._while_waiting(now)
+        if spec.stall_timeout and now - self._advanced_at > spec.stall_timeout:
+            message = f"No progress for {spec.stall_timeout:g} s (stall_timeout) while {phase}. {self.describe_stall()}"
+            return errors.StallError(message.strip())
+        return None
+
+    def _while_waiting(self, now: float) -> errors.RayXLAError | None:
+        timed_out = now - self._phase_at > self.spec.startup_timeout
+        if not timed_out and now - self._noticed_at < 60:
+            return None
+        self._noticed_at = now
+        text = f"The job asks for {describe_resources(self._wanted)}"
+        with suppress(Exception):
+            import ray
+
+            total, free = ray.cluster_resources(), ray.available_resources()
+            text += f"; the cluster has {describe_resources(total)}, of which free: {describe_resources(free)}"
+            if lacking := {name: n - total.get(name, 0) for name, n in self._wanted.items() if n > total.get(name, 0)}:
+                text += f". Missing: {describe_resources(lacking)}"
+        if timed_out:
+            return errors.StartupTimeoutError(
+                f"No workers after {self.spec.startup_timeout:g} s (startup_timeout). {text}."
+            )
+        self.update(detail=f"{text}.")
+        say(f"Waiting for resources. {text}.")
+        return None

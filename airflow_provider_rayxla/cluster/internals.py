@@ -1,0 +1,151 @@
+"""Every use of Lightning's private API by the jobs. `tests/cluster/test_internals.py` fails when one changes."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.data import AttributeDict
+from lightning.pytorch.core.mixins import hparams_mixin
+from lightning.pytorch.utilities import parsing
+
+
+@contextmanager
+def never_copying(values: Iterable[Any]) -> Iterator[None]:
+    """`save_hyperparameters` deep-copies every constructor argument, which would give each worker its own gigabytes."""
+    shared = {id(value): value for value in values}
+    patched = SimpleNamespace(copy=copy.copy, deepcopy=lambda value: copy.deepcopy(value, dict(shared)))
+    parsing.copy = hparams_mixin.copy = patched  # type: ignore[attr-defined,assignment]
+    try:
+        yield
+    finally:
+        parsing.copy = hparams_mixin.copy = copy  # type: ignore[attr-defined]
+
+
+def hide_hyperparameters(module: Any, values: Iterable[Any]) -> None:
+    """Keep values readable as `self.hparams.name`, but out of what Lightning pickles, logs and saves."""
+    ids = {id(value) for value in values}
+    hidden = {name: value for name, value in module.hparams.items() if id(value) in ids}
+
+    class WithHidden(AttributeDict):
+        def __missing__(self, name: str) -> Any:
+            return hidden[name]
+
+        def get(self, name: str, default: Any = None) -> Any:  # type: ignore[override]
+            return hidden[name] if name in hidden else super().get(name, default)
+
+    if hidden:
+        module._hparams = WithHidden({name: value for name, value in module.hparams.items() if name not in hidden})
+        module._hparams_initial = AttributeDict(module._hparams)
+
+
+def _after(owner: Any, method: str, action: Callable[[], None]) -> None:
+    original = getattr(owner, method)
+
+    def followed(*args: Any) -> None:
+        original(*args)
+        action()
+
+    setattr(owner, method, followed)
+
+
+def after_each_batch(trainer: Any, action: Callable[[], None]) -> None:
+    """Later than any callback: validation has run, schedulers have stepped and the counters are complete."""
+    _after(trainer.fit_loop.epoch_loop, "on_advance_end", action)
+
+
+def after_each_epoch(trainer: Any, action: Callable[[], None]) -> None:
+    """Later than any callback: plateau schedulers and early stopping have seen the epoch's metrics."""
+    _after(trainer.fit_loop, "on_advance_end", action)
+
+
+def dump_checkpoint(trainer: Any) -> dict[str, Any]:
+    """What `save_checkpoint` would write. That method has no way to hand the dict to another thread."""
+    return dict(trainer._checkpoint_connector.dump_checkpoint(False))
+
+
+def position(trainer: Any) -> tuple[int, int]:
+    """The epoch, and how many of its batches have been taken."""
+    return trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.ready
+
+
+def stops_early(trainer: Any) -> bool:
+    """`should_stop` alone does not end a run that has yet to reach `min_epochs`."""
+    return bool(trainer.should_stop and trainer.fit_loop._can_stop_early)
+
+
+def training_loaders(trainer: Any) -> list[Any]:
+    return list(trainer.fit_loop._combined_loader.flattened)
+
+
+def load_loader_states_always(trainer: Any) -> None:
+    """Lightning restores a stateful loader in mid-epoch only, but its generator matters at an epoch's end too."""
+    loop, load = trainer.fit_loop, trainer.fit_loop._load_combined_loader_states
+
+    def always() -> None:
+        restarting, loop._restarting = loop._restarting, True
+        load()
+        loop._restarting = restarting
+
+    loop._load_combined_loader_states = always
+
+
+def continue_undisturbed(trainer: Any, *, mid_epoch: bool) -> None:
+    """Switch off Lightning's guesses about where a checkpoint was taken; ours are taken between batches or epochs.
+
+    Left on, they skip a plateau scheduler's step, reuse an iterator made before `set_epoch`, or spend an empty epoch.
+    """
+    fit, epoch = trainer.fit_loop, trainer.fit_loop.epoch_loop
+    for loop in (epoch, epoch.val_loop):
+        loop.restarting = False
+        loop.reset_restart_stage()
+    fit._restarting = False
+    if mid_epoch:
+        # Once, the epoch starts without setting its counters back.
+        epoch.reset = lambda: delattr(epoch, "reset")
+    else:
+        fit._resuming_from_checkpoint = False
+        fit.reset_restart_stage()
+
+
+def _running_totals(trainer: Any) -> dict[str, Any]:
+    return {
+        key: item for key, item in trainer.fit_loop.epoch_loop._results.items() if item.is_tensor and item.meta.on_epoch
+    }
+
+
+def save_running_totals(trainer: Any) -> dict[str, Any]:
+    """What `self.log(..., on_epoch=True)` has summed in this epoch. Schedulers and early stopping may depend on it."""
+    return {
+        key: (item.value.item(), int(getattr(item, "cumulated_batch_size", 0)))
+        for key, item in _running_totals(trainer).items()
+    }
+
+
+def add_running_totals(trainer: Any, saved: dict[str, Any]) -> None:
+    """Add saved totals to those that exist by now, and take them out of `saved`."""
+    for key, item in _running_totals(trainer).items():
+        if key in saved:
+            value, rows = saved.pop(key)
+            extreme = item.meta.is_max_reduction or item.meta.is_min_reduction
+            item.value = (
+                item.meta.reduce_fx(item.value, torch.full_like(item.value, value)) if extreme else item.value + value
+            )
+            if item.meta.is_mean_reduction:
+                item.cumulated_batch_size = item.cumulated_batch_size + rows
+
+
+def save_metric(metric: Any) -> dict[str, Any]:
+    """A torchmetrics object's whole state, which its `state_dict` leaves out."""
+    states = {name: list(s) if isinstance(s, list) else s.clone() for name, s in metric.metric_state.items()}
+    return {**states, "_update_count": metric._update_count}
+
+
+def restore_metric(metric: Any, saved: dict[str, Any]) -> None:
+    for name, state in saved.items():
+        setattr(metric, name, state)
+    metric._computed = None

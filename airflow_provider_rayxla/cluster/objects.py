@@ -1,0 +1,132 @@
+"""Large values in Ray's object store: loaded once by the driver, and read by the workers without a copy."""
+
+from __future__ import annotations
+
+import shutil
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import ray
+
+from airflow_provider_rayxla.cluster.driver import Driver, say
+from airflow_provider_rayxla.errors import ConfigurationError, SourceError
+from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.store import arguments, node_cache
+from airflow_provider_rayxla.store.loading import read_tensors
+from airflow_provider_rayxla.store.objects import format_bytes
+
+_PIECE_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    """Ray shares NumPy's memory but would copy a tensor's, so a tensor travels as its bytes."""
+
+    data: Any
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Folder:
+    checksum: str
+    files: dict[str, list[Any]]
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: map_leaves(item, change) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map_leaves(item, change) for item in value)
+    return change(value)
+
+
+def _pack(value: Any) -> Any:
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor) or value.layout is not torch.strided or not value.numel():
+        return value
+    data = value.detach().contiguous().reshape(-1).view(torch.uint8).numpy()
+    return _Tensor(data, str(value.dtype).removeprefix("torch."), tuple(value.shape))
+
+
+def _unpack(value: Any) -> Any:
+    if not isinstance(value, _Tensor):
+        return value
+    import torch
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(value.data).view(getattr(torch, value.dtype)).reshape(value.shape)
+
+
+def put(value: Any) -> Any:
+    return ray.put(map_leaves(value, _pack) if "torch" in sys.modules else value)
+
+
+def get(reference: Any) -> Any:
+    """On a worker. A folder arrives as the path of a copy that all workers of the node share."""
+    value = ray.get(reference)
+    if not isinstance(value, _Folder):
+        return map_leaves(value, _unpack)
+
+    def write(folder: Path) -> None:
+        for name, pieces in value.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with (folder / name).open("wb") as file:
+                for piece in pieces:
+                    file.write(ray.get(piece).data)
+
+    return str(node_cache.made_once("folders", value.checksum, write))
+
+
+def check_fits(sizes: dict[str, int]) -> None:
+    """Values stay in the object store while the job runs, so all of them must fit there together."""
+    here = ray.get_runtime_context().get_node_id()
+    room = next(node["Resources"].get("object_store_memory", 0) for node in ray.nodes() if node["NodeID"] == here)
+    if sum(sizes.values()) > room:
+        listed = ", ".join(f"{name} ({format_bytes(size)})" for name, size in sizes.items())
+        raise ConfigurationError(
+            f"Too large for Ray's object store, which holds {format_bytes(room)} on the driver's node: {listed}. "
+            "Start the nodes with a larger --object-store-memory."
+        )
+
+
+def _put_folder(folder: Path, checksum: str) -> Any:
+    def pieces(path: Path) -> list[Any]:
+        data = np.memmap(path, np.uint8, mode="r") if path.stat().st_size else np.empty(0, np.uint8)
+        return [ray.put(np.asarray(data[at : at + _PIECE_BYTES])) for at in range(0, len(data), _PIECE_BYTES)]
+
+    files = {path.relative_to(folder).as_posix(): pieces(path) for path in folder.rglob("*") if path.is_file()}
+    return ray.put(_Folder(checksum, files))
+
+
+def load_arguments(driver: Driver, records: dict[str, Json]) -> tuple[dict[str, Any], dict[str, Json]]:
+    """Download each object argument once. Returns the references, and the records with their checksums."""
+    check_fits({f"object_args[{name!r}]": record["size"] for name, record in records.items()})
+    storage, references, checked = driver.store.storage, {}, {}
+    for name, record in records.items():
+        driver.update(phase="loading arguments", detail=f"{name} ({format_bytes(record['size'])})")
+        uri, scratch = record["uri"], Path(tempfile.mkdtemp(prefix="rayxla-"))
+        try:
+            entries = arguments.list_files(storage, uri)
+            checksum = arguments.fetch(storage, uri, scratch / "value", entries) if entries else None
+            if "sha256" in record:
+                arguments.check_unchanged(name, record, checksum)
+            elif checksum is None or arguments.version_of(driver.store, uri, entries) != record["version"]:
+                raise SourceError(f"object_args[{name!r}] at {uri} changed after the task looked at it. Run it again.")
+            if uri.endswith("/"):
+                references[name] = _put_folder(scratch / "value", str(checksum))
+            else:
+                references[name] = put(arguments.decode(uri, scratch / "value", read_tensors))
+        finally:
+            shutil.rmtree(scratch)
+        checked[name] = {**record, "sha256": checksum}
+        driver.advanced()
+        say(f"Put {name} ({format_bytes(record['size'])}) in the object store.")
+    return references, checked

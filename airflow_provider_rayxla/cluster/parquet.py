@@ -1,0 +1,28 @@
+"""Reading a shard from the store."""
+
+from __future__ import annotations
+
+import hashlib
+from contextlib import suppress
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from airflow_provider_rayxla.errors import StoreError
+from airflow_provider_rayxla.store.datasets import Shard, damaged_shard
+from airflow_provider_rayxla.store.storage import Storage
+
+
+def read_shard(storage: Storage, shard: Shard) -> pa.Table:
+    """A shard, checked against the checksum in its name."""
+    for _ in range(2):
+        try:
+            data = storage.read(shard.uri)
+        except FileNotFoundError:
+            raise damaged_shard(shard.uri) from None
+        if f"/{hashlib.sha256(data).hexdigest()[:32]}." in shard.uri:
+            return pq.ParquetFile(pa.py_buffer(data)).read()
+    # A listing cannot see damage that kept the size. Once the shard is gone, the cache rebuilds it.
+    with suppress(StoreError):
+        storage.delete([shard.uri])
+    raise damaged_shard(shard.uri)

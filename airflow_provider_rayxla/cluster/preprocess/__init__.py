@@ -1,0 +1,1 @@
+"""Reading sources, fitting a state and transforming rows into the cache."""

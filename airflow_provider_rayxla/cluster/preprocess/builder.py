@@ -1,0 +1,120 @@
+"""Building one part of the cache, in a Ray Data task."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import pyarrow as pa
+
+from airflow_provider_rayxla.cluster.failures import typed
+from airflow_provider_rayxla.cluster.parquet import read_shard
+from airflow_provider_rayxla.cluster.preprocess import columns
+from airflow_provider_rayxla.cluster.preprocess.raw import RawReader
+from airflow_provider_rayxla.cluster.preprocess.shards import ShardWriter
+from airflow_provider_rayxla.errors import DataError
+from airflow_provider_rayxla.store import node_cache, user_code
+from airflow_provider_rayxla.store.cache import RecipeCache
+from airflow_provider_rayxla.store.parts import Build, Part, PartFile
+from airflow_provider_rayxla.store.recipes import Reading, Recipe
+from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.store.sources import SourceFile
+from airflow_provider_rayxla.store.states import decode_state
+
+
+def has_optional_columns(reading: Reading, files: Sequence[SourceFile]) -> bool:
+    """In JSON a key may be absent from a whole file. In other formats a missing column is a mistake."""
+    return any("json" in (file.format or reading.format or "".join(file.name.split(".")[-2:])) for file in files)
+
+
+class Builder:
+    """One per worker process, so that a transform class is built once and called for many parts."""
+
+    def __init__(self, store: Store, recipe: Recipe, *, archived: bool) -> None:
+        self.store, self.recipe, self.archived = store, recipe, archived
+        self.cache = RecipeCache(store, recipe)
+        self.reader = RawReader(store, recipe)
+        self._loaded: dict[str, tuple[str, pa.Table]] = {}
+
+    @cached_property
+    def transform(self) -> Callable[[Any], Any] | None:
+        preparation = self.recipe.preparation
+        function = preparation.transform
+        if self.archived and function and function.code_uri:
+            folder = node_cache.unpacked_code(self.store.storage, function.code_uri)
+            sys.path.insert(0, str(folder))
+            os.chdir(folder)
+        user_code.import_all(preparation.imports)
+        if function is None:
+            return None
+        found = user_code.resolve(function.reference, "transform")
+        uri = preparation.state_uri
+        state = {"state": decode_state(self.store.storage.read(uri), uri)} if uri else {}
+        if not inspect.isclass(found):
+            return partial(found, **user_code.keywords_for(found, {**function.kwargs, **state}, "transform_kwargs", 1))
+        # A class gets the state where it asks for it: once when it is built, or with every batch.
+        at_start = state if "state" in inspect.signature(found).parameters else {}
+        instance = found(**user_code.keywords_for(found, {**function.kwargs, **at_start}, "transform_kwargs"))
+        return partial(instance, **user_code.keywords_for(instance, {} if at_start else state, "the state", 1))
+
+    def build(self, build: Build, refreshed_at: float) -> Part:
+        optional = has_optional_columns(self.recipe.reading, build.files)
+        writers: dict[str, ShardWriter] = {}
+        files = []
+        raw = self.reader.files(build.to_process)
+        for file in build.files:
+            counts: dict[str, int] = {}
+            read = [0]
+            if file.id in build.copies:
+                origin = build.origins[build.copies[file.id]]
+                earlier = next(held for held in origin.files if held.id == file.id)
+                pieces, read, stamp = self._copied(origin, earlier), [earlier.rows_read], earlier.refreshed_at
+            else:
+                pieces, stamp = self._processed(*next(raw), read), refreshed_at
+            for split, table in pieces:
+                counts[split] = counts.get(split, 0) + len(table)
+                writers.setdefault(split, ShardWriter(self.cache, optional_columns=optional)).add(file.name, table)
+            files.append(PartFile(file.id, file.name, counts, read[0], stamp))
+        for writer in writers.values():
+            writer.flush()
+        part = Part(files, {split: writer.shards for split, writer in writers.items()})
+        self.cache.add_part(part)
+        self._loaded.clear()
+        return part
+
+    def _processed(
+        self, file: SourceFile, tables: Iterator[pa.Table], read: list[int]
+    ) -> Iterator[tuple[str, pa.Table]]:
+        """The transform sees one file and one split at a time, so a row's result never depends on other files."""
+        for table in tables:
+            read[0] += len(table)
+            for split, rows in self.reader.split(table).items():
+                if len(prepared := self._prepared(file, rows)):
+                    yield split, prepared
+
+    def _prepared(self, file: SourceFile, rows: pa.Table) -> pa.Table:
+        with typed(" while loading the transform"):
+            transform = self.transform
+        with typed(f" in the transform of {file.name}"):
+            result = transform(columns.to_batch(rows, self.recipe.preparation.batch_format)) if transform else rows
+        try:
+            return columns.from_batch(result)
+        except DataError as error:
+            raise DataError(f"{file.name}: {error.message}") from None
+
+    def _copied(self, origin: Part, file: PartFile) -> Iterator[tuple[str, pa.Table]]:
+        before = origin.files[: origin.files.index(file)]
+        for split, count in file.rows.items():
+            start = sum(other.rows.get(split, 0) for other in before)
+            for shard in origin.shards[split]:
+                if count > 0 and start < shard.rows:
+                    if self._loaded.get(split, ("",))[0] != shard.uri:
+                        self._loaded[split] = shard.uri, read_shard(self.store.storage, shard)
+                    piece = self._loaded[split][1].slice(start, count)
+                    count -= len(piece)
+                    yield split, piece
+                start = max(0, start - shard.rows)

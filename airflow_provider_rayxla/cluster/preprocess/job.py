@@ -1,0 +1,157 @@
+"""The preprocessing job: fit if needed, build the missing parts, and publish the dataset."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import cache, partial
+from typing import Any
+
+import pyarrow as pa
+import ray
+
+from airflow_provider_rayxla.cluster import tasks
+from airflow_provider_rayxla.cluster.driver import Driver, say
+from airflow_provider_rayxla.cluster.preprocess import columns, shards
+from airflow_provider_rayxla.cluster.preprocess.builder import Builder, has_optional_columns
+from airflow_provider_rayxla.cluster.preprocess.raw import RawReader
+from airflow_provider_rayxla.errors import name_some
+from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.store import states, user_code
+from airflow_provider_rayxla.store.cache import Cache, Planned, RecipeCache, Shards, describe_result, shards_by_split
+from airflow_provider_rayxla.store.datasets import Dataset
+from airflow_provider_rayxla.store.parts import Build, Part, PartShard, plan
+from airflow_provider_rayxla.store.recipes import WHOLE, Recipe, Request
+from airflow_provider_rayxla.store.storage import in_parallel
+
+_REPORT_SECONDS = 30
+
+
+@cache
+def _builder(root: str, recipe: str, archived: bool) -> Builder:
+    return Builder(tasks.worker_store(root), Recipe.from_json(json.loads(recipe)), archived=archived)
+
+
+def _build(root: str, recipe: str, archived: bool, refreshed_at: float, build: Build) -> Part:
+    return _builder(root, recipe, archived).build(build, refreshed_at)
+
+
+def _widen(root: str, recipe: Recipe, schema: str, shard: PartShard) -> PartShard:
+    return shards.widen(RecipeCache(tasks.worker_store(root), recipe), shard, schema)
+
+
+def _training_rows(root: str, recipe: Recipe, groups: list[Any], batch: dict[str, Any]) -> Iterator[pa.Table]:
+    user_code.import_all(recipe.preparation.imports)
+    reader = RawReader(tasks.worker_store(root), recipe)
+    for index in batch["id"]:
+        for _, tables in reader.files(ray.get(groups[index])):
+            for table in tables:
+                yield from (rows for split, rows in reader.split(table).items() if split in ("train", WHOLE))
+
+
+class Preprocessing:
+    """`archived`: take the transform from its archive in the store, because the job's own code is another version."""
+
+    def __init__(self, driver: Driver, *, archived: bool = False) -> None:
+        self.driver, self.store, self.archived = driver, driver.store, archived
+        self.cache = Cache(driver.store)
+        # A variable of their own gives these tasks worker processes that never import the job's code.
+        self._options: Json = {"runtime_env": {"env_vars": {"RAYXLA_ARCHIVED": "1"}}} if archived else {}
+
+    def dataset(self, request: Request, earlier_state: str | None = None) -> tuple[Dataset, int]:
+        """The dataset, and how many files had to be processed for it."""
+        tasks.await_cpu(self.driver, **self._options)
+        self.driver.update(phase="planning")
+        request = self.cache.with_known_state(request)
+        if request.fit:
+            self._settle_column_order(request)
+            request = self._fit(request)
+            if earlier_state not in (None, request.recipe.preparation.state_uri):
+                say("The refit changed the state, so every file is processed again. state_from=... would avoid that.")
+        planned = self.cache.plan(request)
+        processed = self._build_parts(request, planned)
+        return self.cache.publish(request, self._one_schema(request, planned)), processed
+
+    def _settle_column_order(self, request: Request) -> None:
+        """Let the first file set the order of the columns, before tasks can race for it."""
+        if len(request.files) > 1:
+            for _, tables in RawReader(self.store, request.recipe).files(request.files[:1]):
+                next(tables, None)
+
+    def _fit(self, request: Request) -> Request:
+        assert request.fit is not None
+        self.driver.update(phase="fitting")
+        say(f"Fitting {request.fit.reference} on the training rows of {len(request.training_files)} files.")
+        groups = [ray.put(item.files) for item in plan(request.training_files, []) if isinstance(item, Build)]
+        read = partial(_training_rows, self.store.root, request.recipe, groups)
+        rows = tasks.numbered(len(groups)).map_batches(lambda batch: (yield from read(batch)), batch_size=None)
+        # In file order, so that a state which depends on the order of the rows is the same each time.
+        rows.context.execution_options.preserve_order = True
+        user_code.import_all(request.recipe.preparation.imports)
+        fit = user_code.resolve(request.fit.reference, "fit")
+        state = fit(rows, **user_code.keywords_for(fit, request.fit.kwargs, "fit_kwargs", 1))
+        state_uri = self.store.put_bytes("states", states.encode_state(state), states.SUFFIX)
+        self.cache.add_state(request, state_uri)
+        return request.fitted(state_uri)
+
+    def _build_parts(self, request: Request, planned: Planned) -> int:
+        """Replace every build in `planned` by its part."""
+        slots = [
+            (items, at, item) for items in planned.values() for at, item in enumerate(items) if isinstance(item, Build)
+        ]
+        total, done = sum(len(build.to_process) for _, _, build in slots), 0
+        if total == len(request.files):
+            self._settle_column_order(request)
+        self.driver.update(phase="preprocessing", done=0, total=total, unit="files", reused=len(request.files) - total)
+        say(f"Processing {total} files, and reusing {len(request.files) - total}.")
+        refreshed_at = time.time() if request.refresh else 0
+        build = partial(_build, self.store.root, json.dumps(asdict(request.recipe)), self.archived, refreshed_at)
+        said, read, kept = time.monotonic(), 0, 0
+        for index, part in tasks.each(build, [item for _, _, item in slots], **self._options):
+            items, at, built = slots[index]
+            items[at] = part
+            fresh = [file for file in part.files if file.id not in built.copies]
+            done += len(fresh)
+            read += sum(file.rows_read for file in fresh)
+            kept += sum(sum(file.rows.values()) for file in fresh)
+            self.driver.update(done=done)
+            self.driver.advanced()
+            if time.monotonic() - said > _REPORT_SECONDS:
+                said = time.monotonic()
+                say(f"Processed {done} of {total} files.")
+        if total:
+            say(f"Read {read:,} rows, and stored {kept:,}.")
+        if request.refresh:
+            self.cache.note_refresh(request.recipe, refreshed_at)
+        return total
+
+    def _one_schema(self, request: Request, planned: Planned) -> Shards:
+        found = shards_by_split(request, planned)
+        origins: dict[str, str] = {}
+        for part in (item for items in planned.values() for item in items if isinstance(item, Part)):
+            for shard in part.all_shards:
+                origins.setdefault(shard.schema, name_some((file.name for file in part.files), 2))
+        if len(origins) <= 1:
+            return found
+        optional = has_optional_columns(request.recipe.reading, request.files)
+        named = ((name, columns.decode_schema(schema)) for schema, name in origins.items())
+        schema = columns.encode_schema(columns.common_schema(named, optional_columns=optional))
+        cache = RecipeCache(self.store, request.recipe)
+        narrow = [shard for listed in found.values() for shard in listed if shard.schema != schema]
+        intact = cache.intact()
+        known = in_parallel(lambda shard: shards.find_widened(cache, shard, schema), narrow)
+        wide = {shard.uri: copy for shard, copy in zip(narrow, known, strict=True) if copy and intact(copy)}
+        missing = [shard for shard in narrow if shard.uri not in wide]
+        for index, copy in tasks.each(partial(_widen, self.store.root, request.recipe, schema), missing):
+            wide[missing[index].uri] = copy
+        return {split: [wide.get(shard.uri, shard) for shard in listed] for split, listed in found.items()}
+
+
+def run(driver: Driver) -> Json:
+    request = Request.from_json(driver.spec.params["request"])
+    driver.update(cache_reason=driver.spec.params["reason"])
+    dataset, processed = Preprocessing(driver).dataset(request, driver.spec.params["earlier_state"])
+    Cache(driver.store).remember(driver.spec.task, request, dataset)
+    return describe_result(dataset, len(request.files), processed)

@@ -1,0 +1,72 @@
+"""Writing Parquet shards into the cache."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import asdict
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from airflow_provider_rayxla.cluster.parquet import read_shard
+from airflow_provider_rayxla.cluster.preprocess import columns
+from airflow_provider_rayxla.specs import digest
+from airflow_provider_rayxla.store.cache import RecipeCache, read_entry
+from airflow_provider_rayxla.store.parts import PartShard
+
+SHARD_BYTES = 32 << 20
+
+
+def write_shard(cache: RecipeCache, table: pa.Table) -> PartShard:
+    sink = pa.BufferOutputStream()
+    # Dictionaries pay off for text and whole numbers. On floats they only cost time.
+    repetitive = [f.name for f in table.schema if not pa.types.is_floating(f.type) and not pa.types.is_nested(f.type)]
+    pq.write_table(table, sink, compression="snappy", use_dictionary=repetitive, write_statistics=repetitive)
+    data = sink.getvalue().to_pybytes()
+    uri = cache.shard_uri(hashlib.sha256(data).hexdigest())
+    cache.store.storage.write(uri, data)
+    return PartShard(
+        uri, len(table), len(data), table.nbytes, columns.encode_schema(table.schema), columns.describe(table)
+    )
+
+
+def _widened_uri(cache: RecipeCache, shard: PartShard, schema: str) -> str:
+    return f"{cache.folder}/widened/{digest([shard.uri.rpartition('/')[2], schema])}.json"
+
+
+def find_widened(cache: RecipeCache, shard: PartShard, schema: str) -> PartShard | None:
+    body = read_entry(cache.store, _widened_uri(cache, shard, schema), "shard")
+    return PartShard(**body) if body else None
+
+
+def widen(cache: RecipeCache, shard: PartShard, schema: str) -> PartShard:
+    """A copy of a shard in the schema of its dataset. Readers such as DuckDB force all files into the first one's."""
+    table = columns.conform(read_shard(cache.store.storage, shard), columns.decode_schema(schema))
+    widened = write_shard(cache, table)
+    cache.store.write(_widened_uri(cache, shard, schema), "shard", asdict(widened))
+    return widened
+
+
+class ShardWriter:
+    """Collects the rows of one split, in order, into shards of a bounded size."""
+
+    def __init__(self, cache: RecipeCache, *, optional_columns: bool) -> None:
+        self.cache, self.optional_columns = cache, optional_columns
+        self.shards: list[PartShard] = []
+        self._waiting: list[tuple[str, pa.Table]] = []
+        self._bytes = 0
+
+    def add(self, source: str, table: pa.Table) -> None:
+        for piece in columns.slices(table, SHARD_BYTES):
+            if self._bytes + piece.nbytes > SHARD_BYTES * 1.25:
+                self.flush()
+            self._waiting.append((source, piece))
+            self._bytes += piece.nbytes
+
+    def flush(self) -> None:
+        if self._waiting:
+            named = ((source, table.schema) for source, table in self._waiting)
+            schema = columns.common_schema(named, optional_columns=self.optional_columns)
+            table = pa.concat_tables(columns.conform(table, schema) for _, table in self._waiting)
+            self.shards.append(write_shard(self.cache, table.combine_chunks()))
+        self._waiting, self._bytes = [], 0

@@ -1,0 +1,52 @@
+"""Running a function over units of work with Ray Data."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any, TypeVar
+
+import ray
+import ray.data
+
+from airflow_provider_rayxla.cluster.driver import Driver
+from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.store.storage import Storage
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+@cache
+def worker_store(root: str) -> Store:
+    return Store(Storage(), root)
+
+
+def numbered(count: int) -> Any:
+    """A Ray Dataset of the ids 0 to count - 1, each in a block, and so a task, of its own."""
+    context = ray.data.DataContext.get_current()
+    # Our tasks report their errors themselves, once. Ray Data would log each again, with its plans and statistics.
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    context.enable_progress_bars = False
+    return ray.data.range(count, override_num_blocks=count)
+
+
+def await_cpu(driver: Driver, **options: Any) -> None:
+    """Wait under `startup_timeout` for a first CPU. The worker that this starts is then reused."""
+    driver.wait_for({"CPU": 1})
+    ray.get(ray.remote(lambda: None).options(**options).remote())
+
+
+def each(function: Callable[[T], R], items: Sequence[T], **options: Any) -> Iterator[tuple[int, R]]:
+    """`function` of every item, with the item's index, in the order in which they finish."""
+    if not items:
+        return
+    references = [ray.put(item) for item in items]
+
+    def run(batch: dict[str, Any]) -> dict[str, Any]:
+        ids = batch["id"].tolist()
+        return {"id": ids, "result": [ray.cloudpickle.dumps(function(ray.get(references[index]))) for index in ids]}
+
+    for row in numbered(len(items)).map_batches(run, batch_size=None, **options).iter_rows():
+        yield int(row["id"]), ray.cloudpickle.loads(row["result"])

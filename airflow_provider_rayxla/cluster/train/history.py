@@ -1,0 +1,106 @@
+"""Everything that a run logs: whole in the store, and thinned for the UI."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from lightning.pytorch.loggers import Logger
+
+from airflow_provider_rayxla.errors import StoreError
+from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.store.cache import read_entry
+from airflow_provider_rayxla.store.checkpoints import plain_metrics
+from airflow_provider_rayxla.store.curves import Curves, Point
+from airflow_provider_rayxla.store.runs import Run
+
+_MOST_MARKS = 100
+
+
+class History:
+    """Rank 0's. It continues the curves of the run's earlier attempts."""
+
+    def __init__(self, run: Run, attempt: int) -> None:
+        self.run, self.attempt = run, attempt
+        self.curves = Curves()
+        self.marks: dict[str, list[int]] = {"checkpoints": [], "resumes": []}
+        self.latest: dict[str, float | None] = {}
+        self._start_step = self._chunks = 0
+        self._unwritten: dict[str, list[Point]] = {}
+        self._failed: list[tuple[str, Json]] = []
+        self._lock = threading.Lock()
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="rayxla-history")
+
+    def begin(self, step: int) -> None:
+        self._start_step = step
+        if step and (earlier := read_entry(self.run.store, f"{self.run.uri}/curves.json", "curves")):
+            self.curves = Curves(earlier["curves"], until=step)
+            self.marks = {kind: [at for at in steps if at <= step] for kind, steps in earlier["marks"].items()}
+        if step:
+            self.mark("resumes", step)
+
+    def mark(self, kind: str, step: int) -> None:
+        with self._lock:
+            self.marks[kind] = [*self.marks[kind], step][-_MOST_MARKS:]
+
+    def add(self, name: str, points: list[tuple[int, float | None]]) -> None:
+        plain: list[Point] = [
+            (step, value if value is None or math.isfinite(value) else None) for step, value in points
+        ]
+        if plain:
+            with self._lock:
+                self._unwritten.setdefault(name, []).extend(plain)
+                self.curves.extend(name, plain)
+                self.latest[name] = plain[-1][1]
+
+    def view(self) -> Json:
+        with self._lock:
+            return {"curves": self.curves.bounded(), "marks": dict(self.marks)}
+
+    def write(self) -> None:
+        with self._lock:
+            series, self._unwritten = self._unwritten, {}
+        self._chunks += 1
+        chunk = self.run.history_uri(self.attempt, self._chunks), {"start_step": self._start_step, "series": series}
+        self._writer.submit(self._write, [chunk] if series else [], self.view())
+
+    def _write(self, chunks: list[tuple[str, Json]], view: Json) -> None:
+        self._failed += chunks
+        # What an outage holds back goes out with the next chunk.
+        with suppress(StoreError):
+            while self._failed:
+                self.run.store.write(self._failed[0][0], "history", self._failed[0][1])
+                self._failed.pop(0)
+            self.run.store.write(f"{self.run.uri}/curves.json", "curves", view)
+
+    def close(self) -> None:
+        self.write()
+        self._writer.shutdown()
+
+
+class HistoryLogger(Logger):
+    """Receives `self.log`'s values at Lightning's own pace, which is when they are read from the device anyway."""
+
+    def __init__(self, history: History | None, step: Any) -> None:
+        self.history, self.step = history, step
+
+    @property
+    def name(self) -> str:
+        return "rayxla"
+
+    @property
+    def version(self) -> int:
+        return 0
+
+    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
+        """Checkpoint metadata has them."""
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        for name, value in plain_metrics(metrics).items() if self.history else ():
+            # The loss of every step is recorded already.
+            if name != "epoch" and self.history:
+                self.history.add("loss (logged)" if name == "loss" else name, [(self.step(), value)])

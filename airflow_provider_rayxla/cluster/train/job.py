@@ -1,0 +1,56 @@
+"""The training job's driver. It loads what the workers share, and leaves torch to them wherever it can."""
+
+from __future__ import annotations
+
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_rayxla.cluster import objects
+from airflow_provider_rayxla.cluster.driver import Driver
+from airflow_provider_rayxla.cluster.references import check_modules
+from airflow_provider_rayxla.cluster.workers import Workers
+from airflow_provider_rayxla.specs import JobSpec, Json, TrainSpec
+from airflow_provider_rayxla.store.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.loading import read_checkpoint
+
+
+@dataclass(frozen=True)
+class Payload:
+    """What every worker gets. `objects` and `warm_weights` are references into the object store."""
+
+    root: str
+    job: JobSpec
+    spec: TrainSpec
+    objects: dict[str, Any]
+    warm_weights: Any = None
+    started_at: float = 0
+
+
+def _warm_weights(driver: Driver, uri: str) -> Any:
+    driver.update(phase="loading arguments", detail="warm_start")
+    with tempfile.TemporaryDirectory(prefix="rayxla-") as folder:
+        path = Checkpoint.open(driver.store.storage, uri).download(folder)
+        weights = read_checkpoint(Path(path), uri)["state_dict"]
+    objects.check_fits({"warm_start": sum(getattr(tensor, "nbytes", 0) for tensor in weights.values())})
+    return objects.put(weights)
+
+
+def run(driver: Driver) -> Json:
+    spec = TrainSpec.from_json(driver.spec.params)
+    driver.update(
+        dataset_uri=spec.dataset_uri, run_uri=spec.run_uri, monitor=spec.monitor, strategy=spec.shape.strategy
+    )
+    check_modules(spec.model)
+    workers = Workers(driver, spec.shape, spec.max_failures)
+    references, records = objects.load_arguments(driver, spec.model.object_args)
+    payload = Payload(
+        root=driver.store.root,
+        job=replace(driver.spec, params={}),
+        spec=replace(spec, model=replace(spec.model, object_args=records)),
+        objects=references,
+        warm_weights=_warm_weights(driver, spec.warm_start) if spec.warm_start else None,
+        started_at=driver.started_at,
+    )
+    return dict(workers.run(f"{__package__}.worker", payload))

@@ -1,0 +1,136 @@
+"""Rank 0's background thread, which writes checkpoints to the store and removes those that are no longer kept."""
+
+from __future__ import annotations
+
+import queue
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from airflow_provider_rayxla.errors import DivergedError, StoreError
+from airflow_provider_rayxla.specs import Json, TrainSpec
+from airflow_provider_rayxla.store import runs
+from airflow_provider_rayxla.store.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.runs import Run, Saved
+
+_UPLOAD_PAUSES = (1, 2, 5, 10, 20, 40, 60, 60, 60, 60)
+# XCom learns of a new best checkpoint a little late. The old one must outlast that, in case the task is marked done.
+_GRACE_SECONDS = 45
+
+
+@dataclass(frozen=True)
+class Pending:
+    content: Json
+    parameters: list[str]
+    step: int
+    epoch: int
+    epoch_end: bool
+    resumable: bool
+    finished: bool
+    metrics: dict[str, float | None]
+
+
+class Publisher:
+    """One checkpoint is written while at most one more waits, so a slow store slows training but never fills memory."""
+
+    def __init__(
+        self,
+        run: Run,
+        attempt: int,
+        spec: TrainSpec,
+        provenance: Json,
+        ledger: list[Saved],
+        on_published: Callable[[list[Saved]], None],
+        on_error: Callable[[BaseException], Any],
+    ) -> None:
+        self.run, self.attempt, self.spec, self.provenance, self.ledger = run, attempt, spec, provenance, ledger
+        self._on_published, self._on_error = on_published, on_error
+        self._queue: queue.Queue[Pending] = queue.Queue(1)
+        self._dropped: list[tuple[float, Saved]] = []
+        self._count = 0
+        self._error: BaseException | None = None
+        threading.Thread(target=self._work, daemon=True, name="rayxla-checkpoints").start()
+
+    def submit(self, pending: Pending) -> None:
+        self._raise_if_failed()
+        self._queue.put(pending)
+
+    def close(self) -> None:
+        self._queue.join()
+        self._raise_if_failed()
+        self._remove_dropped(0)
+
+    def _raise_if_failed(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def _work(self) -> None:
+        while True:
+            try:
+                pending = self._queue.get()
+                if self._error is None:
+                    self._publish(pending)
+            except BaseException as error:
+                self._error = error
+                self._on_error(error)
+            finally:
+                pending = None  # type: ignore[assignment]
+                self._queue.task_done()
+
+    def _publish(self, pending: Pending) -> None:
+        weights = pending.content["state_dict"]
+        for name in pending.parameters:
+            if name in weights and not torch.isfinite(weights[name]).all():
+                raise DivergedError(
+                    f"Training diverged: {name} is not finite at step {pending.step}, and was not saved. "
+                    "Lower the learning rate, clip the gradients, or look for NaN in the data."
+                )
+        self._count += 1
+        uri = self.run.checkpoint_uri(self.attempt, self._count, pending.step)
+        score = pending.metrics.get(self.spec.monitor) if self.spec.monitor else None
+        ledger = [*self.ledger, Saved(uri, pending.step, pending.epoch, score, pending.epoch_end, pending.resumable)]
+        kept = runs.to_keep(ledger, self.spec.keep_checkpoints, self.spec.metric_mode)
+        metadata = {
+            **self.provenance,
+            **{
+                key: getattr(pending, key) for key in ("metrics", "step", "epoch", "epoch_end", "resumable", "finished")
+            },
+            "created_at": time.time(),
+            "ledger": [asdict(saved) for saved in kept],
+        }
+        with tempfile.TemporaryDirectory(prefix="rayxla-") as folder:
+            torch.save(pending.content, Path(folder, "model.ckpt"))
+            pending.content.clear()
+            self._upload(Path(folder, "model.ckpt"), uri, metadata)
+        self.ledger = kept
+        self._dropped += [(time.monotonic(), saved) for saved in ledger if saved not in kept]
+        self._on_published(kept)
+        self._remove_dropped(_GRACE_SECONDS)
+
+    def _upload(self, path: Path, uri: str, metadata: Json) -> None:
+        for pause in (*_UPLOAD_PAUSES, None):
+            try:
+                self.run.check_current(self.attempt)
+                Checkpoint.publish(self.run.store, path, uri, metadata)
+                return
+            except StoreError as error:
+                if pause is None or not error.retryable:
+                    raise
+                time.sleep(pause)
+
+    def _remove_dropped(self, age: float) -> None:
+        due = [entry for entry in self._dropped if time.monotonic() - entry[0] >= age]
+        # A checkpoint that could not be removed costs space, which is no reason to end a run.
+        with suppress(StoreError):
+            if due:
+                # A later attempt may have resumed from one of these.
+                self.run.check_current(self.attempt)
+                self.run.remove([saved for _, saved in due])
+                self._dropped = [entry for entry in self._dropped if entry not in due]

@@ -1,0 +1,194 @@
+"""A run's progress, where its time goes, and whether its loss is still a number. No step waits for the device here."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.data import extract_batch_size
+
+from airflow_provider_rayxla.cluster.board import Link
+from airflow_provider_rayxla.cluster.train.history import History
+from airflow_provider_rayxla.errors import DivergedError
+from airflow_provider_rayxla.specs import Json
+
+_REPORT_SECONDS = 2.0
+_LINE_SECONDS = 30.0
+_WRITE_SECONDS = 30.0
+_MOST_UNREAD = 200
+# The newest losses stay unread, because their steps may still be running.
+_IN_FLIGHT = 2
+_NON_FINITE_BATCHES = 25
+
+
+class Reporting(Callback):
+    """On every rank. Only rank 0 has a `history`."""
+
+    def __init__(self, link: Link, history: History | None, started_at: float, global_batch_size: int | None) -> None:
+        self.link, self.history, self.started_at, self.batch_rows = link, history, started_at, global_batch_size
+        self.seconds: Counter[str] = Counter()
+        self._activity, self._since = "start-up", time.monotonic()
+        self._unread: list[tuple[int, torch.Tensor]] = []
+        self._non_finite = self._batches = 0
+        self._pace: deque[tuple[float, int, int]] = deque(maxlen=15)
+        self._reported_at = self._said_at = self._written_at = -math.inf
+        self._xla: Json = {}
+
+    def _turn_to(self, activity: str) -> None:
+        now = time.monotonic()
+        self.seconds[self._activity] += now - self._since  # type: ignore[assignment]
+        self._activity, self._since = activity, now
+        self.link.tick()
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self._turn_to("waiting for data")
+        self.seconds["start-up"] = time.time() - self.started_at  # type: ignore[assignment]
+        if self.history:
+            self.history.begin(trainer.global_step)
+            compiles = hasattr(trainer.strategy, "diagnostics")
+            self.link.update(
+                phase="compiling" if compiles else "training", step=trainer.global_step, **self.history.view()
+            )
+
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
+        self._turn_to("steps")
+        if self.batch_rows is None:
+            try:
+                self.batch_rows = extract_batch_size(batch) * trainer.world_size
+            except Exception:
+                self.batch_rows = 0
+
+    def on_before_backward(self, *args: Any) -> None:
+        self.link.tick()
+
+    def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, *args: Any) -> None:
+        self._batches += 1
+        self.link.step = trainer.global_step
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            self._unread.append((trainer.global_step, loss.detach()))
+        if time.monotonic() - self._reported_at >= _REPORT_SECONDS:
+            self.report(trainer, _IN_FLIGHT)
+        elif len(self._unread) > _MOST_UNREAD:
+            self._read_losses(trainer, _IN_FLIGHT)
+        self._turn_to("waiting for data")
+
+    def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self._turn_to("validation")
+
+    def on_validation_batch_end(self, *args: Any) -> None:
+        self.link.tick()
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if not trainer.sanity_checking:
+            self._turn_to("waiting for data")
+
+    @contextmanager
+    def saving(self, trainer: Trainer) -> Iterator[None]:
+        self._turn_to("checkpoints")
+        self._read_losses(trainer, 0)
+        yield
+        if self.history:
+            self.history.mark("checkpoints", trainer.global_step)
+            self.history.write()
+        self._turn_to("waiting for data")
+
+    def _read_losses(self, trainer: Trainer, leave: int) -> None:
+        count = max(0, len(self._unread) - leave)
+        ready, self._unread = self._unread[:count], self._unread[count:]
+        # Lightning has divided each loss by the number of batches that it accumulates.
+        points = [(step, float(loss.cpu()) * trainer.accumulate_grad_batches) for step, loss in ready]
+        if self.history:
+            self.history.add("loss", list(points))
+        for step, value in points:
+            self._non_finite = 0 if math.isfinite(value) else self._non_finite + 1
+            if self._non_finite >= _NON_FINITE_BATCHES:
+                raise DivergedError(
+                    f"Training diverged: the loss has been {value} for {self._non_finite} batches, up to step {step}. "
+                    "Lower the learning rate, clip the gradients, or look for NaN in the data."
+                )
+
+    def report(self, trainer: Trainer, leave: int = 0, phase: str = "training") -> None:
+        self._read_losses(trainer, leave)
+        now = self._reported_at = time.monotonic()
+        if self.history is None:
+            return
+        self._pace.append((now, self._batches, trainer.global_step))
+        self._note_xla(trainer)
+        progress = self._progress(trainer)
+        self.link.update(phase=phase, **progress, **self.history.view())
+        if now - self._said_at >= _LINE_SECONDS and "loss" in self.history.latest:
+            self._said_at = now
+            self.link.say(_line(progress, self.history.latest))
+        if now - self._written_at >= _WRITE_SECONDS:
+            self._written_at = now
+            self.history.write()
+
+    def _note_xla(self, trainer: Trainer) -> None:
+        warned = self._xla.get("warning")
+        self._xla = getattr(trainer.strategy, "diagnostics", dict)()
+        if self._xla.get("warning") and not warned:
+            self.link.say(f"WARNING: {self._xla['warning']}")
+
+    def _progress(self, trainer: Trainer) -> Json:
+        (then, batches, steps), now = self._pace[0], self._pace[-1][0]
+        total, step = _total_steps(trainer), trainer.global_step
+        moved = now > then and step > steps
+        seconds = dict(self.seconds)
+        # Compiling happens inside steps, and a little of it in start-up and validation.
+        seconds["compiling"] = min(self._xla.get("compile_seconds", 0), seconds.get("steps", 0))
+        seconds["steps"] = seconds.get("steps", 0) - seconds["compiling"]
+        epochs = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else None
+        return {
+            "step": step,
+            "total_steps": total,
+            "epoch": min(trainer.current_epoch, epochs - 1) if epochs else trainer.current_epoch,
+            "total_epochs": epochs,
+            "rows_per_second": round((self._batches - batches) * (self.batch_rows or 0) / (now - then))
+            if moved
+            else None,
+            "seconds_left": round(max(0, total - step) * (now - then) / (step - steps)) if total and moved else None,
+            "seconds": {name: round(value, 1) for name, value in seconds.items()},
+            "xla": self._xla or None,
+        }
+
+    def summary(self) -> str:
+        seconds = ", ".join(f"{name} {value:.0f} s" for name, value in self.seconds.items())
+        xla = self._xla
+        fallbacks = f"; on the CPU instead: {', '.join(xla['cpu_fallbacks'])}" if xla.get("cpu_fallbacks") else ""
+        compiled = (
+            f" XLA compiled {xla['compilations']} graphs in {xla['compile_seconds']:.1f} s{fallbacks}." if xla else ""
+        )
+        return f"Time: {seconds}.{compiled}"
+
+
+def _total_steps(trainer: Trainer) -> int | None:
+    limits = [trainer.max_steps] if trainer.max_steps > 0 else []
+    if trainer.max_epochs and trainer.max_epochs > 0 and math.isfinite(trainer.num_training_batches):
+        per_epoch = math.ceil(trainer.num_training_batches / trainer.accumulate_grad_batches)
+        limits.append(trainer.max_epochs * per_epoch * max(1, len(trainer.optimizers)))
+    return min(limits, default=None)
+
+
+def _line(progress: Json, latest: Mapping[str, float | None]) -> str:
+    def of(total: int | None) -> str:
+        return f"/{total}" if total else ""
+
+    parts = [
+        f"Epoch {progress['epoch'] + 1}{of(progress['total_epochs'])}",
+        f"step {progress['step']}{of(progress['total_steps'])}",
+        *(f"{name} {'NaN' if value is None else format(value, '.4g')}" for name, value in list(latest.items())[:4]),
+    ]
+    if progress["rows_per_second"]:
+        parts.append(f"{progress['rows_per_second']:,} rows/s")
+    if progress["seconds_left"]:
+        parts.append(f"{timedelta(seconds=progress['seconds_left'])} left")
+    return ", ".join(parts)

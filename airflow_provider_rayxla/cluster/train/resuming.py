@@ -1,0 +1,103 @@
+"""What Lightning's checkpoint leaves out and an exact resume needs: each rank's own state."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning_utilities.core.apply_func import apply_to_collection
+from torchmetrics import Metric
+
+from airflow_provider_rayxla.cluster import internals
+from airflow_provider_rayxla.specs import Json
+
+KEY = "rayxla"
+
+
+def _metrics(module: LightningModule) -> dict[str, Metric]:
+    return {name: metric for name, metric in module.named_modules() if isinstance(metric, Metric)}
+
+
+def capture(trainer: Trainer, content: Json) -> Json:
+    """XLA's generator is not here: the strategies seed it from the epoch and the batch."""
+    name, keys, *rest = np.random.get_state()
+    device = trainer.strategy.root_device
+    return {
+        "python": random.getstate(),
+        "numpy": (name, np.asarray(keys).tolist(), *rest),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
+        "loaders": content["loops"]["fit_loop"].get("combined_loader", []),
+        "totals": internals.save_running_totals(trainer),
+        "metrics": {name: internals.save_metric(metric) for name, metric in _metrics(trainer.lightning_module).items()},
+        "logged": dict(trainer.callback_metrics),
+    }
+
+
+def _seed_rank(*key: int) -> None:
+    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+class Resuming(Callback):
+    """Gives each rank random numbers of its own, and after a resume exactly those that it would have drawn next."""
+
+    def __init__(self, seed: int, say: Callable[[str], None]) -> None:
+        self.seed, self.say = seed, say
+        self._saved: Json | None = None
+        self._own: Json | None = None
+        self._totals: Json = {}
+
+    def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: Json) -> None:
+        self._saved = checkpoint.get(KEY)
+        if self._saved is None:
+            return
+        ranks = self._saved["ranks"]
+        if len(ranks) == trainer.world_size:
+            self._own = ranks[trainer.global_rank]
+            checkpoint["loops"]["fit_loop"]["combined_loader"] = ranks[trainer.global_rank]["loaders"]
+            internals.load_loader_states_always(trainer)
+        else:
+            self.say(
+                f"The checkpoint was written by {len(ranks)} workers, and there are {trainer.world_size} now. Training "
+                "continues from the same weights and step, but the order of the rows differs."
+            )
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        # Not earlier: the model's weights and a DataModule's random split must come out the same on all ranks.
+        _seed_rank(self.seed, trainer.global_rank)
+
+    def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
+        if self._saved is not None:
+            internals.continue_undisturbed(trainer, mid_epoch=not self._saved["epoch_end"])
+        if self._own is not None and self._saved is not None:
+            self._restore(trainer, self._own, self._saved["epoch_end"])
+        elif trainer.global_step:
+            _seed_rank(self.seed, trainer.global_rank, trainer.global_step)
+
+    def _restore(self, trainer: Trainer, own: Json, epoch_end: bool) -> None:
+        device = trainer.strategy.root_device
+        trainer.callback_metrics.update(own["logged"])
+        self._totals = {} if epoch_end else own["totals"]
+        for name, metric in _metrics(trainer.lightning_module).items():
+            if name in own["metrics"]:
+                state = apply_to_collection(own["metrics"][name], torch.Tensor, lambda tensor: tensor.to(device))
+                internals.restore_metric(metric, state)
+        random.setstate(own["python"])
+        np.random.set_state(own["numpy"])
+        torch.set_rng_state(own["torch"])
+        if own["cuda"] is not None and device.type == "cuda":
+            torch.cuda.set_rng_state(own["cuda"], device)
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
+        if self._totals:
+            internals.add_running_totals(trainer, self._totals)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self._totals = {}

@@ -1,0 +1,104 @@
+"""Where an attempt starts: the run's own latest checkpoint, else `resume_from`, else `warm_start`, else nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule
+from lightning.pytorch.plugins import TorchCheckpointIO
+
+from airflow_provider_rayxla.errors import ConfigurationError, DamagedCheckpointError, name_some
+from airflow_provider_rayxla.specs import Json, digest
+from airflow_provider_rayxla.store import node_cache
+from airflow_provider_rayxla.store.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.loading import read_checkpoint
+from airflow_provider_rayxla.store.runs import Run, Saved
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Start:
+    """`own`: the checkpoint is this run's, and `ledger` lists what the run had kept by then."""
+
+    uri: str | None = None
+    metadata: Json = field(default_factory=dict)
+    own: bool = False
+    ledger: list[Saved] = field(default_factory=list)
+
+
+def local_copy(checkpoint: Checkpoint, job_id: str) -> Path:
+    """Downloaded once per node. Give its folder to `node_cache.release` when it has been read."""
+    name = digest([checkpoint.uri, job_id])
+    return (
+        node_cache.made_once("checkpoints", name, lambda folder: checkpoint.download(folder / "model.ckpt"))
+        / "model.ckpt"
+    )
+
+
+def choose(run: Run, resume_from: str | None, job_id: str, say: Say) -> Start:
+    storage = run.store.storage
+    damaged: set[str] = set()
+    for checkpoint in run.checkpoints():
+        try:
+            if isinstance(checkpoint, str):
+                raise DamagedCheckpointError(f"The metadata of {checkpoint} is damaged.")
+            if not checkpoint.metadata["resumable"]:
+                say(
+                    f"Passing over step {checkpoint.metadata['step']}: this data loader can resume only at an epoch's end."
+                )
+                continue
+            local_copy(checkpoint, job_id)
+        except DamagedCheckpointError as error:
+            say(f"WARNING: {error} Falling back to the checkpoint before it.")
+            damaged.add(checkpoint if isinstance(checkpoint, str) else checkpoint.uri)
+            continue
+        ledger = [Saved(**saved) for saved in checkpoint.metadata["ledger"]]
+        present = [saved for saved in ledger if saved.uri not in damaged and storage.stat(saved.uri)]
+        return Start(checkpoint.uri, checkpoint.metadata, True, present)
+    return Start(resume_from, Checkpoint.open(storage, resume_from).metadata) if resume_from else Start()
+
+
+class SafeCheckpointIO(TorchCheckpointIO):
+    """Reads any stock checkpoint without running what is pickled in it, and notes where it stood."""
+
+    def __init__(self, uri: str) -> None:
+        super().__init__()
+        self.uri = uri
+        self.step: int | None = None
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> Json:
+        content = read_checkpoint(Path(path), self.uri)
+        if "optimizer_states" not in content:
+            raise ConfigurationError(f"{self.uri} holds weights only, so it cannot be resumed. Pass it as warm_start.")
+        self.step = int(content["global_step"])
+        return content
+
+
+def warm_start(model: LightningModule, weights: dict[str, Any], uri: str, say: Say) -> None:
+    """Load the weights that fit, and name the others."""
+    own = model.state_dict()
+    reshaped = [
+        f"{name} {tuple(weights[name].shape)} -> {tuple(own[name].shape)}"
+        for name in own
+        if name in weights and getattr(weights[name], "shape", None) != getattr(own[name], "shape", None)
+    ]
+    fitting = {
+        n: w for n, w in weights.items() if n in own and getattr(w, "shape", None) == getattr(own[n], "shape", None)
+    }
+    if not fitting:
+        raise ConfigurationError(
+            f"No weight of warm_start fits the model: it has {name_some(weights, 3)}, the model {name_some(own, 3)}. {uri}"
+        )
+    model.load_state_dict(fitting, strict=False)
+    say(f"Warm start from {uri}: loaded {len(fitting)} of the model's {len(own)} tensors.")
+    for what, names in (
+        ("Of another shape, so left as initialized", reshaped),
+        ("Not in the checkpoint, so left as initialized", [name for name in own if name not in weights]),
+        ("Not in the model, so ignored", [name for name in weights if name not in own]),
+    ):
+        if names:
+            say(f"{what}: {name_some(names, 50)}.")

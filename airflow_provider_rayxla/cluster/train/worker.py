@@ -1,0 +1,185 @@
+"""What each training worker does."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import lightning
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from airflow_provider_rayxla import __version__
+from airflow_provider_rayxla.cluster import internals, models, objects
+from airflow_provider_rayxla.cluster.board import Link
+from airflow_provider_rayxla.cluster.counting import EveryRowOnce, evaluation_feed
+from airflow_provider_rayxla.cluster.feed.loaders import Batching, EvaluationFeed, TrainingFeed, make_collate
+from airflow_provider_rayxla.cluster.train import snapshots, starting
+from airflow_provider_rayxla.cluster.train.history import History, HistoryLogger
+from airflow_provider_rayxla.cluster.train.job import Payload
+from airflow_provider_rayxla.cluster.train.publisher import Publisher
+from airflow_provider_rayxla.cluster.train.reporting import Reporting
+from airflow_provider_rayxla.cluster.train.resuming import Resuming
+from airflow_provider_rayxla.cluster.train.saving import Saving
+from airflow_provider_rayxla.devices.versions import installed
+from airflow_provider_rayxla.errors import ConfigurationError, JobStoppedError
+from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.store import node_cache, runs, user_code
+from airflow_provider_rayxla.store.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.datasets import Dataset
+from airflow_provider_rayxla.store.job_files import JobFiles
+from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.store.runs import Run, Saved
+from airflow_provider_rayxla.store.storage import Storage
+from airflow_provider_rayxla.xla import control, process
+
+_SHOWN_CHECKPOINTS = 20
+
+
+class Training:
+    """One attempt at a run, on one rank. Rank 0 decides where to start, and alone writes to the store."""
+
+    def __init__(self, link: Link, payload: Payload) -> None:
+        self.link, self.payload, self.spec = link, payload, payload.spec
+        self.store = Store(Storage(), payload.root)
+        self.run = Run(self.store, self.spec.run_uri)
+        self.dataset = Dataset.open(self.store.storage, self.spec.dataset_uri) if self.spec.dataset_uri else None
+        self.history: History | None = None
+        self.publisher: Publisher | None = None
+
+    def train(self) -> Json | None:
+        spec = self.spec
+        lightning.seed_everything(spec.seed, workers=True, verbose=False)
+        model = models.build_model(spec.model, self.payload.objects)
+        datamodule = models.build_datamodule(spec.model, self.dataset)
+        for owner in filter(None, (model, datamodule)):
+            snapshots.check_hyperparameters(owner)
+        training, validation = self._feeds(model) if datamodule is None else (None, None)
+        start = control.broadcast("choosing where to start", self._begin() if self.link.rank == 0 else starting.Start())
+        self.link.tick()
+
+        reporting = Reporting(self.link, self.history, self.payload.started_at, training and training.global_batch_size)
+        callbacks = [
+            EveryRowOnce(validation.rows_in if validation else None),
+            reporting,
+            Saving(spec, self.publisher, reporting),
+            Resuming(spec.seed, self.link.say),
+        ]
+        logger = HistoryLogger(self.history, lambda: trainer.global_step)
+        trainer: Trainer = models.build_trainer(spec.trainer_kwargs, spec.shape.strategy, callbacks, [logger])
+        if training is not None:
+            training.position = partial(internals.position, trainer)
+        fit = partial(trainer.fit, model, training, validation, datamodule)
+        resumed_from = self._resume(trainer, fit, start) if start.uri else self._start_fresh(trainer, model, fit)
+        return self._finish(trainer, reporting, resumed_from)
+
+    def _feeds(self, model: LightningModule) -> tuple[TrainingFeed | None, EvaluationFeed | None]:
+        spec, dataset = self.spec, self.dataset
+        if dataset is None or spec.global_batch_size is None:
+            return None, None
+        batching = Batching(spec.seed, self.link.rank, make_collate(spec.model))
+        training = TrainingFeed(dataset, "train", spec.global_batch_size, process.current().world_size, batching)
+        training.shuffle = spec.shuffle
+        self.link.say(
+            f"Training on {training.rows:,} rows in {len(training):,} batches of {spec.global_batch_size} per epoch. "
+            f"The incomplete last batch of {training.rows % spec.global_batch_size} rows is dropped."
+        )
+        validates = "val" in dataset.splits and dataset.rows("val") and is_overridden("validation_step", model)
+        return training, evaluation_feed(dataset, "val", spec.global_batch_size, batching) if validates else None
+
+    def _begin(self) -> starting.Start:
+        job = self.payload.job
+        # A job that was replaced may still restart its workers. It must not take the run back from its successor.
+        if reason := JobFiles(self.store, job.job_id).stop_reason():
+            raise JobStoppedError(f"Job {job.job_id} was stopped: {reason}.")
+        attempt = self.run.claim_attempt(job.job_id)
+        start = starting.choose(self.run, self.spec.resume_from, job.job_id, self.link.say)
+        if start.own and start.metadata["code_uri"] != job.code_uri:
+            self.link.say("WARNING: The code in working_dir changed since the checkpoint. Resuming with the new code.")
+        self.history = History(self.run, attempt)
+        self.publisher = Publisher(
+            self.run, attempt, self.spec, self._provenance(), start.ledger, self._show_checkpoints, self._fail
+        )
+        self._show_checkpoints(start.ledger)
+        return start
+
+    def _fail(self, error: BaseException) -> None:
+        self.link.fail(user_code.as_typed(error, " while saving a checkpoint"))
+
+    def _show_checkpoints(self, ledger: list[Saved]) -> None:
+        if ledger:
+            best = runs.best(ledger, self.spec.metric_mode)
+            shown = [saved for saved in ledger if saved == best or saved in ledger[-_SHOWN_CHECKPOINTS:]]
+            self.link.tick()
+            self.link.update(checkpoint_uri=best.uri, checkpoints=[asdict(saved) for saved in shown])
+
+    def _provenance(self) -> Json:
+        spec, job, dataset = self.spec, self.payload.job, self.dataset
+        packages = installed(("torch", "lightning", "torch-xla", "torchmetrics", "numpy"))
+        return {
+            **asdict(spec.model),
+            **{
+                key: getattr(spec, key)
+                for key in ("run_uri", "dataset_uri", "global_batch_size", "seed", "trainer_kwargs")
+            },
+            **{key: getattr(spec, key) for key in ("monitor", "metric_mode", "warm_start", "resume_from")},
+            **{key: getattr(job, key) for key in ("job_id", "code_uri", "imports", "runtime_env")},
+            "state_uri": dataset and dataset.state_uri,
+            "recipe": dataset and dataset.manifest["recipe"],
+            "workers": asdict(spec.shape),
+            "versions": {**packages, "airflow-provider-rayxla": __version__},
+            "airflow": job.task,
+        }
+
+    def _start_fresh(self, trainer: Trainer, model: LightningModule, fit: Any) -> None:
+        if uri := self.spec.warm_start:
+            weights = objects.get(self.payload.warm_weights)
+            models.before_placement(trainer, partial(starting.warm_start, model, weights, uri, self.link.say))
+        fit()
+
+    def _resume(self, trainer: Trainer, fit: Any, start: starting.Start) -> int | None:
+        assert start.uri is not None
+        path = starting.local_copy(Checkpoint(self.store.storage, start.uri, start.metadata), self.payload.job.job_id)
+        step = start.metadata.get("step")
+        try:
+            self.link.say(f"Resuming from {'' if step is None else f'step {step}, '}{start.uri}")
+            reader = trainer.strategy.checkpoint_io = starting.SafeCheckpointIO(start.uri)
+            # A run that early stopping had ended only needs its result reported.
+            if not (start.own and start.metadata["finished"]):
+                fit(ckpt_path=path)
+        finally:
+            node_cache.release(path.parent)
+        return reader.step if step is None else int(step)
+
+    def _finish(self, trainer: Trainer, reporting: Reporting, resumed_from: int | None) -> Json | None:
+        if self.publisher is None or self.history is None:
+            return None
+        if trainer.global_step:
+            reporting.report(trainer, phase="uploading")
+        self.publisher.close()
+        self.history.close()
+        ledger = self.publisher.ledger
+        if not ledger:
+            raise ConfigurationError(
+                f"Training took no step from step {trainer.global_step}, so there is no checkpoint. "
+                "max_epochs and max_steps count from the start of a resumed run, and the loader must not be empty."
+            )
+        best = runs.best(ledger, self.spec.metric_mode)
+        if self.spec.monitor and best.score is None:
+            self.link.say(f"WARNING: No checkpoint has a finite {self.spec.monitor}, so the last one is returned.")
+        self.link.say(reporting.summary())
+        return {
+            "checkpoint_uri": best.uri,
+            "last_checkpoint_uri": ledger[-1].uri,
+            "metrics": Checkpoint.open(self.store.storage, best.uri).metadata["metrics"],
+            "epoch": best.epoch,
+            "step": best.step,
+            "resumed_from_step": resumed_from,
+            "run_uri": self.run.uri,
+            "dataset_uri": self.spec.dataset_uri,
+        }
+
+
+def work(link: Link, payload: Payload) -> Json | None:
+    return Training(link, payload).train()

@@ -1,0 +1,171 @@
+"""Running a function on a group of Ray Train workers, and relaying what they report. Imports no torch."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import ray
+import ray.train
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+from airflow_provider_rayxla.cluster.board import Board, Link, Message
+from airflow_provider_rayxla.cluster.driver import WAITING, Driver, say
+from airflow_provider_rayxla.cluster.failures import is_peer_gone, root_cause
+from airflow_provider_rayxla.devices import get_device
+from airflow_provider_rayxla.errors import ConfigurationError, JobFailedError, RayXLAError, name_some
+from airflow_provider_rayxla.specs import Json, Shape
+from airflow_provider_rayxla.store import user_code
+from airflow_provider_rayxla.xla import process
+from airflow_provider_rayxla.xla.config import WorkerConfig
+
+_COLLECT_SECONDS = 0.2
+
+
+def _work(config: Json) -> None:
+    """What each worker runs. `config` holds only references and names, since Ray unpickles it before the backend."""
+    link = Link(config["board"], process.current().rank)
+    try:
+        process.start()
+        user_code.import_all(config["imports"])
+        link.tick()
+        function: Callable[[Link, Any], Any] = import_module(config["module"]).work
+        result = function(link, ray.get(config["payload"]))
+        if link.rank == 0:
+            link.finish(result)
+    except BaseException as error:
+        # Ray Train would restart the workers after any exception. That is right only when one of them was lost.
+        if is_peer_gone(error):
+            raise
+        link.fail(user_code.as_typed(error, rank=link.rank))
+
+
+class _LossReporter(ray.train.UserCallback):
+    def __init__(self, board: Any) -> None:
+        self.board = board
+
+    def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
+        cause = root_cause(ray.train.WorkerGroupError("", worker_exceptions))
+        self.board.post.remote(-1, "lost", cause.to_json())
+
+
+def scaling_config(shape: Shape) -> ray.train.ScalingConfig:
+    try:
+        return ray.train.ScalingConfig(**get_device(shape.device).scaling(shape))
+    except (TypeError, ValueError) as error:
+        raise ConfigurationError(f"Ray refuses these workers: {error}. Check scaling_kwargs.") from None
+
+
+def describe_stall(positions: dict[int, Json]) -> str:
+    """Ranks that wait in a collective have come further than the one they wait for."""
+    if not positions:
+        return ""
+    reached = {rank: (at["ticks"], at["exchanges"]) for rank, at in positions.items()}
+    behind = sorted(rank for rank in reached if reached[rank] == min(reached.values()))
+    at = positions[behind[0]]
+    if len(behind) == len(positions) > 1:
+        places = name_some(f"rank {rank} in {positions[rank]['where']}" for rank in behind)
+        return f"All ranks are at step {at['step']}: {places}."
+    return f"Rank {name_some(behind)} fell behind, at step {at['step']} in {at['where']}."
+
+
+class Workers:
+    def __init__(self, driver: Driver, shape: Shape, max_failures: int = 3) -> None:
+        self.driver, self.shape, self.max_failures = driver, shape, max_failures
+        self.scaling = scaling_config(shape)
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        self.board = (
+            ray.remote(Board).options(num_cpus=0, label_selector=here, max_restarts=-1, max_task_retries=-1).remote()
+        )
+        self._positions: dict[int, Json] = {}
+        self._results: list[Any] = []
+        self._losses = 0
+        self._collecting = threading.Lock()
+        driver.describe_stall = lambda: describe_stall(self._positions)
+        driver.update(device=shape.device, num_workers=shape.num_workers, devices_per_worker=shape.devices_per_worker)
+
+    def run(self, module: str, payload: Any) -> Any:
+        """Call `work(link, payload)` of `module` on every worker, and return what rank 0 returned."""
+        # A failure is reported once, as the task's error. Ray Train would log it again with every restart.
+        logging.getLogger("ray.train").setLevel(logging.ERROR)
+        backend = WorkerConfig(
+            device=self.shape.device,
+            devices_per_worker=self.shape.devices_per_worker,
+            compile_cache=self.driver.store.uri("compiled"),
+            scaling=self.shape.scaling_kwargs,
+        )
+        config = {
+            "board": self.board,
+            "module": module,
+            "payload": ray.put(payload),
+            "imports": self.driver.spec.imports,
+        }
+        self.driver.wait_for(self.scaling.total_resources)
+        threading.Thread(target=self._relay, daemon=True).start()
+        # Ray Train wants a folder of its own. Checkpoints do not go through it.
+        with tempfile.TemporaryDirectory(prefix="rayxla-") as folder:
+            DataParallelTrainer(
+                _work,
+                train_loop_config=config,
+                backend_config=backend,
+                scaling_config=self.scaling,
+                run_config=ray.train.RunConfig(
+                    name=self.driver.spec.job_id,
+                    storage_path=folder,
+                    failure_config=ray.train.FailureConfig(max_failures=self.max_failures),
+                    callbacks=[_LossReporter(self.board)],
+                ),
+            ).fit()
+        self._collect()
+        if not self._results:
+            raise JobFailedError("The workers ended without a result.")
+        return self._results[-1]
+
+    def _relay(self) -> None:
+        try:
+            while True:
+                self._collect()
+                time.sleep(_COLLECT_SECONDS)
+        except Exception as error:
+            self.driver.fail(error)
+
+    def _collect(self) -> None:
+        with self._collecting:
+            messages: list[Message] = ray.get(self.board.collect.remote())
+            for rank, kind, content in messages:
+                getattr(self, f"_on_{kind}")(rank, content)
+
+    def _on_started(self, rank: int, content: None) -> None:
+        if self.driver.phase == WAITING:
+            self.driver.update(phase="starting workers")
+
+    def _on_position(self, rank: int, position: Json) -> None:
+        if position["ticks"] != self._positions.get(rank, {}).get("ticks"):
+            self.driver.advanced()
+        self._positions[rank] = position
+
+    def _on_say(self, rank: int, text: str) -> None:
+        say(text)
+
+    def _on_update(self, rank: int, fields: Json) -> None:
+        self.driver.update(**fields)
+
+    def _on_result(self, rank: int, result: Any) -> None:
+        self._results.append(result)
+
+    def _on_error(self, rank: int, error: Json) -> None:
+        self.driver.fail(RayXLAError.from_json(error))
+
+    def _on_lost(self, rank: int, error: Json) -> None:
+        cause = RayXLAError.from_json(error)
+        self._losses += 1
+        self._positions.clear()
+        if self._losses <= self.max_failures:
+            where = "" if cause.rank is None else f" (rank {cause.rank})"
+            say(f"{cause.message.partition('. ')[0]}{where}. Restart {self._losses} of {self.max_failures}.")
+            self.driver.wait_for(self.scaling.total_resources)

@@ -1,0 +1,18 @@
+"""One small module per device: its Ray resources, its variables and what is valid on it. Imports no ML library."""
+
+from __future__ import annotations
+
+from airflow_provider_rayxla.devices.base import Device
+from airflow_provider_rayxla.devices.cpu import Cpu
+from airflow_provider_rayxla.devices.xla_cpu import XlaCpu
+from airflow_provider_rayxla.errors import ConfigurationError, did_you_mean
+
+DEVICES: dict[str, Device] = {device.name: device for device in (XlaCpu(), Cpu())}
+
+
+def get_device(name: str) -> Device:
+    if name not in DEVICES:
+        raise ConfigurationError(
+            f"device is {name!r}, but must be one of {', '.join(DEVICES)}.{did_you_mean(name, DEVICES)}"
+        )
+    return DEVICES[name]

@@ -1,0 +1,25 @@
+"""Plain PyTorch on the CPU, without XLA."""
+
+from __future__ import annotations
+
+from airflow_provider_rayxla.devices.base import NOT_A_TPU, Device, GradientPath, Group
+from airflow_provider_rayxla.errors import ConfigurationError
+from airflow_provider_rayxla.specs import Shape
+
+
+class Cpu(Device):
+    name = "cpu"
+    xla = False
+    packages = ("torch", "lightning")
+
+    def validate(self, shape: Shape) -> None:
+        if shape.strategy == "fsdp":
+            raise ConfigurationError("PyTorch's FSDP needs an accelerator. To try FSDP on a CPU, use device='xla-cpu'.")
+        if shape.devices_per_worker != 1:
+            raise ConfigurationError("A cpu worker is one device. Leave devices_per_worker out and raise num_workers.")
+
+    def gradient_path(self, devices_per_worker: int) -> GradientPath:
+        return GradientPath.NATIVE
+
+    def environment(self, group: Group, rank: int) -> dict[str, str]:
+        return {**super().environment(group, rank), **NOT_A_TPU}

@@ -1,0 +1,49 @@
+"""Whether the packages on the nodes can train together. Read from metadata, so nothing slow is imported."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterable, Mapping
+from importlib import metadata
+
+from airflow_provider_rayxla.devices.base import Device
+from airflow_provider_rayxla.errors import ConfigurationError, name_some
+
+Versions = Mapping[str, str | None]
+
+
+def installed(packages: Iterable[str]) -> dict[str, str | None]:
+    versions: dict[str, str | None] = {"python": platform.python_version()}
+    for package in ("ray", *packages):
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            versions[package] = None
+    return versions
+
+
+def _series(version: str) -> list[str]:
+    return version.split(".")[:2]
+
+
+def check_versions(device: Device, nodes: Mapping[str, Versions]) -> None:
+    """Refuse a missing package, a torch-xla built for another torch, and nodes that differ. `nodes` is by host."""
+    for package in device.packages:
+        hosts: dict[str | None, list[str]] = {}
+        for host, versions in nodes.items():
+            version = versions.get(package)
+            hosts.setdefault(version and version.partition("+")[0], []).append(host)
+        if None in hosts:
+            raise ConfigurationError(
+                f"device={device.name!r} needs the package {package}, which is missing on {name_some(hosts[None])}. "
+                "Install it on the nodes, or name it in runtime_env['pip']."
+            )
+        if len(hosts) > 1:
+            found = "; ".join(f"{version} on {name_some(names)}" for version, names in hosts.items())
+            raise ConfigurationError(f"The nodes have different versions of {package}: {found}. Use one image.")
+    for host, versions in nodes.items() if device.xla else ():
+        torch, xla = versions["torch"], versions["torch-xla"]
+        if torch and xla and _series(torch) != _series(xla):
+            raise ConfigurationError(
+                f"torch {torch} and torch-xla {xla} on {host} do not match. Install torch=={'.'.join(_series(xla))}.*"
+            )

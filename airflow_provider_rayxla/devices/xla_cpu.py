@@ -1,0 +1,26 @@
+"""XLA's CPU device: the real compiler on any machine, for tests and trials."""
+
+from __future__ import annotations
+
+from airflow_provider_rayxla.devices.base import NOT_A_TPU, Device, GradientPath, Group
+from airflow_provider_rayxla.errors import ConfigurationError
+from airflow_provider_rayxla.specs import Shape
+
+
+class XlaCpu(Device):
+    name = "xla-cpu"
+
+    def default_devices(self, shape: Shape) -> int:
+        return 2 if shape.strategy == "fsdp" else 1
+
+    def validate(self, shape: Shape) -> None:
+        if shape.strategy == "fsdp" and shape.devices_per_worker == 1:
+            raise ConfigurationError("On xla-cpu, FSDP shards within a worker. Set devices_per_worker to 2 or more.")
+
+    def gradient_path(self, devices_per_worker: int) -> GradientPath:
+        # On this device an XLA collective between processes returns each rank's own value, with no error.
+        return GradientPath.HOST
+
+    def environment(self, group: Group, rank: int) -> dict[str, str]:
+        own = {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": str(group.devices_per_worker)}
+        return {**super().environment(group, rank), **NOT_A_TPU, **own}

@@ -1,0 +1,153 @@
+"""Typed errors, and their JSON form for the way from a Ray job to its task.
+
+`retryable` says whether another try could end differently. A task skips its retries when it is false.
+"""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+
+class RayXLAError(Exception):
+    """The base of every error of this package."""
+
+    retryable: ClassVar[bool] = True
+    _types: ClassVar[dict[str, type[RayXLAError]]] = {}
+
+    def __init__(self, message: str, *, rank: int | None = None, traceback: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.rank = rank
+        self.traceback = traceback
+
+    def __init_subclass__(cls) -> None:
+        cls._types.setdefault(cls.__name__, cls)
+
+    def __str__(self) -> str:
+        text = self.message if self.rank is None else f"[rank {self.rank}] {self.message}"
+        return f"{text}\n{self.traceback}" if self.traceback else text
+
+    def to_json(self) -> dict[str, Any]:
+        return {"type": type(self).__name__, "message": self.message, "rank": self.rank, "traceback": self.traceback}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> RayXLAError:
+        kind = cls._types.get(data["type"], JobFailedError)
+        return kind(data["message"], rank=data.get("rank"), traceback=data.get("traceback"))
+
+
+class ConfigurationError(RayXLAError):
+    """An argument, a connection or the cluster's set-up is wrong."""
+
+    retryable = False
+
+
+class AuthenticationError(ConfigurationError):
+    """The cluster refused the token."""
+
+
+class DataError(RayXLAError):
+    """The data cannot be read or used as it is."""
+
+    retryable = False
+
+
+class SourceError(RayXLAError):
+    """A source is missing, or changed while it was read. Data that is late may be there on the next try."""
+
+
+class StoreError(RayXLAError):
+    """The store did not answer, or an object in it is damaged."""
+
+
+class StoreAccessError(StoreError):
+    """The store refused the credentials, or its bucket does not exist."""
+
+    retryable = False
+
+
+class FormatError(RayXLAError):
+    """A stored file is not what it should be."""
+
+    retryable = False
+
+
+class NewerFormatError(RayXLAError):
+    """A stored file was written by a newer release."""
+
+    retryable = False
+
+
+class DamagedCheckpointError(StoreError):
+    """A checkpoint's file is missing, or differs from what its metadata says."""
+
+
+class ClusterUnreachableError(RayXLAError):
+    """The dashboard gave no usable answer."""
+
+
+class JobFailedError(RayXLAError):
+    """The job ended without a result."""
+
+
+class UserCodeError(JobFailedError):
+    """The user's model, transform or function raised."""
+
+
+class WorkerLostError(JobFailedError):
+    """A worker or its node died more often than `max_failures` allows."""
+
+
+class OutOfMemoryError(WorkerLostError):
+    """A process of the job was killed for its use of memory."""
+
+
+class JobLostError(JobFailedError):
+    """The cluster no longer knows the job, as after a restart of its head."""
+
+
+class JobStoppedError(JobFailedError):
+    """The job was stopped before it finished."""
+
+
+class OrphanedError(JobFailedError):
+    """The job ended itself because no task watched it for `orphan_timeout`."""
+
+
+class DeadlineError(JobFailedError):
+    """The task's `execution_timeout` passed."""
+
+
+class StartupTimeoutError(JobFailedError):
+    """The job did not get its resources within `startup_timeout`."""
+
+
+class StallError(JobFailedError):
+    """The job made no progress for `stall_timeout`."""
+
+
+class DivergedError(JobFailedError):
+    """The loss or the weights stopped being finite."""
+
+    retryable = False
+
+
+class ReplicaError(JobFailedError):
+    """The workers do not act as one model: gradients do not meet, or the ranks are out of step."""
+
+    retryable = False
+
+
+def did_you_mean(name: str, candidates: Iterable[str]) -> str:
+    """A sentence that offers the near names, with a leading space, or nothing."""
+    near = difflib.get_close_matches(name, sorted(candidates), n=3)
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def name_some(items: Iterable[object], most: int = 5) -> str:
+    """The first few items, and how many more there are."""
+    names = [str(item) for item in items]
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

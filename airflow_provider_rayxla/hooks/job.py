@@ -1,0 +1,60 @@
+"""A job and its task instance, reached through Airflow from a task process or a triggerer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+from airflow.sdk.execution_time.xcom import XCom
+
+from airflow_provider_rayxla.hooks.ray import RayHook
+from airflow_provider_rayxla.hooks.store import StoreConnection
+from airflow_provider_rayxla.jobs.control import Job, Log
+from airflow_provider_rayxla.jobs.watch import Watch, Watcher
+from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.store.job_files import JobFiles
+
+# In these states the task instance, or a later try of it, still answers for the job.
+_ATTENDED = ("running", "deferred", "up_for_retry")
+
+
+class TaskNotes:
+    """A task instance's XCom and state. A trigger has no `ti` object for these, so both modes use the SDK's runtime."""
+
+    def __init__(self, task: Json) -> None:
+        self._where = {key: task[key] for key in ("dag_id", "run_id", "task_id", "map_index")}
+
+    def get(self, key: str) -> Any:
+        return XCom.get_one(key=key, **self._where)
+
+    def set(self, key: str, value: Any) -> None:
+        XCom.set(key=key, value=value, **self._where)
+
+    def state(self) -> str | None:
+        dag_id, run_id, task_id, map_index = self._where.values()
+        states = RuntimeTaskInstance.get_task_states(dag_id, map_index, [task_id], run_ids=[run_id])
+        state = next(iter(states.get(run_id, {}).values()), None)
+        return None if state is None else str(getattr(state, "value", state))
+
+
+def open_job(watch: Watch, log: Log) -> Job:
+    files = JobFiles(StoreConnection(watch.aws_conn_id).open(watch.store), watch.job_id) if watch.store else None
+    return Job(watch.job_id, RayHook(watch.ray_conn_id).get_conn(), files, log)
+
+
+def open_watcher(watch: Watch, log: Log) -> Watcher:
+    return Watcher(watch, open_job(watch, log), TaskNotes(watch.task))
+
+
+def stop_if_abandoned(watch: Watch, job: Job, seconds: float) -> bool:
+    """Stop the job if a person cleared or marked its task, and say whether it was so.
+
+    Airflow also calls `on_kill` for an evicted worker and for a trigger that moves to another triggerer. Those must
+    leave the job running, and only the task's state tells them apart.
+    """
+    state = TaskNotes(watch.task).state()
+    if state in _ATTENDED:
+        job.log.info("[rayxla] The task is still %s, so job %s is left running.", state, job.job_id)
+        return False
+    job.stop(f"the task was {f'marked {state}' if state in ('failed', 'success', 'skipped') else 'cleared'}", seconds)
+    return True

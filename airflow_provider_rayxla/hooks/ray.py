@@ -1,0 +1,85 @@
+"""The `ray` connection type."""
+
+from __future__ import annotations
+
+import json
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseHook
+from airflow.sdk.exceptions import AirflowNotFoundException
+from airflow.sdk.log import mask_secret
+
+from airflow_provider_rayxla.errors import ConfigurationError, RayXLAError
+from airflow_provider_rayxla.jobs.address import Dashboard, dashboard_url
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.jobs.client import JobsClient
+
+
+@lru_cache(maxsize=32)
+def _shared_client(dashboard: Dashboard) -> JobsClient:
+    """Hundreds of triggers watch one cluster through one pool of connections."""
+    from airflow_provider_rayxla.jobs.client import JobsClient
+
+    return JobsClient(dashboard)
+
+
+def _verify(value: Any) -> bool | str:
+    if value is None or isinstance(value, bool):
+        return value is not False
+    return {"": True, "true": True, "false": False}.get(str(value).strip().lower(), str(value))
+
+
+def _headers(value: Any) -> tuple[tuple[str, str], ...]:
+    try:
+        headers = json.loads(value) if isinstance(value, str) and value else value or {}
+        return tuple((name, str(text)) for name, text in headers.items())
+    except (ValueError, AttributeError):
+        raise ConfigurationError("The Ray connection's `headers` must be a JSON object of names and values.") from None
+
+
+class RayHook(BaseHook):
+    """A Ray cluster, through its dashboard. Only the connection chooses the cluster; `RAY_ADDRESS` is not read."""
+
+    conn_name_attr = "ray_conn_id"
+    default_conn_name = "ray_default"
+    conn_type = "ray"
+    hook_name = "Ray"
+
+    def __init__(self, ray_conn_id: str = default_conn_name) -> None:
+        super().__init__()
+        self.ray_conn_id = ray_conn_id
+
+    @cached_property
+    def dashboard(self) -> Dashboard:
+        try:
+            connection = self.get_connection(self.ray_conn_id)
+        except AirflowNotFoundException:
+            raise ConfigurationError(
+                f"There is no connection {self.ray_conn_id!r}. Add one of type `ray` with the dashboard's URL as host."
+            ) from None
+        extra = connection.extra_dejson
+        headers = _headers(extra.get("headers"))
+        for _, value in headers:
+            mask_secret(value)
+        return Dashboard(
+            url=dashboard_url(connection.host or extra.get("address") or "", connection.port, connection.schema),
+            token=(connection.password or "").strip() or None,
+            headers=headers,
+            verify=_verify(extra.get("verify")),
+            public_url=extra.get("public_url") or None,
+        )
+
+    def get_conn(self) -> JobsClient:
+        return _shared_client(self.dashboard)
+
+    def test_connection(self) -> tuple[bool, str]:
+        try:
+            client = self.get_conn()
+            version = client.ray_version()
+            # The version route may be open to all; this one proves the token.
+            client.job("rayxla-connection-test")
+        except RayXLAError as error:
+            return False, str(error)
+        return True, f"Connected to Ray {version}."

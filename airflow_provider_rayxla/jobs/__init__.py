@@ -1,0 +1,1 @@
+"""Submitting, watching and stopping Ray jobs. Needs neither Airflow nor Ray."""

@@ -1,0 +1,181 @@
+"""Ray's Jobs REST API.
+
+Ray's own client has no timeouts, lets `RAY_ADDRESS` override its address and would bring Ray into Airflow.
+"""
+
+from __future__ import annotations
+
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from airflow_provider_rayxla.errors import AuthenticationError, ClusterUnreachableError, ConfigurationError
+from airflow_provider_rayxla.jobs.address import Dashboard
+from airflow_provider_rayxla.jobs.archives import Archive
+from airflow_provider_rayxla.specs import Json
+
+_TIMEOUT = 15.0
+_UPLOAD_TIMEOUT = 300.0
+
+
+@dataclass(frozen=True)
+class JobInfo:
+    """A job as Ray sees it. `driver_id` is the id under which Ray lists the job's actors."""
+
+    job_id: str
+    status: str
+    message: str = ""
+    error_type: str | None = None
+    exit_code: int | None = None
+    node_id: str | None = None
+    driver_id: str | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.status in ("SUCCEEDED", "FAILED", "STOPPED")
+
+
+def _tls(verify: bool | str) -> ssl.SSLContext | bool:
+    if isinstance(verify, bool):
+        return verify
+    try:
+        return ssl.create_default_context(cafile=verify)
+    except OSError as error:
+        raise ConfigurationError(f"`verify` must be true, false or a CA file; cannot load {verify}: {error}") from None
+
+
+def _last_line(text: str) -> str:
+    return text.strip().rpartition("\n")[2][:500]
+
+
+class JobsClient:
+    """One request per call. `ClusterUnreachableError` means that asking again may help."""
+
+    def __init__(self, dashboard: Dashboard) -> None:
+        self.dashboard = dashboard
+        headers = httpx.Headers(dashboard.headers)
+        if dashboard.token:
+            # A proxy in front may need Authorization for itself; Ray then reads the token from its second header.
+            name = "X-Ray-Authorization" if "Authorization" in headers else "Authorization"
+            headers[name] = f"Bearer {dashboard.token}"
+        self._http = httpx.Client(
+            base_url=dashboard.url, headers=headers, verify=_tls(dashboard.verify), timeout=_TIMEOUT
+        )
+
+    @contextmanager
+    def _open(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        url = self.dashboard.url
+        try:
+            with self._http.stream(method, path, **options) as response:
+                if not response.is_success:
+                    response.read()
+                    self._refuse(response)
+                yield response
+        except httpx.LocalProtocolError:
+            # Its text would quote the header.
+            raise ConfigurationError("The Ray token or a header holds a character that HTTP forbids.") from None
+        except httpx.HTTPError as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise ConfigurationError(
+                    f"The certificate of {url} is not trusted: {error}. Set the connection's `verify` to its CA file."
+                ) from None
+            raise ClusterUnreachableError(f"No answer from {url}: {type(error).__name__}: {error}") from None
+
+    def _refuse(self, response: httpx.Response) -> None:
+        """Raise for every failure but Ray's own word that a job or package does not exist."""
+        url, status = self.dashboard.url, response.status_code
+        # A 404 from an ingress whose backend is away must not pass for a lost job.
+        if status == 404 and "does not exist" in response.text:
+            return
+        if status in (401, 403):
+            advice = (
+                "Check the token in the connection's Password; leave it empty if the cluster has token auth off."
+                if self.dashboard.token
+                else "Put the cluster's auth token in the connection's Password."
+            )
+            raise AuthenticationError(f"{url} refused the request with HTTP {status}. {advice}")
+        if response.is_redirect:
+            raise ConfigurationError(f"{url} answers with a redirect. Check the scheme, path prefix and `headers`.")
+        if status in (400, 413):
+            raise ConfigurationError(f"{url} rejected the request with HTTP {status}: {_last_line(response.text)}")
+        raise ClusterUnreachableError(f"{url} answered HTTP {status}: {_last_line(response.text)}")
+
+    def _call(self, method: str, path: str, **options: Any) -> Any:
+        """The JSON reply, or None if what was asked for does not exist."""
+        with self._open(method, path, **options) as response:
+            if response.status_code == 404:
+                return None
+            try:
+                return response.json() if response.read() else {}
+            except ValueError:
+                raise ClusterUnreachableError(f"{self.dashboard.url} answered, but not as a Ray dashboard.") from None
+
+    def ray_version(self) -> str:
+        return str(self._call("GET", "/api/version")["ray_version"])
+
+    def jobs(self) -> list[Json]:
+        return list(self._call("GET", "/api/jobs/"))
+
+    def job(self, job_id: str) -> JobInfo | None:
+        """None if the cluster does not know the job."""
+        body = self._call("GET", f"/api/jobs/{quote(job_id, safe='')}")
+        if body is None:
+            return None
+        if "status" not in body:
+            raise ClusterUnreachableError(f"{self.dashboard.url} answered, but not as a Ray dashboard.")
+        return JobInfo(
+            job_id=job_id,
+            status=body["status"],
+            message=body.get("message") or "",
+            error_type=body.get("error_type"),
+            exit_code=body.get("driver_exit_code"),
+            node_id=body.get("driver_node_id"),
+            driver_id=body.get("job_id"),
+        )
+
+    def submit(self, request: Json) -> None:
+        self._call("POST", "/api/jobs/", json=request, timeout=60)
+
+    def stop(self, job_id: str) -> None:
+        self._call("POST", f"/api/jobs/{quote(job_id, safe='')}/stop")
+
+    def ensure_package(self, archive: Archive) -> None:
+        """Upload an archive unless the cluster has it. Asking also renews Ray's ten-minute pin on it."""
+        path = f"/api/packages/gcs/{archive.package_name}"
+        if self._call("GET", path) is None:
+            self._call("PUT", path, content=archive.data, timeout=_UPLOAD_TIMEOUT)
+
+    def live_actors(self, driver_id: str) -> int:
+        """How many of a job's actors still run. Detached ones are meant to outlive it."""
+        query = {
+            "filter_keys": ["job_id", "state"],
+            "filter_predicates": ["=", "="],
+            "filter_values": [driver_id, "ALIVE"],
+            "detail": "true",
+        }
+        actors = self._call("GET", "/api/v0/actors", params=query)["data"]["result"]["result"]
+        return sum(not actor.get("is_detached") for actor in actors)
+
+    def resources(self) -> dict[str, float]:
+        """What the live nodes have, in total."""
+        totals: dict[str, float] = {}
+        for node in self._call("GET", "/api/v0/nodes", params={"limit": 10_000})["data"]["result"]["result"]:
+            for name, amount in node["resources_total"].items() if node["state"] == "ALIVE" else ():
+                totals[name] = totals.get(name, 0) + amount
+        return totals
+
+    def log_tail(self, job: JobInfo, lines: int, most_bytes: int) -> bytes | None:
+        """The last lines of a job's output, or None if they are more than `most_bytes`."""
+        query = {"node_id": job.node_id, "filename": f"job-driver-{job.job_id}.log", "lines": lines}
+        data = bytearray()
+        with self._open("GET", "/api/v0/logs/file", params=query) as response:
+            for block in response.iter_bytes() if response.is_success else ():
+                data += block
+                if len(data) > most_bytes:
+                    return None
+        return bytes(data)

@@ -1,0 +1,129 @@
+"""Submitting and stopping a job over a network that loses requests and replies."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from airflow_provider_rayxla.errors import ClusterUnreachableError, StoreError
+from airflow_provider_rayxla.jobs.archives import Archive
+from airflow_provider_rayxla.jobs.client import JobInfo, JobsClient
+from airflow_provider_rayxla.jobs.decision import Found
+from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.store.job_files import JobFiles
+
+T = TypeVar("T")
+
+# How long the dashboard may stay silent before a try gives up. The job is not touched; the next try finds it again.
+OUTAGE_SECONDS = 600.0
+_ACTOR_SECONDS = 60.0
+
+
+class Log(Protocol):
+    def info(self, message: str, /, *args: Any) -> Any: ...
+
+    def warning(self, message: str, /, *args: Any) -> Any: ...
+
+
+def patiently(action: Callable[[], T], log: Log, seconds: float = OUTAGE_SECONDS) -> T:
+    """Repeat `action` while the dashboard is unreachable."""
+    started, pause = time.monotonic(), 0.0
+    while True:
+        try:
+            return action()
+        except ClusterUnreachableError as error:
+            if time.monotonic() - started > seconds:
+                raise
+            if not pause:
+                log.warning("[rayxla] %s. Trying again for up to %.0f s.", error, seconds)
+            pause = min(pause + 0.5, 5)
+            time.sleep(pause)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One job on one cluster. `files` is None for a job that has no store."""
+
+    job_id: str
+    client: JobsClient
+    files: JobFiles | None
+    log: Log
+
+    def submit(self, request: Json, archives: Sequence[Archive]) -> None:
+        """Ray takes an id once, so asking whether it has ours settles every doubt about a lost request or reply."""
+
+        def attempt() -> None:
+            if self.client.job(self.job_id) is None:
+                for archive in archives:
+                    self.client.ensure_package(archive)
+                try:
+                    self.client.submit({**request, "submission_id": self.job_id})
+                except Exception:
+                    if self.client.job(self.job_id) is None:
+                        raise
+
+        patiently(attempt, self.log)
+
+    def find(self) -> Found:
+        """What became of the job. Raises if that cannot be known: guessing could start a second one."""
+
+        def look() -> Found:
+            if self.files and self.files.result():
+                return Found.SUCCEEDED
+            info = self.client.job(self.job_id)
+            if info and not info.ended:
+                return Found.STOPPING if self.files and self.files.stop_reason() else Found.RUNNING
+            succeeded = self.files.result() if self.files else info and info.status == "SUCCEEDED"
+            return Found.SUCCEEDED if succeeded else Found.ENDED
+
+        return patiently(look, self.log)
+
+    def stop(self, reason: str, seconds: float = OUTAGE_SECONDS) -> None:
+        """Stop the job, and return once it and its actors are gone. Raises if that is not confirmed in time."""
+        # In a thread, because a store that hangs must not use up the few seconds that Airflow gives a killed task.
+        request = threading.Thread(target=self._request_stop, args=(reason,), daemon=True)
+        request.start()
+        request.join(1)
+        deadline = time.monotonic() + seconds
+        announced = False
+        while (info := patiently(self._ask_to_stop, self.log, deadline - time.monotonic())) and not info.ended:
+            if not announced:
+                self.log.info("[rayxla] Stopping job %s: %s.", self.job_id, reason)
+                announced = True
+            if time.monotonic() > deadline:
+                raise ClusterUnreachableError(f"Job {self.job_id} is still {info.status} after it was told to stop.")
+            time.sleep(0.25)
+        if info and info.driver_id:
+            self._await_actors(info.driver_id, min(deadline, time.monotonic() + _ACTOR_SECONDS))
+        request.join(max(0, min(10, deadline - time.monotonic())))
+        if announced:
+            self.log.info("[rayxla] Job %s has stopped.", self.job_id)
+
+    def _request_stop(self, reason: str) -> None:
+        if self.files:
+            with suppress(StoreError):
+                self.files.request_stop(reason)
+
+    def _ask_to_stop(self) -> JobInfo | None:
+        # Asked again on every round: Ray can miss a stop while the job is PENDING.
+        info = self.client.job(self.job_id)
+        if info and not info.ended:
+            self.client.stop(self.job_id)
+        return info
+
+    def _await_actors(self, driver_id: str, deadline: float) -> None:
+        try:
+            while alive := self.client.live_actors(driver_id):
+                if time.monotonic() > deadline:
+                    break
+                time.sleep(0.25)
+        except (ClusterUnreachableError, TypeError, KeyError) as error:
+            # A gateway may expose the Jobs API alone. The driver is gone, and Ray ends a driver's actors with it.
+            self.log.warning("[rayxla] Could not list the workers of job %s: %s", self.job_id, error)
+            return
+        if alive:
+            raise ClusterUnreachableError(f"Job {self.job_id} has ended, but {alive} of its actors still run.")

@@ -1,0 +1,130 @@
+"""The code and the runtime environment that a job is submitted with."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from airflow_provider_rayxla.errors import ConfigurationError
+from airflow_provider_rayxla.jobs import code
+from airflow_provider_rayxla.jobs.archives import Archive, cluster_side, list_code
+from airflow_provider_rayxla.jobs.watch import Watch
+from airflow_provider_rayxla.specs import JobSpec, Json
+from airflow_provider_rayxla.store.job_files import JobFiles
+
+# Linux limits one argument and one variable to 128 KiB, and Ray passes the entrypoint and runtime_env as such.
+_MOST_REQUEST_BYTES = 120_000
+
+_JOB_VARIABLES = {
+    "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
+    # Ray Train would move its workers out of working_dir, where relative paths in the user's code point.
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+}
+
+
+@dataclass(frozen=True)
+class Submission:
+    request: Json
+    archives: list[Archive]
+
+
+def _requirements(value: str, folders: list[Path]) -> list[str]:
+    """Ray's own client reads a requirements file for the user; its REST API does not."""
+    for path in (folder / value for folder in folders):
+        if path.is_file():
+            lines = (line.strip() for line in path.read_text("utf-8-sig").splitlines())
+            return [line for line in lines if line and not line.startswith("#")]
+    raise ConfigurationError(f"runtime_env names the file {value!r}, which is not in {' or '.join(map(str, folders))}.")
+
+
+def _checked(runtime_env: Json, folders: list[Path]) -> Json:
+    checked = dict(runtime_env)
+    for path in [checked.get("working_dir"), *checked.get("py_modules", [])]:
+        if path is not None and "://" not in path:
+            raise ConfigurationError(f"runtime_env names the local path {path!r}. Put local code in working_dir=.")
+    for installer in ("pip", "uv"):
+        if isinstance(checked.get(installer), str):
+            checked[installer] = _requirements(checked[installer], folders)
+    if not isinstance(checked.get("env_vars", {}), dict):
+        raise ConfigurationError("runtime_env['env_vars'] must be a dict of names and values.")
+    if "env_vars" in checked:
+        checked["env_vars"] = {name: str(value) for name, value in checked["env_vars"].items()}
+    return checked
+
+
+@dataclass(frozen=True)
+class Environment:
+    """`base` is where relative paths start. `files` is `working_dir` by relative name; `stored` can stand in for it."""
+
+    base: Path
+    runtime_env: Json = field(default_factory=dict)
+    files: Mapping[str, Path] = field(default_factory=dict)
+    stored: Archive | None = None
+
+    @classmethod
+    def of(cls, base: Path, working_dir: str | None, runtime_env: Json) -> Environment:
+        runtime_env = dict(runtime_env)
+        excludes = runtime_env.pop("excludes", ())
+        if working_dir is None:
+            return cls(base, _checked(runtime_env, [base]))
+        if "working_dir" in runtime_env:
+            raise ConfigurationError("working_dir is given twice: as an argument and in runtime_env. Keep one.")
+        folder = base / working_dir
+        return cls(base, _checked(runtime_env, [folder, base]), list_code(folder, excludes))
+
+    @cached_property
+    def archive(self) -> Archive | None:
+        return self.stored or (Archive.of(self.files) if self.files else None)
+
+    def narrowed_to(self, files: Mapping[str, Path]) -> Environment:
+        return replace(self, files=files)
+
+    def locate(self, reference: str, argument: str, was_object: bool) -> str:
+        """Check a `module:attribute`, and name an object's module as the cluster will: from `working_dir`."""
+        module, _, attribute = reference.partition(":")
+        parts = module.split(".")
+        for start in range(len(parts)) if was_object else ():
+            if code.module_file(self.files, ".".join(parts[start:])):
+                reference = f"{'.'.join(parts[start:])}:{attribute}"
+                break
+        code.check_reference(self.files, reference, argument)
+        return reference
+
+    def submission(
+        self, entrypoint: str, watch: Watch, *, variables: Mapping[str, str], with_package: bool, **fields: object
+    ) -> Submission:
+        runtime_env = dict(self.runtime_env)
+        archives = []
+        if self.archive:
+            archives.append(self.archive)
+            runtime_env["working_dir"] = self.archive.package_uri
+        if with_package:
+            archives.append(cluster_side())
+            runtime_env["py_modules"] = [cluster_side().package_uri, *runtime_env.get("py_modules", [])]
+        runtime_env["env_vars"] = {"PYTHONUNBUFFERED": "1", **variables, **runtime_env.get("env_vars", {})}
+        if watch.startup_timeout:
+            # Ray's own limit of ten minutes for installing would undercut ours.
+            setup = {"setup_timeout_seconds": max(600, int(watch.startup_timeout))}
+            runtime_env["config"] = {**setup, **runtime_env.get("config", {})}
+        metadata = {f"airflow_{key}": str(value) for key, value in watch.task.items() if value is not None}
+        for name, value in (("entrypoint", entrypoint), ("runtime_env", runtime_env)):
+            if len(json.dumps(value)) > _MOST_REQUEST_BYTES:
+                raise ConfigurationError(f"{name} is larger than the 120 KB that Ray can pass on. Put data in a file.")
+        request = {"entrypoint": entrypoint, "runtime_env": runtime_env, "metadata": metadata, **fields}
+        return Submission(request, archives)
+
+    def store_job(self, spec: JobSpec, files: JobFiles, watch: Watch, variables: Mapping[str, str]) -> Submission:
+        """Write a job's spec, code and first lease to the store. The job is told only where to find them."""
+        code_uri = files.store.put_bytes("code", self.archive.data, ".zip") if self.archive else None
+        # Variables often hold secrets, and checkpoints keep the rest of the environment for good.
+        recorded = {key: value for key, value in self.runtime_env.items() if key != "env_vars"}
+        files.write_spec(replace(spec, code_uri=code_uri, runtime_env=recorded, task=watch.task))
+        files.renew_lease(watch.deadline)
+        entrypoint = shlex.join(
+            ["exec", "python", "-m", "airflow_provider_rayxla.cluster", files.store.root, spec.job_id]
+        )
+        return self.submission(entrypoint, watch, variables={**_JOB_VARIABLES, **variables}, with_package=True)

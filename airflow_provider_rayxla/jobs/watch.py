@@ -1,0 +1,241 @@
+"""Watching a job to its end. A blocking task and a trigger both call `Watcher.poll`, and only sleep differently."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import asdict, dataclass, field
+from typing import Any, Protocol
+
+from airflow_provider_rayxla import errors
+from airflow_provider_rayxla.jobs.client import JobInfo
+from airflow_provider_rayxla.jobs.control import OUTAGE_SECONDS, Job
+from airflow_provider_rayxla.jobs.logs import Cursor, follow
+from airflow_provider_rayxla.specs import EXIT_CONFIGURATION, EXIT_DEADLINE, Json, describe_resources
+
+PROGRESS_KEY = "rayxla_progress"
+_CURSOR_KEY = "rayxla_log_cursor"
+_NOTICE_SECONDS = 60
+_PUBLISH_SECONDS = 30
+_STOP_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Watch:
+    """All that is needed to watch a job from any process. It is kept in Airflow's database, so it holds no secret.
+
+    `submitted_at` and `deadline` are epoch seconds. A job that is not `owned` is never stopped.
+    """
+
+    job_id: str
+    ray_conn_id: str
+    task: Json
+    submitted_at: float
+    store: str | None = None
+    aws_conn_id: str | None = None
+    deadline: float | None = None
+    poll_interval: float | None = None
+    startup_timeout: float | None = None
+    orphan_timeout: float = 3600
+    owned: bool = True
+    wants: dict[str, float] = field(default_factory=dict)
+
+
+class Notes(Protocol):
+    """Values that outlive a deferral and that the UI can read: the task's XCom."""
+
+    def get(self, key: str) -> Any: ...
+
+    def set(self, key: str, value: Any) -> None: ...
+
+
+def _failed(error: errors.RayXLAError | None) -> Json:
+    """Without an error, the job's own is in the store. It stays there, so that it is logged once."""
+    return {"succeeded": False, "error": error.to_json() if error else None}
+
+
+_SUCCEEDED: Json = {"succeeded": True, "error": None}
+
+
+def explain(info: JobInfo | None, job_id: str) -> errors.RayXLAError:
+    """Why a job ended, from what Ray knows."""
+    if info is None:
+        return errors.JobLostError(f"The cluster does not know job {job_id}. Its head may have restarted.")
+    if info.status == "STOPPED":
+        return errors.JobStoppedError(f"Job {job_id} was stopped before it finished.")
+    if info.status == "SUCCEEDED":
+        return errors.JobFailedError(f"Job {job_id} exited without writing its result to the store.")
+    detail = "\n".join(info.message.strip().splitlines()[-20:])[-4000:]
+    if info.exit_code == EXIT_DEADLINE:
+        return errors.DeadlineError(f"Job {job_id} ended itself at the task's execution_timeout.")
+    if info.exit_code == EXIT_CONFIGURATION:
+        return errors.ConfigurationError(f"Job {job_id} could not start. Its last lines:", traceback=detail)
+    if "low on memory" in info.message or info.exit_code in (-9, 137):
+        return errors.OutOfMemoryError(f"Job {job_id} was killed, most often for lack of memory.", traceback=detail)
+    if info.error_type == "RUNTIME_ENV_SETUP_FAILURE":
+        return errors.JobFailedError(f"Job {job_id} could not set up its runtime_env.", traceback=detail)
+    code = "" if info.exit_code is None else f" with exit code {info.exit_code}"
+    return errors.JobFailedError(f"Job {job_id} failed{code}.", traceback=detail)
+
+
+class Watcher:
+    def __init__(self, watch: Watch, job: Job, notes: Notes) -> None:
+        self.watch, self.job, self.notes = watch, job, notes
+        self._cursor: Cursor | None = None
+        self._group: str | None = None
+        self._progress: Json = {}
+        self._published: Json = {}
+        self._last_contact = time.monotonic()
+        self._done_at: dict[str, float] = {}
+
+    def delay(self) -> float:
+        """Seconds until the next poll: short while a job is young, since most failures and small jobs end early."""
+        now = time.time()
+        delay = self.watch.poll_interval or min(10, max(1, (now - self.watch.submitted_at) / 30))
+        if self.watch.deadline is not None:
+            delay = min(delay, max(0.1, self.watch.deadline - now))
+        return min(delay, self.watch.orphan_timeout / 4)
+
+    def poll(self) -> Json | None:
+        """Look once. Returns the outcome, as JSON for a trigger's event, or None while the job goes on."""
+        try:
+            outcome = self._look()
+        except errors.RayXLAError as error:
+            if error.retryable and time.monotonic() - self._last_contact < OUTAGE_SECONDS:
+                self._notice("outage", f"{error}. Job {self.job.job_id} is left running; still watching.")
+                outcome = None
+            else:
+                outcome = _failed(error)
+        if outcome is None and self.watch.deadline is not None and time.time() >= self.watch.deadline:
+            outcome = self._give_up(errors.DeadlineError(f"Job {self.job.job_id} ran past the task's time limit."))
+        if outcome is not None:
+            self._enter_group(None)
+        return outcome
+
+    def _look(self) -> Json | None:
+        self._exchange_with_store()
+        try:
+            info = self.job.client.job(self.job.job_id)
+        except errors.RayXLAError:
+            self._publish(None)
+            if outcome := self._stored_outcome():
+                return outcome
+            raise
+        ended = info is None or info.ended
+        if ended:
+            self._exchange_with_store()
+        self._publish(info)
+        if info is not None:
+            self._relay_output(info)
+        if ended:
+            if self.job.files is None and info and info.status == "SUCCEEDED":
+                return _SUCCEEDED
+            return self._stored_outcome() or _failed(explain(info, self.job.job_id))
+        self._last_contact = time.monotonic()
+        return self._while_pending(info) if info and info.status == "PENDING" else None
+
+    def _stored_outcome(self) -> Json | None:
+        files = self.job.files
+        if files and files.result():
+            return _SUCCEEDED
+        return _failed(None) if files and files.error() else None
+
+    def _exchange_with_store(self) -> None:
+        if self.job.files is None:
+            return
+        try:
+            if self._is_due("lease", min(60, self.watch.orphan_timeout / 8)):
+                self.job.files.renew_lease(self.watch.deadline)
+            progress = self.job.files.progress() or {}
+        except errors.StoreError as error:
+            self._done_at.pop("lease", None)
+            self._notice("store", f"{error}. Still watching.")
+            return
+        if progress != self._progress:
+            # A job that reports is alive, whatever the dashboard does.
+            self._progress, self._last_contact = progress, time.monotonic()
+
+    def _while_pending(self, info: JobInfo) -> Json | None:
+        waited = time.time() - self.watch.submitted_at
+        timed_out = self.watch.startup_timeout is not None and waited > self.watch.startup_timeout
+        if not timed_out and (waited < 5 or not self._is_due("pending", _NOTICE_SECONDS)):
+            return None
+        text = info.message
+        if self.watch.wants:
+            has = describe_resources(self.job.client.resources())
+            text = f"It asks for {describe_resources(self.watch.wants)}; the cluster has {has}."
+        if timed_out:
+            message = f"Job {info.job_id} did not start within startup_timeout ({waited:.0f} s). {text}"
+            return self._give_up(errors.StartupTimeoutError(message))
+        self._say(f"[rayxla] The job has not started after {waited:.0f} s. {text}")
+        return None
+
+    def _give_up(self, error: errors.RayXLAError) -> Json:
+        self._enter_group(None)
+        if self.watch.owned:
+            try:
+                self.job.stop(error.message.rstrip("."), _STOP_SECONDS)
+            except errors.RayXLAError as unconfirmed:
+                error.message += f" Its stop is not confirmed: {unconfirmed}"
+        return _failed(error)
+
+    def _phase(self, info: JobInfo | None) -> str:
+        if info and info.status == "PENDING":
+            return "waiting for resources" if self.watch.wants else "installing"
+        return str(self._progress.get("phase", "starting" if self.job.files else "running"))
+
+    def _publish(self, info: JobInfo | None) -> None:
+        """Copy the job's progress to where the UI and downstream tasks can read it."""
+        if self.job.files is None:
+            return
+        progress = {"job_id": self.job.job_id, **self._progress, "phase": self._phase(info)}
+        moved = {**progress, "updated_at": None} != {**self._published, "updated_at": None}
+        if progress == self._published or not (self._is_due("publish", _PUBLISH_SECONDS) or moved):
+            return
+        try:
+            if progress.get("checkpoint_uri") != self._published.get("checkpoint_uri"):
+                self.notes.set("checkpoint_uri", progress.get("checkpoint_uri"))
+            self.notes.set(PROGRESS_KEY, progress)
+            self._published = progress
+        except Exception as error:
+            self._notice("notes", f"Could not record progress in XCom: {error}")
+
+    def _relay_output(self, info: JobInfo) -> None:
+        if info.node_id is None:
+            return
+        try:
+            if self._cursor is None:
+                saved = self.notes.get(_CURSOR_KEY) or {}
+                self._cursor = Cursor(**saved.get(info.job_id, {}))
+            lines = follow(lambda n, most: self.job.client.log_tail(info, n, most), self._cursor, final=info.ended)
+            for line in lines:
+                # Our own calm lines stay in view; the rest folds away under the phase that printed it.
+                self._enter_group(None if line.startswith("[rayxla] ") else self._phase(info))
+                self.job.log.info("%s", line.replace("::group::", ": :group::").replace("::endgroup::", ""))
+            if lines:
+                self.notes.set(_CURSOR_KEY, {info.job_id: asdict(self._cursor)})
+        except Exception as error:
+            self._notice("logs", f"Could not fetch the job's output: {error}")
+
+    def _enter_group(self, phase: str | None) -> None:
+        if phase != self._group:
+            if self._group is not None:
+                self.job.log.info("::endgroup::")
+            if phase is not None:
+                self.job.log.info("%s", f"::group::Job output: {phase}")
+            self._group = phase
+
+    def _say(self, text: str) -> None:
+        self._enter_group(None)
+        self.job.log.info("%s", text)
+
+    def _notice(self, topic: str, text: str) -> None:
+        if self._is_due(topic, _NOTICE_SECONDS):
+            self._enter_group(None)
+            self.job.log.warning("%s", f"[rayxla] {text}")
+
+    def _is_due(self, what: str, every: float) -> bool:
+        now = time.monotonic()
+        due = what not in self._done_at or now - self._done_at[what] >= every
+        if due:
+            self._done_at[what] = now
+        return due

@@ -1,0 +1,30 @@
+"""Open what the operators stored, from a task, a notebook or a service."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from airflow_provider_rayxla.store.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.datasets import Dataset
+from airflow_provider_rayxla.store.storage import Storage
+
+
+def open_dataset(dataset_uri: str | Mapping[str, Any], *, aws_conn_id: str | None = None) -> Dataset:
+    """The dataset at a URI, or the one that a task's result names. Without `aws_conn_id`, credentials are ambient."""
+    uri = dataset_uri if isinstance(dataset_uri, str) else dataset_uri["dataset_uri"]
+    return Dataset.open(_storage(aws_conn_id), uri)
+
+
+def open_checkpoint(checkpoint_uri: str | Mapping[str, Any], *, aws_conn_id: str | None = None) -> Checkpoint:
+    """The checkpoint at a URI, or the one that a task's result names. Without `aws_conn_id`, credentials are ambient."""
+    uri = checkpoint_uri if isinstance(checkpoint_uri, str) else checkpoint_uri["checkpoint_uri"]
+    return Checkpoint.open(_storage(aws_conn_id), uri)
+
+
+def _storage(aws_conn_id: str | None) -> Storage:
+    if aws_conn_id is None:
+        return Storage()
+    from airflow_provider_rayxla.hooks.store import StoreConnection  # needs Airflow, which a notebook may lack
+
+    return StoreConnection(aws_conn_id).storage

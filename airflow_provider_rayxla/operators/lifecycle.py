@@ -1,0 +1,177 @@
+"""One try of a task that runs a Ray job: the same steps for every operator, blocking or deferred."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from airflow.sdk.exceptions import AirflowTaskTimeout
+
+from airflow_provider_rayxla.errors import JobFailedError, JobStoppedError, RayXLAError
+from airflow_provider_rayxla.hooks.job import TaskNotes, open_job, stop_if_abandoned
+from airflow_provider_rayxla.jobs.control import Job, Log
+from airflow_provider_rayxla.jobs.decision import Action, Decision, Earlier, Found, decide
+from airflow_provider_rayxla.jobs.environment import Submission
+from airflow_provider_rayxla.jobs.watch import Watch, Watcher
+from airflow_provider_rayxla.links.job import RayJobLink
+from airflow_provider_rayxla.specs import Json
+
+_RECORD_KEY = "rayxla_job"
+_KILL_SECONDS = 30
+
+
+@dataclass
+class Record:
+    """What a task instance remembers across tries and clears.
+
+    `memo` belongs to the operator. `pins` holds resolved aliases, and is forgotten on a Clear.
+    """
+
+    max_tries: int
+    watch: Json | None = None
+    fingerprint: str = ""
+    returned: bool = False
+    stopping: bool = False
+    memo: Json = field(default_factory=dict)
+    pins: Json = field(default_factory=dict)
+
+
+def describe_task(context: Any) -> Json:
+    ti, run = context["ti"], context["dag_run"]
+    when = run.logical_date or run.run_after
+    return {
+        "dag_id": ti.dag_id,
+        "run_id": ti.run_id,
+        "task_id": ti.task_id,
+        "map_index": -1 if ti.map_index is None else ti.map_index,
+        "try_number": ti.try_number,
+        "logical_date": when.isoformat() if when else None,
+    }
+
+
+class Attempt:
+    def __init__(self, context: Any, log: Log) -> None:
+        self.context, self.log = context, log
+        self.task = describe_task(context)
+        self.notes = TaskNotes(self.task)
+        max_tries = context["ti"].max_tries
+        self.record = Record(**(context["task_state_store"].get(_RECORD_KEY) or {"max_tries": max_tries}))
+        # A Clear raises max_tries; an automatic retry leaves it alone.
+        self.cleared = self.record.max_tries != max_tries
+        if self.cleared:
+            self.record.pins = {}
+        self.decision = decide(None)
+        self.earlier: Job | None = None
+        self._current: tuple[Watch, Job] | None = None
+        if self.record.watch:
+            watch = Watch(**self.record.watch)
+            self.earlier = open_job(watch, log)
+            self._current = watch, self.earlier
+        self._abandoned = threading.Event()
+        self._killers: list[threading.Thread] = []
+
+    def save(self) -> None:
+        self.record.max_tries = self.context["ti"].max_tries
+        self.context["task_state_store"].set(_RECORD_KEY, asdict(self.record))
+
+    def settle_earlier(self, fingerprint: str, *, result_usable: bool = True) -> Decision:
+        """Decide about the earlier job. If this try will not use it, it is gone when this returns."""
+        if self.earlier is None:
+            return self.decision
+        found = self.earlier.find()
+        if found is Found.RUNNING and self.record.stopping:
+            found = Found.STOPPING
+        same = fingerprint == self.record.fingerprint and (result_usable or found is not Found.SUCCEEDED)
+        self.decision = decide(Earlier(found, same, self.cleared, self.record.returned))
+        self.log.info("[rayxla] Job %s of an earlier try: %s.", self.earlier.job_id, self.decision.reason)
+        if self.decision.stop_first:
+            self.stop_earlier(self.decision.reason)
+        return self.decision
+
+    def stop_earlier(self, reason: str) -> None:
+        if self.earlier is not None:
+            self.earlier.stop(reason)
+
+    def start(self, watch: Watch, fingerprint: str, prepare: Callable[[Job], Submission]) -> tuple[Watch, Job]:
+        """Carry out the decision. `watch` describes the job that this try would submit."""
+        submitting = self.decision.action is Action.SUBMIT
+        if not submitting and self.record.watch:
+            watch = replace(watch, job_id=self.record.watch["job_id"], submitted_at=self.record.watch["submitted_at"])
+        job = open_job(watch, self.log)
+        submission = prepare(job) if submitting else None
+        if submission:
+            self.record.returned = self.record.stopping = False
+        # Recorded before it is submitted: a try that dies in between leaves an id with no job, never the reverse.
+        self.record.watch, self.record.fingerprint = asdict(watch), fingerprint
+        self.save()
+        self._current = watch, job
+        url = job.client.dashboard.job_url(job.job_id)
+        self.notes.set(RayJobLink().xcom_key, url)
+        self.notes.set("job_id", job.job_id)
+        if submission:
+            job.submit(submission.request, submission.archives)
+            self.log.info("[rayxla] Submitted job %s: %s", job.job_id, url)
+        elif self.decision.action is Action.ATTACH:
+            self.log.info("[rayxla] Attached to job %s: %s", job.job_id, url)
+        self._end_if_abandoned()
+        return watch, job
+
+    def reopen(self, watch: Json) -> Job:
+        """The job that a trigger watched. The record names it too, unless it expired during a long deferral."""
+        return self.earlier or open_job(Watch(**watch), self.log)
+
+    def wait(self, watch: Watch, job: Job) -> Json:
+        watcher = Watcher(watch, job, self.notes)
+        while (outcome := watcher.poll()) is None:
+            self._abandoned.wait(watcher.delay())
+            self._end_if_abandoned()
+        self._end_if_abandoned()
+        return outcome
+
+    def conclude(self, job: Job, outcome: Json) -> Any:
+        """The job's result, or its error raised."""
+        if outcome["succeeded"]:
+            stored = job.files.result() if job.files else {"value": None}
+            if stored is None:
+                raise JobFailedError(f"The result of job {job.job_id} has gone from the store.")
+            return stored["value"]
+        error = RayXLAError.from_json(outcome["error"]) if outcome["error"] else job.files and job.files.error()
+        raise error or JobFailedError(f"Job {job.job_id} failed.")
+
+    def mark_returned(self) -> None:
+        self.record.returned = True
+        self.save()
+
+    def on_timeout(self, error: AirflowTaskTimeout) -> None:
+        """Airflow's own timer fired in this process."""
+        if self._current:
+            self.record.stopping = True
+            self.save()
+            try:
+                self._current[1].stop("the task ran past its execution_timeout", _KILL_SECONDS)
+            except RayXLAError as unconfirmed:
+                error.add_note(f"The job's stop is not confirmed: {unconfirmed}")
+            self._current = None
+
+    def on_kill(self) -> None:
+        # This runs in a signal handler, maybe in the middle of a request to Airflow whose lock the work needs too.
+        self._killers.append(threading.Thread(target=self._stop_if_abandoned))
+        self._killers[-1].start()
+
+    def _stop_if_abandoned(self) -> None:
+        try:
+            if self._current and stop_if_abandoned(*self._current, _KILL_SECONDS):
+                self._abandoned.set()
+        except Exception as error:
+            self.log.warning("[rayxla] Could not stop the job, or tell whether to: %s", error)
+
+    def _end_if_abandoned(self) -> None:
+        if self._killers and self._current:
+            while self._killers:
+                self._killers.pop().join()
+            # Once more, in case the signal came just before the job was submitted.
+            self._stop_if_abandoned()
+        if self._abandoned.is_set():
+            raise JobStoppedError("The task was cleared or marked, and its job was stopped.")

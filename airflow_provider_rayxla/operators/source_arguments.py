@@ -1,0 +1,80 @@
+"""The `source` argument: patterns, a DataFrame or records, as files that the cluster can read."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_rayxla.errors import ConfigurationError, SourceError, name_some
+from airflow_provider_rayxla.operators import arguments
+from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.store.sources import SourceFile, list_sources
+from airflow_provider_rayxla.store.storage import in_parallel
+
+
+def _json_default(value: Any) -> Any:
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise ConfigurationError(f"source has a record with a {type(value).__name__}. Pass JSON values, or a DataFrame.")
+
+
+class Sources:
+    """Lists sources at once, and uploads those that only this worker has when a job is to read them."""
+
+    def __init__(self, store: Store, base: Path, *, missing_ok: bool = False) -> None:
+        self.store, self.base, self.missing_ok = store, base, missing_ok
+        self._in_memory: dict[str, bytes] = {}
+
+    def files(self, source: Any) -> list[SourceFile]:
+        """The files of one split."""
+        if hasattr(source, "to_parquet") or hasattr(source, "write_parquet"):
+            buffer = io.BytesIO()
+            (source.to_parquet if hasattr(source, "to_parquet") else source.write_parquet)(buffer)
+            return [self._hold(buffer.getvalue(), "dataframe", "parquet")]
+        source = arguments.literal(source)
+        items = [source] if isinstance(source, str | os.PathLike) else source
+        if isinstance(items, Sequence) and items and all(isinstance(item, Mapping) for item in items):
+            lines = (json.dumps(dict(item), default=_json_default) + "\n" for item in items)
+            return [self._hold("".join(lines).encode(), "records", "jsonl")]
+        if not isinstance(items, Sequence) or not all(isinstance(item, str | os.PathLike) and item for item in items):
+            raise ConfigurationError(
+                f"source is {repr(source)[:200]}, but must be a URI, path or glob, a list of them, a DataFrame or a list "
+                "of records."
+            )
+        if not items and not self.missing_ok:
+            raise SourceError("source is an empty list. If that is expected, pass missing_ok=True.")
+        return list_sources(self.store, map(os.fspath, items), self.base, missing_ok=self.missing_ok)
+
+    def by_split(self, source: Mapping[str, Any]) -> dict[str, list[SourceFile]]:
+        listed = {str(split): self.files(patterns) for split, patterns in source.items()}
+        seen: dict[str, str] = {}
+        for split, files in listed.items():
+            if shared := [file.name for file in files if seen.setdefault(file.name, split) != split]:
+                raise ConfigurationError(
+                    f"source puts {name_some(shared, 3)} in both {seen[shared[0]]!r} and {split!r}, "
+                    "so a model would be judged on rows that it has seen. Make the patterns disjoint."
+                )
+        return listed
+
+    def _hold(self, data: bytes, name: str, format: str) -> SourceFile:
+        checksum = hashlib.sha256(data).hexdigest()
+        file_name = f"{name}-{checksum[:8]}.{format}"
+        uri = self.store.upload_uri(checksum, file_name)
+        self._in_memory[uri] = data
+        return SourceFile(file_name, uri, len(data), checksum, format)
+
+    def upload(self, files: Sequence[SourceFile]) -> None:
+        def one(file: SourceFile) -> None:
+            if file.uri in self._in_memory:
+                self.store.storage.write(file.uri, self._in_memory[file.uri])
+            else:
+                self.store.put_file(Path(file.name), file.uri)
+
+        in_parallel(one, [file for file in files if file.uploaded], threads=8)

@@ -1,0 +1,127 @@
+"""Object arguments: files that reach a model as keywords, and the record that lets a checkpoint find them again."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_rayxla.errors import ConfigurationError, DataError, RayXLAError, SourceError
+from airflow_provider_rayxla.specs import Json, digest
+from airflow_provider_rayxla.store import states
+from airflow_provider_rayxla.store.objects import Entry, file_sha256
+from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.store.storage import Storage, check_uri, in_parallel, is_s3
+
+TENSOR_SUFFIXES = (".pt", ".pth", ".safetensors")
+
+
+def stage(store: Store, base: Path, name: str, uri: str) -> Json:
+    """On the Airflow side: pin what an argument is now, and upload it if only this worker can see it.
+
+    The record has the `uri`, its `size`, and a `version` that changes whenever the content does.
+    """
+    local = "://" not in uri.removeprefix("file://") and not uri.startswith(f"{store.root}/")
+    uri = (
+        _upload(store, base / uri.removeprefix("file://"), name) if local else check_uri(uri, f"object_args[{name!r}]")
+    )
+    entries = list_files(store.storage, uri)
+    if not entries:
+        hint = "" if uri.endswith("/") else " A folder's URI must end in '/'."
+        raise SourceError(f"object_args[{name!r}] is {uri}, where there is nothing.{hint}")
+    return {
+        "uri": uri,
+        "size": sum(entry.size for entry in entries.values()),
+        "version": version_of(store, uri, entries),
+    }
+
+
+def version_of(store: Store, uri: str, entries: dict[str, Entry]) -> str:
+    # What this provider stores is named by its content, and its ETag may change with a second upload.
+    if uri.startswith((store.uri("uploads", ""), store.uri("states", ""))):
+        return digest(store.relative(uri))
+    return digest({name: [entry.size, entry.etag] for name, entry in entries.items()})
+
+
+def _upload(store: Store, path: Path, name: str) -> str:
+    if path.is_file():
+        return store.put_file(path)
+    files = {file.relative_to(path).as_posix(): file for file in sorted(path.rglob("*")) if file.is_file()}
+    if not files:
+        raise ConfigurationError(f"object_args[{name!r}] is {path}, but the Airflow worker has no file there.")
+    folder = store.upload_uri(digest({key: file_sha256(file) for key, file in files.items()}), "")
+    in_parallel(lambda key: store.put_file(files[key], folder + key), files, threads=4)
+    return folder
+
+
+def list_files(storage: Storage, uri: str) -> dict[str, Entry]:
+    """A folder's files by relative name, or a single file under the name ''."""
+    if not uri.endswith("/"):
+        return {"": entry} if (entry := storage.stat(uri)) else {}
+    entries = {entry.uri.removeprefix(uri): entry for entry in storage.list(uri)}
+    for name in entries if is_s3(uri) else ():
+        if name.startswith("/") or ".." in name.split("/"):
+            raise DataError(f"{uri}{name} cannot become a file: its key would lead out of the folder.")
+    return entries
+
+
+def fetch(storage: Storage, uri: str, target: Path, entries: dict[str, Entry]) -> str:
+    """Download a file or folder to `target`, and return its checksum."""
+
+    def one(name: str) -> str:
+        path = target / name if name else target
+        path.parent.mkdir(parents=True, exist_ok=True)
+        storage.download(entries[name].uri, path, entries[name].etag)
+        return file_sha256(path)
+
+    sums = dict(zip(entries, in_parallel(one, entries, threads=4), strict=True))
+    return digest(sums) if uri.endswith("/") else sums[""]
+
+
+def check_unchanged(name: str, record: Json, checksum: str | None) -> None:
+    if checksum != record["sha256"]:
+        raise DataError(
+            f"The object argument {name!r} at {record['uri']} {'has changed' if checksum else 'is gone'} since the "
+            "model was trained with it. Put the original back; give new versions new names."
+        )
+
+
+def _npy(path: Path) -> Any:
+    import numpy as np
+
+    return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+
+
+def _npz(path: Path) -> Any:
+    import numpy as np
+
+    with np.load(path, allow_pickle=False) as arrays:
+        return dict(arrays)
+
+
+def _parquet(path: Path) -> Any:
+    import pyarrow.parquet as pq
+
+    return pq.ParquetFile(path).read()
+
+
+_READERS: dict[str, Callable[[Path], Any]] = {
+    ".npy": _npy,
+    ".npz": _npz,
+    ".parquet": _parquet,
+    ".json": lambda path: json.loads(path.read_bytes()),
+    states.SUFFIX: lambda path: states.decode_state(path.read_bytes(), str(path)),
+}
+
+
+def decode(uri: str, path: Path, read_tensors: Callable[[Path, str], Any]) -> Any:
+    """A downloaded file as the value that the model gets. The URI's ending decides; unknown ones give bytes."""
+    suffix = Path(uri).suffix.lower()
+    try:
+        return read_tensors(path, suffix) if suffix in TENSOR_SUFFIXES else _READERS.get(suffix, Path.read_bytes)(path)
+    except (RayXLAError, ImportError, MemoryError):
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise DataError(f"{uri} cannot be read as {suffix} (pickled objects are never loaded): {cause}") from None

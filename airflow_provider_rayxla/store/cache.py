@@ -1,0 +1,165 @@
+"""The preprocessing cache: finding what it has, and publishing datasets from it. The same code decides on both sides."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from airflow_provider_rayxla.errors import DataError, FormatError, name_some
+from airflow_provider_rayxla.specs import Json, digest
+from airflow_provider_rayxla.store.datasets import Dataset, Shard
+from airflow_provider_rayxla.store.parts import Build, Part, PartShard, plan
+from airflow_provider_rayxla.store.recipes import WHOLE, Recipe, Request
+from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.store.storage import in_parallel
+
+Planned = dict[str, list[Part | Build]]
+Shards = dict[str, list[PartShard]]
+
+
+def read_entry(store: Store, uri: str, kind: str) -> Json | None:
+    """A document of the cache. One that is damaged counts as missing, because it can be made again."""
+    try:
+        return store.read(uri, kind)
+    except FormatError:
+        return None
+
+
+class RecipeCache:
+    """`cache/<recipe key>/`: the shards that one recipe has made, and the parts that list them."""
+
+    def __init__(self, store: Store, recipe: Recipe) -> None:
+        self.store, self.recipe = store, recipe
+        self.folder = store.uri("cache", recipe.key(store))
+
+    def shard_uri(self, checksum: str) -> str:
+        return f"{self.folder}/shards/{checksum[:32]}.parquet"
+
+    def intact(self) -> Callable[[Shard], bool]:
+        """A test for whether a shard is there at its full size, from one listing."""
+        sizes = {entry.uri: entry.size for entry in self.store.storage.list(f"{self.folder}/shards/")}
+        return lambda shard: sizes.get(shard.uri) == shard.size
+
+    def parts(self) -> list[Part]:
+        """The parts whose shards are all intact."""
+        uris = [entry.uri for entry in self.store.storage.list(f"{self.folder}/parts/")]
+        bodies = in_parallel(lambda uri: read_entry(self.store, uri, "part"), uris)
+        intact = self.intact()
+        return [part for body in bodies if body and all(map(intact, (part := Part.from_json(body)).all_shards))]
+
+    def add_part(self, part: Part) -> None:
+        self.store.publish(f"{self.folder}/parts", "part", asdict(part))
+
+
+class Cache:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def _pointer(self, folder: str, key: str) -> str:
+        return self.store.uri("index", folder, f"{key}.json")
+
+    def _follow(self, folder: str, key: str) -> str | None:
+        body = read_entry(self.store, self._pointer(folder, key), "pointer")
+        return str(body["uri"]) if body and self.store.storage.stat(body["uri"]) else None
+
+    def _point(self, folder: str, key: str, uri: str) -> None:
+        self.store.write(self._pointer(folder, key), "pointer", {"uri": uri})
+
+    def with_known_state(self, request: Request) -> Request:
+        """The request with its `fit` replaced by the state, if that very fit has been done."""
+        known = self._follow("states", request.fit_key(self.store)) if request.fit and not request.refresh else None
+        return request.fitted(known) if known else request
+
+    def add_state(self, request: Request, state_uri: str) -> None:
+        self._point("states", request.fit_key(self.store), state_uri)
+
+    def lookup(self, request: Request) -> Dataset | None:
+        """The dataset for a request, if no job is needed for it."""
+        request = self.with_known_state(request)
+        if request.fit or request.refresh:
+            return None
+        cache = RecipeCache(self.store, request.recipe)
+        uri = self._follow("datasets", self._dataset_key(cache, request))
+        if uri and (manifest := read_entry(self.store, uri, "dataset")):
+            dataset, intact = Dataset(self.store, uri, manifest), cache.intact()
+            if all(intact(shard) for split in dataset.splits for shard in dataset.shards(split)):
+                return dataset
+        planned = self.plan(request)
+        if any(isinstance(item, Build) for items in planned.values() for item in items):
+            return None
+        shards = shards_by_split(request, planned)
+        schemas = {shard.schema for listed in shards.values() for shard in listed}
+        return self.publish(request, shards) if len(schemas) <= 1 else None
+
+    def _dataset_key(self, cache: RecipeCache, request: Request) -> str:
+        # A refresh outdates every dataset that was put together from this recipe before it.
+        refresh = read_entry(self.store, f"{cache.folder}/refresh.json", "refresh")
+        return digest([request.key(self.store), refresh])
+
+    def note_refresh(self, recipe: Recipe, at: float) -> None:
+        self.store.write(f"{RecipeCache(self.store, recipe).folder}/refresh.json", "refresh", {"at": at})
+
+    def plan(self, request: Request) -> Planned:
+        parts = [] if request.refresh else RecipeCache(self.store, request.recipe).parts()
+        return {group: plan(files, parts) for group, files in request.sources.items()}
+
+    def publish(self, request: Request, shards: Shards) -> Dataset:
+        """Write the manifest of shards that share one schema, and only then the pointer that makes it a hit."""
+        needed = "train" if "train" in shards else None
+        if not any(shards[needed] if needed else shards.values()):
+            files = request.training_files if needed else request.files
+            raise DataError(
+                f"The {'training split' if needed else 'dataset'} has no rows, from {len(files)} files "
+                f"({name_some(file.name for file in files)}). Check the source, the splits and what the transform drops."
+            )
+        every = [shard for listed in shards.values() for shard in listed]
+        columns = {
+            name: {**facts, "nulls": sum(shard.columns[name]["nulls"] for shard in every)}
+            for name, facts in every[0].columns.items()
+        }
+        manifest: dict[str, Any] = {
+            "recipe": asdict(request.recipe),
+            "state_uri": request.recipe.preparation.state_uri,
+            "sources": {group: [asdict(file) for file in files] for group, files in request.sources.items()},
+            "columns": columns,
+            "splits": {
+                split: [asdict(Shard(s.uri, s.rows, s.size, s.decoded_size)) for s in listed]
+                for split, listed in shards.items()
+            },
+        }
+        uri = self.store.publish(self.store.uri("datasets"), "dataset", manifest)
+        self._point("datasets", self._dataset_key(RecipeCache(self.store, request.recipe), request), uri)
+        return Dataset(self.store, uri, manifest)
+
+    def _history_uri(self, task: Json) -> str:
+        return self._pointer("tasks", digest([task["dag_id"], task["task_id"], task["map_index"]]))
+
+    def last_request(self, task: Json) -> tuple[Request | None, str | None]:
+        """What a task asked for when it last made a dataset, and that dataset's state. Used to explain misses only."""
+        body = read_entry(self.store, self._history_uri(task), "request")
+        return (Request.from_json(body["request"]), body["state_uri"]) if body else (None, None)
+
+    def remember(self, task: Json, request: Request, dataset: Dataset) -> None:
+        self.store.write(
+            self._history_uri(task), "request", {"request": asdict(request), "state_uri": dataset.state_uri}
+        )
+
+
+def shards_by_split(request: Request, planned: Planned) -> Shards:
+    """The shards of a plan whose builds have all become parts."""
+    parts = {group: [item for item in items if isinstance(item, Part)] for group, items in planned.items()}
+    if splits := request.recipe.splitting.splits:
+        return {split: [s for part in parts[WHOLE] for s in part.shards.get(split, [])] for split in splits}
+    return {split: [s for part in listed for s in part.shards.get(WHOLE, [])] for split, listed in parts.items()}
+
+
+def describe_result(dataset: Dataset, files: int, processed: int) -> Json:
+    return {
+        "dataset_uri": dataset.uri,
+        "state_uri": dataset.state_uri,
+        "cache": "miss" if processed == files else "partial",
+        "rows_by_split": {split: dataset.rows(split) for split in dataset.splits},
+        "files_processed": processed,
+        "files_reused": files - processed,
+    }

@@ -1,0 +1,96 @@
+"""A checkpoint: an ordinary Lightning file, and beside it the metadata that makes it visible."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_rayxla.errors import ConfigurationError, DamagedCheckpointError
+from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.store.objects import file_sha256
+from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.store.states import decode_state
+from airflow_provider_rayxla.store.storage import Storage
+
+METADATA_SUFFIX = ".json"
+
+
+def plain_metrics(metrics: Mapping[str, Any]) -> dict[str, float | None]:
+    """Metrics as strict JSON: scalar tensors become numbers, and NaN and infinity become None."""
+    plain = {}
+    for name, value in metrics.items():
+        if hasattr(value, "shape") and math.prod(value.shape) == 1:
+            value = value.item()
+        if value is not None and not isinstance(value, numbers.Real):
+            shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+            raise ConfigurationError(
+                f"The metric {name!r} is a {type(value).__name__}{shape}, not a number. Log one scalar per name."
+            )
+        plain[name] = float(value) if value is not None and math.isfinite(value) else None
+    return plain
+
+
+class Checkpoint:
+    """A `.ckpt` file. `metadata` is empty for one that this provider did not write."""
+
+    def __init__(self, storage: Storage, uri: str, metadata: Json) -> None:
+        self.storage = storage
+        self.uri = uri
+        self.metadata = metadata
+
+    @classmethod
+    def find(cls, storage: Storage, uri: str) -> Checkpoint | None:
+        if storage.stat(uri) is None:
+            return None
+        store = Store.containing(storage, uri, "runs")
+        return cls(storage, uri, (store and store.read(uri + METADATA_SUFFIX, "checkpoint")) or {})
+
+    @classmethod
+    def open(cls, storage: Storage, uri: str) -> Checkpoint:
+        checkpoint = cls.find(storage, uri)
+        if checkpoint is None:
+            raise ConfigurationError(f"There is no checkpoint at {uri}. Pass a training task's `checkpoint_uri`.")
+        return checkpoint
+
+    @classmethod
+    def publish(cls, store: Store, path: Path, uri: str, metadata: Json) -> Checkpoint:
+        """Upload a file and then its metadata. Until that is there, no run takes the file for a checkpoint."""
+        metadata = {**metadata, "size": path.stat().st_size, "sha256": file_sha256(path)}
+        store.storage.upload(path, uri)
+        store.write(uri + METADATA_SUFFIX, "checkpoint", metadata)
+        return cls(store.storage, uri, metadata)
+
+    @property
+    def state(self) -> Any:
+        """The fitted state of the dataset that the model was trained on, or None."""
+        uri = self.metadata.get("state_uri")
+        return decode_state(self.storage.read(uri), uri) if uri else None
+
+    def download(self, path: str | Path) -> Path:
+        """Copy the file to `path`, or into it if that is a folder, and check it against its checksum."""
+        target = Path(path)
+        if target.is_dir():
+            target /= self.uri.rpartition("/")[2]
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{target.name}.partial")
+        try:
+            self.storage.download(self.uri, draft)
+            if "sha256" in self.metadata and file_sha256(draft) != self.metadata["sha256"]:
+                raise DamagedCheckpointError(f"The checkpoint {self.uri} is damaged: its checksum does not match.")
+            return draft.replace(target)
+        except FileNotFoundError:
+            raise DamagedCheckpointError(f"The checkpoint {self.uri} is gone.") from None
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def load_model(self) -> Any:
+        """The model on the CPU, in evaluation mode, built from the code and arguments that it was trained with.
+
+        This runs the archived code, so open only checkpoints from a store that you trust.
+        """
+        from airflow_provider_rayxla.store.loading import load_model
+
+        return load_model(self)

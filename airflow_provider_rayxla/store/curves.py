@@ -1,0 +1,51 @@
+"""Curves of bounded size that keep their spikes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+Point = tuple[int, float | None]
+
+# Together these keep a progress document under 100 KB.
+_MOST_CURVES = 24
+_MOST_POINTS = 3000
+_MOST_PER_CURVE = 600
+_LONGEST_NAME = 80
+
+
+def thin(points: Sequence[Point], most: int) -> list[Point]:
+    """At most `most` points: both ends, and the lowest and highest in each stretch of steps. None counts as highest."""
+    if len(points) <= most:
+        return list(points)
+    count = (most - 2) // 2
+    first, span = points[0][0], points[-1][0] - points[0][0] + 1
+    stretches: dict[int, list[int]] = {}
+    for index, (step, _) in enumerate(points):
+        stretches.setdefault((step - first) * count // span, []).append(index)
+
+    def height(index: int) -> float:
+        value = points[index][1]
+        return float("inf") if value is None else value
+
+    kept = {0, len(points) - 1} | {pick(indices, key=height) for indices in stretches.values() for pick in (min, max)}
+    return [points[index] for index in sorted(kept)]
+
+
+class Curves:
+    def __init__(self, series: Mapping[str, Sequence[Sequence[float | None]]] | None = None, until: int = 0) -> None:
+        """Continue stored curves from step `until`. What came later belongs to work that was lost."""
+        self.series: dict[str, list[Point]] = {
+            name: [(int(step), value) for step, value in points if step is not None and step <= until]
+            for name, points in (series or {}).items()
+        }
+
+    def extend(self, name: str, points: Sequence[Point]) -> None:
+        name = name[:_LONGEST_NAME]
+        if name in self.series or len(self.series) < _MOST_CURVES:
+            short = [(step, value if value is None else float(f"{value:.5g}")) for step, value in points]
+            self.series.setdefault(name, []).extend(short)
+
+    def bounded(self) -> dict[str, list[Point]]:
+        most = min(_MOST_PER_CURVE, _MOST_POINTS // max(1, len(self.series)))
+        self.series = {name: thin(points, most) for name, points in self.series.items()}
+        return {name: list(points) for name, points in self.series.items()}

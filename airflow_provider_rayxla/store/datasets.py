@@ -1,0 +1,95 @@
+"""A published dataset: a manifest that lists Parquet shards by split."""
+
+from __future__ import annotations
+
+import io
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from airflow_provider_rayxla.errors import ConfigurationError, StoreError
+from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.store.states import decode_state
+from airflow_provider_rayxla.store.storage import Storage, in_parallel
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One Parquet file, named by its checksum. `size` is its bytes in the store, `decoded_size` in memory."""
+
+    uri: str
+    rows: int
+    size: int
+    decoded_size: int
+
+
+class Dataset:
+    """What `RayPreprocessOperator` made. It never changes."""
+
+    def __init__(self, store: Store, uri: str, manifest: Json) -> None:
+        self.store = store
+        self.uri = uri
+        self.manifest = manifest
+
+    @classmethod
+    def open(cls, storage: Storage, uri: str) -> Dataset:
+        store = Store.containing(storage, uri, "datasets")
+        manifest = store.read(uri, "dataset") if store else None
+        if store is None or manifest is None:
+            raise ConfigurationError(
+                f"There is no dataset at {uri!r}. Pass the result of a RayPreprocessOperator; "
+                "if the dataset was pruned, run that task again."
+            )
+        return cls(store, uri, manifest)
+
+    @property
+    def splits(self) -> list[str]:
+        return list(self.manifest["splits"])
+
+    @property
+    def columns(self) -> dict[str, Json]:
+        """By name: the Arrow `type`, the count of `nulls`, and whether values of that type make a `tensor`."""
+        return dict(self.manifest["columns"])
+
+    @property
+    def state_uri(self) -> str | None:
+        uri: str | None = self.manifest["state_uri"]
+        return uri
+
+    @property
+    def state(self) -> Any:
+        """What `fit` returned, or None."""
+        return decode_state(self.store.storage.read(self.state_uri), self.state_uri) if self.state_uri else None
+
+    def shards(self, split: str) -> list[Shard]:
+        if split not in self.manifest["splits"]:
+            raise ConfigurationError(f"The dataset has no split {split!r}; it has {self.splits}. See {self.uri}.")
+        return [Shard(**shard) for shard in self.manifest["splits"][split]]
+
+    def files(self, split: str = "train") -> list[str]:
+        """The URIs of a split's Parquet files, in the order of their sources."""
+        return [shard.uri for shard in self.shards(split)]
+
+    def rows(self, split: str = "train") -> int:
+        return sum(shard.rows for shard in self.shards(split))
+
+    def to_arrow(self, split: str = "train") -> pa.Table:
+        """A whole split, in memory."""
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        def read(uri: str) -> pa.Table:
+            try:
+                return pq.ParquetFile(io.BytesIO(self.store.storage.read(uri))).read()
+            except (FileNotFoundError, pa.ArrowInvalid):
+                raise damaged_shard(uri) from None
+
+        tables = in_parallel(read, self.files(split), threads=4)
+        return pa.concat_tables(tables) if tables else pa.table({name: [] for name in self.columns})
+
+
+def damaged_shard(uri: str) -> StoreError:
+    return StoreError(f"The shard {uri} is missing or damaged. Clear the preprocessing task to rebuild it.")

@@ -1,0 +1,92 @@
+"""Objects in a directory that Airflow and the cluster both mount."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from airflow_provider_rayxla.errors import SourceError, StoreAccessError, StoreError
+from airflow_provider_rayxla.store.objects import Entry
+
+PARTIAL_SUFFIX = ".rayxla-partial"
+
+
+@contextmanager
+def _draft(uri: str) -> Iterator[Path]:
+    """A file beside the object, to be renamed into place once it is whole."""
+    draft = Path(uri).with_name(f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
+    try:
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        yield draft
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        raise StoreAccessError(f"Cannot write {uri}: {error.strerror}. Check the path and its permissions.") from None
+    except OSError as error:
+        raise StoreError(f"Cannot write {uri}: {error}") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+class DirectoryBackend:
+    def read(self, uri: str) -> bytes:
+        try:
+            return Path(uri).read_bytes()
+        except NotADirectoryError:
+            raise FileNotFoundError(uri) from None
+
+    def write(self, uri: str, data: bytes) -> None:
+        with _draft(uri) as draft:
+            draft.write_bytes(data)
+            _flush(draft)
+            draft.replace(uri)
+
+    def create(self, uri: str, data: bytes) -> bool:
+        with _draft(uri) as draft:
+            draft.write_bytes(data)
+            _flush(draft)
+            with suppress(FileExistsError):
+                os.link(draft, uri)
+        return self.read(uri) == data
+
+    def stat(self, uri: str) -> Entry | None:
+        path = Path(uri)
+        try:
+            status = path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if path.is_dir():
+            return None
+        return Entry(uri, status.st_size, f"{status.st_mtime_ns}-{status.st_size}", status.st_mtime)
+
+    def list(self, prefix: str) -> Iterator[Entry]:
+        for folder, folders, names in os.walk(prefix.rpartition("/")[0] or "/", followlinks=True):
+            base = folder.rstrip("/")
+            folders[:] = sorted(name for name in folders if f"{base}/{name}".startswith(prefix))
+            for name in sorted(names):
+                uri = f"{base}/{name}"
+                if uri.startswith(prefix) and not name.endswith(PARTIAL_SUFFIX) and (entry := self.stat(uri)):
+                    yield entry
+
+    def download(self, uri: str, path: Path, etag: str | None = None) -> None:
+        shutil.copyfile(uri, path)
+        if etag is not None and ((entry := self.stat(uri)) is None or entry.etag != etag):
+            raise SourceError(f"{uri} changed after it was listed. Run the task again.")
+
+    def upload(self, path: Path, uri: str) -> None:
+        with _draft(uri) as draft:
+            shutil.copyfile(path, draft)
+            _flush(draft)
+            draft.replace(uri)
+
+    def delete(self, uris: Sequence[str]) -> None:
+        for uri in uris:
+            Path(uri).unlink(missing_ok=True)

@@ -1,0 +1,38 @@
+"""Whether a dataset can feed a model, judged from its manifest alone: before any worker is paid for."""
+
+from __future__ import annotations
+
+from airflow_provider_rayxla.errors import ConfigurationError, DataError, name_some
+from airflow_provider_rayxla.specs import Shape
+from airflow_provider_rayxla.store.datasets import Dataset
+
+
+def check_batch_size(global_batch_size: int, shape: Shape) -> None:
+    devices = shape.num_workers * (shape.devices_per_worker or 1)
+    if global_batch_size % devices:
+        raise ConfigurationError(
+            f"global_batch_size={global_batch_size} does not divide evenly over {shape.num_workers} workers with "
+            f"{shape.devices_per_worker} device(s) each. Use a multiple of {devices}."
+        )
+
+
+def check_tensors(dataset: Dataset, ignored: tuple[str, ...] = ()) -> None:
+    """Without `collate`, every column becomes a tensor."""
+    bad = [
+        f"{name!r} ({facts['nulls']} nulls)" if facts["nulls"] else f"{name!r} ({facts['type']})"
+        for name, facts in dataset.columns.items()
+        if (facts["nulls"] or not facts["tensor"]) and name not in ignored
+    ]
+    if bad:
+        raise DataError(
+            f"These columns cannot become tensors: {name_some(bad, 10)}. Drop, fill or encode them in the transform, "
+            "or pass collate= to make the batches yourself."
+        )
+
+
+def check_training_rows(dataset: Dataset, global_batch_size: int) -> None:
+    if dataset.rows("train") < global_batch_size:
+        raise DataError(
+            f"The training split has {dataset.rows('train')} rows, fewer than one batch of {global_batch_size}. "
+            "Lower global_batch_size."
+        )

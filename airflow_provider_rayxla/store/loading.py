@@ -1,0 +1,149 @@
+"""Building a model from a checkpoint. The one module of `store` that uses torch, and only once it is called."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import invalidate_caches
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from airflow_provider_rayxla.errors import ConfigurationError, FormatError
+from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.store import arguments, node_cache, user_code
+from airflow_provider_rayxla.store.storage import Storage
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.store.checkpoints import Checkpoint
+
+
+def read_tensors(path: Path, suffix: str = ".pt") -> Any:
+    import torch
+
+    if suffix == ".safetensors":
+        from safetensors.torch import load_file
+
+        return load_file(path)
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def read_checkpoint(path: Path, uri: str) -> Json:
+    """A Lightning file as a dict. Objects of classes that torch does not trust are refused, never run."""
+    import torch
+
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        content = _read_with_stand_ins(path, uri)
+    except (RuntimeError, EOFError, OSError) as error:
+        raise FormatError(f"{uri} is not a Lightning checkpoint: {str(error).partition('. ')[0]}") from None
+    if not isinstance(content, dict) or "state_dict" not in content:
+        raise FormatError(f"{uri} is not a Lightning checkpoint: it has no 'state_dict'.")
+    return content
+
+
+def _read_with_stand_ins(path: Path, uri: str) -> Any:
+    """Stock checkpoints often hold arbitrary objects among their hyperparameters, which training does not need."""
+    import types
+
+    import torch
+
+    class StandIn(dict[Any, Any]):
+        def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+
+        def __setstate__(self, state: Any) -> None: ...
+
+        def append(self, item: Any) -> None: ...
+
+        def extend(self, items: Any) -> None: ...
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            return StandIn if f"{module}.{name}" in untrusted else super().find_class(module, name)
+
+    try:
+        untrusted = set(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+        # NumPy's scalars and arrays are plain data, and schedulers and callbacks do hold them.
+        untrusted -= {f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in _NUMPY_BUILDERS}
+        untrusted -= {"numpy.dtype", "numpy.ndarray"}
+        reader = types.SimpleNamespace(__name__="stand_ins", Unpickler=Unpickler)
+        return torch.load(path, map_location="cpu", weights_only=False, pickle_module=reader)
+    except (pickle.UnpicklingError, ValueError, RuntimeError) as error:
+        raise FormatError(f"{uri} is not a Lightning checkpoint that can be read safely: {error}") from None
+
+
+_NUMPY_BUILDERS = ("scalar", "_reconstruct")
+
+
+@contextmanager
+def _importable(folder: Path | None) -> Iterator[None]:
+    """Import from archived code, whatever this process has loaded under the same names, and leave those as they were."""
+    names = {path.name.removesuffix(".py") for path in folder.iterdir() if _is_module(path)} if folder else set()
+
+    def take() -> dict[str, Any]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in names}
+
+    hidden = take()
+    # Kept on the path afterwards, last, for imports inside the model's methods.
+    sys.path[:] = [*([str(folder)] if folder else []), *(entry for entry in sys.path if entry != str(folder))]
+    invalidate_caches()
+    try:
+        yield
+    finally:
+        if folder:
+            sys.path.remove(str(folder))
+            sys.path.append(str(folder))
+        if hidden:
+            take()
+            sys.modules.update(hidden)
+
+
+def _is_module(path: Path) -> bool:
+    return path.suffix == ".py" or (path.is_dir() and any(path.glob("*.py")))
+
+
+def _fetch_argument(storage: Storage, name: str, record: Json, scratch: Path) -> Any:
+    uri = record["uri"]
+
+    def download(target: Path) -> None:
+        entries = arguments.list_files(storage, uri)
+        arguments.check_unchanged(name, record, arguments.fetch(storage, uri, target, entries) if entries else None)
+
+    if uri.endswith("/"):
+        return str(node_cache.made_once("folders", record["sha256"], download))
+    download(scratch / f"argument-{name}")
+    return arguments.decode(uri, scratch / f"argument-{name}", read_tensors)
+
+
+def model_record(checkpoint: Checkpoint) -> Json:
+    if not checkpoint.metadata:
+        raise ConfigurationError(
+            f"{checkpoint.uri} has no metadata beside it, so its model's class is unknown. "
+            "Use a checkpoint that RayXLATrainOperator wrote, or load it with MyModel.load_from_checkpoint."
+        )
+    return checkpoint.metadata
+
+
+def load_weights(model: Any, content: Json) -> Any:
+    """As Lightning's `load_from_checkpoint` does it, for a model that is already built."""
+    model.configure_model()
+    model.on_load_checkpoint(content)
+    model.load_state_dict(content["state_dict"], strict=model.strict_loading)
+    return model
+
+
+def load_model(checkpoint: Checkpoint) -> Any:
+    metadata, storage = model_record(checkpoint), checkpoint.storage
+    folder = node_cache.unpacked_code(storage, metadata["code_uri"]) if metadata["code_uri"] else None
+    with tempfile.TemporaryDirectory() as scratch, _importable(folder):
+        user_code.import_all(metadata["imports"])
+        objects = {
+            name: _fetch_argument(storage, name, record, Path(scratch))
+            for name, record in metadata["object_args"].items()
+        }
+        model = user_code.build(metadata["model"], {**metadata["model_kwargs"], **objects}, "model")
+        content = read_checkpoint(checkpoint.download(Path(scratch, "model.ckpt")), checkpoint.uri)
+        return load_weights(model, content).eval()

@@ -1,0 +1,98 @@
+"""Folders on this machine's disk that its processes share and make only once."""
+
+from __future__ import annotations
+
+import fcntl
+import io
+import os
+import shutil
+import tempfile
+import time
+import zipfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from airflow_provider_rayxla.errors import ConfigurationError, StoreError
+from airflow_provider_rayxla.store.storage import Storage
+
+FOLDER_VARIABLE = "RAYXLA_CACHE_DIR"
+_KEEP_SECONDS = 24 * 3600
+
+# A shared lock on each folder in use, which tells other processes not to remove it.
+_held: dict[Path, int] = {}
+
+
+def cache_folder(name: str) -> Path:
+    root = Path(os.environ.get(FOLDER_VARIABLE) or Path(tempfile.gettempdir(), f"rayxla-{os.getuid()}"))
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # Code is run from here, so a folder that someone else planted in /tmp must not be trusted.
+    if FOLDER_VARIABLE not in os.environ and root.stat().st_uid != os.getuid():
+        raise ConfigurationError(f"{root} belongs to another user. Set {FOLDER_VARIABLE} to a folder of your own.")
+    (root / name).mkdir(exist_ok=True)
+    return root / name
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Exclusive among processes and threads. The kernel releases it if its holder is killed."""
+    with path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def made_once(kind: str, name: str, fill: Callable[[Path], object]) -> Path:
+    """A folder that `fill` made, in this process or another. It is never seen half full."""
+    folder = cache_folder(kind) / name
+    with locked(folder.with_name(f"{name}.lock")):
+        if not folder.exists():
+            draft = folder.with_name(f"{name}.partial")
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir()
+            fill(draft)
+            draft.rename(folder)
+        os.utime(folder)
+        if folder not in _held:
+            _held[folder] = os.open(folder, os.O_RDONLY)
+            fcntl.flock(_held[folder], fcntl.LOCK_SH)
+    _sweep(folder.parent)
+    return folder
+
+
+def release(folder: Path) -> None:
+    """This process is done with a folder. The last one to say so removes it."""
+    os.close(_held.pop(folder))
+    _remove_unless_held(folder)
+
+
+def _remove_unless_held(folder: Path) -> None:
+    with locked(folder.with_name(f"{folder.name}.lock")), suppress(BlockingIOError, FileNotFoundError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            draft = folder.rename(folder.with_name(f"{folder.name}.partial"))
+            shutil.rmtree(draft, ignore_errors=True)
+        finally:
+            os.close(descriptor)
+
+
+def _sweep(parent: Path) -> None:
+    for folder in parent.iterdir():
+        with suppress(FileNotFoundError):
+            if not folder.suffix and time.time() - folder.stat().st_mtime > _KEEP_SECONDS:
+                _remove_unless_held(folder)
+
+
+def read_code(storage: Storage, code_uri: str) -> bytes:
+    try:
+        return storage.read(code_uri)
+    except FileNotFoundError:
+        raise StoreError(f"The archived code {code_uri} is gone from the store.") from None
+
+
+def unpacked_code(storage: Storage, code_uri: str) -> Path:
+    def unpack(folder: Path) -> None:
+        with zipfile.ZipFile(io.BytesIO(read_code(storage, code_uri))) as archive:
+            archive.extractall(folder)
+
+    return made_once("code", code_uri.rpartition("/")[2].removesuffix(".zip"), unpack)

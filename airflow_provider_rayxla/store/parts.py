@@ -1,0 +1,133 @@
+"""Parts, the units that the cache reuses, and the plan of which to keep and which to build. Pure functions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.store.datasets import Shard
+from airflow_provider_rayxla.store.sources import SourceFile
+
+# Files are grouped into builds of this many source bytes: enough builds to share out, and no needlessly tiny shards.
+_SMALLEST_BUILD = 1 << 20
+_LARGEST_BUILD = 32 << 20
+_BUILDS_WANTED = 64
+_MOST_FILES = 1000
+# A tiny file a day makes a tiny part a day. Past this many, they are merged.
+_MOST_SMALL_PARTS = 64
+
+
+@dataclass(frozen=True)
+class PartShard(Shard):
+    """`schema` is Arrow's serialized form in base64. `columns` is what a dataset's manifest says of it."""
+
+    schema: str
+    columns: dict[str, Json]
+
+
+@dataclass(frozen=True)
+class PartFile:
+    """How many rows of each split one source file gave, and how many were read from it.
+
+    `refreshed_at` is when `refresh=True` last made its rows, in epoch seconds. It outdates all earlier rows of the file.
+    """
+
+    id: str
+    name: str
+    rows: dict[str, int]
+    rows_read: int
+    refreshed_at: float = 0
+
+
+@dataclass(frozen=True)
+class Part:
+    """The prepared rows of a run of source files. In each split's shards they follow each other in `files` order."""
+
+    files: list[PartFile]
+    shards: dict[str, list[PartShard]]
+
+    @classmethod
+    def from_json(cls, data: Json) -> Part:
+        shards = {split: [PartShard(**shard) for shard in listed] for split, listed in data["shards"].items()}
+        return cls([PartFile(**file) for file in data["files"]], shards)
+
+    @property
+    def all_shards(self) -> list[PartShard]:
+        return [shard for shards in self.shards.values() for shard in shards]
+
+
+@dataclass
+class Build:
+    """A part to make. A file in `copies` takes its rows from the part at that index of `origins`; others are read."""
+
+    files: list[SourceFile] = field(default_factory=list)
+    copies: dict[str, int] = field(default_factory=dict)
+    origins: list[Part] = field(default_factory=list)
+
+    @property
+    def to_process(self) -> list[SourceFile]:
+        return [file for file in self.files if file.id not in self.copies]
+
+    def add(self, file: SourceFile, origin: Part | None) -> None:
+        self.files.append(file)
+        if origin is not None:
+            if not self.origins or self.origins[-1] is not origin:
+                self.origins.append(origin)
+            self.copies[file.id] = len(self.origins) - 1
+
+
+def _is_small(part: Part, sizes: dict[str, int]) -> bool:
+    return len(part.files) < _MOST_FILES // 2 and sum(sizes[file.id] for file in part.files) < _SMALLEST_BUILD // 2
+
+
+def _cover(files: Sequence[SourceFile], ids: list[str], parts: Iterable[Part]) -> list[Part | SourceFile]:
+    """The files in order, with each run that a part holds exactly replaced by that part."""
+    starting: dict[str, list[Part]] = {}
+    for part in parts:
+        starting.setdefault(part.files[0].id, []).append(part)
+    covered: list[Part | SourceFile] = []
+    at = 0
+    while at < len(files):
+        fitting = [p for p in starting.get(ids[at], []) if [f.id for f in p.files] == ids[at : at + len(p.files)]]
+        best = max(fitting, key=lambda part: len(part.files), default=None)
+        covered.append(best or files[at])
+        at += len(best.files) if best else 1
+    return covered
+
+
+def plan(files: Sequence[SourceFile], parts: Sequence[Part]) -> list[Part | Build]:
+    """The parts of a dataset, in the order of `files`. No file that any of `parts` holds is processed again."""
+    ids = [file.id for file in files]
+    by_id = dict(zip(ids, files, strict=True))
+    sizes = {key: file.size for key, file in by_id.items()}
+    versions = sorted(((held, part) for part in parts for held in part.files), key=lambda pair: pair[0].refreshed_at)
+    origin = {held.id: part for held, part in versions}
+    latest = {held.id: held.refreshed_at for held, _ in versions}
+    covered = _cover(files, ids, (p for p in parts if all(held.refreshed_at == latest[held.id] for held in p.files)))
+    small = {id(item) for item in covered if isinstance(item, Part) and _is_small(item, sizes)}
+    if len(small) > _MOST_SMALL_PARTS:
+        covered = [
+            piece
+            for item in covered
+            for piece in ([by_id[f.id] for f in item.files] if isinstance(item, Part) and id(item) in small else [item])
+        ]
+    return _group(covered, origin)
+
+
+def _group(covered: list[Part | SourceFile], origin: dict[str, Part]) -> list[Part | Build]:
+    total = sum(item.size for item in covered if isinstance(item, SourceFile))
+    target = min(_LARGEST_BUILD, max(_SMALLEST_BUILD, total // _BUILDS_WANTED))
+    planned: list[Part | Build] = []
+    size = 0
+    for item in covered:
+        if isinstance(item, Part):
+            planned.append(item)
+            continue
+        build = planned[-1] if planned else None
+        if not isinstance(build, Build) or size + item.size // 2 >= target or len(build.files) == _MOST_FILES:
+            build, size = Build(), 0
+            planned.append(build)
+        build.add(item, origin.get(item.id))
+        size += item.size
+    return planned

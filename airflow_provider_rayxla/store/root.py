@@ -1,0 +1,117 @@
+"""A store: its layout, and the versioned JSON documents in it."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_rayxla.errors import FormatError, NewerFormatError
+from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.store.objects import file_sha256
+from airflow_provider_rayxla.store.storage import Storage, check_uri
+
+FORMAT_VERSION = 1
+
+# Documents name other objects of their store relative to its root, so a store can be copied or mounted elsewhere.
+_RELATIVE = "rayxla-store:/"
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: _map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map_strings(item, change) for item in value]
+    return value
+
+
+def check_format(document: Any, kind: str, uri: str) -> None:
+    if not isinstance(document, dict) or document.get("format") != f"rayxla.{kind}":
+        raise FormatError(f"{uri} is not a {kind} of this provider. Pass the URI that the upstream task returned.")
+    if document["format_version"] > FORMAT_VERSION:
+        raise NewerFormatError(
+            f"{uri} has format version {document['format_version']}, and this release reads up to version "
+            f"{FORMAT_VERSION}. Upgrade airflow-provider-rayxla."
+        )
+
+
+class Store:
+    def __init__(self, storage: Storage, root: str) -> None:
+        self.storage = storage
+        self.root = check_uri(root, "store").rstrip("/")
+
+    @classmethod
+    def containing(cls, storage: Storage, uri: str, folder: str) -> Store | None:
+        """The store that has `uri` in its top-level `folder`, if the URI looks like that."""
+        root, found, _ = uri.rpartition(f"/{folder}/")
+        return cls(storage, root) if found and root.removeprefix("s3:/") else None
+
+    def uri(self, *parts: str) -> str:
+        return "/".join((self.root, *parts))
+
+    def relative(self, value: Any) -> Any:
+        """`value` with this store's URIs in the form that does not depend on where the store is."""
+        prefix = f"{self.root}/"
+        return _map_strings(value, lambda text: _RELATIVE + text[len(prefix) :] if text.startswith(prefix) else text)
+
+    def encode(self, kind: str, body: Json) -> bytes:
+        document = {"format": f"rayxla.{kind}", "format_version": FORMAT_VERSION, **self.relative(body)}
+        return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
+
+    def write(self, uri: str, kind: str, body: Json) -> None:
+        self.storage.write(uri, self.encode(kind, body))
+
+    def create(self, uri: str, kind: str, body: Json) -> bool:
+        return self.storage.create(uri, self.encode(kind, body))
+
+    def publish(self, folder: str, kind: str, body: Json) -> str:
+        """Write a document under a name made from its content, so that the URI never holds anything else."""
+        data = self.encode(kind, body)
+        uri = f"{folder}/{hashlib.sha256(data).hexdigest()[:32]}.json"
+        self.storage.write(uri, data)
+        return uri
+
+    def read(self, uri: str, kind: str) -> Json | None:
+        """A document's body, or None if there is no such object."""
+        try:
+            data = self.storage.read(uri)
+            document = json.loads(data)
+        except FileNotFoundError:
+            return None
+        except ValueError:
+            raise FormatError(f"{uri} is damaged, or is not a {kind}: it does not hold JSON.") from None
+        check_format(document, kind, uri)
+        del document["format"], document["format_version"]
+        if _RELATIVE.encode() in data:
+            document = _map_strings(
+                document, lambda text: self.uri(text[len(_RELATIVE) :]) if text.startswith(_RELATIVE) else text
+            )
+        return dict(document)
+
+    def content_uri(self, folder: str, data: bytes, suffix: str) -> str:
+        return self.uri(folder, hashlib.sha256(data).hexdigest()[:32] + suffix)
+
+    def put_bytes(self, folder: str, data: bytes, suffix: str) -> str:
+        """Store content under its own checksum, once."""
+        uri = self.content_uri(folder, data, suffix)
+        if not self._holds(uri, len(data)):
+            self.storage.write(uri, data)
+        return uri
+
+    def upload_uri(self, sha256: str, name: str) -> str:
+        """Where a file from the Airflow worker goes. It keeps its name, which tells readers its type."""
+        return self.uri("uploads", sha256[:32], name)
+
+    def put_file(self, path: Path, uri: str | None = None) -> str:
+        uri = uri or self.upload_uri(file_sha256(path), path.name)
+        if not self._holds(uri, path.stat().st_size):
+            self.storage.upload(path, uri)
+        return uri
+
+    def _holds(self, uri: str, size: int) -> bool:
+        entry = self.storage.stat(uri)
+        return entry is not None and entry.size == size

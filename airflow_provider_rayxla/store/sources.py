@@ -1,0 +1,117 @@
+"""Turning the `source` argument into a list of files, each with an identity that changes when its content does."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from airflow_provider_rayxla.errors import ConfigurationError, SourceError
+from airflow_provider_rayxla.specs import digest
+from airflow_provider_rayxla.store.objects import Entry, file_sha256
+from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.store.storage import Storage, check_uri, in_parallel, is_s3
+
+_WILDCARD = re.compile(r"\*\*/|\*\*|\*|\?|\[!?[^\]/]+\]")
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    """`name` is where the user has the file, and `uri` where the cluster reads it: an upload, unless it is in S3.
+
+    `version` is the ETag of an S3 object, or the SHA-256 of anything else. `format` overrides the operator's.
+    """
+
+    name: str
+    uri: str
+    size: int
+    version: str
+    format: str | None = None
+
+    @property
+    def id(self) -> str:
+        return digest([self.name, self.size, self.version])
+
+    @property
+    def uploaded(self) -> bool:
+        return self.uri != self.name
+
+
+def _regex(pattern: str) -> re.Pattern[str]:
+    """`*` and `?` stay within one folder, and `**` crosses folders. A match that is a folder takes all below it."""
+    parts, end = [], 0
+    for match in _WILDCARD.finditer(pattern):
+        token = match.group()
+        known = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+        chars = token.replace("\\", "\\\\").replace("[!", "[^/", 1)
+        parts += [re.escape(pattern[end : match.start()]), known.get(token, chars)]
+        end = match.end()
+    return re.compile("".join(parts) + re.escape(pattern[end:].rstrip("/")) + "(?:/.*)?", re.DOTALL)
+
+
+def _is_marker(relative: str) -> bool:
+    """Hadoop's rule: names that start with `_` or `.` are not data, unless they are partition folders."""
+    parts = relative.split("/")
+    return relative.endswith("_$folder$") or any(
+        p.startswith(".") or (p.startswith("_") and "=" not in p) for p in parts
+    )
+
+
+def _data_under(storage: Storage, prefix: str) -> list[Entry]:
+    start = prefix.rfind("/") + 1
+    named = prefix[start:].startswith(("_", "."))  # the pattern itself asks for such names
+    entries = storage.list(prefix)
+    return [e for e in entries if not _is_marker(e.uri[start:].partition("/")[2] if named else e.uri[start:])]
+
+
+def matching(storage: Storage, pattern: str) -> list[Entry]:
+    """The object with exactly this name; else the data below this folder; else what it matches as a glob."""
+    wildcard = _WILDCARD.search(pattern)
+    if is_s3(pattern) and wildcard and "/" not in pattern[len("s3://") : wildcard.start()]:
+        raise ConfigurationError(f"The source {pattern} has a wildcard in its bucket's name. Name each bucket.")
+    has_key = "/" in pattern.removeprefix("s3://") and not pattern.endswith("/")
+    if has_key and (entry := storage.stat(pattern)):
+        return [entry]
+    entries = _data_under(storage, pattern.rstrip("/") + "/")
+    if not entries and wildcard:
+        try:
+            regex = _regex(pattern)
+        except re.error as error:
+            raise ConfigurationError(f"The source {pattern} is not a valid pattern: {error}.") from None
+        entries = [entry for entry in _data_under(storage, pattern[: wildcard.start()]) if regex.fullmatch(entry.uri)]
+    return sorted(entries, key=lambda entry: entry.uri)
+
+
+def describe(store: Store, entry: Entry) -> SourceFile:
+    if is_s3(entry.uri):
+        return SourceFile(entry.uri, entry.uri, entry.size, entry.etag)
+    checksum = file_sha256(Path(entry.uri))
+    return SourceFile(entry.uri, store.upload_uri(checksum, Path(entry.uri).name), entry.size, checksum)
+
+
+def list_sources(store: Store, patterns: Iterable[str], base: Path, *, missing_ok: bool) -> list[SourceFile]:
+    """The files that the patterns name, in their order and each once. A relative path starts at `base`."""
+    patterns = [check_uri(pattern, "source") if "://" in pattern else str(base / pattern) for pattern in patterns]
+    found: dict[str, Entry] = {}
+    for pattern, entries in zip(patterns, in_parallel(lambda p: matching(store.storage, p), patterns), strict=True):
+        if not entries and not missing_ok:
+            where = "" if is_s3(pattern) else " on the Airflow worker"
+            raise SourceError(
+                f"The source {pattern} matches no file{where}. If that is expected, pass missing_ok=True."
+            )
+        for entry in entries:
+            found.setdefault(entry.uri, entry)
+    return [describe(store, entry) for entry in found.values()]
+
+
+def fetch(storage: Storage, file: SourceFile, path: Path) -> None:
+    """Download exactly the version that was listed."""
+    try:
+        storage.download(file.uri, path, None if file.uploaded else file.version)
+    except FileNotFoundError:
+        raise SourceError(f"{file.name} is gone since it was listed. Run the task again.") from None
+    if file.uploaded and file_sha256(path) != file.version:
+        # The copy is named for other content than it holds, so the next try must not find it.
+        storage.delete([file.uri])
+        raise SourceError(f"{file.name} changed while it was uploaded. Run the task again.")

@@ -1,0 +1,126 @@
+"""Finding and calling the user's code, with errors that say what to change."""
+
+from __future__ import annotations
+
+import inspect
+import pkgutil
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_rayxla.errors import ConfigurationError, RayXLAError, UserCodeError, did_you_mean
+
+_OWN_FOLDER = str(Path(__file__).resolve().parent.parent)
+_FRAMEWORKS = tuple(f"/site-packages/{name}/" for name in ("lightning", "lightning_utilities", "ray", "torch"))
+
+
+def is_users(filename: str) -> bool:
+    """Whether a stack frame is of interest to the user: not ours, not Python's and not a framework's."""
+    if filename.startswith((_OWN_FOLDER, "<frozen")) or any(part in filename for part in _FRAMEWORKS):
+        return False
+    return "/site-packages/" in filename or not filename.startswith(str(Path(traceback.__file__).parent))
+
+
+def as_typed(error: BaseException, where: str = "", rank: int | None = None) -> RayXLAError:
+    """Any exception as one of ours. Its traceback starts at the user's first frame, if there is one."""
+    if isinstance(error, RayXLAError):
+        error.rank = rank if error.rank is None else error.rank
+        return error
+    summary = traceback.TracebackException.from_exception(error)
+    first = next((index for index, frame in enumerate(summary.stack) if is_users(frame.filename)), 0)
+    summary.stack[:] = summary.stack[first:]
+    lines = list(summary.format())
+    text = "".join(lines[: len(lines) - len(list(summary.format_exception_only()))]).rstrip()
+    message = f"{type(error).__name__}{where}: {str(error)[:20_000]}"
+    if isinstance(error, ModuleNotFoundError):
+        advice = "Put it in working_dir, install it on the cluster, or name it in runtime_env['pip']."
+        return ConfigurationError(f"{message}. {advice}", rank=rank, traceback=text)
+    final = isinstance(error, SyntaxError | ImportError) or type(error).__name__ == "MisconfigurationException"
+    return (ConfigurationError if final else UserCodeError)(message, rank=rank, traceback=text)
+
+
+def import_user_module(name: str, argument: str) -> Any:
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        if not error.name or not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise no_such_module(error.name, argument) from None
+
+
+def no_such_module(name: str, argument: str) -> ConfigurationError:
+    parent, _, last = name.rpartition(".")
+    path = getattr(sys.modules.get(parent), "__path__", []) if parent else None
+    near = did_you_mean(last, {module.name for module in pkgutil.iter_modules(path)})
+    return ConfigurationError(
+        f"{argument} needs the module {name!r}, which is neither in working_dir nor installed on the cluster.{near}"
+    )
+
+
+def import_all(modules: Iterable[str]) -> None:
+    for module in modules:
+        import_user_module(module, "imports")
+
+
+def resolve(reference: str, argument: str) -> Any:
+    """The object named by `module:attribute`, or by LightningCLI's `module.attribute`."""
+    module, _, path = reference.partition(":") if ":" in reference else reference.rpartition(".")
+    value = import_user_module(module, argument)
+    for name in path.split("."):
+        if not hasattr(value, name):
+            near = did_you_mean(name, (other for other in dir(value) if not other.startswith("_")))
+            raise ConfigurationError(f"{argument} is {reference!r}, but there is no {name!r} in it.{near}")
+        value = getattr(value, name)
+    if not callable(value):
+        raise ConfigurationError(f"{argument} is {reference!r}, a {type(value).__name__}, not a class or a function.")
+    return value
+
+
+def _from_text(value: Any, parameter: inspect.Parameter) -> Any:
+    """Airflow's templates give text. Convert it where the parameter's annotation or default says what it should be."""
+    hint = parameter.annotation
+    if hint is parameter.empty:
+        hint = type(parameter.default)
+    names = (hint.__name__ if isinstance(hint, type) else str(hint)).replace("typing.", "")
+    kinds = set(names.translate(str.maketrans("[],|", "    ")).split()) - {"Optional", "Union"}
+    if not isinstance(value, str) or not kinds & {"int", "float", "bool"}:
+        return value
+    if "str" in kinds:
+        return value
+    if value == "None" and kinds & {"None", "NoneType"}:
+        return None
+    if "bool" in kinds and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    for kind in (int, float) if "int" in kinds else (float,):
+        with suppress(ValueError):
+            return kind(value)
+    return value
+
+
+def keywords_for(function: Callable[..., Any], given: Mapping[str, Any], argument: str, positional: int = 0) -> Any:
+    """`given`, converted from text where needed, if `function` takes it after `positional` arguments."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):
+        return dict(given)
+    known = signature.parameters
+    name = getattr(function, "__qualname__", type(function).__qualname__)
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
+        for key in given:
+            if key not in known:
+                raise ConfigurationError(f"{name} takes no keyword {key!r} ({argument}).{did_you_mean(key, known)}")
+    try:
+        signature.bind(*[None] * positional, **given)
+    except TypeError as error:
+        raise ConfigurationError(f"{name} cannot be called with {argument}: {error}.") from None
+    return {key: _from_text(value, known[key]) if key in known else value for key, value in given.items()}
+
+
+def build(reference: str, given: Mapping[str, Any], argument: str) -> Any:
+    """Call the class or function that the argument `argument` names, with the keywords of `<argument>_kwargs`."""
+    factory = resolve(reference, argument)
+    return factory(**keywords_for(factory, given, f"{argument}_kwargs"))

@@ -1,0 +1,100 @@
+"""The Ray Train backend. It runs in Ray's controller, and imports no torch there."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import ray
+import ray.train
+from ray.train.backend import Backend, BackendConfig
+
+from airflow_provider_rayxla.devices import DEVICES, get_device
+from airflow_provider_rayxla.devices.base import Group, Worker
+from airflow_provider_rayxla.devices.versions import installed
+from airflow_provider_rayxla.errors import ConfigurationError
+from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.xla import process
+
+
+def _introduce(device: str) -> tuple[Worker, tuple[int, ...]]:
+    context = ray.train.get_context()
+    worker = Worker(
+        rank=context.get_world_rank(),
+        local_rank=context.get_local_rank(),
+        node_rank=context.get_node_rank(),
+        host=ray.util.get_node_ip_address(),
+        accelerator_ids=ray.get_runtime_context().get_accelerator_ids(),
+        versions=installed(get_device(device).packages),
+    )
+    return worker, process.reserve_ports(worker.host) if worker.rank == 0 else ()
+
+
+def _assign(device: str, group: Group) -> None:
+    process.assign(device, group, ray.train.get_context().get_world_rank())
+
+
+class _Backend(Backend):
+    """Only tells each worker its place. Ray retries a failing backend without limit, so all that can fail is left to
+    `process.start`, which runs as part of the training function."""
+
+    share_cuda_visible_devices = True
+
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        config: WorkerConfig = backend_config
+        replies = sorted(worker_group.execute(_introduce, config.device), key=lambda reply: reply[0].rank)
+        workers = tuple(worker for worker, _ in replies)
+        group = Group(
+            workers=workers,
+            ports=replies[0][1],
+            devices_per_worker=config.devices_per_worker or get_device(config.device).devices_of(workers[0]),
+            run_id=secrets.token_hex(8),
+            compile_cache=config.compile_cache,
+        )
+        worker_group.execute(_assign, config.device, replace(group, scaling=config.scaling))
+
+
+@dataclass
+class WorkerConfig(BackendConfig):
+    """The backend for any device. The training function must call `process.start` first."""
+
+    device: str
+    devices_per_worker: int | None = None
+    compile_cache: str | None = None
+    scaling: Json = field(default_factory=dict)
+
+    # `TorchTrainer` reads this, and would pick Ray's own TPU backend if it were empty.
+    backend = "gloo"
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _Backend
+
+
+@contextmanager
+def _started() -> Iterator[None]:
+    process.start()
+    yield
+
+
+@dataclass
+class XLAConfig(WorkerConfig):
+    """The `torch_config` of a `TorchTrainer` whose workers use an XLA device.
+
+    `device` is `xla-cpu`, `tpu` or `neuron`. `devices_per_worker` defaults to the accelerators that Ray gives a
+    worker, and to 1 on `xla-cpu`. `compile_cache` is a folder or S3 prefix for Neuron's compiled graphs.
+    """
+
+    def __post_init__(self) -> None:
+        if not get_device(self.device).xla:
+            names = ", ".join(name for name, device in DEVICES.items() if device.xla)
+            raise ConfigurationError(f"XLAConfig takes {names}. For {self.device!r}, use Ray's own TorchConfig.")
+        if self.devices_per_worker is not None and self.devices_per_worker < 1:
+            raise ConfigurationError(f"devices_per_worker is {self.devices_per_worker}, but must be at least 1.")
+
+    @property
+    def train_func_context(self) -> Any:
+        return _started

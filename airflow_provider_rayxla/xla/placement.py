@@ -1,0 +1,117 @@
+"""Putting models, batches and optimizer state on a worker's devices, and getting them back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.distributed.spmd as xs
+import torch_xla.runtime as xr
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+
+from airflow_provider_rayxla.errors import ConfigurationError
+from airflow_provider_rayxla.xla import control
+from airflow_provider_rayxla.xla.process import Place
+
+_AXIS = "data"
+
+
+def move(module: nn.Module, device: torch.device) -> dict[Tensor, Tensor]:
+    """`module.to(device)`, keeping tied tensors tied. Returns each old parameter's successor.
+
+    A move between the CPU and XLA makes a new parameter for every place that held one.
+    """
+    slots = [
+        (owner, name, tensor)
+        for owner in module.modules()
+        for named in (owner.named_parameters, owner.named_buffers)
+        for name, tensor in named(recurse=False, remove_duplicate=False)
+    ]
+    module.to(device)
+    successors: dict[Tensor, Tensor] = {}
+    for owner, name, old in slots:
+        new = successors.setdefault(old, getattr(owner, name))
+        if new is not getattr(owner, name):
+            setattr(owner, name, new)
+    return successors
+
+
+class Placement:
+    """With several devices, batches are split by rows over one mesh. With `shard`, so are the parameters."""
+
+    def __init__(self, place: Place, *, shard: bool) -> None:
+        self.place = place
+        self.device = torch_xla.device()
+        self.mesh: Any = None
+        self.size = 1
+        if place.spmd:
+            self.size = xr.global_runtime_device_count()
+            self.mesh = xs.Mesh(np.arange(self.size), (self.size,), (_AXIS,))
+        self.shard = shard and self.size > 1
+
+    def _partition(self, tensor: Tensor) -> tuple[str | None, ...]:
+        """Split along the largest dimension that divides evenly, else the largest; XLA pads the last piece."""
+        sizes = [(size % self.size == 0, size) if size >= self.size else (False, 0) for size in tensor.shape]
+        best = sizes.index(max(sizes)) if self.shard and sizes and max(sizes)[1] else None
+        return tuple(_AXIS if dimension == best else None for dimension in range(tensor.dim()))
+
+    def lay_out(self, tensors: Iterable[Tensor]) -> None:
+        """Give parameters, their gradients or their optimizer state their layout. Equal shapes get equal layouts."""
+        for tensor in tensors if self.size > 1 else ():
+            if tensor.dim():
+                xs.mark_sharding(tensor, self.mesh, self._partition(tensor))
+
+    def lay_out_state(self, optimizer: torch.optim.Optimizer) -> None:
+        self.lay_out(
+            value
+            for parameter, state in optimizer.state.items()
+            for value in state.values()
+            if isinstance(value, Tensor) and value.device == parameter.device and value.shape == parameter.shape
+        )
+
+    def send_own_rows(self, batch: Any) -> Any:
+        """On a mesh over several hosts, make each host's rows one global batch. Elsewhere, do nothing."""
+        if not self.place.spans_hosts:
+            return batch
+        shapes: list[tuple[int, ...]] = []
+        apply_to_collection(batch, Tensor, lambda tensor: shapes.append(tuple(tensor.shape)))
+        control.agree("the shapes of their batches", shapes, "On one mesh all hosts must pad to the same shape.")
+        return apply_to_collection(batch, Tensor, self._send_rows)
+
+    def _send_rows(self, tensor: Tensor) -> Tensor:
+        if tensor.dim() == 0:
+            return tensor
+        devices = self.size // self.place.world_size
+        if len(tensor) % devices:
+            raise ConfigurationError(
+                f"A worker's batch of {len(tensor)} rows does not divide over its {devices} devices. "
+                "Choose a batch size that does, and drop the last batch."
+            )
+        sharding = xs.ShardingSpec(self.mesh, (_AXIS, *[None] * (tensor.dim() - 1)), minibatch=True)
+        sent: Tensor = xm.send_cpu_data_to_device(tensor, self.device, sharding)[0]
+        return sent
+
+    def split_rows(self, batch: Any) -> Any:
+        """Split a batch that is on the device. A tensor whose rows do not divide evenly stays whole on each device."""
+
+        def split(tensor: Tensor) -> Tensor:
+            if tensor.device.type == "xla" and tensor.dim() and len(tensor) and len(tensor) % self.size == 0:
+                xs.mark_sharding(tensor, self.mesh, (_AXIS, *[None] * (tensor.dim() - 1)))
+            return tensor
+
+        if self.size > 1:
+            apply_to_collection(batch, Tensor, split, allow_frozen=True)
+        return batch
+
+    def to_host(self, tensor: Tensor) -> Tensor:
+        """A whole tensor on the CPU. On a mesh over several hosts, all of them must ask for it together."""
+        if tensor.device.type == "xla" and self.place.spans_hosts and tensor.dim():
+            # A host can read only its own pieces, so the tensor is replicated first: one at a time, to bound memory.
+            tensor = xs.mark_sharding(tensor.detach() * 1, self.mesh, (None,) * tensor.dim()).global_tensor
+            torch_xla.sync()
+        return tensor.detach().cpu()

@@ -1,0 +1,102 @@
+"""One worker's copy of a model on its XLA devices. The strategies say when; this says how."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+
+import torch
+import torch_xla
+from torch import Tensor, nn
+
+from airflow_provider_rayxla.errors import ConfigurationError
+from airflow_provider_rayxla.xla import control, gradients, values
+from airflow_provider_rayxla.xla.diagnostics import Diagnostics
+from airflow_provider_rayxla.xla.placement import Placement, move
+from airflow_provider_rayxla.xla.process import Place
+
+
+class Replica:
+    def __init__(self, place: Place, *, shard: bool) -> None:
+        self.place = place
+        self.placement = Placement(place, shard=shard)
+        self.diagnostics = Diagnostics()
+        self.shared_seed = 0
+        self._successors: dict[Tensor, Tensor] = {}
+        self._has_buffers = False
+
+    def sync(self) -> None:
+        """Start running what was recorded so far. It does not wait for the device."""
+        torch_xla.sync()
+
+    def check_can_shard(self) -> None:
+        if self.placement.size == 1:
+            warnings.warn(
+                "FSDP has one device per worker to shard over, so it saves no memory. Raise devices_per_worker.",
+                stacklevel=1,
+            )
+
+    def prove_gradient_path(self) -> None:
+        gradients.prove(self.placement)
+
+    def adopt(self, module: nn.Module) -> None:
+        """Start from rank 0's weights, and move them to the device."""
+        tensors: list[Tensor] = [*module.parameters(), *module.buffers()]
+        if any(isinstance(tensor, nn.parameter.UninitializedTensorMixin) for tensor in tensors):
+            raise ConfigurationError("The model has lazy layers without weights. Run one batch through it in setup().")
+        self.shared_seed = control.broadcast("the seed", torch.initial_seed())
+        if self.place.world_size > 1:
+            received = control.from_rank_zero("weights", [tensor.cpu() for tensor in tensors])
+            for tensor, first in zip(tensors, received, strict=True):
+                if first is not None:
+                    tensor.data = first.to(tensor.device)
+        self._successors = move(module, self.placement.device)
+        self.placement.lay_out(module.parameters())
+        self._has_buffers = next(module.buffers(), None) is not None
+        values.route_metrics(module, already_global=self.place.spans_hosts)
+
+    def repoint(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+        """Replace parameters that the model listed before it moved. Left on the CPU, they would never train."""
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["params"] = [self._successors.get(parameter, parameter) for parameter in group["params"]]
+            for old in [parameter for parameter in optimizer.state if parameter in self._successors]:
+                optimizer.state[self._successors[old]] = optimizer.state.pop(old)
+        self._successors = {}
+
+    def begin(self, module: nn.Module, seed: int, stage: str) -> None:
+        """Before a training batch, or a whole pass of another stage."""
+        if stage != "train":
+            self.sync()
+            values.route_metrics(module, already_global=self.place.spans_hosts)
+        if self._has_buffers:
+            gradients.share_buffers(self.placement, list(module.buffers()))
+        torch_xla.manual_seed(seed)
+
+    def after_backward(self, module: nn.Module, *, average: bool) -> None:
+        parameters: list[Tensor] = list(module.parameters())
+        if average:
+            gradients.average(self.placement, parameters)
+        else:
+            self.placement.lay_out(parameter.grad for parameter in parameters if parameter.grad is not None)
+            self.end_step()
+
+    def end_step(self) -> None:
+        self.sync()
+        self.diagnostics.step_ends()
+
+    def release(self, module: nn.Module, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+        """Bring the model back to the CPU, whole and with its ties."""
+        self.sync()
+        module.zero_grad()
+        if self.place.spans_hosts:
+            self._gather(module, optimizers)
+        self._successors = move(module, torch.device("cpu"))
+        self.repoint(optimizers)
+
+    def _gather(self, module: nn.Module, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+        # A host cannot read pieces that other hosts hold, which is what a plain move would try.
+        for state in (state for optimizer in optimizers for state in optimizer.state.values()):
+            state.update({key: self.placement.to_host(item) for key, item in state.items() if isinstance(item, Tensor)})
+        for parameter in module.parameters():
+            parameter.data = self.placement.to_host(parameter).to(parameter.device)
