@@ -17,7 +17,7 @@ def open_dataset(dataset_uri: str | Mapping[str, Any], *, aws_conn_id: str | Non
 
 
 def open_checkpoint(checkpoint_uri: str | Mapping[str, Any], *, aws_conn_id: str | None = None) -> Checkpoint:
-    """The checkpoint at a URI, or the one that a task's result names. Without `aws_conn_id`, credentials are ambient."""
+    """The checkpoint at a URI, or the one in a task's result. Without `aws_conn_id`, credentials are ambient."""
     uri = checkpoint_uri if isinstance(checkpoint_uri, str) else checkpoint_uri["checkpoint_uri"]
     return Checkpoint.open(_storage(aws_conn_id), uri)
 

@@ -14,7 +14,7 @@ from airflow_provider_rayxla.store.job_files import JobFiles
 from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.store.storage import Storage
 
-# By kind, the module whose `run(driver)` returns the job's result. Imported on demand, since each needs other libraries.
+# By kind, the module whose `run(driver)` returns the job's result. Each needs other libraries.
 _KINDS = {"preprocess": "preprocess.job", "train": "train.job"}
 
 

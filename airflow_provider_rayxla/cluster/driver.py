@@ -150,7 +150,7 @@ class Driver:
             return errors.DeadlineError(f"Job {spec.job_id} ended itself at the task's execution_timeout.")
         if now - self._leased_at > spec.orphan_timeout:
             return errors.OrphanedError(
-                f"Job {spec.job_id} ended itself: no task has watched it for {spec.orphan_timeout:g} s (orphan_timeout)."
+                f"Job {spec.job_id} ended itself, unwatched for {spec.orphan_timeout:g} s (orphan_timeout)."
             )
         if phase == WAITING:
             return self._while_waiting(now)

@@ -35,7 +35,7 @@ def hide_hyperparameters(module: Any, values: Iterable[Any]) -> None:
         def __missing__(self, name: str) -> Any:
             return hidden[name]
 
-        def get(self, name: str, default: Any = None) -> Any:  # type: ignore[override]
+        def get(self, name: str, default: Any = None) -> Any:
             return hidden[name] if name in hidden else super().get(name, default)
 
     if hidden:

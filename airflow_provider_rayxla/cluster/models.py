@@ -34,8 +34,8 @@ def _expect(value: Any, kind: type, argument: str, reference: str) -> Any:
 
 def _shared_memory(values: Sequence[Any]) -> list[Any]:
     leaves: list[Any] = []
-    objects.map_leaves(list(values), lambda leaf: isinstance(leaf, np.ndarray | torch.Tensor) and leaves.append(leaf))
-    return leaves
+    objects.map_leaves(list(values), leaves.append)
+    return [leaf for leaf in leaves if isinstance(leaf, np.ndarray | torch.Tensor)]
 
 
 def build_model(spec: ModelSpec, references: dict[str, Any]) -> LightningModule:

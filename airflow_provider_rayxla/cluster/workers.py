@@ -79,7 +79,7 @@ class Workers:
         self.driver, self.shape, self.max_failures = driver, shape, max_failures
         self.scaling = scaling_config(shape)
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        self.board = (
+        self.board: Any = (
             ray.remote(Board).options(num_cpus=0, label_selector=here, max_restarts=-1, max_task_retries=-1).remote()
         )
         self._positions: dict[int, Json] = {}
@@ -118,7 +118,7 @@ class Workers:
                     name=self.driver.spec.job_id,
                     storage_path=folder,
                     failure_config=ray.train.FailureConfig(max_failures=self.max_failures),
-                    callbacks=[_LossReporter(self.board)],
+                    callbacks=[_LossReporter(self.board)],  # type: ignore[list-item]
                 ),
             ).fit()
         self._collect()

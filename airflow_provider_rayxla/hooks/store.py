@@ -45,7 +45,7 @@ class StoreConnection:
             if self.aws_conn_id == DEFAULT_CONN_ID:
                 return None
             raise ConfigurationError(
-                f"There is no connection {self.aws_conn_id!r}. Add it, or pass aws_conn_id=None for ambient credentials."
+                f"There is no connection {self.aws_conn_id!r}. Add it, or pass aws_conn_id=None for ambient keys."
             ) from None
 
     @cached_property

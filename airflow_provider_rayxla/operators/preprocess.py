@@ -184,8 +184,9 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         if module_file(environment.files, module) is None and arguments.unset(self.cache_version):
             near = did_you_mean(module, (file.removesuffix(".py").replace("/", ".") for file in environment.files))
             raise ConfigurationError(
-                f"{name} is {reference!r}, whose module is not in working_dir.{near} If it is installed on the cluster, "
-                "the cache cannot see its code change: pass cache_version, and raise it with each change."
+                f"{name} is {reference!r}, whose module is not in working_dir.{near} "
+                "If it is installed on the cluster, the cache cannot see its code change: "
+                "pass cache_version, and raise it with each change."
             )
         files = self._imported_files(environment, [module])
         function = Function(reference, kwargs, checksums(files))

@@ -57,7 +57,7 @@ class BaseRayOperator(BaseOperator):
     """
 
     template_fields: Sequence[str] = ("ray_conn_id", "working_dir", "runtime_env", "poll_interval", "startup_timeout")
-    template_fields_renderers: ClassVar[dict[str, str]] = {"runtime_env": "json"}  # type: ignore[misc]
+    template_fields_renderers: ClassVar[dict[str, str]] = {"runtime_env": "json"}
     operator_extra_links = (RayJobLink(),)
     ui_color = "#d6ebf7"
 

@@ -31,6 +31,7 @@ def resolve_state(attempt: Attempt, store: Store, value: Any, *, can_fit: bool) 
         key = next((key for key in ("checkpoint_uri", "dataset_uri") if value.get(key)), "state_uri")
         value = arguments.as_uri("state_from", value, key)
     name = arguments.as_text("state_from", value)
+    uri: str | None
     if name.endswith(states.SUFFIX):
         uri = name
     elif name.endswith(".json"):

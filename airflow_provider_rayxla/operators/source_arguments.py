@@ -39,14 +39,14 @@ class Sources:
             (source.to_parquet if hasattr(source, "to_parquet") else source.write_parquet)(buffer)
             return [self._hold(buffer.getvalue(), "dataframe", "parquet")]
         source = arguments.literal(source)
-        items = [source] if isinstance(source, str | os.PathLike) else source
+        items: Any = [source] if isinstance(source, str | os.PathLike) else source
         if isinstance(items, Sequence) and items and all(isinstance(item, Mapping) for item in items):
-            lines = (json.dumps(dict(item), default=_json_default) + "\n" for item in items)
+            lines = (json.dumps({**item}, default=_json_default) + "\n" for item in items)
             return [self._hold("".join(lines).encode(), "records", "jsonl")]
         if not isinstance(items, Sequence) or not all(isinstance(item, str | os.PathLike) and item for item in items):
             raise ConfigurationError(
-                f"source is {repr(source)[:200]}, but must be a URI, path or glob, a list of them, a DataFrame or a list "
-                "of records."
+                f"source is {repr(source)[:200]}, but must be a URI, path or glob, a list of them, "
+                "a DataFrame or a list of records."
             )
         if not items and not self.missing_ok:
             raise SourceError("source is an empty list. If that is expected, pass missing_ok=True.")

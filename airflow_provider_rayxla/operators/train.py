@@ -240,8 +240,8 @@ class RayXLATrainOperator(BaseDeviceOperator):
             if differs and not arguments.as_bool("allow_state_change", self.allow_state_change):
                 raise ConfigurationError(
                     f"{name} was trained under another fitted state than the dataset's ({theirs}, not {ours}), so the "
-                    "same weights would stand for other values. Give the preprocessing task state_from= that checkpoint, "
-                    "or pass allow_state_change=True."
+                    "same weights would stand for other values. Give the preprocessing task state_from= that "
+                    "checkpoint, or pass allow_state_change=True."
                 )
         return found
 

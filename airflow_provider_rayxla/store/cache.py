@@ -1,4 +1,4 @@
-"""The preprocessing cache: finding what it has, and publishing datasets from it. The same code decides on both sides."""
+"""The preprocessing cache: finding what it has, and publishing datasets from it. Both sides use this code."""
 
 from __future__ import annotations
 
@@ -111,7 +111,7 @@ class Cache:
             files = request.training_files if needed else request.files
             raise DataError(
                 f"The {'training split' if needed else 'dataset'} has no rows, from {len(files)} files "
-                f"({name_some(file.name for file in files)}). Check the source, the splits and what the transform drops."
+                f"({name_some(file.name for file in files)}). Check the source, the splits and the transform."
             )
         every = [shard for listed in shards.values() for shard in listed]
         columns = {

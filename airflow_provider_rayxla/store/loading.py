@@ -80,7 +80,7 @@ _NUMPY_BUILDERS = ("scalar", "_reconstruct")
 
 @contextmanager
 def _importable(folder: Path | None) -> Iterator[None]:
-    """Import from archived code, whatever this process has loaded under the same names, and leave those as they were."""
+    """Import from archived code, whatever this process has loaded under the same names, and leave those alone."""
     names = {path.name.removesuffix(".py") for path in folder.iterdir() if _is_module(path)} if folder else set()
 
     def take() -> dict[str, Any]:

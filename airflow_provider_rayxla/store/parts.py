@@ -30,7 +30,7 @@ class PartShard(Shard):
 class PartFile:
     """How many rows of each split one source file gave, and how many were read from it.
 
-    `refreshed_at` is when `refresh=True` last made its rows, in epoch seconds. It outdates all earlier rows of the file.
+    `refreshed_at` is when `refresh=True` last made its rows, in epoch seconds. It outdates all earlier ones.
     """
 
     id: str

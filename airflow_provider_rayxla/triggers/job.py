@@ -34,7 +34,7 @@ class RayJobTrigger(BaseTrigger):
     """Fires once, with the outcome of the job. `watch` is a `Watch` as a dict."""
 
     def __init__(self, watch: Json) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.watch = watch
         self._fired = False
 

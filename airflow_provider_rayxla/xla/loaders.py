@@ -32,7 +32,7 @@ class _EndsTogether:
             yield batch
         if any(more):
             warnings.warn(
-                f"The loader of rank {more.index(False)} ended after {count} batches, so all ranks end the epoch there.",
+                f"The loader of rank {more.index(False)} ended after {count} batches, so all ranks end the epoch.",
                 stacklevel=1,
             )
 

@@ -48,18 +48,18 @@ class _Safeguards:
         return super().reduce(tensor, group, reduce_op)  # type: ignore[misc]
 
 
-class _DDP(_Safeguards, RayDDPStrategy):  # type: ignore[misc]
+class _DDP(_Safeguards, RayDDPStrategy):
     pass
 
 
-class _FSDP(_Safeguards, RayFSDPStrategy):  # type: ignore[misc]
+class _FSDP(_Safeguards, RayFSDPStrategy):
     pass
 
 
 def trainer_options(strategy: str) -> dict[str, Any]:
     """The Trainer keywords that choose Ray's strategy on this worker's device."""
     return {
-        "strategy": _FSDP() if strategy == "fsdp" else _DDP(find_unused_parameters=True),
+        "strategy": _FSDP() if strategy == "fsdp" else _DDP(find_unused_parameters=True),  # type: ignore[no-untyped-call]
         "accelerator": ray.train.torch.get_device().type,
         "devices": "auto",
         "plugins": [WorkerEnvironment()],

@@ -93,8 +93,8 @@ class Placement:
                 "Choose a batch size that does, and drop the last batch."
             )
         sharding = xs.ShardingSpec(self.mesh, (_AXIS, *[None] * (tensor.dim() - 1)), minibatch=True)
-        sent: Tensor = xm.send_cpu_data_to_device(tensor, self.device, sharding)[0]
-        return sent
+        sent: Any = xm.send_cpu_data_to_device(tensor, self.device, sharding)
+        return sent[0]  # type: ignore[no-any-return]
 
     def split_rows(self, batch: Any) -> Any:
         """Split a batch that is on the device. A tensor whose rows do not divide evenly stays whole on each device."""

@@ -42,7 +42,7 @@ class Replica:
     def adopt(self, module: nn.Module) -> None:
         """Start from rank 0's weights, and move them to the device."""
         tensors: list[Tensor] = [*module.parameters(), *module.buffers()]
-        if any(isinstance(tensor, nn.parameter.UninitializedTensorMixin) for tensor in tensors):
+        if any(isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer) for tensor in tensors):
             raise ConfigurationError("The model has lazy layers without weights. Run one batch through it in setup().")
         self.shared_seed = control.broadcast("the seed", torch.initial_seed())
         if self.place.world_size > 1:

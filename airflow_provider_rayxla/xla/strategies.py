@@ -52,7 +52,7 @@ class RayDDPXLAStrategy(ParallelStrategy):
 
     @property
     def root_device(self) -> torch.device:
-        return self.replica.placement.device  # type: ignore[no-any-return]
+        return self.replica.placement.device
 
     @property
     def precision_plugin(self) -> Precision:
@@ -75,7 +75,7 @@ class RayDDPXLAStrategy(ParallelStrategy):
         return {"num_replicas": self.world_size, "rank": self.global_rank}
 
     def set_world_ranks(self) -> None:
-        rank_zero_only.rank = self.global_rank
+        rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
 
     def diagnostics(self) -> dict[str, Any]:
         """`compilations`, `compile_seconds`, `cpu_fallbacks` by operation, and the `warning` if there was one."""
@@ -218,7 +218,7 @@ class RayDDPXLAStrategy(ParallelStrategy):
         tensor = tensor if sync_grads else tensor.detach()
         if self.world_size == 1 or self._is_global(tensor):
             return tensor.unsqueeze(0)
-        return values.AllGather.apply(tensor, self._label("all_gather"))  # type: ignore[no-any-return]
+        return values.AllGather.apply(tensor, self._label("all_gather"))  # type: ignore[no-any-return,no-untyped-call]
 
     def _is_global(self, tensor: Tensor) -> bool:
         return process.current().spans_hosts and tensor.device.type == "xla"

@@ -58,7 +58,7 @@ class Builder:
             return partial(found, **user_code.keywords_for(found, {**function.kwargs, **state}, "transform_kwargs", 1))
         # A class gets the state where it asks for it: once when it is built, or with every batch.
         at_start = state if "state" in inspect.signature(found).parameters else {}
-        instance = found(**user_code.keywords_for(found, {**function.kwargs, **at_start}, "transform_kwargs"))
+        instance: Any = found(**user_code.keywords_for(found, {**function.kwargs, **at_start}, "transform_kwargs"))
         return partial(instance, **user_code.keywords_for(instance, {} if at_start else state, "the state", 1))
 
     def build(self, build: Build, refreshed_at: float) -> Part:

@@ -47,9 +47,7 @@ def choose(run: Run, resume_from: str | None, job_id: str, say: Say) -> Start:
             if isinstance(checkpoint, str):
                 raise DamagedCheckpointError(f"The metadata of {checkpoint} is damaged.")
             if not checkpoint.metadata["resumable"]:
-                say(
-                    f"Passing over step {checkpoint.metadata['step']}: this data loader can resume only at an epoch's end."
-                )
+                say(f"Passing over step {checkpoint.metadata['step']}: this loader resumes only at an epoch's end.")
                 continue
             local_copy(checkpoint, job_id)
         except DamagedCheckpointError as error:
@@ -91,7 +89,8 @@ def warm_start(model: LightningModule, weights: dict[str, Any], uri: str, say: S
     }
     if not fitting:
         raise ConfigurationError(
-            f"No weight of warm_start fits the model: it has {name_some(weights, 3)}, the model {name_some(own, 3)}. {uri}"
+            f"No weight of warm_start {uri} fits the model. "
+            f"It has {name_some(weights, 3)}; the model has {name_some(own, 3)}."
         )
     model.load_state_dict(fitting, strict=False)
     say(f"Warm start from {uri}: loaded {len(fitting)} of the model's {len(own)} tensors.")

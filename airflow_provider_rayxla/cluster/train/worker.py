@@ -59,7 +59,7 @@ class Training:
         start = control.broadcast("choosing where to start", self._begin() if self.link.rank == 0 else starting.Start())
         self.link.tick()
 
-        reporting = Reporting(self.link, self.history, self.payload.started_at, training and training.global_batch_size)
+        reporting = Reporting(self.link, self.history, self.payload.started_at, spec.global_batch_size)
         callbacks = [
             EveryRowOnce(validation.rows_in if validation else None),
             reporting,
@@ -71,8 +71,10 @@ class Training:
         if training is not None:
             training.position = partial(internals.position, trainer)
         fit = partial(trainer.fit, model, training, validation, datamodule)
-        resumed_from = self._resume(trainer, fit, start) if start.uri else self._start_fresh(trainer, model, fit)
-        return self._finish(trainer, reporting, resumed_from)
+        if start.uri:
+            return self._finish(trainer, reporting, self._resume(trainer, fit, start))
+        self._start_fresh(trainer, model, fit)
+        return self._finish(trainer, reporting, None)
 
     def _feeds(self, model: LightningModule) -> tuple[TrainingFeed | None, EvaluationFeed | None]:
         spec, dataset = self.spec, self.dataset

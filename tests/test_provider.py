@@ -1,0 +1,34 @@
+import json
+import subprocess
+import sys
+
+import airflow_provider_rayxla
+
+
+def test_importing_every_operator_imports_no_ml_library():
+    script = "from airflow_provider_rayxla import *; import json, sys; print(json.dumps(list(sys.modules)))"
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    loaded = set(json.loads(output.splitlines()[-1]))
+
+    assert "airflow_provider_rayxla.operators.train" in loaded
+    assert not loaded & {"ray", "torch", "lightning", "pyarrow", "pandas", "boto3"}
+
+
+def test_every_lazy_export_is_public():
+    assert sorted(airflow_provider_rayxla._EXPORTS) == sorted(airflow_provider_rayxla.__all__)
+
+
+def test_airflow_lists_the_provider():
+    command = [sys.executable, "-m", "airflow", "providers", "list", "--output", "json"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+    assert "airflow-provider-rayxla" in [entry["package_name"] for entry in json.loads(output.splitlines()[-1])]
+
+
+def test_the_ui_has_a_form_for_ray_connections(airflow):
+    forms = airflow.api.get(f"{airflow.url}/ui/connections/hook_meta").raise_for_status().json()
+    form = next(form for form in forms if form["connection_type"] == "ray")
+
+    assert form["standard_fields"]["host"]["title"] == "Dashboard URL"
+    assert form["standard_fields"]["login"]["hidden"]
+    assert set(form["extra_fields"]) == {"verify", "public_url", "headers"}

@@ -1,0 +1,47 @@
+import importlib.util
+
+import lightning
+import torch
+from torch import nn
+
+
+class Regression(lightning.LightningModule):
+    def __init__(self, scale=None, hidden: int = 8, lr: float = 0.05):
+        super().__init__()
+        self.save_hyperparameters()
+        self.register_buffer("scale", torch.ones(4) if scale is None else torch.tensor(scale), persistent=False)
+        self.layers = nn.Sequential(nn.Linear(4, hidden), nn.Tanh(), nn.Linear(hidden, 1))
+
+    def forward(self, x):
+        return self.layers(x * self.scale).squeeze(1)
+
+    def loss(self, batch):
+        return nn.functional.mse_loss(self(batch["x"]), batch["y"])
+
+    def training_step(self, batch):
+        return self.loss(batch)
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.loss(batch))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=self.hparams.lr, momentum=0.9)
+
+
+class Observed(Regression):
+    """Reports where it ran."""
+
+    def training_step(self, batch):
+        loss = self.loss(batch)
+        on_xla = all(tensor.device.type == "xla" for tensor in (loss, batch["x"], *self.parameters()))
+        self.log("on_xla", float(on_xla))
+        self.log("workers", float(self.trainer.world_size))
+        self.log("has_airflow", float(importlib.util.find_spec("airflow") is not None))
+        return loss
+
+
+class FailsOnRankOne(Regression):
+    def training_step(self, batch, batch_idx):
+        if self.global_rank == 1 and batch_idx == 2:
+            raise ValueError("this batch is cursed")
+        return self.loss(batch)
