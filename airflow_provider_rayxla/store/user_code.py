@@ -14,7 +14,7 @@ from typing import Any
 
 from airflow_provider_rayxla.errors import ConfigurationError, RayXLAError, UserCodeError, did_you_mean
 
-_OWN_FOLDER = str(Path(__file__).resolve().parent.parent)
+_OWN_FOLDER = str(Path(__file__).parent.parent)
 _FRAMEWORKS = tuple(f"/site-packages/{name}/" for name in ("lightning", "lightning_utilities", "ray", "torch"))
 
 
