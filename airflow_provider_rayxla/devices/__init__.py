@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from airflow_provider_rayxla.devices.base import Device
 from airflow_provider_rayxla.devices.cpu import Cpu
+from airflow_provider_rayxla.devices.gpu import Gpu
+from airflow_provider_rayxla.devices.neuron import Neuron
+from airflow_provider_rayxla.devices.tpu import Tpu
 from airflow_provider_rayxla.devices.xla_cpu import XlaCpu
 from airflow_provider_rayxla.errors import ConfigurationError, did_you_mean
 
-DEVICES: dict[str, Device] = {device.name: device for device in (XlaCpu(), Cpu())}
+DEVICES: dict[str, Device] = {device.name: device for device in (XlaCpu(), Tpu(), Neuron(), Cpu(), Gpu())}
 
 
 def get_device(name: str) -> Device:

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import ClassVar
 
-from airflow_provider_rayxla.errors import ConfigurationError
+from airflow_provider_rayxla.devices.network import interface_with
+from airflow_provider_rayxla.errors import ConfigurationError, name_some
 from airflow_provider_rayxla.specs import Json, Shape
 
 # Once torch-xla is installed, every Lightning Trainer asks Google's metadata host about TPUs unless these are set.
 # They belong in training processes only, because Ray reads the second one too.
 NOT_A_TPU = {"TPU_SKIP_MDS_QUERY": "1", "TPU_ACCELERATOR_TYPE": "v4-8"}
+
+# The resources that Ray Train grants only together with a switch of its `ScalingConfig`.
+_SWITCHES = {"GPU": "use_gpu", "TPU": "use_tpu"}
+
+
+def unless_set(variables: dict[str, str]) -> dict[str, str]:
+    """Defaults: those of `variables` that the node's image and the job's `runtime_env` have left open."""
+    return {name: value for name, value in variables.items() if not os.environ.get(name)}
 
 
 class GradientPath(Enum):
@@ -33,6 +43,7 @@ class Worker:
     host: str = "127.0.0.1"
     accelerator_ids: dict[str, list[str]] = field(default_factory=dict)
     versions: dict[str, str | None] = field(default_factory=dict)
+    node_id: str = ""
 
 
 @dataclass(frozen=True)
@@ -50,17 +61,40 @@ class Group:
         node = self.workers[rank].node_rank
         return sorted((worker for worker in self.workers if worker.node_rank == node), key=lambda w: w.local_rank)
 
+    @property
+    def num_nodes(self) -> int:
+        return len({worker.node_rank for worker in self.workers})
+
+    @property
+    def shared_hosts(self) -> list[str]:
+        """The hosts that have more than one worker."""
+        return [worker.host for worker in self.workers if worker.local_rank == 1]
+
 
 class Device:
     name: ClassVar[str]
     xla: ClassVar[bool] = True
     process_group: ClassVar[str] = "gloo"
     packages: ClassVar[tuple[str, ...]] = ("torch", "lightning", "torch-xla")
+    # Ray's name for the accelerator.
+    resource: ClassVar[str | None] = None
+    # The variables that tell this device's libraries which network interface reaches the other nodes.
+    interface_variables: ClassVar[tuple[str, ...]] = ("GLOO_SOCKET_IFNAME",)
+    # Whether a killed worker's chips stay busy for seconds after Ray has given them to the next one.
+    released_late: ClassVar[bool] = False
 
     def complete(self, shape: Shape) -> Shape:
         """`shape` with this device's defaults filled in, or a `ConfigurationError` if it cannot work."""
         if own := {"num_workers", "resources_per_worker"} & set(shape.scaling_kwargs):
             raise ConfigurationError(f"Pass {min(own)} as an argument of its own, not in scaling_kwargs.")
+        for resource, switch in _SWITCHES.items():
+            needed = resource == self.resource
+            if shape.scaling_kwargs.get(switch, needed) != needed:
+                raise ConfigurationError(f"{switch} contradicts device={self.name!r}. Take it out of scaling_kwargs.")
+            if shape.resources_per_worker.get(resource) and not needed:
+                raise ConfigurationError(
+                    f"device={self.name!r} uses no {resource}. Change device, or take it out of resources_per_worker."
+                )
         shape = replace(shape, devices_per_worker=shape.devices_per_worker or self.default_devices(shape))
         self.validate(shape)
         return shape
@@ -78,7 +112,18 @@ class Device:
     def scaling(self, shape: Shape) -> Json:
         """The keywords of Ray's `ScalingConfig`."""
         resources = {**self.resources(shape), **shape.resources_per_worker}
-        return {"num_workers": shape.num_workers, "resources_per_worker": resources, **shape.scaling_kwargs}
+        switches = {switch: True for resource, switch in _SWITCHES.items() if resource == self.resource}
+        return {"num_workers": shape.num_workers, "resources_per_worker": resources, **switches, **shape.scaling_kwargs}
+
+    def held_by(self, worker: Worker) -> list[str]:
+        """The ids of the accelerators that Ray gave a worker."""
+        return worker.accelerator_ids.get(self.resource, []) if self.resource else []
+
+    def count_held(self, group: Group, advice: str) -> int:
+        """How many accelerators each worker holds. `advice` says how to ask for them, in case a worker has none."""
+        if empty := [worker.rank for worker in group.workers if not self.held_by(worker)]:
+            raise ConfigurationError(f"Ray gave no {self.resource} to rank {name_some(empty)}. {advice}")
+        return len(self.held_by(group.workers[0]))
 
     def devices_of(self, worker: Worker) -> int:
         """How many devices a worker drives when `devices_per_worker` is not given."""
@@ -88,9 +133,15 @@ class Device:
         raise NotImplementedError
 
     def environment(self, group: Group, rank: int) -> dict[str, str]:
-        """The variables of one worker. They are set before torch-xla is imported."""
+        """The variables of one worker, or a `ConfigurationError` if the group cannot work.
+
+        Called in that worker's own process, before torch-xla is imported.
+        """
         worker = group.workers[rank]
+        # Left alone, gloo follows the host's name, often to loopback, and NCCL may take a container bridge.
+        interface = interface_with(worker.host) if group.num_nodes > 1 else None
         return {
+            **(unless_set(dict.fromkeys(self.interface_variables, interface)) if interface else {}),
             "RANK": str(rank),
             "WORLD_SIZE": str(len(group.workers)),
             "LOCAL_RANK": str(worker.local_rank),
