@@ -29,8 +29,9 @@ def _introduce(device: str) -> tuple[Worker, tuple[int, ...]]:
         host=ray.util.get_node_ip_address(),
         accelerator_ids=ray.get_runtime_context().get_accelerator_ids(),
         versions=installed(get_device(device).packages),
+        node_id=ray.get_runtime_context().get_node_id(),
     )
-    return worker, process.reserve_ports(worker.host) if worker.rank == 0 else ()
+    return worker, process.free_ports(worker.host) if worker.rank == 0 else ()
 
 
 def _assign(device: str, group: Group) -> None:

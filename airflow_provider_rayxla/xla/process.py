@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import os
 import socket
+import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 
 from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.devices.base import Device, GradientPath, Group
@@ -43,19 +46,13 @@ class Place:
 
 
 _place: Place | None = None
-_listener: socket.socket | None = None
 
 
-def reserve_ports(host: str, count: int = 3) -> tuple[int, ...]:
-    """Free ports on this host. The first stays open and goes to the process group, so nothing else can take it."""
-    global _listener
+def free_ports(host: str, count: int = 3) -> tuple[int, ...]:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    sockets = [socket.create_server((host, 0), family=family) for _ in range(count)]
-    ports = tuple(server.getsockname()[1] for server in sockets)
-    _listener = sockets[0]
-    for server in sockets[1:]:
-        server.close()
-    return ports
+    with ExitStack() as stack:
+        servers = [stack.enter_context(socket.create_server((host, 0), family=family)) for _ in range(count)]
+        return tuple(server.getsockname()[1] for server in servers)
 
 
 def assign(device_name: str, group: Group, rank: int) -> None:
@@ -95,17 +92,16 @@ def start() -> Place:
 def _join_process_group(place: Place) -> None:
     import torch.distributed as dist
 
-    store: dist.Store = dist.HashStore()
-    if place.world_size > 1:
-        store = dist.TCPStore(
-            place.group.workers[0].host,
-            place.group.ports[0],
-            place.world_size,
-            is_master=place.rank == 0,
-            timeout=timedelta(minutes=30),
-            master_listen_fd=_listener.detach() if place.rank == 0 and _listener else None,
-            use_libuv=False,
-        )
+    group, first = place.group, place.group.workers[0]
+    store: dist.Store
+    if place.world_size == 1:
+        store = dist.HashStore()
+    elif first.host in ("127.0.0.1", "::1") or len({(worker.host, worker.node_id) for worker in group.workers}) == 1:
+        # On one machine a file will do. A TCP store listens on every address, and asks DNS for its peers' names.
+        store = dist.FileStore(str(Path(tempfile.gettempdir(), f"rayxla-group-{group.run_id}")), place.world_size)
+    else:
+        store = dist.TCPStore(first.host, group.ports[0], place.world_size, place.rank == 0, timedelta(minutes=30))
+    store.set_timeout(timedelta(minutes=30))
     dist.init_process_group(
         place.device.process_group,
         store=store,
