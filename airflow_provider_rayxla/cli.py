@@ -2,6 +2,9 @@
 
 import argparse
 from collections.abc import Sequence
+from importlib import import_module
+
+from airflow_provider_rayxla.commands.connections import use_airflow_database
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,7 +23,32 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--ui", action="store_true", help="stay up afterwards, and print Airflow's address and login")
     demo.set_defaults(run=_demo)
 
+    check = commands.add_parser("check", help="prove a cluster, its devices and its access to the store")
+    check.add_argument("--conn-id", default="ray_default", help="the Ray connection (default: %(default)s)")
+    check.add_argument("--device", required=True, help="xla-cpu, tpu, neuron, cpu or gpu")
+    check.add_argument("--num-workers", default="1")
+    check.add_argument("--devices-per-worker")
+    check.add_argument("--strategy", choices=("ddp", "fsdp"), default="ddp")
+    check.add_argument("--scaling-kwargs", metavar="JSON", help="for Ray's ScalingConfig, as a TPU slice needs")
+    check.add_argument("--runtime-env", metavar="JSON")
+    check.add_argument("--startup-timeout", type=float, default=600, metavar="SECONDS")
+    check.add_argument("--forward-credentials", action="store_true")
+    check.add_argument("--verbose", action="store_true", help="show all of the job's output")
+    _add_store(check, "check")
+
     return parser
+
+
+def _add_store(parser: argparse.ArgumentParser, module: str) -> None:
+    """Options for a subcommand that `module` in `commands` carries out."""
+    parser.add_argument("--store", metavar="URI", help="default: [rayxla] store in Airflow's configuration")
+    parser.add_argument("--aws-conn-id", default="aws_default", help="None for ambient credentials")
+
+    def run(arguments: argparse.Namespace) -> int:
+        use_airflow_database()
+        return int(import_module(f"airflow_provider_rayxla.commands.{module}").main(arguments))
+
+    parser.set_defaults(run=run)
 
 
 def _demo(arguments: argparse.Namespace) -> int:

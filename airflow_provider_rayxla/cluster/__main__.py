@@ -15,7 +15,7 @@ from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.store.storage import Storage
 
 # By kind, the module whose `run(driver)` returns the job's result. Each needs other libraries.
-_KINDS = {"preprocess": "preprocess.job", "train": "train.job"}
+_KINDS = {"preprocess": "preprocess.job", "train": "train.job", "check": "check.job"}
 
 
 def main(root: str, job_id: str) -> None:

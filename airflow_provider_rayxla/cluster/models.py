@@ -135,8 +135,6 @@ def before_placement(trainer: Trainer, action: Callable[[], None]) -> None:
     trainer.strategy.setup = preceded  # type: ignore[method-assign]
 
 
-def to_host(trainer: Trainer, tensor: torch.Tensor) -> torch.Tensor:
-    """A copy on the CPU that later steps cannot change."""
-    if tensor.device.type == "xla":
-        return trainer.strategy.to_host(tensor)  # type: ignore[attr-defined,no-any-return]
-    return tensor.detach().to("cpu", copy=True)
+def to_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A whole copy on the CPU that later steps cannot change."""
+    return tensor.detach().clone() if tensor.device.type == "cpu" else tensor.detach().cpu()

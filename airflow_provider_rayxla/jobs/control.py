@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from airflow_provider_rayxla.errors import ClusterUnreachableError, StoreError
+from airflow_provider_rayxla.errors import ClusterUnreachableError, JobFailedError, RayXLAError, StoreError
 from airflow_provider_rayxla.jobs.archives import Archive
 from airflow_provider_rayxla.jobs.client import JobInfo, JobsClient
 from airflow_provider_rayxla.jobs.decision import Found
@@ -81,6 +81,16 @@ class Job:
             return Found.SUCCEEDED if succeeded else Found.ENDED
 
         return patiently(look, self.log)
+
+    def conclude(self, outcome: Json) -> Any:
+        """The job's result, or its error raised, from the outcome that a `Watcher` gave."""
+        if outcome["succeeded"]:
+            stored = self.files.result() if self.files else {"value": None}
+            if stored is None:
+                raise JobFailedError(f"The result of job {self.job_id} has gone from the store.")
+            return stored["value"]
+        error = RayXLAError.from_json(outcome["error"]) if outcome["error"] else self.files and self.files.error()
+        raise error or JobFailedError(f"Job {self.job_id} failed.")
 
     def stop(self, reason: str, seconds: float = OUTAGE_SECONDS) -> None:
         """Stop the job, and return once it and its actors are gone. Raises if that is not confirmed in time."""

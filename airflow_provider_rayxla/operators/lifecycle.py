@@ -9,7 +9,7 @@ from typing import Any
 
 from airflow.sdk.exceptions import AirflowTaskTimeout
 
-from airflow_provider_rayxla.errors import JobFailedError, JobStoppedError, RayXLAError
+from airflow_provider_rayxla.errors import JobStoppedError, RayXLAError
 from airflow_provider_rayxla.hooks.job import TaskNotes, open_job, stop_if_abandoned
 from airflow_provider_rayxla.jobs.control import Job, Log
 from airflow_provider_rayxla.jobs.decision import Action, Decision, Earlier, Found, decide
@@ -129,16 +129,6 @@ class Attempt:
             self._end_if_abandoned()
         self._end_if_abandoned()
         return outcome
-
-    def conclude(self, job: Job, outcome: Json) -> Any:
-        """The job's result, or its error raised."""
-        if outcome["succeeded"]:
-            stored = job.files.result() if job.files else {"value": None}
-            if stored is None:
-                raise JobFailedError(f"The result of job {job.job_id} has gone from the store.")
-            return stored["value"]
-        error = RayXLAError.from_json(outcome["error"]) if outcome["error"] else job.files and job.files.error()
-        raise error or JobFailedError(f"Job {job.job_id} failed.")
 
     def mark_returned(self) -> None:
         self.record.returned = True

@@ -135,7 +135,7 @@ class BaseRayOperator(BaseOperator):
                 self._attempt = None
 
     def _return(self, attempt: Attempt, job: Job, outcome: Json) -> Any:
-        result = self.finish(attempt, attempt.conclude(job, outcome), job.job_id)
+        result = self.finish(attempt, job.conclude(outcome), job.job_id)
         attempt.mark_returned()
         return result
 

@@ -14,15 +14,17 @@ from airflow_provider_rayxla.xla import control
 from airflow_provider_rayxla.xla.placement import Placement
 from airflow_provider_rayxla.xla.proof import check_sum
 
+_BUCKET_MB = 50
 
-def _used_anywhere(parameters: list[Tensor]) -> list[Tensor]:
+
+def _used_anywhere(parameters: list[Tensor], of: str) -> list[Tensor]:
     """The parameters that have a gradient on some rank, given a zero one where this rank did not use them.
 
     One that no rank used keeps None, so that the optimizer skips it as it would in a single process.
     """
     own = sum(1 << index for index, parameter in enumerate(parameters) if parameter.grad is not None)
     anywhere = 0
-    for mask in control.gather("averaging gradients", own):
+    for mask in control.gather(f"averaging the gradients of {of}", own):
         anywhere |= mask
     used = [parameter for index, parameter in enumerate(parameters) if anywhere >> index & 1]
     for parameter in used:
@@ -48,14 +50,19 @@ def _average_on_host(parameters: list[Tensor], world_size: int) -> None:
         parameter.grad = gradient.to(parameter.device)
 
 
-def average(placement: Placement, parameters: list[Tensor]) -> None:
+def average(placement: Placement, parameters: list[Tensor], of: str) -> None:
     """Leave the mean over all workers in every `.grad`. On one mesh the compiler has done that already."""
     place = placement.place
-    if place.world_size > 1 and place.gradient_path is not GradientPath.MESH and (used := _used_anywhere(parameters)):
+    if (
+        place.world_size > 1
+        and place.gradient_path is not GradientPath.MESH
+        and (used := _used_anywhere(parameters, of))
+    ):
         if place.gradient_path is GradientPath.HOST:
             _average_on_host(used, place.world_size)
         else:
-            xm.all_reduce(xm.REDUCE_SUM, _gradients(used), scale=1 / place.world_size, pin_layout=False)
+            # Last layers first and in buckets, as torch-xla's own reduction does on Neuron.
+            xm.all_reduce_bucketized_gradients(_gradients(used)[::-1], 1 / place.world_size, None, False, _BUCKET_MB)
     placement.lay_out(_gradients(parameters))
 
 
@@ -91,6 +98,6 @@ def prove(placement: Placement) -> None:
     batch = (place.rank + 1 + offsets).unsqueeze(1).repeat(1, placement.size)
     batch = placement.send_own_rows(batch) if place.spans_hosts else placement.split_rows(batch.to(placement.device))
     (batch * weight).mean(0).sum().backward()
-    average(placement, [weight])
+    average(placement, [weight], "the test")
     torch_xla.sync()
-    check_sum(place, placement.to_host(weight.grad).tolist() if weight.grad is not None else [math.nan])
+    check_sum(place, weight.grad.cpu().tolist() if weight.grad is not None else [math.nan])

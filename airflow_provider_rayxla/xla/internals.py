@@ -13,10 +13,5 @@ def skip_sigterm_broadcast(trainer: Any) -> None:
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
 
 
-def running_hook(module: Any) -> str:
-    """The name of the hook that Lightning is calling, for labels and messages."""
-    return str(getattr(module, "_current_fx_name", None) or "the loop")
-
-
 def syncs_batch_norm(strategy: Any) -> bool:
     return strategy._layer_sync is not None

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import ray.train.torch
 import torch
 from lightning.pytorch import Trainer
 from ray.train.lightning import RayDDPStrategy, RayFSDPStrategy
+from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
 
 from airflow_provider_rayxla.xla import control, internals, loaders, process, values
 from airflow_provider_rayxla.xla.plugins import WorkerEnvironment
@@ -53,13 +55,20 @@ class _DDP(_Safeguards, RayDDPStrategy):
 
 
 class _FSDP(_Safeguards, RayFSDPStrategy):
-    pass
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        # Lightning refuses clipping by norm under FSDP. The wrapped model knows the norm over all shards.
+        model: Any = self.model
+        plugin: Any = self.precision_plugin
+        plugin.clip_grad_by_norm = lambda optimizer, most: model.clip_grad_norm_(most)
 
 
 def trainer_options(strategy: str) -> dict[str, Any]:
     """The Trainer keywords that choose Ray's strategy on this worker's device."""
+    # Without a policy the model would be one unit, gathered whole for every step.
+    make: Any = partial(_FSDP, auto_wrap_policy=size_based_auto_wrap_policy) if strategy == "fsdp" else _DDP
     return {
-        "strategy": _FSDP() if strategy == "fsdp" else _DDP(find_unused_parameters=True),  # type: ignore[no-untyped-call]
+        "strategy": make() if strategy == "fsdp" else make(find_unused_parameters=True),
         "accelerator": ray.train.torch.get_device().type,
         "devices": "auto",
         "plugins": [WorkerEnvironment()],

@@ -78,9 +78,10 @@ class Placement:
         """On a mesh over several hosts, make each host's rows one global batch. Elsewhere, do nothing."""
         if not self.place.spans_hosts:
             return batch
-        shapes: list[tuple[int, ...]] = []
-        apply_to_collection(batch, Tensor, lambda tensor: shapes.append(tuple(tensor.shape)))
-        control.agree("the shapes of their batches", shapes, "On one mesh all hosts must pad to the same shape.")
+        # A scalar has no rows to split, so all hosts must bring the same one.
+        facts: list[Any] = []
+        apply_to_collection(batch, Tensor, lambda t: facts.append(tuple(t.shape) if t.dim() else t.item()))
+        control.agree("their batches' shapes or scalars", facts, "On one mesh all hosts must pad to the same shape.")
         return apply_to_collection(batch, Tensor, self._send_rows)
 
     def _send_rows(self, tensor: Tensor) -> Tensor:
@@ -107,11 +108,3 @@ class Placement:
         if self.size > 1:
             apply_to_collection(batch, Tensor, split, allow_frozen=True)
         return batch
-
-    def to_host(self, tensor: Tensor) -> Tensor:
-        """A whole tensor on the CPU. On a mesh over several hosts, all of them must ask for it together."""
-        if tensor.device.type == "xla" and self.place.spans_hosts and tensor.dim():
-            # A host can read only its own pieces, so the tensor is replicated first: one at a time, to bound memory.
-            tensor = xs.mark_sharding(tensor.detach() * 1, self.mesh, (None,) * tensor.dim()).global_tensor
-            torch_xla.sync()
-        return tensor.detach().cpu()

@@ -92,6 +92,12 @@ def start() -> Place:
 def _join_process_group(place: Place) -> None:
     import torch.distributed as dist
 
+    if place.device.process_group == "nccl":
+        import ray.train.torch
+        import torch
+
+        # At once, or a `.cuda()` in the user's constructor would land on the node's first GPU for every rank.
+        torch.cuda.set_device(ray.train.torch.get_device())
     group, first = place.group, place.group.workers[0]
     store: dist.Store
     if place.world_size == 1:
@@ -115,6 +121,11 @@ def _start_xla(place: Place) -> None:
     import torch_xla
     import torch_xla.runtime as xr
 
+    if place.device.released_late:
+        # Private, but Ray's own backend does the same: after a restart the kernel frees the chips later than Ray does.
+        from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
+
+        wait_for_tpu_vfio_ready()
     if place.spmd:
         xr.use_spmd()
     elif place.gradient_path is GradientPath.COLLECTIVE and place.world_size > 1:

@@ -8,9 +8,10 @@ from collections.abc import Iterable
 import torch
 import torch_xla
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.xla import control, gradients, values
+from airflow_provider_rayxla.xla import batch_norm, control, gradients, values
 from airflow_provider_rayxla.xla.diagnostics import Diagnostics
 from airflow_provider_rayxla.xla.placement import Placement, move
 from airflow_provider_rayxla.xla.process import Place
@@ -24,6 +25,7 @@ class Replica:
         self.shared_seed = 0
         self._successors: dict[Tensor, Tensor] = {}
         self._has_buffers = False
+        self._hooks: list[RemovableHandle] = []
 
     def sync(self) -> None:
         """Start running what was recorded so far. It does not wait for the device."""
@@ -52,6 +54,7 @@ class Replica:
                     tensor.data = first.to(tensor.device)
         self._successors = move(module, self.placement.device)
         self.placement.lay_out(module.parameters())
+        self._hooks = self._hooks or batch_norm.correct(module)
         self._has_buffers = next(module.buffers(), None) is not None
         values.route_metrics(module, already_global=self.place.spans_hosts)
 
@@ -73,10 +76,10 @@ class Replica:
             gradients.share_buffers(self.placement, list(module.buffers()))
         torch_xla.manual_seed(seed)
 
-    def after_backward(self, module: nn.Module, *, average: bool) -> None:
+    def after_backward(self, module: nn.Module, batch: str, *, average: bool) -> None:
         parameters: list[Tensor] = list(module.parameters())
         if average:
-            gradients.average(self.placement, parameters)
+            gradients.average(self.placement, parameters, batch)
         else:
             self.placement.lay_out(parameter.grad for parameter in parameters if parameter.grad is not None)
             self.end_step()
@@ -89,14 +92,7 @@ class Replica:
         """Bring the model back to the CPU, whole and with its ties."""
         self.sync()
         module.zero_grad()
-        if self.place.spans_hosts:
-            self._gather(module, optimizers)
+        while self._hooks:
+            self._hooks.pop().remove()
         self._successors = move(module, torch.device("cpu"))
         self.repoint(optimizers)
-
-    def _gather(self, module: nn.Module, optimizers: Iterable[torch.optim.Optimizer]) -> None:
-        # A host cannot read pieces that other hosts hold, which is what a plain move would try.
-        for state in (state for optimizer in optimizers for state in optimizer.state.values()):
-            state.update({key: self.placement.to_host(item) for key, item in state.items() if isinstance(item, Tensor)})
-        for parameter in module.parameters():
-            parameter.data = self.placement.to_host(parameter).to(parameter.device)

@@ -41,6 +41,7 @@ class RayDDPXLAStrategy(ParallelStrategy):
         super().__init__(accelerator=WorkerAccelerator(), cluster_environment=WorkerEnvironment())
         self._replica: Replica | None = None
         self._accumulating = False
+        self._batch_index = 0
 
     @property
     def replica(self) -> Replica:
@@ -94,6 +95,12 @@ class RayDDPXLAStrategy(ParallelStrategy):
         if trainer.state.fn == "fit":
             self.replica.prove_gradient_path()
 
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Generator[None, None, None]:
+        """Layers made in `configure_model` start on the host too, where the user's seed applies."""
+        with self.precision_plugin.tensor_init_context():
+            yield
+
     def model_to_device(self) -> None:
         assert self.model is not None
         self.replica.adopt(self.model)
@@ -126,11 +133,15 @@ class RayDDPXLAStrategy(ParallelStrategy):
         return placement.split_rows(super().batch_to_device(batch, device, dataloader_idx))
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._batch_index = batch_idx
         self._begin("train", batch_idx)
         self.replica.diagnostics.step_starts(batch)
 
     def on_validation_start(self) -> None:
         self._begin("validate", self._trainer.global_step)
+
+    def on_train_end(self) -> None:
+        self._begin("end", 0)
 
     def on_test_start(self) -> None:
         self._begin("test", 0)
@@ -161,7 +172,8 @@ class RayDDPXLAStrategy(ParallelStrategy):
         assert module is not None
         closure_loss = precision.pre_backward(closure_loss, module)
         precision.backward(closure_loss, module, optimizer, *args, **kwargs)
-        self.replica.after_backward(module, average=not self._accumulating)
+        batch = f"epoch {self._trainer.current_epoch}, batch {self._batch_index}"
+        self.replica.after_backward(module, batch, average=not self._accumulating)
         return precision.post_backward(closure_loss, module)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -196,7 +208,9 @@ class RayDDPXLAStrategy(ParallelStrategy):
     # Between the ranks
 
     def _label(self, what: str) -> str:
-        return f"{what} in {internals.running_hook(self.lightning_module)}"
+        # Not the hook's name: a progress bar makes rank 0 compute the same values from an earlier hook.
+        stage = self._trainer.state.stage if self.lightning_module else None
+        return f"{what} in the {stage.value} stage" if stage else what
 
     def barrier(self, name: str | None = None) -> None:
         control.gather(f"waiting at {name or 'a barrier'}", None)
@@ -226,8 +240,8 @@ class RayDDPXLAStrategy(ParallelStrategy):
     # Checkpoints
 
     def to_host(self, data: Any) -> Any:
-        """`data` with whole CPU tensors in place of XLA ones. Tensors that are on the CPU already are not copied."""
-        return apply_to_collection(data, Tensor, self.replica.placement.to_host)
+        """`data` with whole CPU tensors in place of XLA ones. The hosts of one mesh must ask for it together."""
+        return apply_to_collection(data, Tensor, lambda tensor: tensor.detach().cpu())
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         self.replica.sync()

@@ -102,12 +102,11 @@ class Saving(Callback):
     def _save(self, trainer: Trainer, *, epoch_end: bool) -> None:
         with self.reporting.saving(trainer):
             metrics = self._metrics(trainer, epoch_end)
-            copy = partial(to_host, trainer)
             content = internals.dump_checkpoint(trainer)
-            own = snapshot(resuming.capture(trainer, content), copy, "the state of the data loader")
+            own = snapshot(resuming.capture(trainer, content), to_host, "the state of the data loader")
             ranks = control.gather("saving a checkpoint", own)
             if self.publisher or process.current().spans_hosts:
-                content = snapshot(content, copy)
+                content = snapshot(content, to_host)
             if self.publisher:
                 content[resuming.KEY] = {"epoch_end": epoch_end, "ranks": ranks}
                 loaders = internals.training_loaders(trainer)

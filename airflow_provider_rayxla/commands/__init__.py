@@ -1,0 +1,1 @@
+"""The subcommands of `rayxla` that use an Airflow installation's connections."""

@@ -1,0 +1,51 @@
+"""Running variances as PyTorch keeps them.
+
+torch-xla feeds a batch's biased variance into the running one, and PyTorch the unbiased. Left alone, a model would
+evaluate differently from one trained anywhere else, by a factor of (n - 1) / n for n values per channel.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch_xla
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+_LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+
+
+@cache
+def _is_biased() -> bool:
+    """Asked of the device, so that a release which mends this is not corrected twice."""
+    mean, variance, values = (t.to(torch_xla.device()) for t in (torch.zeros(1), torch.ones(1), torch.eye(2)[:, :1]))
+    nn.functional.batch_norm(values, mean, variance, training=True, momentum=1.0)
+    return variance.item() < 0.375  # the variance of 1 and 0 is 0.25 if biased, else 0.5
+
+
+def _scale(layer: Any, inputs: tuple[torch.Tensor, ...], power: int) -> None:
+    if layer.training and layer.running_var is not None and inputs:
+        count = inputs[0].numel() // layer.num_features
+        if count > 1:
+            # A new tensor, because autograd has kept the old one.
+            layer.running_var = layer.running_var * (count / (count - 1)) ** power
+
+
+def _before(layer: Any, inputs: Any) -> None:
+    _scale(layer, inputs, -1)
+
+
+def _after(layer: Any, inputs: Any, output: Any) -> None:
+    _scale(layer, inputs, 1)
+
+
+def correct(module: nn.Module) -> list[RemovableHandle]:
+    """Scaling the running value down before the update and up after it scales just the batch's share."""
+    layers = [layer for layer in module.modules() if isinstance(layer, _LAYERS)]
+    if not layers or not _is_biased():
+        return []
+    return [
+        hook for one in layers for hook in (one.register_forward_pre_hook(_before), one.register_forward_hook(_after))
+    ]

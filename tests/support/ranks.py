@@ -1,0 +1,94 @@
+"""Groups of plain processes that are set up as Ray Train's workers are, and run many scenarios for one start-up.
+
+A scenario is a function of a module under `tests`. `group.run(function, *args)` calls it on every rank.
+"""
+
+import multiprocessing.connection
+import os
+import signal
+import sys
+import traceback
+import uuid
+from pathlib import Path
+
+from airflow_provider_rayxla.devices.base import Group, Worker
+from airflow_provider_rayxla.xla import process
+
+USER_CODE = Path(__file__).parent.parent / "user_code"
+
+
+class RankError(Exception):
+    def __init__(self, errors):
+        super().__init__("\n".join(f"rank {rank}: {error['traceback']}" for rank, error in errors.items()))
+        self.errors = errors
+
+
+def _serve(pipe, device, rank, world, devices, environment, run_id):
+    from ray import cloudpickle
+
+    os.environ.update(environment, OMP_NUM_THREADS="1")
+    sys.path.insert(0, str(USER_CODE))
+    workers = tuple(Worker(index, local_rank=index) for index in range(world))
+    process.assign(device, Group(workers, devices_per_worker=devices, run_id=run_id), rank)
+    process.start()
+    while True:
+        function, args, kwargs = cloudpickle.loads(pipe.recv_bytes())
+        try:
+            reply = True, function(*args, **kwargs)
+        except BaseException as error:
+            reply = False, {"type": type(error).__name__, "text": str(error), "traceback": traceback.format_exc()}
+        pipe.send_bytes(cloudpickle.dumps(reply))
+
+
+class Ranks:
+    def __init__(self, device="xla-cpu", world=1, devices=1, environment=None):
+        self.settings = device, world, devices, environment or {}
+        self.world = world
+        self.members = []
+
+    def start(self):
+        device, world, devices, environment = self.settings
+        context, run_id = multiprocessing.get_context("spawn"), uuid.uuid4().hex
+        for rank in range(world):
+            ours, theirs = context.Pipe()
+            member = context.Process(target=_serve, args=(theirs, device, rank, world, devices, environment, run_id))
+            member.start()
+            theirs.close()
+            self.members.append((member, ours))
+
+    def stop(self):
+        for member, _ in self.members:
+            if member.is_alive():
+                os.kill(member.pid, signal.SIGKILL)
+            member.join()
+        self.members = []
+
+    def run(self, function, *args, **kwargs):
+        """Every rank's result. If ranks fail and others are left waiting for them, the group is replaced."""
+        from ray import cloudpickle
+
+        if not self.members:
+            self.start()
+        for _, pipe in self.members:
+            pipe.send_bytes(cloudpickle.dumps((function, args, kwargs)))
+        waiting = {pipe: rank for rank, (_, pipe) in enumerate(self.members)}
+        results, errors = {}, {}
+        while waiting and (ready := multiprocessing.connection.wait(waiting, 5 if errors else 300)):
+            for pipe in ready:
+                try:
+                    succeeded, value = cloudpickle.loads(pipe.recv_bytes())
+                except EOFError:
+                    succeeded, value = False, {"type": "died", "text": "", "traceback": "the process died"}
+                (results if succeeded else errors)[waiting.pop(pipe)] = value
+        if waiting or any(error["type"] == "died" for error in errors.values()):
+            self.stop()
+        if errors:
+            raise RankError(errors)
+        assert not waiting, f"ranks {sorted(waiting.values())} hang"
+        return [results[rank] for rank in range(self.world)]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
