@@ -13,6 +13,8 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "RayHook": "hooks.ray",
+    "RayJobOperator": "operators.job",
+    "RayJobSensor": "sensors.job",
     "RayPreprocessOperator": "operators.preprocess",
     "RayXLATrainOperator": "operators.train",
     "open_checkpoint": "opening",
@@ -20,6 +22,8 @@ _EXPORTS = {
 }
 __all__ = [
     "RayHook",
+    "RayJobOperator",
+    "RayJobSensor",
     "RayPreprocessOperator",
     "RayXLATrainOperator",
     "open_checkpoint",
@@ -29,8 +33,10 @@ __all__ = [
 if TYPE_CHECKING:
     from airflow_provider_rayxla.hooks.ray import RayHook
     from airflow_provider_rayxla.opening import open_checkpoint, open_dataset
+    from airflow_provider_rayxla.operators.job import RayJobOperator
     from airflow_provider_rayxla.operators.preprocess import RayPreprocessOperator
     from airflow_provider_rayxla.operators.train import RayXLATrainOperator
+    from airflow_provider_rayxla.sensors.job import RayJobSensor
 
 
 def __getattr__(name: str) -> Any:

@@ -41,6 +41,7 @@ def get_provider_info() -> dict[str, Any]:
         "name": "Ray XLA",
         "description": "Retrain PyTorch Lightning models on Ray and XLA devices.",
         "connection-types": [_CONNECTION],
+        "task-decorators": [{"name": "ray", "class-name": f"{_PACKAGE}.decorators.ray.ray_task"}],
         "extra-links": [f"{_PACKAGE}.links.job.RayJobLink"],
         "config": {
             "rayxla": {

@@ -65,6 +65,11 @@ def ray_cluster(s3, tmp_path_factory):
 @pytest.fixture(scope="session")
 def airflow(s3, ray_cluster, tmp_path_factory):
     dags = Path(__file__).parent / "dags"
-    with AirflowInstance(tmp_path_factory.mktemp("airflow"), dags, env=stack.AIRFLOW_ENV) as instance:
+    settings = {
+        **stack.AIRFLOW_ENV,
+        "AIRFLOW__SCHEDULER__ALLOWED_RUN_ID_PATTERN": ".*",
+        "AIRFLOW__CORE__TEST_CONNECTION": "Enabled",
+    }
+    with AirflowInstance(tmp_path_factory.mktemp("airflow"), dags, env=settings) as instance:
         stack.add_connections(instance, s3, ray_cluster)
         yield instance

@@ -15,7 +15,7 @@ from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.store.storage import Storage
 
 # By kind, the module whose `run(driver)` returns the job's result. Each needs other libraries.
-_KINDS = {"preprocess": "preprocess.job", "train": "train.job", "check": "check.job"}
+_KINDS = {"preprocess": "preprocess.job", "train": "train.job", "check": "check.job", "function": "function"}
 
 
 def main(root: str, job_id: str) -> None:
@@ -28,11 +28,13 @@ def main(root: str, job_id: str) -> None:
         print("[rayxla] Give the cluster access to it, or pass forward_credentials=True.", flush=True)
         sys.exit(EXIT_CONFIGURATION if not user_code.as_typed(error).retryable else 1)
     try:
-        import ray
+        # A user's function may call ray.init itself, or need no Ray at all.
+        if driver.spec.kind != "function":
+            import ray
 
-        ray.init()
-        # Ray's handler raises SystemExit, which would be reported as the job's own failure.
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            ray.init()
+            # Ray's handler raises SystemExit, which would be reported as the job's own failure.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
         driver.succeed(import_module(f"{__package__}.{_KINDS[driver.spec.kind]}").run(driver))
     except BaseException as error:
         driver.fail(error)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import shlex
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
 from airflow_provider_rayxla.errors import ClusterUnreachableError, JobFailedError, RayXLAError, StoreError
@@ -21,6 +23,14 @@ T = TypeVar("T")
 # How long the dashboard may stay silent before a try gives up. The job is not touched; the next try finds it again.
 OUTAGE_SECONDS = 600.0
 _ACTOR_SECONDS = 60.0
+_PENDING_SECONDS = 1.0
+
+# Private names of Ray's; tests/lifecycle/test_stopping.py fails if they change.
+_END_SUPERVISOR = (
+    "import ray, sys; from ray.dashboard.modules.job import common; ray.init(); "
+    "name = common.JOB_ACTOR_NAME_TEMPLATE.format(job_id=sys.argv[1]); "
+    "ray.kill(ray.get_actor(name, namespace=common.SUPERVISOR_ACTOR_RAY_NAMESPACE))"
+)
 
 
 class Log(Protocol):
@@ -53,7 +63,7 @@ class Job:
     files: JobFiles | None
     log: Log
 
-    def submit(self, request: Json, archives: Sequence[Archive]) -> None:
+    def submit(self, request: Json, archives: Sequence[Archive], seconds: float = OUTAGE_SECONDS) -> None:
         """Ray takes an id once, so asking whether it has ours settles every doubt about a lost request or reply."""
 
         def attempt() -> None:
@@ -66,7 +76,7 @@ class Job:
                     if self.client.job(self.job_id) is None:
                         raise
 
-        patiently(attempt, self.log)
+        patiently(attempt, self.log, seconds)
 
     def find(self) -> Found:
         """What became of the job. Raises if that cannot be known: guessing could start a second one."""
@@ -100,10 +110,14 @@ class Job:
         request.join(1)
         deadline = time.monotonic() + seconds
         announced = False
+        cancel_at = time.monotonic() + _PENDING_SECONDS
         while (info := patiently(self._ask_to_stop, self.log, deadline - time.monotonic())) and not info.ended:
             if not announced:
                 self.log.info("[rayxla] Stopping job %s: %s.", self.job_id, reason)
                 announced = True
+            if info.status == "PENDING" and time.monotonic() > cancel_at:
+                cancel_at = math.inf
+                self._cancel_pending(deadline - time.monotonic())
             if time.monotonic() > deadline:
                 raise ClusterUnreachableError(f"Job {self.job_id} is still {info.status} after it was told to stop.")
             time.sleep(0.25)
@@ -112,6 +126,15 @@ class Job:
         request.join(max(0, min(10, deadline - time.monotonic())))
         if announced:
             self.log.info("[rayxla] Job %s has stopped.", self.job_id)
+
+    def _cancel_pending(self, seconds: float) -> None:
+        """Ray's stop is a call to the job's supervisor, which a pending job does not have yet. It would stay in the
+        queue, and make an autoscaler buy nodes for it. Only code on the cluster can take it out, so a tiny job does."""
+        request = {
+            "entrypoint": shlex.join(["python", "-c", _END_SUPERVISOR, self.job_id]),
+            "metadata": {"cancels": self.job_id},
+        }
+        replace(self, job_id=f"cancel-{self.job_id}").submit(request, [], seconds)
 
     def _request_stop(self, reason: str) -> None:
         if self.files:

@@ -56,6 +56,16 @@ def _checked(runtime_env: Json, folders: list[Path]) -> Json:
     return checked
 
 
+def _resource_fields(wants: Mapping[str, float]) -> Json:
+    custom = dict(wants)
+    return {
+        "entrypoint_num_cpus": custom.pop("CPU", None),
+        "entrypoint_num_gpus": custom.pop("GPU", None),
+        "entrypoint_memory": int(custom.pop("memory", 0)) or None,
+        "entrypoint_resources": custom or None,
+    }
+
+
 @dataclass(frozen=True)
 class Environment:
     """`base` is where relative paths start. `files` is `working_dir` by relative name; `stored` can stand in for it."""
@@ -95,7 +105,7 @@ class Environment:
         return reference
 
     def submission(
-        self, entrypoint: str, watch: Watch, *, variables: Mapping[str, str], with_package: bool, **fields: object
+        self, entrypoint: str, watch: Watch, *, variables: Mapping[str, str], with_package: bool
     ) -> Submission:
         runtime_env = dict(self.runtime_env)
         archives = []
@@ -114,7 +124,12 @@ class Environment:
         for name, value in (("entrypoint", entrypoint), ("runtime_env", runtime_env)):
             if len(json.dumps(value)) > _MOST_REQUEST_BYTES:
                 raise ConfigurationError(f"{name} is larger than the 120 KB that Ray can pass on. Put data in a file.")
-        request = {"entrypoint": entrypoint, "runtime_env": runtime_env, "metadata": metadata, **fields}
+        request = {
+            "entrypoint": entrypoint,
+            "runtime_env": runtime_env,
+            "metadata": metadata,
+            **_resource_fields(watch.wants),
+        }
         return Submission(request, archives)
 
     def store_job(self, spec: JobSpec, files: JobFiles, watch: Watch, variables: Mapping[str, str]) -> Submission:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
@@ -13,7 +14,7 @@ from airflow_provider_rayxla.jobs.logs import Cursor, follow
 from airflow_provider_rayxla.specs import EXIT_CONFIGURATION, EXIT_DEADLINE, Json, describe_resources
 
 PROGRESS_KEY = "rayxla_progress"
-_CURSOR_KEY = "rayxla_log_cursor"
+CURSOR_KEY = "rayxla_log_cursor"
 _NOTICE_SECONDS = 60
 _PUBLISH_SECONDS = 30
 _STOP_SECONDS = 60
@@ -56,8 +57,9 @@ def _failed(error: errors.RayXLAError | None) -> Json:
 _SUCCEEDED: Json = {"succeeded": True, "error": None}
 
 
-def explain(info: JobInfo | None, job_id: str) -> errors.RayXLAError:
-    """Why a job ended, from what Ray knows."""
+def explain(info: JobInfo | None, watch: Watch) -> errors.RayXLAError:
+    """Why a job ended, from what Ray knows. An exit code has our meaning only where our own code chose it."""
+    job_id = watch.job_id
     if info is None:
         return errors.JobLostError(f"The cluster does not know job {job_id}. Its head may have restarted.")
     if info.status == "STOPPED":
@@ -65,9 +67,9 @@ def explain(info: JobInfo | None, job_id: str) -> errors.RayXLAError:
     if info.status == "SUCCEEDED":
         return errors.JobFailedError(f"Job {job_id} exited without writing its result to the store.")
     detail = "\n".join(info.message.strip().splitlines()[-20:])[-4000:]
-    if info.exit_code == EXIT_DEADLINE:
+    if info.exit_code == EXIT_DEADLINE and watch.owned and time.time() > (watch.deadline or math.inf) - 60:
         return errors.DeadlineError(f"Job {job_id} ended itself at the task's execution_timeout.")
-    if info.exit_code == EXIT_CONFIGURATION:
+    if info.exit_code == EXIT_CONFIGURATION and watch.store:
         return errors.ConfigurationError(f"Job {job_id} could not start. Its last lines:", traceback=detail)
     if "low on memory" in info.message or info.exit_code in (-9, 137):
         return errors.OutOfMemoryError(f"Job {job_id} was killed, most often for lack of memory.", traceback=detail)
@@ -129,7 +131,7 @@ class Watcher:
         if ended:
             if self.job.files is None and info and info.status == "SUCCEEDED":
                 return _SUCCEEDED
-            return self._stored_outcome() or _failed(explain(info, self.job.job_id))
+            return self._stored_outcome() or _failed(explain(info, self.watch))
         self._last_contact = time.monotonic()
         return self._while_pending(info) if info and info.status == "PENDING" else None
 
@@ -204,7 +206,7 @@ class Watcher:
             return
         try:
             if self._cursor is None:
-                saved = self.notes.get(_CURSOR_KEY) or {}
+                saved = self.notes.get(CURSOR_KEY) or {}
                 self._cursor = Cursor(**saved.get(info.job_id, {}))
             lines = follow(lambda n, most: self.job.client.log_tail(info, n, most), self._cursor, final=info.ended)
             for line in lines:
@@ -212,7 +214,7 @@ class Watcher:
                 self._enter_group(None if line.startswith("[rayxla] ") else self._phase(info))
                 self.job.log.info("%s", line.replace("::group::", ": :group::").replace("::endgroup::", ""))
             if lines:
-                self.notes.set(_CURSOR_KEY, {info.job_id: asdict(self._cursor)})
+                self.notes.set(CURSOR_KEY, {info.job_id: asdict(self._cursor)})
         except Exception as error:
             self._notice("logs", f"Could not fetch the job's output: {error}")
 

@@ -15,8 +15,8 @@ _LONGEST = 8_000
 
 
 @contextmanager
-def as_task_failure(context: Any) -> Iterator[None]:
-    """Record an error for the UI, and make one that a retry cannot mend skip the retries. It keeps its type."""
+def as_task_failure(context: Any, final: type[RayXLAError] | tuple[()] = ()) -> Iterator[None]:
+    """Record an error for the UI, and make one that a retry cannot mend, or a `final` one, skip the retries."""
     try:
         yield
     except RayXLAError as error:
@@ -24,6 +24,6 @@ def as_task_failure(context: Any) -> Iterator[None]:
         with suppress(Exception):
             context["ti"].xcom_push(ERROR_KEY, {**error.to_json(), **shown})
         kind = type(error)
-        if not error.retryable:
+        if not error.retryable or isinstance(error, final):
             kind = type(kind.__name__, (kind, AirflowFailException), {"__module__": kind.__module__})
         raise kind(error.message, rank=error.rank, traceback=error.traceback) from None

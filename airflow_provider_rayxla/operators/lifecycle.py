@@ -14,7 +14,7 @@ from airflow_provider_rayxla.hooks.job import TaskNotes, open_job, stop_if_aband
 from airflow_provider_rayxla.jobs.control import Job, Log
 from airflow_provider_rayxla.jobs.decision import Action, Decision, Earlier, Found, decide
 from airflow_provider_rayxla.jobs.environment import Submission
-from airflow_provider_rayxla.jobs.watch import Watch, Watcher
+from airflow_provider_rayxla.jobs.watch import CURSOR_KEY, Watch, Watcher
 from airflow_provider_rayxla.links.job import RayJobLink
 from airflow_provider_rayxla.specs import Json
 
@@ -110,6 +110,8 @@ class Attempt:
         url = job.client.dashboard.job_url(job.job_id)
         self.notes.set(RayJobLink().xcom_key, url)
         self.notes.set("job_id", job.job_id)
+        # Airflow logs an error for a key that is read before it exists.
+        self.notes.set(CURSOR_KEY, {})
         if submission:
             job.submit(submission.request, submission.archives)
             self.log.info("[rayxla] Submitted job %s: %s", job.job_id, url)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -102,14 +102,12 @@ class BaseRayOperator(BaseOperator):
             decision = attempt.settle_earlier(fingerprint, result_usable=plan.result_usable)
             intended = self._watch(attempt, plan, deadline if plan.wait else None)
             watch, job = attempt.start(intended, fingerprint, lambda job: plan.prepare(job, intended))
-            if not plan.wait:
-                return self.finish(attempt, None, job.job_id)
-            if decision.action is Action.TAKE_RESULT:
+            if not plan.wait or decision.action is Action.TAKE_RESULT:
                 return self._return(attempt, job, {"succeeded": True})
             if self.deferrable:
                 from airflow_provider_rayxla.triggers.job import RayJobTrigger
 
-                self.defer(trigger=RayJobTrigger(asdict(watch)), method_name="execute_complete")
+                self.defer(trigger=RayJobTrigger.of(watch), method_name="execute_complete")
             return self._return(attempt, job, attempt.wait(watch, job))
 
     def execute_complete(self, context: Any, event: Json) -> Any:

@@ -77,6 +77,7 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
         *,
         stall_timeout: float | None = None,
         more_imports: Sequence[str] = (),
+        wants: dict[str, float] | None = None,
         **options: Any,
     ) -> Plan:
         """The plan for a job of `kind`. `params` is called only if the job is submitted, so it may upload."""
@@ -102,6 +103,7 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
             "store": store.root,
             "aws_conn_id": self.store_connection.aws_conn_id,
             "orphan_timeout": orphan_timeout,
+            "wants": wants or {},
         }
         return Plan({**identity, "imports": imports, "store": store.root}, prepare, watch=watch, **options)
 

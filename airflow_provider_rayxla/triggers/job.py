@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict
 from typing import Any, TypeVar
 
+from airflow.sdk import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_provider_rayxla.errors import ConfigurationError
@@ -21,6 +25,9 @@ T = TypeVar("T")
 _POLLS = ThreadPoolExecutor(32, thread_name_prefix="rayxla-poll")
 _STOPS = ThreadPoolExecutor(32, thread_name_prefix="rayxla-stop")
 _STOP_SECONDS = 120
+_KILL_SECONDS = 25
+_SETTLE_SECONDS = 3
+_LONGEST_SETTLE_SECONDS = 60
 _CONNECT_ATTEMPTS = 10
 
 
@@ -31,21 +38,29 @@ async def _off_loop(pool: ThreadPoolExecutor, function: Callable[..., T], *args:
 
 
 class RayJobTrigger(BaseTrigger):
-    """Fires once, with the outcome of the job. `watch` is a `Watch` as a dict."""
+    """Fires once with the outcome of the job, at `not_before` at the earliest. `watch` is a `Watch` as a dict."""
 
-    def __init__(self, watch: Json) -> None:
+    @classmethod
+    def of(cls, watch: Watch) -> RayJobTrigger:
+        # A worker can take one heartbeat to report that the deferring process has exited. If the task is queued again
+        # by then, the scheduler takes that report for the new process's, and fails the task.
+        return cls(asdict(watch), time.time() + conf.getfloat("workers", "min_heartbeat_interval") + _SETTLE_SECONDS)
+
+    def __init__(self, watch: Json, not_before: float = 0) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.watch = watch
+        self.not_before = not_before
         self._fired = False
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return f"{type(self).__module__}.{type(self).__name__}", {"watch": self.watch}
+        return f"{type(self).__module__}.{type(self).__name__}", {"watch": self.watch, "not_before": self.not_before}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         watcher = await self._connect()
         while (outcome := await _off_loop(_POLLS, watcher.poll)) is None:
             await asyncio.sleep(watcher.delay())
         self._fired = True
+        await asyncio.sleep(min(self.not_before - time.time(), _LONGEST_SETTLE_SECONDS))
         yield TriggerEvent({"watch": self.watch, "outcome": outcome})
 
     async def _connect(self) -> Watcher:
@@ -59,5 +74,13 @@ class RayJobTrigger(BaseTrigger):
 
     async def on_kill(self) -> None:
         watch = Watch(**self.watch)
-        if watch.owned and not self._fired:
-            await _off_loop(_STOPS, lambda: stop_if_abandoned(watch, open_job(watch, self.log), _STOP_SECONDS))
+        if not watch.owned or self._fired:
+            return
+        stop = _off_loop(_STOPS, lambda: stop_if_abandoned(watch, open_job(watch, self.log), _STOP_SECONDS))
+        stopping, until = asyncio.ensure_future(stop), time.monotonic() + _KILL_SECONDS
+        # The triggerer cancels again every second. The thread would go on, but its confirmation would miss the log.
+        while not stopping.done() and time.monotonic() < until:
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([stopping], timeout=1)
+        if stopping.done():
+            stopping.result()

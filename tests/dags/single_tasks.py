@@ -2,14 +2,32 @@
 
 from datetime import timedelta
 
-from airflow.sdk import DAG
+from airflow.sdk import DAG, task
 
 import airflow_provider_rayxla as provider
 
 REQUIRED = {
+    "gated": {},
+    "RayJobOperator": {"entrypoint": ""},
+    "RayJobSensor": {"job_id": ""},
     "RayPreprocessOperator": {"source": ""},
     "RayXLATrainOperator": {"model": "", "device": "xla-cpu"},
 }
+
+
+def gated(gate=None, value=None):
+    import os
+    import time
+    from pathlib import Path
+
+    print(" 50%|#####     | 5/10\n\x1b[32mat the" + " gate\x1b[0m")
+    while not Path(gate).exists():
+        time.sleep(0.1)
+    if Path(gate).read_text() == "raise":
+        raise KeyError("the gate " + "said so")
+    if Path(gate).read_text() == "vanish":
+        os._exit(0)
+    return value
 
 
 def take_arguments(context):
@@ -21,4 +39,5 @@ for name, required in REQUIRED.items():
     for suffix, retries in (("", 0), ("_retried", 1)):
         defaults = {"working_dir": "../user_code", "retries": retries, "retry_delay": timedelta(0)}
         with DAG(name + suffix, default_args=defaults, max_active_runs=64):
-            getattr(provider, name)(task_id="task", pre_execute=take_arguments, **required)
+            options = {"task_id": "task", "pre_execute": take_arguments, **required}
+            task.ray(gated, **options)() if name == "gated" else getattr(provider, name)(**options)

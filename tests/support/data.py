@@ -32,3 +32,10 @@ def put(s3, uri, content):
     bucket, _, key = uri.removeprefix("s3://").partition("/")
     s3.client().put_object(Bucket=bucket, Key=key, Body=content)
     return uri
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder

@@ -23,7 +23,7 @@ class Task:
     def log(self, try_number=None):
         return self.airflow.task_log(*self.key, try_number)
 
-    def wait(self, *states, try_number=1, timeout=300):
+    def wait(self, *states, try_number=1, timeout=240):
         def reached():
             instance = self.instance
             return instance["try_number"] >= try_number and instance["state"] in (*states, *FINAL) and instance["state"]
@@ -31,6 +31,12 @@ class Task:
         state = wait_for(reached, f"{self.key} to be {states}", timeout)
         assert state in states, self.log()
         return self
+
+    def clear(self):
+        if self.instance["state"] in FINAL:
+            # Airflow loses a Clear that comes just as the scheduler ends the run.
+            wait_for(lambda: self.airflow.run_state(*self.key[:2]) in FINAL, "the run to end")
+        self.airflow.clear(*self.key)
 
     def result(self, **options):
         return self.wait("success", **options).xcom()

@@ -1,4 +1,5 @@
 import importlib.util
+import time
 
 import lightning
 import torch
@@ -45,3 +46,29 @@ class FailsOnRankOne(Regression):
         if self.global_rank == 1 and batch_idx == 2:
             raise ValueError("this batch is cursed")
         return self.loss(batch)
+
+
+class HangsOnRankOne(Regression):
+    def training_step(self, batch, batch_idx):
+        if self.global_rank == 1 and batch_idx == 2:
+            time.sleep(3600)
+        return self.loss(batch)
+
+
+class EatsMemory(Regression):
+    def training_step(self, batch):
+        hoard = []
+        for _ in range(40):
+            hoard.append(torch.ones(50_000_000))
+            time.sleep(0.1)
+        time.sleep(20)
+        return self.loss(batch)
+
+
+class Points(lightning.LightningDataModule):
+    def rows(self):
+        x = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
+        return [{"x": row, "y": row.sum()} for row in x]
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(self.rows(), batch_size=4, shuffle=True)

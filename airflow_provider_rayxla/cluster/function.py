@@ -1,0 +1,41 @@
+"""The job behind `@task.ray`."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import json
+import linecache
+import sys
+from types import ModuleType
+from typing import Any
+
+from airflow_provider_rayxla.cluster.driver import Driver
+from airflow_provider_rayxla.errors import ConfigurationError
+from airflow_provider_rayxla.store import user_code
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def run(driver: Driver) -> Any:
+    call = driver.spec.params
+    user_code.import_all(driver.spec.imports)
+    # As `__main__`, so that Ray pickles what the function defines by value and its workers need not import it.
+    module = ModuleType("__main__")
+    filename = f"<task {call['name']}>.py"
+    linecache.cache[filename] = (len(call["source"]), None, call["source"].splitlines(keepends=True), filename)
+    exec(compile(call["source"], filename, "exec"), module.__dict__)
+    sys.argv[1:] = []
+    driver.update(phase="running")
+    result = getattr(module, call["name"])(*call["args"], **call["kwargs"])
+    result = asyncio.run(result) if inspect.iscoroutine(result) else result
+    try:
+        return json.loads(json.dumps(result, allow_nan=False, default=_plain))
+    except (TypeError, ValueError) as error:
+        raise ConfigurationError(
+            f"{call['name']} must return JSON, but {error}. Store it, and return its URI."
+        ) from None

@@ -1,0 +1,72 @@
+"""`@task.ray`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
+
+from airflow_provider_rayxla.operators import arguments
+from airflow_provider_rayxla.operators.job import RESOURCE_FIELDS, entrypoint_resources
+from airflow_provider_rayxla.operators.ray_job import Plan
+from airflow_provider_rayxla.operators.store_job import BaseStoreJobOperator
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.jobs.environment import Environment
+    from airflow_provider_rayxla.operators.lifecycle import Attempt
+
+
+class RayFunctionOperator(DecoratedOperator, BaseStoreJobOperator):
+    """Runs a self-contained function as the driver of a Ray job. Its arguments and its return value are JSON."""
+
+    custom_operator_name = "@task.ray"
+    template_fields: Sequence[str] = ("op_args", "op_kwargs", *RESOURCE_FIELDS, *BaseStoreJobOperator.template_fields)
+    template_fields_renderers: ClassVar[dict[str, str]] = dict.fromkeys(  # type: ignore[misc]
+        ("op_args", "op_kwargs", "runtime_env", "entrypoint_resources"), "json"
+    )
+
+    def __init__(
+        self,
+        *,
+        entrypoint_num_cpus: float | str | None = None,
+        entrypoint_num_gpus: float | str | None = None,
+        entrypoint_memory: int | str | None = None,
+        entrypoint_resources: dict[str, float] | str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.entrypoint_num_cpus = entrypoint_num_cpus
+        self.entrypoint_num_gpus = entrypoint_num_gpus
+        self.entrypoint_memory = entrypoint_memory
+        self.entrypoint_resources = entrypoint_resources
+
+    def plan(self, attempt: Attempt, environment: Environment) -> Plan:
+        from airflow_provider_rayxla.jobs.functions import source_of
+
+        # Context values such as `ds` go to parameters that name them, but never into a bare `**kwargs`.
+        unfilled = list(inspect.signature(self.python_callable).parameters)[len(self.op_args) :]
+        keywords = {**{name: attempt.context[name] for name in unfilled if name in attempt.context}, **self.op_kwargs}
+        call = {
+            "name": self.python_callable.__name__,
+            "source": source_of(self.python_callable),
+            "args": arguments.as_json("the function's arguments", list(self.op_args)),
+            "kwargs": arguments.as_json("the function's keywords", keywords),
+        }
+        return self.job_plan("function", environment, call, lambda: call, wants=entrypoint_resources(self))
+
+    def finish(self, attempt: Attempt, value: Any, job_id: str | None) -> Any:
+        return value
+
+
+def ray_task(
+    python_callable: Callable[..., Any] | None = None, multiple_outputs: bool | None = None, **kwargs: Any
+) -> Any:
+    """What Airflow registers as `task.ray`. It takes the arguments of `RayFunctionOperator`."""
+    return task_decorator_factory(
+        python_callable=python_callable,
+        multiple_outputs=multiple_outputs,
+        decorated_operator_class=RayFunctionOperator,
+        **kwargs,
+    )

@@ -1,0 +1,91 @@
+"""Waiting for a Ray job that something else submitted."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseSensorOperator
+from airflow.sdk.exceptions import AirflowSensorTimeout
+
+from airflow_provider_rayxla.errors import DeadlineError, JobFailedError, RayXLAError
+from airflow_provider_rayxla.links.job import RayJobLink
+from airflow_provider_rayxla.operators import arguments
+from airflow_provider_rayxla.operators.failures import as_task_failure
+from airflow_provider_rayxla.operators.ray_job import wants_deferral
+from airflow_provider_rayxla.specs import Json
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.jobs.watch import Watcher
+
+
+class RayJobSensor(BaseSensorOperator):
+    """Succeeds when the job does, and fails without retries when it ends otherwise. It never stops the job."""
+
+    template_fields: Sequence[str] = ("job_id", "ray_conn_id")
+    operator_extra_links = (RayJobLink(),)
+
+    def __init__(
+        self,
+        *,
+        job_id: Any,
+        ray_conn_id: str = "ray_default",
+        deferrable: bool | None = None,
+        poke_interval: timedelta | float = 5,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(poke_interval=poke_interval, **kwargs)
+        self.job_id = job_id
+        self.ray_conn_id = ray_conn_id
+        self.deferrable = wants_deferral(deferrable)
+        self._watcher: Watcher | None = None
+
+    def _open(self, context: Any) -> Watcher:
+        from airflow_provider_rayxla.hooks.job import open_watcher
+        from airflow_provider_rayxla.jobs.watch import CURSOR_KEY, Watch
+        from airflow_provider_rayxla.operators.lifecycle import describe_task
+
+        if self._watcher is None:
+            job_id = arguments.as_uri("job_id", self.job_id, "job_id")
+            watch = Watch(
+                job_id,
+                self.ray_conn_id,
+                describe_task(context),
+                time.time(),
+                poll_interval=self.poke_interval,
+                owned=False,
+            )
+            self._watcher = open_watcher(watch, self.log)
+            self._watcher.notes.set(CURSOR_KEY, {})
+            self._watcher.notes.set(RayJobLink().xcom_key, self._watcher.job.client.dashboard.job_url(job_id))
+        return self._watcher
+
+    def poke(self, context: Any) -> bool:
+        with as_task_failure(context, final=JobFailedError):
+            watcher = self._open(context)
+            if (outcome := watcher.poll()) is not None:
+                watcher.job.conclude(outcome)
+            return outcome is not None
+
+    def execute(self, context: Any) -> None:
+        if not self.deferrable:
+            super().execute(context)
+            return
+        from airflow_provider_rayxla.triggers.job import RayJobTrigger
+
+        limit = min(self.timeout, self.execution_timeout.total_seconds() if self.execution_timeout else self.timeout)
+        with as_task_failure(context):
+            watch = replace(self._open(context).watch, deadline=time.time() + limit)
+        self.defer(trigger=RayJobTrigger.of(watch), method_name="execute_complete")
+
+    def execute_complete(self, context: Any, event: Json) -> None:
+        if event["outcome"]["succeeded"]:
+            return
+        error = RayXLAError.from_json(event["outcome"]["error"])
+        if isinstance(error, DeadlineError):
+            raise AirflowSensorTimeout(f"Job {event['watch']['job_id']} has not ended within the sensor's timeout.")
+        with as_task_failure(context, final=JobFailedError):
+            raise error
