@@ -1,0 +1,64 @@
+"""Source files as Arrow tables. A change to the rows that any file gives needs a new `READER_VERSION`."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import pyarrow as pa
+
+from airflow_provider_rayxla.cluster.preprocess.readers.delimited import read_delimited
+from airflow_provider_rayxla.cluster.preprocess.readers.json_lines import read_json
+from airflow_provider_rayxla.cluster.preprocess.readers.parquet import read_parquet
+from airflow_provider_rayxla.cluster.preprocess.readers.plain import read_bytes, read_text
+from airflow_provider_rayxla.cluster.preprocess.readers.selection import select
+from airflow_provider_rayxla.cluster.preprocess.readers.source import Source
+from airflow_provider_rayxla.errors import DataError
+from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.store.reading import FORMATS
+
+__all__ = ["format_of", "read_file"]
+
+_READERS: dict[str, Callable[[Source], Iterator[pa.Table]]] = {
+    "parquet": read_parquet,
+    "csv": partial(read_delimited, default_delimiter=","),
+    "tsv": partial(read_delimited, default_delimiter="\t"),
+    "jsonl": read_json,
+    "text": read_text,
+    "bytes": read_bytes,
+}
+_EXTENSIONS = {
+    **dict.fromkeys(("parquet", "parq", "pq"), "parquet"),
+    **dict.fromkeys(("jsonl", "ndjson", "json"), "jsonl"),
+    "csv": "csv",
+    "tsv": "tsv",
+    "tab": "tsv",
+    "txt": "text",
+    "text": "text",
+}
+
+
+def format_of(name: str) -> str:
+    """The format that a file's extension stands for."""
+    found = re.search(r"\.(\w+?)(\.gz|\.gzip)?$", name.lower())
+    if not found or found[1] not in _EXTENSIONS:
+        raise DataError(f"{name}: its extension does not tell its format. Pass format=, one of {', '.join(FORMATS)}.")
+    return _EXTENSIONS[found[1]]
+
+
+def read_file(path: Path, name: str, format: str | None, options: Json) -> Iterator[pa.Table]:
+    """The rows of the local file `path`, in tables of bounded size that share one schema. None of them is empty.
+
+    `name` is the source's own name, for the format, Hive columns and messages. `options` are as `check_read_options`
+    returns them. The rows depend on nothing but these arguments and the file's bytes.
+    """
+    format = format or format_of(name)
+    source = Source(path, name, options)
+    tables: Iterator[pa.Table] = (table for table in _READERS[format](source) if len(table))
+    for table in tables if format in ("text", "bytes") else select(source, format, tables):
+        count = max(1, math.ceil(table.get_total_buffer_size() / (2 * source.block_bytes)))
+        rows = math.ceil(len(table) / count)
+        yield from (table.slice(start, rows) for start in range(0, len(table), rows))

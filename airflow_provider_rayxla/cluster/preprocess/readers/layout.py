@@ -1,0 +1,185 @@
+"""Where the table is in a delimited file: its separator, its header and the titles above it."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+
+from airflow_provider_rayxla.cluster.preprocess.readers.decoding import Text
+from airflow_provider_rayxla.cluster.preprocess.readers.records import Dialect, QuoteError, Record
+from airflow_provider_rayxla.cluster.preprocess.readers.source import Source, setting, shown
+
+_SEPARATORS = ",;\t|"
+_RARE_SEPARATORS = " :^~\x01\x1f"
+_SAMPLE_RECORDS = 60
+_SEP_LINE = re.compile(r'"?sep=([\t -/:-@^|~])"?[,;\t ]*(\n|$)', re.IGNORECASE)
+_FIGURE = re.compile(r"[-+]?[.,]?\d[\d.,/: TZ+-]*([eE][-+]?\d+)?")
+
+
+@dataclass(frozen=True)
+class Layout:
+    dialect: Dialect
+    names: list[str]
+    """Empty for a column whose header cell is."""
+    header: list[str]
+    """The cells by which a repeated header is known."""
+    width: int
+    """The cells of a usual row: more than there are names, if rows end in separators."""
+    skip_lines: int
+
+
+def _is_figure(cell: str) -> bool:
+    return bool(_FIGURE.fullmatch(cell.strip()))
+
+
+def _extent(cells: Sequence[str]) -> int:
+    """The number of cells up to the last that is not empty."""
+    return next((index for index in range(len(cells), 0, -1) if cells[index - 1].strip()), 0)
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _commonest(widths: Iterable[int]) -> tuple[int, int]:
+    """How often the commonest width occurs, and that width."""
+    return max(((count, width) for width, count in Counter(widths).items()), default=(0, 0))
+
+
+def _sample(dialect: Dialect, head: str) -> list[Record]:
+    records: list[Record] = []
+    with suppress(QuoteError):  # It is reported when the rows are read, if this dialect is chosen.
+        records.extend(islice(dialect.split(head), _SAMPLE_RECORDS))
+    return records
+
+
+def _score(records: Sequence[Record]) -> int:
+    """How well a separator explains the lines. Zero if it merely occurs in some values."""
+    splits = [len(record.cells) > 1 for record in records]
+    if not splits or not (splits[0] or all(splits[-2:]) or sum(splits) * 2 > len(splits)):
+        return 0
+    return sum(splits) + _commonest(len(record.cells) for record in records if len(record.cells) > 1)[0]
+
+
+def _dialect(source: Source, head: str, given: str | None, default: str) -> tuple[Dialect, list[Record]]:
+    quote, escape = source.options.get("quote", '"'), source.options.get("escape", "")
+    marks = [given] if given else [mark for mark in _SEPARATORS if mark == default or mark in head]
+    samples = {mark: _sample(Dialect(mark, quote, escape), head) for mark in marks}
+    scores = {mark: _score(sample) for mark, sample in samples.items()}
+    top = max(scores.values())
+    best = [mark for mark in marks if scores[mark] == top] if top else [given or default]
+    if len(best) > 1 and "\t" not in best and len(samples[best[0]]) > 1:
+        fits = " and ".join(map(repr, best))
+        raise source.error(f"{fits} fit equally well as the separator. Choose, as in {setting(delimiter=best[-1])}.")
+    chosen = "\t" if "\t" in best else best[0]
+    if not top and not given:
+        _check_one_column(source, [record.cells[0].strip() for record in samples[chosen]])
+    return Dialect(chosen, quote, escape), samples[chosen]
+
+
+def _check_one_column(source: Source, lines: Sequence[str]) -> None:
+    for mark in _RARE_SEPARATORS:
+        rows = [[cell for cell in line.split(mark) if cell] for line in lines]
+        if len(rows) < 2 or len(rows[0]) < 2 or any(len(row) != len(rows[0]) for row in rows):
+            continue
+        # Spaces and colons are at home in names and times, so they count only between other figures.
+        if mark not in " :" or (any(map(_is_figure, rows[1])) and not re.search(r"\d:\d\d\b", lines[1])):
+            raise source.error(
+                f"it reads as the one column {shown(lines[0])}, but {mark!r} seems to separate several. "
+                f"Set {setting(delimiter=mark)}, or {setting(delimiter=',')} if it is one."
+            )
+
+
+def _heads_figures(cells: Sequence[str], below: Sequence[Record]) -> bool:
+    """Whether a word stands above a column of numbers or dates, as only a name does."""
+    for index, cell in enumerate(cells):
+        values = [row.cells[index] for row in below[:10] if index < len(row.cells) and row.cells[index].strip()]
+        if cell.strip() and not _is_figure(cell) and sum(map(_is_figure, values)) * 2 > len(values):
+            return True
+    return False
+
+
+def _count_titles(records: Sequence[Record]) -> int:
+    """The records above the header. Without good evidence there are none, and a row that does not fit is refused."""
+    width = _commonest(len(record.cells) for record in records if len(record.cells) > 1)[1]
+    rows = [record.cells for record in records if len(record.cells) == width]
+    used = max(map(_filled, rows), default=0)
+
+    def could_be_header(cells: Sequence[str]) -> bool:
+        unnamed_index = not cells[0].strip() and len(cells) > 1
+        return _filled(cells) + unnamed_index >= used and not re.match(r"#\s.*\s", cells[0])
+
+    index = next((index for index, record in enumerate(records) if could_be_header(record.cells)), 0)
+    if not index:
+        return 0
+    titles, header = records[:index], records[index]
+    # One cell at the left edge, which by its spaces or its padding is not the name of a file's only column.
+    banners = used > 2 and all(_extent(cells) == 1 and (len(cells) > 1 or " " in cells[0]) for _, cells in titles)
+    if any(map(_is_figure, header.cells)):  # Years, as in a pivot table.
+        return index if banners and not _is_figure(header.cells[0]) else 0
+    set_apart = header.line > titles[-1].line + 1 or all(title.cells[0].startswith("#") for title in titles)
+    return index if banners or set_apart or _heads_figures(header.cells, records[index + 1 :]) else 0
+
+
+def _looks_like_data(cells: Sequence[str], below: Sequence[Record]) -> bool:
+    figures = [cell.strip() for cell in cells if _is_figure(cell)]
+    if not figures or _heads_figures(cells, below):
+        return False
+    # Years and the numbers that pandas gives to unnamed columns are common as names.
+    years = len(figures) > 1 and all(re.fullmatch(r"(19|20)\d\d", figure) for figure in figures)
+    return not years and figures != [str(number) for number in range(len(cells) - (not cells[0]))]
+
+
+def _head(text: Text, skip_lines: int) -> str:
+    head = b""
+    for block in text.blocks(skip_lines):
+        end = block.find(b"\n", 1 << 20) + 1 or len(block)
+        head += block[:end]
+        if end < len(block) or len(head) > 1 << 20 or head.strip().count(b"\n") >= _SAMPLE_RECORDS:
+            break
+    return head.decode()
+
+
+def find_layout(text: Text, default_delimiter: str) -> Layout | None:
+    """None for a file that holds nothing."""
+    source, options = text.source, text.source.options
+    skip, delimiter = options.get("skip_rows", 0), options.get("delimiter")
+    head = _head(text, skip)
+    if declared := _SEP_LINE.match(head):
+        skip, delimiter, head = skip + 1, delimiter or declared[1], head[declared.end() :]
+    dialect, records = _dialect(source, head, delimiter, default_delimiter)
+    if not records:
+        try:
+            next(dialect.split(head), None)
+        except QuoteError as error:
+            raise source.error(str(error), skip + error.line + 1) from None
+        return None
+    has_header = options.get("header", "column_names" not in options)
+    if has_header and "skip_rows" not in options and (titles := _count_titles(records)):
+        lines = skip + records[titles].line
+        source.note(
+            f"skipped {lines} line(s) above the header, starting with {shown(''.join(records[0].cells))}. "
+            f"If that is wrong, set {setting(skip_rows=0)} to the right number."
+        )
+        records = records[titles:]
+    return _table(source, dialect, records, skip, has_header)
+
+
+def _table(source: Source, dialect: Dialect, records: Sequence[Record], skip: int, has_header: bool) -> Layout:
+    first, rows = records[0], records[has_header:]
+    cells = [cell.strip() for cell in first.cells]
+    if has_header and "header" not in source.options and _looks_like_data(cells, rows):
+        raise source.error(
+            f"{shown(dialect.delimiter.join(cells))} looks like data, not like column names. "
+            f"Set {setting(column_names=['...'])}, or {setting(header=True)} if these are the names.",
+            skip + first.line + 1,
+        )
+    header = cells[: _extent(cells)] if has_header else []
+    names = source.options.get("column_names") or header or [f"column_{n + 1}" for n in range(len(cells))]
+    width = max(len(names), _commonest(len(row.cells) for row in rows)[1])
+    header_lines = 1 + sum(cell.count("\n") for cell in first.cells) if has_header else 0
+    return Layout(dialect, names, header or names, width, skip + first.line + header_lines)

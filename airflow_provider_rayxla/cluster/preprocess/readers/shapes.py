@@ -1,0 +1,137 @@
+"""What a value can be, told from its shape: the value with its digits turned into nines.
+
+A column of a million numbers has a few dozen shapes, so rules written in Python cover every row at little cost.
+The first two characters keep their zeros, which tell 007 from 700, and 0.123 from a thousands group.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+NUMBERS = (".", ",")
+"""The readings of numbers, named by their decimal mark."""
+ISO = ("iso", "zoned")
+ORDERS = ("ymd", "dmy", "mdy")
+READINGS = (*NUMBERS, "bool", *ISO, *ORDERS)
+
+TRUE_WORDS = ("true", "t", "yes", "y", "1")
+FALSE_WORDS = ("false", "f", "no", "n", "0")
+_SPACES = " \u00a0\u202f\u2009"
+_APOSTROPHES = "'\u2019"
+_NINES = bytes.maketrans(b"012345678", b"9" * 9)
+_NOT_FINITE = re.compile(r"[-+]?(inf|infinity|nan)", re.IGNORECASE)
+_IDENTIFIER = re.compile(r"0\d.*|\+\d{8,}|\d+[eE]\d{3,}")
+_ISO = re.compile(r"\d{4}-\d\d-\d\d(?P<time>[T ]\d\d:\d\d(:\d\d(\.\d{1,9})?)?(?P<zone>Z|[-+]\d\d(:?\d\d)?)?)?")
+_TIME = re.compile(r"(?P<gap>,? |T)\d\d?:\d\d(?P<seconds>:\d\d(?P<part>\.\d{1,6})?)?(?P<half> ?[AP]M)?$", re.I)
+_MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+_LONG_MONTH = "(january|february|march|april|june|july|august|september|october|november|december)"
+_PARTS = {"%d": r"\d\d?", "%m": r"\d\d?", "%Y": r"\d{4}", "%b": _MONTH, "%B": _LONG_MONTH}
+_DATES = [
+    (order, format, re.compile(re.sub("%.", lambda part: _PARTS[part[0]], re.escape(format)), re.IGNORECASE))
+    for order, formats in {
+        "ymd": ("%Y/%m/%d", "%Y.%m.%d", "%Y-%m-%d"),
+        "dmy": ("%d/%m/%Y", "%d.%m.%Y", "%d-%m-%Y", "%d %b %Y", "%d %B %Y", "%d-%b-%Y"),
+        "mdy": ("%m/%d/%Y", "%m-%d-%Y", "%b %d, %Y", "%B %d, %Y"),
+    }.items()
+    for format in formats
+]
+
+
+class Form(NamedTuple):
+    """How a shape is written, under one reading."""
+
+    fraction: bool = False
+    """It needs a float, or a timestamp rather than a date."""
+    plain: bool = True
+    """Arrow converts it as it stands."""
+    digits: int = 0
+    """Of a whole number, or of a second's fraction."""
+    format: str = ""
+
+
+def shape_of(value: str) -> str:
+    data = value.encode()
+    shape = data.translate(_NINES)
+    if b"0" in data[:2]:
+        shape = bytes(old if old == ord("0") else new for old, new in zip(data[:2], shape, strict=False)) + shape[2:]
+    return shape.decode()
+
+
+def shapes_of(values: pa.Array) -> list[str]:
+    """The distinct shapes of the values that are not null."""
+    if len(values) <= 32:
+        return list(dict.fromkeys(shape_of(value) for value in values.to_pylist() if value is not None))
+    values = values.drop_null()
+    if not len(values):
+        return []
+    offsets = np.frombuffer(values.buffers()[1], np.int32, len(values) + 1, values.offset * 4)
+    data = np.frombuffer(values.buffers()[2], np.uint8)[offsets[0] : offsets[-1]]
+    offsets = offsets - offsets[0]
+    nines = np.frombuffer(bytearray(data).translate(_NINES), np.uint8)
+    for step in (0, 1):
+        positions = (offsets[:-1] + step)[np.diff(offsets) > step]
+        nines[positions[data[positions] == ord("0")]] = ord("0")
+    shapes = pa.StringArray.from_buffers(len(values), pa.py_buffer(offsets), pa.py_buffer(nines))
+    return list(shapes.unique().to_pylist())
+
+
+def group_marks(decimal: str, thousands: str | None) -> str:
+    """The characters that may stand between the thousands of a number with this decimal mark."""
+    if thousands is None:
+        return ("," if decimal == "." else ".") + _SPACES + _APOSTROPHES
+    return {" ": _SPACES, "'": _APOSTROPHES}.get(thousands, thousands)
+
+
+def _number(shape: str, decimal: str, thousands: str | None) -> Form | None:
+    if _NOT_FINITE.fullmatch(shape):
+        return Form(fraction=True)
+    marks = group_marks(decimal, thousands)
+    # The groups of two are India's lakhs and crores.
+    grouped = rf"|9\d?\d?(?P<mark>[{marks}])\d{{3}}(?:(?P=mark)\d{{3}})*" if marks else ""
+    grouped += r"|9\d?(?:,\d\d)+,\d{3}" if "," in marks else ""
+    found = re.fullmatch(
+        rf"(?P<sign>[-+\u2212]?)(?=[{decimal}]?\d)(?P<whole>[09]*{grouped})"
+        rf"(?P<rest>(?P<point>[{decimal}]\d*)?([eE][-+]?\d+)?)",
+        shape,
+        re.ASCII,
+    )
+    if not found:
+        return None
+    digits = sum(map(str.isdigit, found["whole"]))
+    plain = found["sign"] in "-" and digits == len(found["whole"]) and (decimal == "." or not found["point"])
+    return Form(bool(found["rest"]), plain, 0 if found["rest"] else digits)
+
+
+def _dates(shape: str) -> dict[str, Form]:
+    forms = {}
+    if iso := _ISO.fullmatch(shape):
+        part = re.search(r"\.(\d+)", shape)
+        forms["zoned" if iso["zone"] else "iso"] = Form(bool(iso["time"]), digits=len(part[1]) if part else 0)
+    clock = ""
+    if time := _TIME.search(shape):
+        shape = shape[: time.start()]
+        clock = time["gap"] + ("%I:%M" if time["half"] else "%H:%M") + ":%S" * bool(time["seconds"])
+        clock += ".%f" * bool(time["part"]) + (time["half"][:-2] + "%p" if time["half"] else "")
+    for order, format, pattern in _DATES:
+        if pattern.fullmatch(shape):
+            forms[order] = Form(bool(clock), format=format + clock)
+    return forms
+
+
+@lru_cache(maxsize=4096)
+def forms_of(shape: str, thousands: str | None, declared: bool) -> Mapping[str, Form]:
+    """Every reading that fits a shape. A column whose type is `declared` may also hold 007 as 7 and yes as true."""
+    if len(shape) > 400:
+        return {}
+    forms = _dates(shape)
+    if declared or not _IDENTIFIER.fullmatch(shape):
+        forms |= {mark: form for mark in NUMBERS if (form := _number(shape, mark, thousands))}
+    if shape.lower() in ((*TRUE_WORDS, *FALSE_WORDS, "9") if declared else ("true", "false")):
+        forms["bool"] = Form()
+    return forms

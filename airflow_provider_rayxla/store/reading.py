@@ -1,0 +1,178 @@
+"""The formats of source files and their `read_options`, checked before a job starts."""
+
+from __future__ import annotations
+
+import ast
+import codecs
+import io
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from airflow_provider_rayxla.errors import ConfigurationError, did_you_mean
+from airflow_provider_rayxla.specs import Json
+
+FORMATS = ("parquet", "csv", "tsv", "jsonl", "text", "bytes")
+COLUMN_TYPES = (
+    *("string", "bool", "date", "timestamp", "float32", "float64"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+)
+_TYPE_ALIASES = {"str": "string", "int": "int64", "float": "float64", "double": "float64", "boolean": "bool"}
+
+# What other libraries call these options.
+_FOREIGN_NAMES = {
+    **dict.fromkeys(("sep", "separator"), "delimiter"),
+    **dict.fromkeys(("dtype", "dtypes", "schema"), "column_types"),
+    **dict.fromkeys(("parse_dates", "dayfirst", "timestamp_parsers"), "date_formats"),
+    "names": "column_names",
+    "usecols": "columns",
+    "na_values": "null_values",
+    "on_bad_lines": "ragged_rows",
+}
+
+
+class _Wanted(Exception):
+    """Holds what the value should have been."""
+
+
+def _literal(value: Any) -> Any:
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError):
+                return parse(value.strip())
+    return value
+
+
+def _flag(value: Any) -> bool:
+    # Not 0 and 1: pandas' header=0 means the opposite of header=False.
+    if (word := str(value).strip().lower()) not in ("true", "false"):
+        raise _Wanted("true or false")
+    return word == "true"
+
+
+def _count(value: Any) -> int:
+    if not re.fullmatch(r"[0-9]+", str(value).strip()):
+        raise _Wanted("a whole number of at least 0")
+    return int(value)
+
+
+def _character(value: Any) -> str:
+    value = "\t" if value in ("\\t", "tab") else value
+    if not isinstance(value, str) or not re.fullmatch(r"[\x01-\x7f]", value) or value.isalnum() or value in "\r\n":
+        raise _Wanted("one ASCII character that is not a letter, a digit or a line end")
+    return value
+
+
+def _quote(value: Any) -> str:
+    return "" if value is False or value in ("", "False") else _character(value)
+
+
+def _one_of(*choices: str) -> Callable[[Any], str]:
+    def check(value: Any) -> str:
+        if value not in choices:
+            raise _Wanted(f"one of {', '.join(map(repr, choices))}")
+        return str(value)
+
+    return check
+
+
+def _encoding(value: Any) -> str:
+    with suppress(LookupError, TypeError, ValueError):
+        io.TextIOWrapper(io.BytesIO(), value)  # Refuses codecs that are not for text, such as base64.
+        return codecs.lookup(value).name
+    raise _Wanted("the name of a text encoding, such as 'utf-8' or 'cp1252'")
+
+
+def _words(value: Any) -> list[str]:
+    value = _literal(value)
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, str | int | float) for item in items):
+        raise _Wanted("a list of strings")
+    return [str(item) for item in items]
+
+
+def _names(value: Any) -> list[str]:
+    names = _words(value)
+    if not names or not all(names) or len(set(names)) < len(names):
+        raise _Wanted("a list of column names that all differ")
+    return names
+
+
+def _by_column(value: Any, what: str) -> dict[str, str]:
+    value = _literal(value)
+    if not isinstance(value, Mapping) or not all(isinstance(item, str) for item in (*value, *value.values())):
+        raise _Wanted(f"a dict from column name to {what}")
+    return dict(value)
+
+
+def _types(value: Any) -> dict[str, str]:
+    types = {name: _TYPE_ALIASES.get(kind, kind) for name, kind in _by_column(value, "type name").items()}
+    if odd := [kind for kind in types.values() if kind not in COLUMN_TYPES]:
+        raise _Wanted(f"a dict of types among {', '.join(COLUMN_TYPES)}, and {odd[0]!r} is none of them")
+    return types
+
+
+def _date_formats(value: Any) -> dict[str, str]:
+    what = "a strptime format, such as {'day': '%d/%m/%Y'}"
+    formats = _by_column(value, what)
+    if not all(re.fullmatch(r"[^%]*(%[aAbBdfHIjmMpSyYz%][^%]*)+", format) for format in formats.values()):
+        raise _Wanted(f"a dict from column name to {what}")
+    return formats
+
+
+_DELIMITED = ("csv", "tsv")
+_TABULAR = (*_DELIMITED, "jsonl", "parquet")
+_OPTIONS: dict[str, tuple[Callable[[Any], Any], Sequence[str]]] = {
+    "columns": (_names, _TABULAR),
+    "column_types": (_types, _TABULAR),
+    "date_formats": (_date_formats, _TABULAR),
+    "hive_columns": (_flag, _TABULAR),
+    "encoding": (_encoding, (*_DELIMITED, "jsonl", "text")),
+    "skip_rows": (_count, (*_DELIMITED, "text")),
+    "skip_footer": (_count, (*_DELIMITED, "text")),
+    "keep_blank_lines": (_flag, ("text",)),
+    "delimiter": (_character, _DELIMITED),
+    "quote": (_quote, _DELIMITED),
+    "escape": (_character, _DELIMITED),
+    "header": (_flag, _DELIMITED),
+    "column_names": (_names, _DELIMITED),
+    "decimal": (_one_of(".", ","), _DELIMITED),
+    "thousands": (_one_of(",", ".", " ", "'", "_", ""), _DELIMITED),
+    "null_values": (_words, _DELIMITED),
+    "trim": (_flag, _DELIMITED),
+    "ragged_rows": (_one_of("error", "fill", "skip"), _DELIMITED),
+}
+
+
+def _checked(format: str | None, key: str, value: Any) -> Any:
+    check, formats = _OPTIONS[key]
+    if format and format not in formats:
+        raise ConfigurationError(f"read_options[{key!r}] is for {', '.join(formats)}, but format is {format!r}.")
+    try:
+        return check(value)
+    except _Wanted as wanted:
+        raise ConfigurationError(f"read_options[{key!r}] is {repr(value)[:200]}, but must be {wanted}.") from None
+
+
+def check_read_options(format: str | None, options: Json) -> Json:
+    """The options in the one form that the readers take and the cache key holds. None leaves an option unset."""
+    if format is not None and format not in FORMATS:
+        near = did_you_mean(str(format), FORMATS)
+        raise ConfigurationError(f"format is {format!r}, but must be one of {', '.join(FORMATS)}.{near}")
+    for key in options:
+        if key not in _OPTIONS:
+            near = did_you_mean(_FOREIGN_NAMES.get(key, str(key)), _OPTIONS)
+            raise ConfigurationError(f"read_options has no {key!r}.{near or f' It takes {sorted(_OPTIONS)}.'}")
+    checked = {
+        key: _checked(format, key, value)
+        for key, value in sorted(options.items())
+        # A template renders None as this word, which only null_values could mean as it stands.
+        if value is not None and (value != "None" or key == "null_values")
+    }
+    marks = {"quote": '"', **checked}
+    for one, other in (("decimal", "thousands"), ("delimiter", "quote"), ("delimiter", "escape"), ("quote", "escape")):
+        if one in marks and marks[one] == marks.get(other):
+            raise ConfigurationError(f"read_options has {marks[one]!r} as both {one} and {other}. They must differ.")
+    return checked
