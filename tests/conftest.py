@@ -11,9 +11,11 @@ from airflow_provider_rayxla.local.airflow import AirflowInstance
 from airflow_provider_rayxla.local.isolation import GUARDS, hostname, is_foreign
 from airflow_provider_rayxla.local.ray import RayCluster
 from airflow_provider_rayxla.local.s3 import S3Server
+from tests.support import data
 from tests.support.interpreters import AIRFLOW, THIS_PACKAGE, python_without
+from tests.support.ranks import SHAPES, Ranks
 
-SLOW_FIXTURES = {"ray_cluster", "airflow", "stack"}
+SLOW_FIXTURES = {"ray_cluster", "airflow", "stack", "groups"}
 
 
 def pytest_configure(config):
@@ -30,6 +32,7 @@ def pytest_configure(config):
         AWS_CONFIG_FILE=os.devnull,
         AWS_SHARED_CREDENTIALS_FILE=os.devnull,
         AIRFLOW_HOME=home,
+        RAYXLA_CACHE_DIR=f"{home}/node-cache",
         AIRFLOW__CORE__LOAD_EXAMPLES="False",
         AIRFLOW__CORE__HOSTNAME_CALLABLE=f"{hostname.__module__}.{hostname.__name__}",
     )
@@ -73,3 +76,35 @@ def airflow(s3, ray_cluster, tmp_path_factory):
     with AirflowInstance(tmp_path_factory.mktemp("airflow"), dags, env=settings) as instance:
         stack.add_connections(instance, s3, ray_cluster)
         yield instance
+
+
+@pytest.fixture
+def preprocess(s3, store, tmp_path):
+    from tests.support.preprocessing import Preprocessor  # imports Airflow, which must wait for the guards
+
+    return Preprocessor(s3, store, tmp_path)
+
+
+@pytest.fixture
+def raw(s3):
+    """`raw(name, content)` uploads a source file. `raw.prefix` is the folder."""
+
+    def put(name, content):
+        return data.put(s3, f"{put.prefix}/{name}", content)
+
+    put.prefix = data.raw_prefix()
+    return put
+
+
+@pytest.fixture(scope="module")
+def groups():
+    """`groups(shape)` gives a strategy's name and ranks, which start on first use and serve a module's tests."""
+    started = {}
+
+    def get(shape):
+        strategy, *settings = SHAPES[shape]
+        return strategy, started.setdefault(tuple(settings), Ranks(*settings))
+
+    yield get
+    for ranks in started.values():
+        ranks.stop()

@@ -8,7 +8,6 @@ from functools import cache
 from typing import Any, TypeVar
 
 import ray
-import ray.data
 
 from airflow_provider_rayxla.cluster.driver import Driver
 from airflow_provider_rayxla.store.root import Store
@@ -25,6 +24,8 @@ def worker_store(root: str) -> Store:
 
 def numbered(count: int) -> Any:
     """A Ray Dataset of the ids 0 to count - 1, each in a block, and so a task, of its own."""
+    import ray.data  # takes seconds, which a job with one unit of work saves
+
     context = ray.data.DataContext.get_current()
     # Our tasks report their errors themselves, once. Ray Data would log each again, with its plans and statistics.
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
@@ -40,7 +41,10 @@ def await_cpu(driver: Driver, **options: Any) -> None:
 
 def each(function: Callable[[T], R], items: Sequence[T], **options: Any) -> Iterator[tuple[int, R]]:
     """`function` of every item, with the item's index, in the order in which they finish."""
-    if not items:
+    if len(items) < 2:
+        yield from enumerate(
+            ray.get([ray.remote(lambda item: function(item)).options(**options).remote(i) for i in items])
+        )
         return
     references = [ray.put(item) for item in items]
 

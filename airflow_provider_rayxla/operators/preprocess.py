@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from airflow_provider_rayxla.store.recipes import Function, Request, Splitting
     from airflow_provider_rayxla.store.root import Store
 
-_FORMATS = ("parquet", "csv", "tsv", "jsonl", "text", "bytes")
-
 
 class RayPreprocessOperator(BaseStoreJobOperator):
     """Turns source files into Parquet shards in the store, processing only what the cache does not have.
@@ -124,11 +122,12 @@ class RayPreprocessOperator(BaseStoreJobOperator):
 
     def _request(self, attempt: Attempt, environment: Environment, store: Store, sources: Sources) -> Request:
         from airflow_provider_rayxla.operators.references import resolve_state
+        from airflow_provider_rayxla.store.reading import FORMATS, check_read_options
         from airflow_provider_rayxla.store.recipes import WHOLE, Preparation, Reading, Recipe, Request
 
         transform, fit = self._function(environment, store, "transform"), self._function(environment, store, "fit")
         state_uri = resolve_state(attempt, store, self.state_from, can_fit=fit is not None)
-        format = None if arguments.unset(self.format) else arguments.as_choice("format", self.format, _FORMATS)
+        format = None if arguments.unset(self.format) else arguments.as_choice("format", self.format, FORMATS)
         variables = environment.runtime_env.get("env_vars", {})
         preparation = Preparation(
             transform=transform,
@@ -147,7 +146,11 @@ class RayPreprocessOperator(BaseStoreJobOperator):
             raise ConfigurationError("source is a dict, which gives the splits itself. Leave `splits` out.")
         else:
             listed = sources.by_split(source)
-        recipe = Recipe(Reading(format, arguments.as_dict("read_options", self.read_options)), splitting, preparation)
+        recipe = Recipe(
+            Reading(format, check_read_options(format, arguments.as_dict("read_options", self.read_options))),
+            splitting,
+            preparation,
+        )
         request = Request(recipe, listed, None if state_uri else fit, arguments.as_bool("refresh", self.refresh))
         if not request.files or (not request.training_files and (request.fit or "train" in listed)):
             wanted = source.get("train", source) if isinstance(source, Mapping) else source

@@ -15,6 +15,15 @@ from airflow_provider_rayxla.devices.base import Group, Worker
 from airflow_provider_rayxla.xla import process
 
 USER_CODE = Path(__file__).parent.parent / "user_code"
+SHAPES = {
+    "ddp-2-workers": ("ddp", "xla-cpu", 2, 1),
+    "fsdp-4-devices": ("fsdp", "xla-cpu", 1, 4),
+    "ddp-1-worker": ("ddp", "xla-cpu", 1, 1),
+    "ddp-4-devices": ("ddp", "xla-cpu", 1, 4),
+    "ddp-2-workers-of-2": ("ddp", "xla-cpu", 2, 2),
+    "fsdp-2-workers-of-2": ("fsdp", "xla-cpu", 2, 2),
+    "cpu-2-workers": ("ddp", "cpu", 2, 1),
+}
 
 
 class RankError(Exception):
@@ -30,7 +39,12 @@ def _serve(pipe, device, rank, world, devices, environment, run_id):
     sys.path.insert(0, str(USER_CODE))
     workers = tuple(Worker(index, local_rank=index) for index in range(world))
     process.assign(device, Group(workers, devices_per_worker=devices, run_id=run_id), rank)
-    process.start()
+    if not process.start().device.xla:
+        import ray.train.torch
+        import torch
+
+        # Ray's own strategy asks its worker for the device, and there is none here.
+        ray.train.torch.get_device = lambda: torch.device("cpu")
     while True:
         function, args, kwargs = cloudpickle.loads(pipe.recv_bytes())
         try:

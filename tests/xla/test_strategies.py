@@ -6,8 +6,6 @@ import torch
 from tests.support.ranks import RankError
 from tests.xla import modules, scenarios
 
-pytestmark = pytest.mark.slow
-
 MAIN = ["ddp-2-workers", "fsdp-4-devices"]
 OTHERS = ["ddp-1-worker", "ddp-4-devices", "ddp-2-workers-of-2", "fsdp-2-workers-of-2"]
 FEATURES = {

@@ -15,6 +15,7 @@ from airflow_provider_rayxla.cluster.failures import typed
 from airflow_provider_rayxla.cluster.parquet import read_shard
 from airflow_provider_rayxla.cluster.preprocess import columns
 from airflow_provider_rayxla.cluster.preprocess.raw import RawReader
+from airflow_provider_rayxla.cluster.preprocess.readers import format_of
 from airflow_provider_rayxla.cluster.preprocess.shards import ShardWriter
 from airflow_provider_rayxla.errors import DataError
 from airflow_provider_rayxla.store import node_cache, user_code
@@ -28,7 +29,7 @@ from airflow_provider_rayxla.store.states import decode_state
 
 def has_optional_columns(reading: Reading, files: Sequence[SourceFile]) -> bool:
     """In JSON a key may be absent from a whole file. In other formats a missing column is a mistake."""
-    return any("json" in (file.format or reading.format or "".join(file.name.split(".")[-2:])) for file in files)
+    return any((file.format or reading.format or format_of(file.name)) == "jsonl" for file in files)
 
 
 class Builder:

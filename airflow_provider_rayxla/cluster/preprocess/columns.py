@@ -90,6 +90,8 @@ def _common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
         size = getattr(one, "list_size", -1)
         items = _common_type(one.value_type, other.value_type)
         return pa.list_(items, size if size == getattr(other, "list_size", -1) else -1)
+    if any(map(pa.types.is_date, (one, other))) and any(map(pa.types.is_timestamp, (one, other))):
+        return one if pa.types.is_timestamp(one) else other
     schemas = [pa.schema([("column", kind)]) for kind in (one, other)]
     return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
 

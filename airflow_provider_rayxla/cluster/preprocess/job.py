@@ -24,6 +24,7 @@ from airflow_provider_rayxla.store.cache import Cache, Planned, RecipeCache, Sha
 from airflow_provider_rayxla.store.datasets import Dataset
 from airflow_provider_rayxla.store.parts import Build, Part, PartShard, plan
 from airflow_provider_rayxla.store.recipes import WHOLE, Recipe, Request
+from airflow_provider_rayxla.store.sources import SourceFile
 from airflow_provider_rayxla.store.storage import in_parallel
 
 _REPORT_SECONDS = 30
@@ -42,13 +43,26 @@ def _widen(root: str, recipe: Recipe, schema: str, shard: PartShard) -> PartShar
     return shards.widen(RecipeCache(tasks.worker_store(root), recipe), shard, schema)
 
 
-def _training_rows(root: str, recipe: Recipe, groups: list[Any], batch: dict[str, Any]) -> Iterator[pa.Table]:
+def read_training_rows(root: str, recipe: Recipe, files: list[SourceFile]) -> Iterator[pa.Table]:
     user_code.import_all(recipe.preparation.imports)
     reader = RawReader(tasks.worker_store(root), recipe)
-    for index in batch["id"]:
-        for _, tables in reader.files(ray.get(groups[index])):
-            for table in tables:
-                yield from (rows for split, rows in reader.split(table).items() if split in ("train", WHOLE))
+    for _, tables in reader.files(files):
+        for table in tables:
+            yield from (rows for split, rows in reader.split(table).items() if split in ("train", WHOLE))
+
+
+def training_rows(root: str, recipe: Recipe, groups: list[list[SourceFile]]) -> Any:
+    """The raw training rows as a Ray Dataset."""
+    references = [ray.put(files) for files in groups]
+
+    def read(batch: dict[str, Any]) -> Iterator[pa.Table]:
+        for index in batch["id"]:
+            yield from read_training_rows(root, recipe, ray.get(references[index]))
+
+    rows = tasks.numbered(len(groups)).map_batches(read, batch_size=None)
+    # In file order, so that a state which depends on the order of the rows is the same each time.
+    rows.context.execution_options.preserve_order = True
+    return rows
 
 
 class Preprocessing:
@@ -84,11 +98,8 @@ class Preprocessing:
         assert request.fit is not None
         self.driver.update(phase="fitting")
         say(f"Fitting {request.fit.reference} on the training rows of {len(request.training_files)} files.")
-        groups = [ray.put(item.files) for item in plan(request.training_files, []) if isinstance(item, Build)]
-        read = partial(_training_rows, self.store.root, request.recipe, groups)
-        rows = tasks.numbered(len(groups)).map_batches(lambda batch: (yield from read(batch)), batch_size=None)
-        # In file order, so that a state which depends on the order of the rows is the same each time.
-        rows.context.execution_options.preserve_order = True
+        groups = [item.files for item in plan(request.training_files, []) if isinstance(item, Build)]
+        rows = training_rows(self.store.root, request.recipe, groups)
         user_code.import_all(request.recipe.preparation.imports)
         fit = user_code.resolve(request.fit.reference, "fit")
         state = fit(rows, **user_code.keywords_for(fit, request.fit.kwargs, "fit_kwargs", 1))

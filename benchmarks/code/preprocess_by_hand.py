@@ -1,0 +1,17 @@
+"""One streaming pass of Ray Data, with the same transform and a stable split."""
+
+import sys
+
+import numpy as np
+import ray
+from transforms import featurize
+
+
+def prepare(frame):
+    columns = featurize(frame)
+    return {**columns, "split": np.where(columns["id"] % 10, "train", "val")}
+
+
+source, output = sys.argv[1:]
+rows = ray.data.read_parquet(source).map_batches(prepare, batch_format="pandas", batch_size=None)
+rows.write_parquet(output, partition_cols=["split"])

@@ -1,0 +1,128 @@
+"""Real services for the benchmarks, and a way to time an operator without a scheduler's own delays."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+from airflow_provider_rayxla.local import stack
+from airflow_provider_rayxla.local.isolation import GUARDS, is_foreign
+from airflow_provider_rayxla.local.ray import RayCluster
+from airflow_provider_rayxla.local.s3 import S3Server
+from airflow_provider_rayxla.store.storage import Storage
+
+CODE = Path(__file__).parent / "code"
+TASK = {"dag_id": "bench", "run_id": "", "task_id": "task", "map_index": -1, "try_number": 1}
+
+
+class Quiet:
+    """A log and an XCom that keep nothing."""
+
+    def __getattr__(self, name):
+        return lambda *args, **kwargs: None
+
+
+def timed(function, *args, **kwargs):
+    start = time.perf_counter()
+    function(*args, **kwargs)
+    return time.perf_counter() - start
+
+
+def report(what, ours, baseline, reach, unit="s"):
+    def show(values):
+        return f"{statistics.median(values):,.2f} {unit} ({min(values):,.2f} to {max(values):,.2f})"
+
+    ratio = statistics.median(ours) / statistics.median(baseline)
+    print(f"{what}: {show(ours)} against {show(baseline)}; ratio {ratio:.3g}; reach: {reach}", flush=True)
+
+
+class Bench(ExitStack):
+    def __init__(self, folder, rounds):
+        super().__init__()
+        self.folder, self.rounds = folder, rounds
+
+    def __enter__(self):
+        for name in list(filter(is_foreign, os.environ)):
+            del os.environ[name]
+        self.s3 = self.enter_context(S3Server(self.folder / "s3"))
+        if self.s3.kind != "seaweedfs":
+            self.close()
+            sys.exit("The benchmarks need SeaweedFS (`weed` on PATH): moto is far too slow to measure against.")
+        stack.create_buckets(self.s3)
+        self.storage = Storage(self.s3.client)
+        connection = {"conn_type": "aws", "extra": {"endpoint_url": self.s3.endpoint, "region_name": self.s3.region}}
+        os.environ.update(
+            {**GUARDS, **self.s3.credentials_env},
+            AIRFLOW_HOME=str(self.folder / "airflow"),
+            AIRFLOW__LOGGING__LOGGING_LEVEL="ERROR",
+            AIRFLOW_CONN_AWS_DEFAULT=json.dumps(connection),
+            AWS_CONFIG_FILE=os.devnull,
+            AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+            RAYXLA_CACHE_DIR=str(self.folder / "node"),
+        )
+        return self
+
+    def new_store(self):
+        return f"s3://{stack.STORE_BUCKET}/{uuid.uuid4().hex[:8]}"
+
+    def remove(self, prefix):
+        self.storage.delete([entry.uri for entry in self.storage.list(f"{prefix}/")])
+
+    @contextmanager
+    def cluster(self, **options):
+        environment = {**self.s3.credentials_env, "RAYXLA_CACHE_DIR": str(self.folder / "node")}
+        with RayCluster(self.folder / uuid.uuid4().hex[:6], env=environment, **options) as self.ray:
+            os.environ["AIRFLOW_CONN_RAY_DEFAULT"] = json.dumps(
+                {"conn_type": "ray", "host": self.ray.url, "password": self.ray.token}
+            )
+            yield self.ray
+
+    def _finish(self, watch, submit):
+        from airflow_provider_rayxla.hooks.job import open_job
+        from airflow_provider_rayxla.jobs.watch import Watcher
+
+        job = open_job(watch, Quiet())
+        submission = submit(job)
+        job.submit(submission.request, submission.archives)
+        watcher = Watcher(watch, job, Quiet())
+        while (outcome := watcher.poll()) is None:
+            time.sleep(0.25)
+        return job.conclude(outcome)
+
+    def operator(self, kind, **arguments):
+        """An operator's whole work, from planning to the result."""
+        from airflow_provider_rayxla.jobs.environment import Environment
+        from airflow_provider_rayxla.jobs.watch import Watch
+        from airflow_provider_rayxla.operators.lifecycle import Record
+
+        operator = kind(task_id="task", **arguments)
+        attempt = SimpleNamespace(task=TASK, record=Record(0), earlier=None, log=Quiet())
+        plan = operator.plan(attempt, Environment.of(CODE, ".", operator.runtime_env or {}))
+        watch = Watch(uuid.uuid4().hex, "ray_default", TASK, time.time(), startup_timeout=600, **plan.watch)
+        return plan.ready or self._finish(watch, lambda job: plan.prepare(job, watch))
+
+    def script(self, *command):
+        """A hand-written script from `code/`, as a Ray job that is submitted and watched the same way."""
+        from airflow_provider_rayxla.jobs.environment import Environment
+        from airflow_provider_rayxla.jobs.watch import Watch
+
+        watch = Watch(uuid.uuid4().hex, "ray_default", TASK, time.time())
+        environment, variables = Environment.of(CODE, ".", {}), {"AWS_ENDPOINT_URL": self.s3.endpoint}
+        entrypoint = " ".join(["python", *command])
+        self._finish(
+            watch, lambda job: environment.submission(entrypoint, watch, variables=variables, with_package=False)
+        )
+
+    def process(self, *command, **variables):
+        """A script from `code/` in a process of its own. Returns the JSON on its last line."""
+        environment = {**os.environ, **self.s3.env, **variables}
+        done = subprocess.run([sys.executable, *command], cwd=CODE, env=environment, capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(done.stderr[-3000:])
+        return json.loads(done.stdout.splitlines()[-1])

@@ -1,0 +1,37 @@
+"""The cache's rules that need real Ray tasks or a real scheduler. The others are in tests/store."""
+
+from airflow_provider_rayxla.store.datasets import Dataset
+from airflow_provider_rayxla.store.storage import Storage
+from tests.support import data
+from tests.support.proxy import CUT, Proxy
+from tests.support.tasks import Task
+
+
+def test_a_hit_needs_no_cluster_a_new_file_is_processed_alone_and_an_error_names_its_file(
+    airflow, ray_cluster, s3, store
+):
+    raw = data.raw_prefix()
+    for day in range(2):
+        data.put(s3, f"{raw}/{day}.csv", data.points(100, day, first_id=100 * day))
+    options = {"store": store, "source": raw, "transform": "features:centre", "splits": {"train": 0.7, "val": 0.3}}
+
+    def run(**more):
+        return Task(airflow, "RayPreprocessOperator", **options, fit="features:fit_mean", deferrable=True, **more)
+
+    first = run().result()
+    assert Dataset.open(Storage(s3.client), first["dataset_uri"]).state["rows"] == first["rows_by_split"]["train"]
+    with Proxy(ray_cluster.url) as down:
+        down.fault = lambda method, path: CUT
+        airflow.add_connection("down", conn_type="ray", host=down.url)
+        assert run(ray_conn_id="down").result()["dataset_uri"] == first["dataset_uri"]
+    assert down.requests == []
+
+    data.put(s3, f"{raw}/2.csv", data.points(100, 2, first_id=200))
+    second = run(state_from=first).result()
+    assert (second["cache"], second["files_processed"], sum(second["rows_by_split"].values())) == ("partial", 1, 300)
+
+    data.put(s3, f"{raw}/3.csv", data.points(10).drop(columns="y"))
+    failed = run(state_from=first)
+    assert failed.error()["message"] == f"KeyError in the transform of {raw}/3.csv: 'y'"
+    assert failed.error()["traceback"].splitlines()[1].endswith("in centre")
+    assert failed.log().count("3.csv: 'y'") == 1

@@ -1,0 +1,17 @@
+"""Datasets written straight into a store, for tests of what reads them."""
+
+from airflow_provider_rayxla.cluster.preprocess import columns, shards
+from airflow_provider_rayxla.store.cache import Cache, RecipeCache
+from airflow_provider_rayxla.store.recipes import Recipe, Request
+from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.store.storage import Storage
+
+
+def make_dataset(root, rows_per_shard=1000, storage=None, state_uri=None, **splits):
+    store, recipe = Store(storage or Storage(), str(root)), Recipe().with_state(state_uri)
+    written = {}
+    for split, rows in splits.items():
+        table = columns.from_batch(rows)
+        pieces = (table.slice(start, rows_per_shard) for start in range(0, len(table), rows_per_shard))
+        written[split] = [shards.write_shard(RecipeCache(store, recipe), piece) for piece in pieces]
+    return Cache(store).publish(Request(recipe, {}), written)

@@ -1,0 +1,117 @@
+"""The preprocessing operator and its job in one process, for the many rules that need neither a scheduler nor Ray.
+
+Only the spreading of work is replaced. tests/operators/test_preprocess.py runs the same code on the real services.
+"""
+
+import importlib
+import sys
+from contextlib import ExitStack, chdir, contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import pyarrow as pa
+
+from airflow_provider_rayxla import RayPreprocessOperator
+from airflow_provider_rayxla.cluster import tasks
+from airflow_provider_rayxla.cluster.preprocess import job
+from airflow_provider_rayxla.jobs.environment import Environment
+from airflow_provider_rayxla.jobs.watch import Watch
+from airflow_provider_rayxla.store.datasets import Dataset
+from airflow_provider_rayxla.store.job_files import JobFiles
+from airflow_provider_rayxla.store.node_cache import unpacked_code
+from airflow_provider_rayxla.store.storage import Storage
+
+TASK = {"dag_id": "d", "run_id": "r", "task_id": "t", "map_index": -1, "try_number": 1}
+
+
+class _Rows:
+    """As much of a Ray Dataset as the tests' fit functions use."""
+
+    def __init__(self, tables):
+        self.tables = tables
+
+    def to_pandas(self):
+        return pa.concat_tables(self.tables, promote_options="permissive").to_pandas()
+
+
+@contextmanager
+def job_code(store, code_uri):
+    """Only the archived files are importable, and nothing of them stays imported."""
+    before = set(sys.modules)
+    with ExitStack() as stack:
+        if code_uri:
+            folder = unpacked_code(store.storage, code_uri)
+            stack.enter_context(chdir(folder))
+            stack.enter_context(mock.patch.object(sys, "path", [str(folder), *sys.path]))
+            importlib.invalidate_caches()
+        try:
+            yield
+        finally:
+            for name in set(sys.modules) - before:
+                if code_uri and str(folder) in str(getattr(sys.modules[name], "__file__", "")):
+                    del sys.modules[name]
+
+
+def in_process_tasks(store):
+    def each(function, items, **options):
+        return enumerate(map(function, items))
+
+    def training_rows(root, recipe, groups):
+        return _Rows([table for files in groups for table in job.read_training_rows(root, recipe, files)])
+
+    job._builder.cache_clear()
+    stack = ExitStack()
+    stack.enter_context(mock.patch.multiple(tasks, each=each, await_cpu=mock.Mock(), worker_store=lambda root: store))
+    stack.enter_context(mock.patch.object(job, "training_rows", training_rows))
+    return stack
+
+
+def recording(operator):
+    """The operator's class, with a log whose calls a test can read."""
+    return type(operator.__name__, (operator,), {"log": mock.Mock()})
+
+
+class Preprocessor:
+    def __init__(self, s3, store, folder):
+        self.storage, self.folder = Storage(s3.client), folder
+        self.defaults = {"store": store, "aws_conn_id": None}
+        self.log = ""
+
+    def plan(self, task_id="t", **arguments):
+        operator = recording(RayPreprocessOperator)(task_id=task_id, **{**self.defaults, **arguments})
+        operator.store_connection.storage = self.storage
+        attempt = SimpleNamespace(task={**TASK, "task_id": task_id}, record=SimpleNamespace(pins={}), log=operator.log)
+        environment = Environment.of(
+            self.folder, "code" if (self.folder / "code").exists() else None, operator.runtime_env or {}
+        )
+        return operator, operator.plan(attempt, environment), attempt
+
+    def submit(self, **arguments):
+        """A function that runs the job, so that a test can change the world in between."""
+        operator, plan, attempt = self.plan(**arguments)
+        if plan.ready:
+            return lambda: {**plan.ready, "job": False}
+        store = operator.open_store()
+        files = JobFiles(store, "job")
+        plan.prepare(SimpleNamespace(files=files, job_id="job"), Watch("job", "", attempt.task, 0, startup_timeout=1))
+        self.log = "\n".join(call.args[0] % call.args[1:] for call in operator.log.info.call_args_list)
+        spec = files.spec()
+
+        def run():
+            with job_code(store, spec.code_uri), in_process_tasks(store):
+                return {**job.run(_driver(store, spec)), "job": True}
+
+        return run
+
+    def __call__(self, **arguments):
+        return self.submit(**arguments)()
+
+    def open(self, result):
+        return Dataset.open(self.storage, result["dataset_uri"])
+
+    def frame(self, result, split="train"):
+        return self.open(result).to_arrow(split).to_pandas()
+
+
+def _driver(store, spec):
+    return SimpleNamespace(store=store, spec=spec, update=lambda **fields: None, advanced=lambda: None)
