@@ -2,7 +2,7 @@
 
 # The interpreter for a new .venv, as uv takes it: a range, a version or a path. torch-xla has no build beyond 3.13.
 PYTHON ?= >=3.11,<3.14
-# More arguments for pytest, as in: make test ARGS="-k cache"
+# More arguments for pytest or the benchmarks, as in: make test ARGS="-k cache"
 ARGS ?=
 
 BIN := .venv/bin
@@ -11,7 +11,7 @@ UV := .tools/uv/bin/uv
 # Where .ci/run puts SeaweedFS. Without it, moto's server stands in.
 export PATH := $(PATH):$(CURDIR)/.tools/seaweedfs/bin
 
-.PHONY: demo ui test test-fast lint
+.PHONY: demo ui test test-fast lint bench
 
 demo: .venv/.installed-demo
 	$(BIN)/rayxla demo
@@ -24,6 +24,9 @@ test: .venv/.installed-dev
 
 test-fast: .venv/.installed-dev
 	$(BIN)/pytest -m "not slow" $(ARGS)
+
+bench: .venv/.installed-dev
+	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -129,7 +129,7 @@ class Driver:
         written = read = time.monotonic()
         while True:
             now = time.monotonic()
-            with suppress(errors.RayXLAError):
+            with suppress(Exception):
                 if now - read >= min(_LEASE_SECONDS, self.spec.orphan_timeout / 8):
                     read = now
                     self._read_orders()

@@ -84,6 +84,8 @@ class Job:
         def look() -> Found:
             if self.files and self.files.result():
                 return Found.SUCCEEDED
+            if self.files and self.files.error():
+                return Found.ENDED
             info = self.client.job(self.job_id)
             if info and not info.ended:
                 return Found.STOPPING if self.files and self.files.stop_reason() else Found.RUNNING
@@ -154,7 +156,7 @@ class Job:
                 if time.monotonic() > deadline:
                     break
                 time.sleep(0.25)
-        except (ClusterUnreachableError, TypeError, KeyError) as error:
+        except (RayXLAError, TypeError, KeyError) as error:
             # A gateway may expose the Jobs API alone. The driver is gone, and Ray ends a driver's actors with it.
             self.log.warning("[rayxla] Could not list the workers of job %s: %s", self.job_id, error)
             return

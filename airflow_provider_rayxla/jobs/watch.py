@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
@@ -106,7 +107,8 @@ class Watcher:
                 self._notice("outage", f"{error}. Job {self.job.job_id} is left running; still watching.")
                 outcome = None
             else:
-                outcome = _failed(error)
+                # After an outage the next try looks for the job again. After a refusal there is no next try.
+                outcome = _failed(error) if error.retryable else self._give_up(error)
         if outcome is None and self.watch.deadline is not None and time.time() >= self.watch.deadline:
             outcome = self._give_up(errors.DeadlineError(f"Job {self.job.job_id} ran past the task's time limit."))
         if outcome is not None:
@@ -163,8 +165,11 @@ class Watcher:
             return None
         text = info.message
         if self.watch.wants:
-            has = describe_resources(self.job.client.resources())
-            text = f"It asks for {describe_resources(self.watch.wants)}; the cluster has {has}."
+            text = f"It asks for {describe_resources(self.watch.wants)}"
+            # A gateway may expose the Jobs API alone.
+            with suppress(errors.RayXLAError, TypeError, KeyError):
+                text += f"; the cluster has {describe_resources(self.job.client.resources())}"
+            text += "."
         if timed_out:
             message = f"Job {info.job_id} did not start within startup_timeout ({waited:.0f} s). {text}"
             return self._give_up(errors.StartupTimeoutError(message))

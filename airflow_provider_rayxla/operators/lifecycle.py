@@ -11,7 +11,7 @@ from airflow.sdk.exceptions import AirflowTaskTimeout
 
 from airflow_provider_rayxla.errors import JobStoppedError, RayXLAError
 from airflow_provider_rayxla.hooks.job import TaskNotes, open_job, stop_if_abandoned
-from airflow_provider_rayxla.jobs.control import Job, Log
+from airflow_provider_rayxla.jobs.control import OUTAGE_SECONDS, Job, Log
 from airflow_provider_rayxla.jobs.decision import Action, Decision, Earlier, Found, decide
 from airflow_provider_rayxla.jobs.environment import Submission
 from airflow_provider_rayxla.jobs.watch import CURSOR_KEY, Watch, Watcher
@@ -20,6 +20,7 @@ from airflow_provider_rayxla.specs import Json
 
 _RECORD_KEY = "rayxla_job"
 _KILL_SECONDS = 30
+_BRIEF_SECONDS = 15
 
 
 @dataclass
@@ -73,7 +74,6 @@ class Attempt:
         self._killers: list[threading.Thread] = []
 
     def save(self) -> None:
-        self.record.max_tries = self.context["ti"].max_tries
         self.context["task_state_store"].set(_RECORD_KEY, asdict(self.record))
 
     def settle_earlier(self, fingerprint: str, *, result_usable: bool = True) -> Decision:
@@ -87,12 +87,19 @@ class Attempt:
         self.decision = decide(Earlier(found, same, self.cleared, self.record.returned))
         self.log.info("[rayxla] Job %s of an earlier try: %s.", self.earlier.job_id, self.decision.reason)
         if self.decision.stop_first:
-            self.stop_earlier(self.decision.reason)
+            files = self.earlier.files
+            self.stop_earlier(self.decision.reason, insist=not (files and (files.result() or files.error())))
         return self.decision
 
-    def stop_earlier(self, reason: str) -> None:
-        if self.earlier is not None:
-            self.earlier.stop(reason)
+    def stop_earlier(self, reason: str, *, insist: bool) -> None:
+        """Without `insist`, a cluster that is away is no obstacle: the job has reported its end, or none follows it."""
+        try:
+            if self.earlier is not None:
+                self.earlier.stop(reason, OUTAGE_SECONDS if insist else _BRIEF_SECONDS)
+        except RayXLAError as error:
+            if insist:
+                raise
+            self.log.warning("[rayxla] The cluster did not confirm that the earlier job is gone: %s", error)
 
     def start(self, watch: Watch, fingerprint: str, prepare: Callable[[Job], Submission]) -> tuple[Watch, Job]:
         """Carry out the decision. `watch` describes the job that this try would submit."""
@@ -105,6 +112,8 @@ class Attempt:
             self.record.returned = self.record.stopping = False
         # Recorded before it is submitted: a try that dies in between leaves an id with no job, never the reverse.
         self.record.watch, self.record.fingerprint = asdict(watch), fingerprint
+        # Only now has a Clear been acted on. A try that ends earlier must leave it for the next one to see.
+        self.record.max_tries = self.context["ti"].max_tries
         self.save()
         self._current = watch, job
         url = job.client.dashboard.job_url(job.job_id)
@@ -133,7 +142,7 @@ class Attempt:
         return outcome
 
     def mark_returned(self) -> None:
-        self.record.returned = True
+        self.record.returned, self.record.max_tries = True, self.context["ti"].max_tries
         self.save()
 
     def on_timeout(self, error: AirflowTaskTimeout) -> None:

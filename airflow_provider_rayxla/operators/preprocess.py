@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -75,6 +76,7 @@ class RayPreprocessOperator(BaseStoreJobOperator):
 
     def plan(self, attempt: Attempt, environment: Environment) -> Plan:
         from airflow_provider_rayxla.jobs.archives import Archive
+        from airflow_provider_rayxla.jobs.code import checksums
         from airflow_provider_rayxla.operators.source_arguments import Sources
         from airflow_provider_rayxla.store.cache import Cache, describe_result
         from airflow_provider_rayxla.store.recipes import explain_miss
@@ -98,14 +100,21 @@ class RayPreprocessOperator(BaseStoreJobOperator):
                 store.put_bytes(
                     "code", Archive.of({name: environment.files[name] for name in transform.code}).data, ".zip"
                 )
+            # Archived now and compared after, so that a deploy since planning cannot run under the old key.
+            if shipped.archive and any(
+                checksums({name: environment.files[name] for name in function.code}) != function.code
+                for function in filter(None, (transform, request.fit))
+            ):
+                raise SourceError("The code in working_dir changed while the task was starting. Run it again.")
             return {"request": asdict(request), "reason": reason, "earlier_state": earlier_state}
 
         # The job gets only the files that the cache key covers. Code that reaches for more fails, and is never stale.
         covered = {name for function in (transform, request.fit) if function for name in function.code}
         covered |= set(self._imported_files(environment, []))
+        shipped = environment.narrowed_to({name: environment.files[name] for name in covered})
         return self.job_plan(
             "preprocess",
-            environment.narrowed_to({name: environment.files[name] for name in covered}),
+            shipped,
             {"request": request.key(store), "refresh": request.refresh},
             params,
             ready=ready,
@@ -192,7 +201,9 @@ class RayPreprocessOperator(BaseStoreJobOperator):
                 "pass cache_version, and raise it with each change."
             )
         files = self._imported_files(environment, [module])
-        function = Function(reference, kwargs, checksums(files))
+        function = Function(
+            reference, kwargs, checksums(files), kwargs_order=digest(json.dumps(sorted(kwargs.items())))
+        )
         return (
             replace(function, code_uri=store.content_uri("code", Archive.of(files).data, ".zip")) if files else function
         )

@@ -144,7 +144,7 @@ class BaseRayOperator(BaseOperator):
                 if fingerprint == record.fingerprint:
                     return self._return(attempt, earlier, {"succeeded": True})
             else:
-                attempt.stop_earlier("the task no longer needs it")
+                attempt.stop_earlier("the task no longer needs it", insist=False)
         return self.finish(attempt, plan.ready, None)
 
     def _environment(self, context: Any) -> Environment:

@@ -41,12 +41,13 @@ class RecipeCache:
         sizes = {entry.uri: entry.size for entry in self.store.storage.list(f"{self.folder}/shards/")}
         return lambda shard: sizes.get(shard.uri) == shard.size
 
-    def parts(self) -> list[Part]:
-        """The parts whose shards are all intact."""
+    def parts(self) -> tuple[list[Part], list[Part]]:
+        """The parts whose shards are all intact, and the others."""
         uris = [entry.uri for entry in self.store.storage.list(f"{self.folder}/parts/")]
         bodies = in_parallel(lambda uri: read_entry(self.store, uri, "part"), uris)
         intact = self.intact()
-        return [part for body in bodies if body and all(map(intact, (part := Part.from_json(body)).all_shards))]
+        parts = [(part, all(map(intact, part.all_shards))) for part in map(Part.from_json, filter(None, bodies))]
+        return [part for part, whole in parts if whole], [part for part, whole in parts if not whole]
 
     def add_part(self, part: Part) -> None:
         self.store.publish(f"{self.folder}/parts", "part", asdict(part))
@@ -101,8 +102,8 @@ class Cache:
         self.store.write(f"{RecipeCache(self.store, recipe).folder}/refresh.json", "refresh", {"at": at})
 
     def plan(self, request: Request) -> Planned:
-        parts = [] if request.refresh else RecipeCache(self.store, request.recipe).parts()
-        return {group: plan(files, parts) for group, files in request.sources.items()}
+        parts, damaged = ([], []) if request.refresh else RecipeCache(self.store, request.recipe).parts()
+        return {group: plan(files, parts, damaged) for group, files in request.sources.items()}
 
     def publish(self, request: Request, shards: Shards) -> Dataset:
         """Write the manifest of shards that share one schema, and only then the pointer that makes it a hit."""

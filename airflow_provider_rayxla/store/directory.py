@@ -31,6 +31,13 @@ def _draft(uri: str) -> Iterator[Path]:
             draft.unlink()
 
 
+def _unless_missing(error: OSError) -> None:
+    """Raise for what cannot be read. Taking it for absent would drop rows, or a job's result, in silence."""
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        kind = StoreAccessError if isinstance(error, PermissionError) else StoreError
+        raise kind(f"Cannot read {error.filename}: {error.strerror}") from None
+
+
 def _flush(path: Path) -> None:
     with path.open("rb") as file:
         os.fsync(file.fileno())
@@ -40,7 +47,8 @@ class DirectoryBackend:
     def read(self, uri: str) -> bytes:
         try:
             return Path(uri).read_bytes()
-        except NotADirectoryError:
+        except OSError as error:
+            _unless_missing(error)
             raise FileNotFoundError(uri) from None
 
     def write(self, uri: str, data: bytes) -> None:
@@ -61,14 +69,17 @@ class DirectoryBackend:
         path = Path(uri)
         try:
             status = path.stat()
-        except (FileNotFoundError, NotADirectoryError):
+        except OSError as error:
+            _unless_missing(error)
             return None
         if path.is_dir():
             return None
         return Entry(uri, status.st_size, f"{status.st_mtime_ns}-{status.st_size}", status.st_mtime)
 
     def list(self, prefix: str) -> Iterator[Entry]:
-        for folder, folders, names in os.walk(prefix.rpartition("/")[0] or "/", followlinks=True):
+        for folder, folders, names in os.walk(
+            prefix.rpartition("/")[0] or "/", onerror=_unless_missing, followlinks=True
+        ):
             base = folder.rstrip("/")
             folders[:] = sorted(name for name in folders if f"{base}/{name}".startswith(prefix))
             for name in sorted(names):

@@ -31,6 +31,7 @@ class PartFile:
     """How many rows of each split one source file gave, and how many were read from it.
 
     `refreshed_at` is when `refresh=True` last made its rows, in epoch seconds. It outdates all earlier ones.
+    `schemas` points, by split, to the part's schema that its rows had before they shared a shard with other files'.
     """
 
     id: str
@@ -38,6 +39,7 @@ class PartFile:
     rows: dict[str, int]
     rows_read: int
     refreshed_at: float = 0
+    schemas: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,12 @@ class Part:
 
     files: list[PartFile]
     shards: dict[str, list[PartShard]]
+    schemas: list[str] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, data: Json) -> Part:
         shards = {split: [PartShard(**shard) for shard in listed] for split, listed in data["shards"].items()}
-        return cls([PartFile(**file) for file in data["files"]], shards)
+        return cls([PartFile(**file) for file in data["files"]], shards, data["schemas"])
 
     @property
     def all_shards(self) -> list[PartShard]:
@@ -59,11 +62,15 @@ class Part:
 
 @dataclass
 class Build:
-    """A part to make. A file in `copies` takes its rows from the part at that index of `origins`; others are read."""
+    """A part to make. A file in `copies` takes its rows from the part at that index of `origins`; others are read.
+
+    `stamps` has the `refreshed_at` that a file's rows keep.
+    """
 
     files: list[SourceFile] = field(default_factory=list)
     copies: dict[str, int] = field(default_factory=dict)
     origins: list[Part] = field(default_factory=list)
+    stamps: dict[str, float] = field(default_factory=dict)
 
     @property
     def to_process(self) -> list[SourceFile]:
@@ -96,14 +103,17 @@ def _cover(files: Sequence[SourceFile], ids: list[str], parts: Iterable[Part]) -
     return covered
 
 
-def plan(files: Sequence[SourceFile], parts: Sequence[Part]) -> list[Part | Build]:
-    """The parts of a dataset, in the order of `files`. No file that any of `parts` holds is processed again."""
+def plan(files: Sequence[SourceFile], parts: Sequence[Part], damaged: Sequence[Part] = ()) -> list[Part | Build]:
+    """The parts of a dataset, in the order of `files`. No file that any of `parts` holds is processed again.
+
+    `damaged` parts give no rows, but still show which rows a refresh has outdated.
+    """
     ids = [file.id for file in files]
     by_id = dict(zip(ids, files, strict=True))
     sizes = {key: file.size for key, file in by_id.items()}
-    versions = sorted(((held, part) for part in parts for held in part.files), key=lambda pair: pair[0].refreshed_at)
-    origin = {held.id: part for held, part in versions}
-    latest = {held.id: held.refreshed_at for held, _ in versions}
+    versions = sorted((held for part in (*parts, *damaged) for held in part.files), key=lambda held: held.refreshed_at)
+    latest = {held.id: held.refreshed_at for held in versions}
+    origin = {held.id: part for part in parts for held in part.files if held.refreshed_at == latest[held.id]}
     covered = _cover(files, ids, (p for p in parts if all(held.refreshed_at == latest[held.id] for held in p.files)))
     small = {id(item) for item in covered if isinstance(item, Part) and _is_small(item, sizes)}
     if len(small) > _MOST_SMALL_PARTS:
@@ -112,7 +122,10 @@ def plan(files: Sequence[SourceFile], parts: Sequence[Part]) -> list[Part | Buil
             for item in covered
             for piece in ([by_id[f.id] for f in item.files] if isinstance(item, Part) and id(item) in small else [item])
         ]
-    return _group(covered, origin)
+    planned = _group(covered, origin)
+    for build in (item for item in planned if isinstance(item, Build)):
+        build.stamps = {file.id: latest[file.id] for file in build.files if latest.get(file.id)}
+    return planned
 
 
 def _group(covered: list[Part | SourceFile], origin: dict[str, Part]) -> list[Part | Build]:

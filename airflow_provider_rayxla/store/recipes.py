@@ -31,12 +31,16 @@ class Splitting:
 
 @dataclass(frozen=True)
 class Function:
-    """A user's function with what it depends on. `code` has a checksum per file, archived at `code_uri`."""
+    """A user's function with what it depends on. `code` has a checksum per file, archived at `code_uri`.
+
+    `kwargs_order` stands for the order of the keys inside `kwargs`, which a function may go by and `digest` ignores.
+    """
 
     reference: str
     kwargs: Json = field(default_factory=dict)
     code: dict[str, str] = field(default_factory=dict)
     code_uri: str | None = None
+    kwargs_order: str = ""
 
 
 @dataclass(frozen=True)
@@ -111,9 +115,9 @@ def _function_changes(name: str, old: Function | None, new: Function | None) -> 
     if old is None or new is None or old.reference != new.reference:
         return [name] if old != new else []
     edited = sorted(file for file in {*old.code, *new.code} if old.code.get(file) != new.code.get(file))
-    return [f"{name}_kwargs"] * (old.kwargs != new.kwargs) + [f"the code of {name} ({name_some(edited)})"] * bool(
-        edited
-    )
+    return [f"{name}_kwargs"] * (old.kwargs_order != new.kwargs_order) + [
+        f"the code of {name} ({name_some(edited)})"
+    ] * bool(edited)
 
 
 def explain_miss(old: Request | None, new: Request) -> str:

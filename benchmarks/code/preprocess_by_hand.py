@@ -7,11 +7,11 @@ import ray
 from transforms import featurize
 
 
-def prepare(frame):
-    columns = featurize(frame)
+def prepare(table):
+    columns = featurize(table.to_pandas())
     return {**columns, "split": np.where(columns["id"] % 10, "train", "val")}
 
 
 source, output = sys.argv[1:]
-rows = ray.data.read_parquet(source).map_batches(prepare, batch_format="pandas", batch_size=None)
+rows = ray.data.read_parquet(source).map_batches(prepare, batch_format="pyarrow", batch_size=None)
 rows.write_parquet(output, partition_cols=["split"])

@@ -5,9 +5,9 @@ import numpy as np
 
 def featurize(frame):
     """Signed logs and ranks of 64 numbers, and hashed words of a text."""
-    numbers = frame[[f"f{n}" for n in range(64)]].to_numpy()
+    numbers = frame[[f"f{n}" for n in range(64)]].to_numpy(np.float32)
     logs = np.sign(numbers) * np.log1p(np.abs(numbers))
     ranks = numbers.argsort(axis=1).argsort(axis=1)[:, :8].astype(np.int8)
     words = frame["text"].str.lower().str.findall(r"\w+")
     tokens = np.array([[zlib.crc32(word.encode()) % 65536 for word in row] for row in words], np.int32)
-    return {"id": frame["id"].to_numpy(), "x": logs, "ranks": ranks, "tokens": tokens}
+    return {"id": frame["id"].to_numpy(np.int64), "x": logs, "ranks": ranks, "tokens": tokens}

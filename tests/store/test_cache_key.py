@@ -138,3 +138,23 @@ def test_a_refit_that_gives_the_same_state_reuses_everything(fitting, raw):
     assert fitting(fit_kwargs={"digits": -1})["files_reused"] == 1
     assert fitting(fit_kwargs={"digits": 3})["cache"] == "miss"
     assert "fit_kwargs" in fitting.log
+
+
+def test_the_order_of_keys_inside_an_argument_is_part_of_the_key(preprocess, raw, tmp_path):
+    write_files(tmp_path / "code", {"t.py": "def pick(frame, scale):\n    return {'x': frame[list(scale)].to_numpy()}"})
+    options = {"source": raw("a.csv", points(3)), "transform": "t:pick"}
+    preprocess(**options, transform_kwargs={"scale": {"a": 1, "b": 2}})
+
+    assert preprocess(**options, transform_kwargs={"scale": {"b": 2, "a": 1}})["cache"] == "miss"
+    assert "transform_kwargs" in preprocess.log
+
+
+def test_losing_a_refreshed_shard_does_not_bring_back_the_rows_from_before(given, tmp_path):
+    outside = write_files(tmp_path, {"outside.txt": "2"}) / "outside.txt"
+    write_files(tmp_path / "code", {"lib/limits.py": f"FACTOR = int(open({str(outside)!r}).read())"})
+    given()
+    outside.write_text("10")
+    given.storage.delete(given.open(given(refresh=True)).files())
+
+    assert given.frame(given()).y[0] == pytest.approx(points(20).y[0] * 10)
+    assert given()["cache"] == "hit"

@@ -227,3 +227,13 @@ class Images:
     table = preprocess.open(result).to_arrow()
     assert np.array(table["image"].to_pylist()).shape == (60, 3, 4, 2)
     assert "uint8" in str(table["image"].type) and set(table["built"].to_pylist()) == {1}
+
+
+def test_a_removed_file_leaves_none_of_its_types_or_columns_behind(preprocess, raw):
+    good, bad = raw("1.jsonl", b'{"label": 1}'), raw("2.jsonl", b'{"label": 0.5, "extra": "x"}')
+    preprocess(source=[good, bad])
+
+    result = preprocess(source=good)
+
+    assert result["files_reused"] == 1
+    assert preprocess.open(result).columns == {"label": {"type": "int64", "tensor": True, "nulls": 0}}

@@ -66,23 +66,28 @@ class Builder:
         optional = has_optional_columns(self.recipe.reading, build.files)
         writers: dict[str, ShardWriter] = {}
         files = []
+        schemas: dict[str, int] = {}
         raw = self.reader.files(build.to_process)
         for file in build.files:
             counts: dict[str, int] = {}
+            own: dict[str, pa.Schema] = {}
             read = [0]
             if file.id in build.copies:
                 origin = build.origins[build.copies[file.id]]
                 earlier = next(held for held in origin.files if held.id == file.id)
-                pieces, read, stamp = self._copied(origin, earlier), [earlier.rows_read], earlier.refreshed_at
+                pieces, read = self._copied(origin, earlier), [earlier.rows_read]
             else:
-                pieces, stamp = self._processed(*next(raw), read), refreshed_at
+                pieces = self._processed(*next(raw), read)
             for split, table in pieces:
                 counts[split] = counts.get(split, 0) + len(table)
+                seen = (own.get(split, table.schema), table.schema)
+                own[split] = columns.common_schema(((file.name, one) for one in seen), optional_columns=optional)
                 writers.setdefault(split, ShardWriter(self.cache, optional_columns=optional)).add(file.name, table)
-            files.append(PartFile(file.id, file.name, counts, read[0], stamp))
+            places = {split: schemas.setdefault(columns.encode_schema(one), len(schemas)) for split, one in own.items()}
+            files.append(PartFile(file.id, file.name, counts, read[0], build.stamps.get(file.id, refreshed_at), places))
         for writer in writers.values():
             writer.flush()
-        part = Part(files, {split: writer.shards for split, writer in writers.items()})
+        part = Part(files, {split: writer.shards for split, writer in writers.items()}, list(schemas))
         self.cache.add_part(part)
         self._loaded.clear()
         return part
@@ -117,5 +122,6 @@ class Builder:
                         self._loaded[split] = shard.uri, read_shard(self.store.storage, shard)
                     piece = self._loaded[split][1].slice(start, count)
                     count -= len(piece)
-                    yield split, piece
+                    # Back in its own types, or a neighbour that is gone would leave its wider ones behind.
+                    yield split, columns.conform(piece, columns.decode_schema(origin.schemas[file.schemas[split]]))
                 start = max(0, start - shard.rows)

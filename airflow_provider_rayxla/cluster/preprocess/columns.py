@@ -125,7 +125,7 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
         return table
     columns = []
     for wanted in schema:
-        empty = wanted.name not in table.column_names or pa.types.is_null(table[wanted.name].type)
+        empty = wanted.name not in table.column_names or table[wanted.name].null_count == len(table)
         try:
             columns.append(pa.nulls(len(table), wanted.type) if empty else table[wanted.name].cast(wanted.type))
         except pa.ArrowException as error:
