@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.harness import Bench
 
-NAMES = ("cache", "feed")
+NAMES = ("cache", "feed", "arguments", "checkpoints")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()

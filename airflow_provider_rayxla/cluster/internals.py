@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.data import AttributeDict
+from lightning.fabric.utilities.data import AttributeDict, _set_sampler_epoch
 from lightning.pytorch.core.mixins import hparams_mixin
 from lightning.pytorch.utilities import parsing
 
@@ -87,6 +87,9 @@ def load_loader_states_always(trainer: Any) -> None:
     loop, load = trainer.fit_loop, trainer.fit_loop._load_combined_loader_states
 
     def always() -> None:
+        # A loader winds forward as soon as it is iterated, which Lightning does before it tells the sampler the epoch.
+        for loader in training_loaders(trainer):
+            _set_sampler_epoch(loader, trainer.current_epoch)
         restarting, loop._restarting = loop._restarting, True
         load()
         loop._restarting = restarting

@@ -93,6 +93,8 @@ class RayPreprocessOperator(BaseStoreJobOperator):
 
         def params() -> Json:
             earlier, earlier_state = cache.last_request(attempt.task)
+            if earlier and earlier_state and not request.fit:
+                earlier = earlier.fitted(earlier_state)
             reason = explain_miss(earlier, request)
             self.log.info("[rayxla] The cache does not have this dataset: %s.", reason)
             sources.upload(request.files)

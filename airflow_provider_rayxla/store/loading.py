@@ -19,6 +19,19 @@ from airflow_provider_rayxla.store.storage import Storage
 if TYPE_CHECKING:
     from airflow_provider_rayxla.store.checkpoints import Checkpoint
 
+# What schedulers and callbacks keep in their state, beside torch's own types.
+_PLAIN_DATA = {
+    *(
+        "collections.OrderedDict",
+        "collections.Counter",
+        "__builtin__.set",
+        "_codecs.encode",
+        "numpy.dtype",
+        "numpy.ndarray",
+    ),
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+}
+
 
 def read_tensors(path: Path, suffix: str = ".pt") -> Any:
     import torch
@@ -56,26 +69,26 @@ def _read_with_stand_ins(path: Path, uri: str) -> Any:
 
         def __setstate__(self, state: Any) -> None: ...
 
+        def __call__(self, *args: Any) -> StandIn:
+            return self
+
         def append(self, item: Any) -> None: ...
 
         def extend(self, items: Any) -> None: ...
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            return StandIn if f"{module}.{name}" in untrusted else super().find_class(module, name)
+            # A list of what is allowed, not of what is not: pickle knows one object under several names.
+            path = f"{module}.{name}"
+            trusted = path in _PLAIN_DATA or (module.partition(".")[0] == "torch" and path not in untrusted)
+            return super().find_class(module, name) if trusted else StandIn
 
     try:
         untrusted = set(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-        # NumPy's scalars and arrays are plain data, and schedulers and callbacks do hold them.
-        untrusted -= {f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in _NUMPY_BUILDERS}
-        untrusted -= {"numpy.dtype", "numpy.ndarray"}
         reader = types.SimpleNamespace(__name__="stand_ins", Unpickler=Unpickler)
         return torch.load(path, map_location="cpu", weights_only=False, pickle_module=reader)
     except (pickle.UnpicklingError, ValueError, RuntimeError) as error:
         raise FormatError(f"{uri} is not a Lightning checkpoint that can be read safely: {error}") from None
-
-
-_NUMPY_BUILDERS = ("scalar", "_reconstruct")
 
 
 @contextmanager

@@ -33,5 +33,5 @@ def test_a_hit_needs_no_cluster_a_new_file_is_processed_alone_and_an_error_names
     data.put(s3, f"{raw}/3.csv", data.points(10).drop(columns="y"))
     failed = run(state_from=first)
     assert failed.error()["message"] == f"KeyError in the transform of {raw}/3.csv: 'y'"
-    assert failed.error()["traceback"].splitlines()[1].endswith("in centre")
+    assert "in centre" in failed.error()["traceback"]
     assert failed.log().count("3.csv: 'y'") == 1

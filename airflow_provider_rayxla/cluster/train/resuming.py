@@ -31,7 +31,7 @@ def capture(trainer: Trainer, content: Json) -> Json:
         "numpy": (name, np.asarray(keys).tolist(), *rest),
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
-        "loaders": content["loops"]["fit_loop"].get("combined_loader", []),
+        "loaders": content["loops"]["fit_loop"]["state_dict"].get("combined_loader", []),
         "totals": internals.save_running_totals(trainer),
         "metrics": {name: internals.save_metric(metric) for name, metric in _metrics(trainer.lightning_module).items()},
         "logged": dict(trainer.callback_metrics),
@@ -61,7 +61,7 @@ class Resuming(Callback):
         ranks = self._saved["ranks"]
         if len(ranks) == trainer.world_size:
             self._own = ranks[trainer.global_rank]
-            checkpoint["loops"]["fit_loop"]["combined_loader"] = ranks[trainer.global_rank]["loaders"]
+            checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = ranks[trainer.global_rank]["loaders"]
             internals.load_loader_states_always(trainer)
         else:
             self.say(

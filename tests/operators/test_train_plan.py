@@ -1,0 +1,131 @@
+"""What the training operator decides before any job: refusals, and whether a run resumes."""
+
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from airflow_provider_rayxla import RayXLATrainOperator
+from airflow_provider_rayxla.errors import ConfigurationError, DivergedError, StallError
+from airflow_provider_rayxla.jobs.decision import Action, Decision
+from airflow_provider_rayxla.jobs.environment import Environment
+from airflow_provider_rayxla.jobs.watch import Watch
+from airflow_provider_rayxla.operators.lifecycle import Record
+from airflow_provider_rayxla.store.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.job_files import JobFiles
+from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.store.storage import Storage
+from tests.support.datasets import make_dataset
+from tests.support.preprocessing import TASK, recording
+from tests.user_code import models
+
+
+class Tries:
+    """Successive tries of one task instance. Each gives the spec that its job would get."""
+
+    def __init__(self, root):
+        self.store = Store(Storage(), str(root))
+        self.record, self.files = Record(0), None
+        self.defaults = {
+            "dataset": self.dataset(),
+            "model": "models:Regression",
+            "device": "xla-cpu",
+            "global_batch_size": 4,
+        }
+
+    def dataset(self, rows=8, state="a"):
+        return make_dataset(
+            self.store.root, state_uri=self.store.uri("states", state), train={"x": np.arange(rows)}
+        ).uri
+
+    def checkpoint(self, name, state):
+        uri = self.store.uri("runs", "old", name)
+        return Checkpoint.publish(self.store, Path(__file__), uri, {"state_uri": self.store.uri("states", state)}).uri
+
+    def __call__(self, start_over=False, **arguments):
+        operator = recording(RayXLATrainOperator)(
+            task_id="t", store=self.store.root, aws_conn_id=None, **{**self.defaults, **arguments}
+        )
+        earlier, decision = SimpleNamespace(files=self.files), Decision(Action.SUBMIT, "", start_over=start_over)
+        attempt = SimpleNamespace(task=TASK, record=self.record, earlier=earlier, decision=decision, log=operator.log)
+        self.plan = operator.plan(attempt, Environment.of(Path(models.__file__).parent, ".", {}))
+        self.files = JobFiles(self.store, str(id(operator)) + str(np.random.rand()))
+        if self.plan.ready is None:
+            job = SimpleNamespace(files=self.files, job_id=self.files.job_id)
+            self.plan.prepare(job, Watch(job.job_id, "", TASK, 0, startup_timeout=1))
+        self.log = "\n".join(call.args[0] % call.args[1:] for call in operator.log.info.call_args_list)
+        return self.plan.ready or self.files.spec().params
+
+
+@pytest.fixture
+def tries(tmp_path):
+    return Tries(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        ({"model": "models:Observed"}, "the model changed"),
+        ({"model_kwargs": {"lr": 1}}, "the model's arguments changed"),
+        ({"model_kwargs": {"scale": np.ones(4)}}, "the model's arguments changed"),
+        ({"global_batch_size": 8}, "the batch size changed"),
+        ({"trainer_kwargs": {"accumulate_grad_batches": 2}}, "accumulation changed"),
+        ({"trainer_kwargs": {"precision": "bf16-mixed"}}, "the precision changed"),
+        ({"seed": "1"}, "the seed changed"),
+        ({"resume_on_retry": False}, "resume_on_retry=False"),
+        ({"start_over": True}, "returned its result"),
+        (lambda tries: {"dataset": tries.dataset(rows=9)}, "the data changed"),
+        (lambda tries: {"warm_start": tries.checkpoint("a.ckpt", "a")}, "the starting checkpoint changed"),
+        (lambda tries: tries.files.write_error(DivergedError("")) or {}, "the loss diverged"),
+    ],
+)
+def test_training_starts_clean_and_says_why(tries, change, why):
+    first = tries()
+
+    second = tries(**(change(tries) if callable(change) else change))
+
+    assert second["run_uri"] != first["run_uri"]
+    assert why in tries.log
+
+
+def test_training_resumes_when_only_the_hardware_or_the_length_changed(tries):
+    first = tries()
+    tries.files.write_error(StallError(""))
+
+    second = tries(
+        num_workers=2,
+        device="cpu",
+        trainer_kwargs={"max_epochs": 9, "precision": "32-true"},
+        checkpoint_every="0:05:00",
+    )
+
+    assert second["run_uri"] == first["run_uri"]
+    assert (second["checkpoint_steps"], second["checkpoint_seconds"]) == (None, 300)
+
+
+def test_warm_start_under_another_fitted_state_is_refused_unless_allowed(tries):
+    other = tries.checkpoint("b.ckpt", "b")
+
+    with pytest.raises(ConfigurationError, match="another fitted state"):
+        tries(warm_start={"checkpoint_uri": other})
+    assert tries(warm_start=other, allow_state_change=True)["warm_start"] == other
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"global_batch_size": None}, "global_batch_size is needed"),
+        ({"num_workers": 3}, "does not divide"),
+        ({"datamodule": "models:Points"}, "global_batch_size would have no effect"),
+        ({"trainer_kwargs": {"devices": 2}}, "devices_per_worker="),
+        ({"trainer_kwargs": {"precision": "16-mixed"}}, "does not run on XLA"),
+        ({"device": "tpu", "num_workers": 2}, "topology"),
+        ({"dataset": {"checkpoint_uri": "x"}}, "without a dataset_uri"),
+        ({"warm_start": "/nowhere.ckpt"}, "no checkpoint at"),
+        ({"object_args": {"scale": "absent.npy"}}, "no file there"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_job(tries, arguments, words):
+    with pytest.raises(ConfigurationError, match=words):
+        tries(**arguments)

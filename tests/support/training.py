@@ -1,0 +1,82 @@
+"""The training worker's own code on a group of plain processes: many runs for one start-up. See ranks.py."""
+
+import uuid
+from dataclasses import replace
+
+import torch
+
+from airflow_provider_rayxla.specs import JobSpec, ModelSpec, Shape, TrainSpec
+from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.store.runs import Run
+from airflow_provider_rayxla.store.storage import Storage
+
+
+class RecordingLink:
+    """Stands where the link to the driver does."""
+
+    def __init__(self, rank):
+        self.rank, self.step, self.said, self.progress = rank, 0, [], {}
+
+    def say(self, text):
+        self.said.append(text)
+
+    def update(self, **fields):
+        self.progress.update(fields)
+
+    def tick(self):
+        pass
+
+    def fail(self, error):
+        pass
+
+
+def _work(root, spec, code_uri):
+    from unittest import mock
+
+    from airflow_provider_rayxla.cluster import objects
+    from airflow_provider_rayxla.cluster.train.job import Payload
+    from airflow_provider_rayxla.cluster.train.worker import Training
+    from airflow_provider_rayxla.store.loading import read_checkpoint
+    from airflow_provider_rayxla.xla import process
+
+    weights = spec.warm_start and read_checkpoint(spec.warm_start, "")["state_dict"]
+    job = JobSpec("train", uuid.uuid4().hex, {}, code_uri=code_uri, task={"dag_id": "d", "run_id": "r"})
+    link = RecordingLink(process.current().rank)
+    training = Training(link, Payload(root, job, spec, {}, weights))
+    try:
+        with mock.patch.object(objects, "get", lambda value: value):
+            result = training.train()
+    finally:
+        if training.publisher:
+            training.publisher._queue.join()
+    return {**(result or {}), "said": "\n".join(link.said), "progress": link.progress}
+
+
+class Trainings:
+    """Calls give rank 0's result, with what it `said` and its `progress`. The store is a directory."""
+
+    def __init__(self, root, ranks, strategy="ddp", **defaults):
+        self.store, self.ranks, self.strategy, self.defaults = Store(Storage(), str(root)), ranks, strategy, defaults
+
+    def run(self, name):
+        return Run(self.store, self.store.uri("runs", name))
+
+    def __call__(self, model, run=None, code_uri=None, **options):
+        options = {**self.defaults, **options}
+        of_model = {key: options.pop(key) for key in list(options) if key in ModelSpec.__dataclass_fields__}
+        device, world, devices, _ = self.ranks.settings
+        spec = TrainSpec(
+            self.run(run or uuid.uuid4().hex).uri,
+            Shape(device, world, devices, self.strategy),
+            ModelSpec(model, **of_model),
+            3,
+        )
+        return self.ranks.run(_work, self.store.root, replace(spec, **options), code_uri)[0]
+
+
+def weights(result, key="last_checkpoint_uri"):
+    return torch.load(result[key], weights_only=True)["state_dict"]
+
+
+def assert_identical(one, other):
+    torch.testing.assert_close(one, other, atol=0, rtol=0)

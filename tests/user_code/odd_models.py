@@ -1,0 +1,91 @@
+import enum
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+from models import Regression
+from torchmetrics import MeanMetric, SumMetric
+from torchmetrics.classification import BinaryAUROC
+
+
+class Scripted(Regression):
+    """Its validation score follows a script, one entry per validation. None stands for NaN."""
+
+    def __init__(self, scores):
+        super().__init__()
+        self.scores = list(scores)
+
+    def validation_step(self, batch):
+        score = self.scores[0] if not self.trainer.sanity_checking else 0
+        self.log("score", float("nan" if score is None else score))
+
+    def on_validation_end(self):
+        if not self.trainer.sanity_checking:
+            self.scores.pop(0)
+
+
+class Diverging(Regression):
+    def __init__(self, weights_too: bool):
+        super().__init__()
+        self.weights_too = weights_too
+
+    def training_step(self, batch):
+        bad = float("nan") if self.current_epoch else 1.0
+        return self.loss(batch) * bad if self.weights_too else self.loss(batch) + bad
+
+
+class Kind(enum.Enum):
+    WIDE = 1
+
+
+class Unsavable(Regression):
+    def __init__(self, what: str):
+        super().__init__()
+        self.what = what
+        if what == "lambda":
+            self.hparams["activation"] = lambda x: x
+        if what == "main":
+            self.hparams["config"] = type("Config", (), {"__module__": "__main__"})()
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["kind"] = Kind.WIDE
+
+    def training_step(self, batch):
+        raise AssertionError("a step was taken")
+
+
+class Counting(Regression):
+    def __init__(self, sync_dist: bool):
+        super().__init__()
+        self.sync_dist = sync_dist
+        self.mean, self.total, self.auc = MeanMetric(), SumMetric(), BinaryAUROC(validate_args=False)
+
+    def validation_step(self, batch):
+        y = batch["y"]
+        self.mean.update(y)
+        self.total.update(y)
+        self.auc.update(batch["x"][:, 0].sigmoid(), (y > 0).long())
+        self.log_dict({"metric_mean": self.mean, "metric_total": self.total, "auc": self.auc})
+        self.log("mean", y.mean(), sync_dist=self.sync_dist)
+        self.log("rows", float(len(y)), reduce_fx="sum", sync_dist=self.sync_dist)
+
+    test_step = validation_step
+
+
+class Receiving(Regression):
+    """Fails unless each kind of object argument arrived whole, and arrays without a copy."""
+
+    def __init__(self, big, crc, arrays, safe, tensors, table, settings, state, raw, folder, listed):
+        super().__init__()
+        self.save_hyperparameters()
+        assert zlib.crc32(self.hparams.big.data) == crc and big.nbytes == 800_000_000
+        assert self.hparams.big is big and not big.flags.owndata and not big.flags.writeable
+        assert arrays["a"].tolist() == [1, 2] and table["c"].to_pylist() == [3] and settings == {"k": [None]}
+        assert safe["w"].dtype == torch.bfloat16 and tensors["nested"][0].tolist() == [[5.0]]
+        assert state["means"].dtype == np.float32 and raw == b"\0raw" and len(listed) == 50_000
+        assert Path(folder, "sub", "f.txt").read_text() == "in a folder"
+        self.shift = torch.nn.Parameter(tensors["shift"])
+
+    def forward(self, x):
+        return super().forward(x) + self.shift
