@@ -17,24 +17,41 @@ _EXPORTS = {
     "RayJobSensor": "sensors.job",
     "RayPreprocessOperator": "operators.preprocess",
     "RayXLATrainOperator": "operators.train",
+    "PromoteCheckpointOperator": "operators.promote",
+    "RollbackModelOperator": "operators.promote",
+    "PruneStoreOperator": "operators.prune",
+    "RayXLAEvaluateOperator": "operators.evaluate",
+    "RayXLAPredictOperator": "operators.predict",
+    "model_asset": "assets",
     "open_checkpoint": "opening",
     "open_dataset": "opening",
 }
 __all__ = [
+    "PromoteCheckpointOperator",
+    "PruneStoreOperator",
     "RayHook",
     "RayJobOperator",
     "RayJobSensor",
     "RayPreprocessOperator",
+    "RayXLAEvaluateOperator",
+    "RayXLAPredictOperator",
     "RayXLATrainOperator",
+    "RollbackModelOperator",
+    "model_asset",
     "open_checkpoint",
     "open_dataset",
 ]
 
 if TYPE_CHECKING:
+    from airflow_provider_rayxla.assets import model_asset
     from airflow_provider_rayxla.hooks.ray import RayHook
     from airflow_provider_rayxla.opening import open_checkpoint, open_dataset
+    from airflow_provider_rayxla.operators.evaluate import RayXLAEvaluateOperator
     from airflow_provider_rayxla.operators.job import RayJobOperator
+    from airflow_provider_rayxla.operators.predict import RayXLAPredictOperator
     from airflow_provider_rayxla.operators.preprocess import RayPreprocessOperator
+    from airflow_provider_rayxla.operators.promote import PromoteCheckpointOperator, RollbackModelOperator
+    from airflow_provider_rayxla.operators.prune import PruneStoreOperator
     from airflow_provider_rayxla.operators.train import RayXLATrainOperator
     from airflow_provider_rayxla.sensors.job import RayJobSensor
 

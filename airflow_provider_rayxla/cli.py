@@ -36,6 +36,10 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--verbose", action="store_true", help="show all of the job's output")
     _add_store(check, "check")
 
+    models = commands.add_parser("models", help="list the aliases of a store and their history")
+    models.add_argument("model", nargs="?", help="only this model, or model@alias")
+    _add_store(models, "models")
+
     return parser
 
 

@@ -140,6 +140,12 @@ class ReplicaError(JobFailedError):
     retryable = False
 
 
+class RejectedError(RayXLAError):
+    """A candidate was not promoted."""
+
+    retryable = False
+
+
 def did_you_mean(name: str, candidates: Iterable[str]) -> str:
     """A sentence that offers the near names, with a leading space, or nothing."""
     near = difflib.get_close_matches(name, sorted(candidates), n=3)

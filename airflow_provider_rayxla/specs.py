@@ -91,6 +91,7 @@ class TrainSpec:
     warm_start: str | None = None
     resume_from: str | None = None
     max_failures: int = 3
+    reuse_key: str | None = None
 
     @classmethod
     def from_json(cls, data: Json) -> TrainSpec:

@@ -1,9 +1,15 @@
-"""Retrain a flight delay model every day, and score it on held-out flights."""
+"""Retrain a flight delay model every day, and promote it if it beats the champion on today's held-out flights."""
 
-from airflow.sdk import DAG, task
+from airflow.sdk import DAG
 
-from airflow_provider_rayxla import RayPreprocessOperator, RayXLATrainOperator, open_checkpoint, open_dataset
+from airflow_provider_rayxla import (
+    PromoteCheckpointOperator,
+    RayPreprocessOperator,
+    RayXLAEvaluateOperator,
+    RayXLATrainOperator,
+)
 
+CHAMPION = "delay@production"
 defaults = {"working_dir": "flights", "device": "{{ params.device }}", "deferrable": True}
 
 with DAG("retrain_flights", schedule="@daily", params={"device": "xla-cpu"}, default_args=defaults):
@@ -11,6 +17,8 @@ with DAG("retrain_flights", schedule="@daily", params={"device": "xla-cpu"}, def
         task_id="preprocess",
         source="s3://raw/flights/*.csv",
         fit="features:fit_vocabulary",
+        # A warm start needs the champion's vocabulary. `fit` runs only while there is no champion.
+        state_from=CHAMPION,
         transform="features:encode",
         splits={"train": 0.8, "val": 0.1, "test": 0.1},
     ).output
@@ -20,6 +28,7 @@ with DAG("retrain_flights", schedule="@daily", params={"device": "xla-cpu"}, def
         model="model:DelayModel",
         model_kwargs={"hidden": 64},
         object_args={"vocabulary": data["state_uri"]},
+        warm_start=CHAMPION,
         dataset=data,
         num_workers=2,
         global_batch_size=1024,
@@ -28,16 +37,15 @@ with DAG("retrain_flights", schedule="@daily", params={"device": "xla-cpu"}, def
         metric_mode="max",
     ).output
 
-    @task
-    def score(checkpoint_uri: str, dataset_uri: str) -> dict:
-        import torch
-        from torchmetrics.functional.classification import binary_auroc
+    new = RayXLAEvaluateOperator(task_id="score", checkpoint=trained["checkpoint_uri"], dataset=data).output
+    old = RayXLAEvaluateOperator(task_id="score_champion", checkpoint=CHAMPION, dataset=data, missing_ok=True).output
 
-        model = open_checkpoint(checkpoint_uri, aws_conn_id="aws_default").load_model()
-        rows = open_dataset(dataset_uri, aws_conn_id="aws_default").to_arrow("test")
-        with torch.no_grad():
-            chances = model(torch.tensor(rows["codes"].to_pylist())).sigmoid()
-        auc = binary_auroc(chances, torch.tensor(rows["late"].to_pylist()).long())
-        return {"metrics": {"test_auc": auc.item()}, "rows": len(rows), "checkpoint_uri": checkpoint_uri}
-
-    score(trained["checkpoint_uri"], data["dataset_uri"])
+    PromoteCheckpointOperator(
+        task_id="promote",
+        candidate=new,
+        baseline=old,
+        model_name="delay",
+        metric="test_auc",
+        metric_mode="max",
+        threshold=0.65,
+    )

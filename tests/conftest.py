@@ -71,6 +71,7 @@ def airflow(s3, ray_cluster, tmp_path_factory):
     settings = {
         **stack.AIRFLOW_ENV,
         "AIRFLOW__SCHEDULER__ALLOWED_RUN_ID_PATTERN": ".*",
+        "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "True",
         "AIRFLOW__CORE__TEST_CONNECTION": "Enabled",
     }
     with AirflowInstance(tmp_path_factory.mktemp("airflow"), dags, env=settings) as instance:

@@ -84,8 +84,14 @@ def test_the_second_run_submits_no_preprocessing_job(finished):
     assert (first["cache"], second["cache"]) == ("miss", "hit")
     assert first["preprocessing job"] in first_jobs
     assert second["preprocessing job"] == "none"
-    assert len(second_jobs) == len(first_jobs) - 1
+    assert [job.split("-")[1] for job in second_jobs if "score" not in job] == ["train"]
     assert second["dataset"] == first["dataset"]
+
+
+def test_the_second_model_starts_from_the_champion_and_is_compared_with_it(finished):
+    assert finished.result("first")["promotion"] == "version 1"
+    assert f"Warm start from {finished.result('first')['checkpoint']}" in finished.output
+    assert "against the champion's 0." in finished.output
 
 
 def test_the_demo_stays_on_loopback(finished):

@@ -15,7 +15,14 @@ from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.store.storage import Storage
 
 # By kind, the module whose `run(driver)` returns the job's result. Each needs other libraries.
-_KINDS = {"preprocess": "preprocess.job", "train": "train.job", "check": "check.job", "function": "function"}
+_KINDS = {
+    "preprocess": "preprocess.job",
+    "train": "train.job",
+    "evaluate": "evaluate.job",
+    "predict": "predict.job",
+    "check": "check.job",
+    "function": "function",
+}
 
 
 def main(root: str, job_id: str) -> None:

@@ -72,7 +72,7 @@ class Driver:
 
     def wait_for(self, resources: Mapping[str, float]) -> None:
         """Enter the phase that `startup_timeout` limits. Any other phase ends it."""
-        self._wanted, self._noticed_at = resources, time.monotonic() - 45
+        self._wanted, self._noticed_at = resources, time.monotonic() - 30
         self.update(phase=WAITING)
 
     def succeed(self, value: object) -> NoReturn:

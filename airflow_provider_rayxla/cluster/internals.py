@@ -19,11 +19,11 @@ def never_copying(values: Iterable[Any]) -> Iterator[None]:
     """`save_hyperparameters` deep-copies every constructor argument, which would give each worker its own gigabytes."""
     shared = {id(value): value for value in values}
     patched = SimpleNamespace(copy=copy.copy, deepcopy=lambda value: copy.deepcopy(value, dict(shared)))
-    parsing.copy = hparams_mixin.copy = patched  # type: ignore[attr-defined,assignment]
+    parsing.copy = hparams_mixin.copy = patched  # type: ignore[assignment]
     try:
         yield
     finally:
-        parsing.copy = hparams_mixin.copy = copy  # type: ignore[attr-defined]
+        parsing.copy = hparams_mixin.copy = copy
 
 
 def hide_hyperparameters(module: Any, values: Iterable[Any]) -> None:

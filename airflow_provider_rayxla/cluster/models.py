@@ -95,15 +95,19 @@ def _as_list(value: Any) -> list[Any]:
     return [] if value is None or isinstance(value, bool) else value if isinstance(value, list) else [value]
 
 
-def _device_options(strategy: str) -> Json:
+def _device_options(strategy: str | None) -> Json:
+    if strategy is None:
+        return {"accelerator": "cuda" if process.current().device.process_group == "nccl" else "cpu", "devices": 1}
     if not process.current().device.xla:
         return dict(import_module("airflow_provider_rayxla.xla.native").trainer_options(strategy))
     strategies = import_module("airflow_provider_rayxla.xla.strategies")
     return {"strategy": strategies.RayFSDPXLAStrategy() if strategy == "fsdp" else strategies.RayDDPXLAStrategy()}
 
 
-def build_trainer(given: Json, strategy: str, callbacks: Sequence[Callback], loggers: Sequence[Any] = ()) -> Trainer:
-    """The user's callbacks and loggers come first, so that ours see what theirs did."""
+def build_trainer(
+    given: Json, strategy: str | None, callbacks: Sequence[Callback], loggers: Sequence[Any] = ()
+) -> Trainer:
+    """The user's callbacks and loggers come first, so ours see what they did. No `strategy`: one plain device."""
     # Lightning's banner would say that no TPU is in use, since it knows only its own accelerator.
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", ".*(log_every_n_steps|not resumable|does not have many workers).*")

@@ -42,9 +42,8 @@ def await_cpu(driver: Driver, **options: Any) -> None:
 def each(function: Callable[[T], R], items: Sequence[T], **options: Any) -> Iterator[tuple[int, R]]:
     """`function` of every item, with the item's index, in the order in which they finish."""
     if len(items) < 2:
-        yield from enumerate(
-            ray.get([ray.remote(lambda item: function(item)).options(**options).remote(i) for i in items])
-        )
+        task: Any = ray.remote(lambda item: function(item)).options(**options)
+        yield from enumerate(ray.get([task.remote(item) for item in items]))
         return
     references = [ray.put(item) for item in items]
 
@@ -54,3 +53,14 @@ def each(function: Callable[[T], R], items: Sequence[T], **options: Any) -> Iter
 
     for row in numbered(len(items)).map_batches(run, batch_size=None, **options).iter_rows():
         yield int(row["id"]), ray.cloudpickle.loads(row["result"])
+
+
+def on_actors(actor: type, arguments: tuple[Any, ...], count: int, actors: int, **options: Any) -> Iterator[Any]:
+    """The rows that a pool of `actor(*arguments)` returns for the ids 0 to count - 1."""
+    pool = ray.data.ActorPoolStrategy(size=min(actors, count), max_tasks_in_flight_per_actor=1)
+    ids = numbered(count)
+    # `startup_timeout` limits the wait for the actors.
+    ids.context.wait_for_min_actors_s = -1
+    yield from ids.map_batches(
+        actor, fn_constructor_args=arguments, compute=pool, batch_size=None, **options
+    ).iter_rows()

@@ -89,6 +89,11 @@ class Workers:
         driver.describe_stall = lambda: describe_stall(self._positions)
         driver.update(device=shape.device, num_workers=shape.num_workers, devices_per_worker=shape.devices_per_worker)
 
+    def expect(self) -> None:
+        """Wait for workers under `startup_timeout`, and from then on relay what they post to the board."""
+        self.driver.wait_for(self.scaling.total_resources)
+        threading.Thread(target=self._relay, daemon=True).start()
+
     def run(self, module: str, payload: Any) -> Any:
         """Call `work(link, payload)` of `module` on every worker, and return what rank 0 returned."""
         # A failure is reported once, as the task's error. Ray Train would log it again with every restart.
@@ -105,8 +110,7 @@ class Workers:
             "payload": ray.put(payload),
             "imports": self.driver.spec.imports,
         }
-        self.driver.wait_for(self.scaling.total_resources)
-        threading.Thread(target=self._relay, daemon=True).start()
+        self.expect()
         # Ray Train wants a folder of its own. Checkpoints do not go through it.
         with tempfile.TemporaryDirectory(prefix="rayxla-") as folder:
             DataParallelTrainer(

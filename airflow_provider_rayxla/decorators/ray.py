@@ -23,7 +23,7 @@ class RayFunctionOperator(DecoratedOperator, BaseStoreJobOperator):
 
     custom_operator_name = "@task.ray"
     template_fields: Sequence[str] = ("op_args", "op_kwargs", *RESOURCE_FIELDS, *BaseStoreJobOperator.template_fields)
-    template_fields_renderers: ClassVar[dict[str, str]] = dict.fromkeys(  # type: ignore[misc]
+    template_fields_renderers: ClassVar[dict[str, str]] = dict.fromkeys(
         ("op_args", "op_kwargs", "runtime_env", "entrypoint_resources"), "json"
     )
 

@@ -95,6 +95,7 @@ class _Demo:
         if not RunFollower(self._stack, _DAG_ID, run_id, self.say).follow():
             return False
         data, trained, score = (airflow.xcom(_DAG_ID, run_id, task) for task in ("preprocess", "train", "score"))
+        promoted = airflow.xcom(_DAG_ID, run_id, "promote")
         _show(
             f"Result of the {run_id} run",
             {
@@ -104,6 +105,7 @@ class _Demo:
                 "jobs that Ray ran": ", ".join(job for job in ray.job_ids() if job not in earlier_jobs),
                 "dataset": data["dataset_uri"],
                 "checkpoint": trained["checkpoint_uri"],
+                "promotion": f"version {promoted['version']}" if promoted else "rejected: the champion stays",
             },
         )
         return True

@@ -37,6 +37,7 @@ class Record:
     stopping: bool = False
     memo: Json = field(default_factory=dict)
     pins: Json = field(default_factory=dict)
+    pinned_at: int | None = None
 
 
 def describe_task(context: Any) -> Json:
@@ -61,8 +62,8 @@ class Attempt:
         self.record = Record(**(context["task_state_store"].get(_RECORD_KEY) or {"max_tries": max_tries}))
         # A Clear raises max_tries; an automatic retry leaves it alone.
         self.cleared = self.record.max_tries != max_tries
-        if self.cleared:
-            self.record.pins = {}
+        if self.record.pinned_at != max_tries:
+            self.record.pins, self.record.pinned_at = {}, max_tries
         self.decision = decide(None)
         self.earlier: Job | None = None
         self._current: tuple[Watch, Job] | None = None

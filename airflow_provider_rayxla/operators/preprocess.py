@@ -134,20 +134,24 @@ class RayPreprocessOperator(BaseStoreJobOperator):
     def _request(self, attempt: Attempt, environment: Environment, store: Store, sources: Sources) -> Request:
         from airflow_provider_rayxla.operators.references import resolve_state
         from airflow_provider_rayxla.store.reading import FORMATS, check_read_options
-        from airflow_provider_rayxla.store.recipes import WHOLE, Preparation, Reading, Recipe, Request
+        from airflow_provider_rayxla.store.recipes import (
+            WHOLE,
+            Preparation,
+            Reading,
+            Recipe,
+            Request,
+            describe_environment,
+        )
 
         transform, fit = self._function(environment, store, "transform"), self._function(environment, store, "fit")
         state_uri = resolve_state(attempt, store, self.state_from, can_fit=fit is not None)
         format = None if arguments.unset(self.format) else arguments.as_choice("format", self.format, FORMATS)
-        variables = environment.runtime_env.get("env_vars", {})
         preparation = Preparation(
             transform=transform,
             batch_format=arguments.as_choice("batch_format", self.batch_format, ("pandas", "pyarrow", "numpy")),
             state_uri=state_uri,
             imports=arguments.as_names("imports", self.imports),
-            runtime_env={k: v for k, v in environment.runtime_env.items() if k not in ("env_vars", "config")},
-            # Credentials rotate, and choose no rows.
-            variables={name: digest(value) for name, value in variables.items() if not name.startswith("AWS_")},
+            **describe_environment(environment.runtime_env),
             cache_version=self._cache_version(environment, transform),
         )
         source, splitting = arguments.literal(self.source), self._splitting()

@@ -1,25 +1,67 @@
-"""Arguments that name a checkpoint or a fitted state: a URI, or an upstream task's result."""
+"""Arguments that name a dataset, a checkpoint or a fitted state: a URI, an alias or an upstream task's result."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
-from airflow_provider_rayxla.errors import ConfigurationError
+from airflow_provider_rayxla.errors import ConfigurationError, did_you_mean
 from airflow_provider_rayxla.operators import arguments
 from airflow_provider_rayxla.operators.lifecycle import Attempt
 from airflow_provider_rayxla.store import states
+from airflow_provider_rayxla.store.aliases import Alias
 from airflow_provider_rayxla.store.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.datasets import Dataset
 from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.store.storage import check_uri
 
+_WITHOUT = {
+    "warm_start": "does not exist yet, so this is a cold start",
+    "state_from": "does not exist yet, so `fit` runs",
+    "checkpoint": "does not exist yet, so there is nothing to evaluate",
+}
 
-def resolve_checkpoint(attempt: Attempt, store: Store, name: str, value: Any, *, missing_ok: bool) -> Checkpoint | None:
-    """None if the argument is not set."""
+
+def resolve_dataset(store: Store, value: Any) -> Dataset | None:
     if arguments.unset(value):
         return None
-    return Checkpoint.open(store.storage, check_uri(arguments.as_uri(name, value, "checkpoint_uri"), name))
+    uri = check_uri(arguments.as_uri("dataset", value, "dataset_uri"), "dataset")
+    store.mark_used(uri)
+    return Dataset.open(store.storage, uri)
+
+
+def _follow(attempt: Attempt, alias: Alias, name: str, *, missing_ok: bool) -> str | None:
+    """Resolved once, so that an automatic retry is the same job even if the alias has moved."""
+    pins = attempt.record.pins
+    if str(alias) not in pins or (pins[str(alias)] is None and not missing_ok):
+        current = alias.current()
+        pins[str(alias)] = current.checkpoint_uri if current else None
+        attempt.save()
+    uri: str | None = pins[str(alias)]
+    if uri is None and not missing_ok:
+        near = did_you_mean(str(alias), map(str, Alias.all(alias.store)))
+        raise ConfigurationError(f"{name} is {alias}, but nothing was promoted to it in {alias.store.root}.{near}")
+    attempt.log.info("[rayxla] %s is %s, which %s.", name, alias, f"names {uri}" if uri else _WITHOUT[name])
+    return uri
+
+
+def resolve_checkpoint(attempt: Attempt, store: Store, name: str, value: Any, *, missing_ok: bool) -> Checkpoint | None:
+    """None if the argument is not set, or, with `missing_ok`, names an alias that does not exist yet."""
+    if arguments.unset(value):
+        return None
+    text = arguments.as_uri(name, value, "checkpoint_uri")
+    alias = Alias.parse(store, text)
+    uri = _follow(attempt, alias, name, missing_ok=missing_ok) if alias else check_uri(text, name)
+    if uri is None:
+        return None
+    store.mark_used(uri)
+    return Checkpoint.open(store.storage, uri)
+
+
+def required_checkpoint(attempt: Attempt, store: Store, value: Any, *, missing_ok: bool) -> Checkpoint | None:
+    """As `resolve_checkpoint`, but an upstream task that returned nothing is an error even with `missing_ok`."""
+    text = arguments.as_uri("checkpoint", value, "checkpoint_uri")
+    return resolve_checkpoint(attempt, store, "checkpoint", text, missing_ok=missing_ok)
 
 
 def resolve_state(attempt: Attempt, store: Store, value: Any, *, can_fit: bool) -> str | None:
@@ -42,6 +84,7 @@ def resolve_state(attempt: Attempt, store: Store, value: Any, *, can_fit: bool) 
         return None
     if uri is None:
         raise ConfigurationError(f"state_from is {name}, which was made without a fitted state.")
+    store.mark_used(uri)
     if store.storage.stat(uri) is None:
         raise ConfigurationError(f"state_from is {name}, whose state {uri} is gone.")
     return uri if uri.startswith(store.uri("")) else store.put_bytes("states", store.storage.read(uri), states.SUFFIX)

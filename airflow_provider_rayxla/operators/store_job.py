@@ -1,4 +1,4 @@
-"""The bases of the operators whose job talks to its task through the store."""
+"""The bases of the operators that use the store."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import Asset, BaseOperator
 
 from airflow_provider_rayxla.operators import arguments
 from airflow_provider_rayxla.operators.ray_job import BaseRayOperator, Duration, Plan
@@ -36,6 +38,26 @@ class UsesStore:
 
     def open_store(self) -> Store:
         return self.store_connection.open(arguments.optional_text("store", self.store))
+
+    def returning(self: Any, context: Any, result: Json) -> Json:
+        """Push each key of the result singly, and give the result to the events of the task's own outlets."""
+        for key, item in result.items() if self.do_xcom_push and not self.multiple_outputs else ():
+            context["ti"].xcom_push(key, item)
+        for outlet in self.outlets:
+            if isinstance(outlet, Asset):
+                context["outlet_events"][outlet].extra.update(result)
+        return result
+
+
+class BaseStoreOperator(UsesStore, BaseOperator):
+    """An operator that works on the store alone, with no job."""
+
+    template_fields: Sequence[str] = ("store", "aws_conn_id")
+
+    def __init__(self, *, store: str | None = None, aws_conn_id: str | None = "aws_default", **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.store = store
+        self.aws_conn_id = aws_conn_id
 
 
 class BaseStoreJobOperator(UsesStore, BaseRayOperator):
@@ -108,11 +130,7 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
         return Plan({**identity, "imports": imports, "store": store.root}, prepare, watch=watch, **options)
 
     def finish(self, attempt: Attempt, value: Any, job_id: str | None) -> Any:
-        result = {**value, "job_id": job_id}
-        if self.do_xcom_push and not self.multiple_outputs:
-            for key, item in result.items():
-                attempt.notes.set(key, item)
-        return result
+        return self.returning(attempt.context, {**value, "job_id": job_id})
 
 
 class BaseDeviceOperator(BaseStoreJobOperator):

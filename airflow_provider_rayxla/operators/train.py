@@ -11,7 +11,7 @@ from airflow_provider_rayxla.errors import ConfigurationError, DivergedError
 from airflow_provider_rayxla.operators import arguments
 from airflow_provider_rayxla.operators.ray_job import Plan
 from airflow_provider_rayxla.operators.store_job import BaseDeviceOperator, Code
-from airflow_provider_rayxla.specs import Json, ModelSpec, TrainSpec
+from airflow_provider_rayxla.specs import Json, ModelSpec, TrainSpec, digest
 
 if TYPE_CHECKING:
     from airflow_provider_rayxla.jobs.environment import Environment
@@ -48,7 +48,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
         ),
         *("datamodule", "datamodule_kwargs", "trainer_kwargs", "seed", "strategy", "monitor", "metric_mode"),
         *("checkpoint_every", "keep_checkpoints", "warm_start", "allow_state_change", "resume_from", "resume_on_retry"),
-        "max_failures",
+        *("max_failures", "skip_if_unchanged"),
         *BaseDeviceOperator.template_fields,
     )
     template_fields_renderers: ClassVar[dict[str, str]] = dict.fromkeys(
@@ -84,6 +84,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
         resume_from: Any = None,
         resume_on_retry: bool | str = True,
         max_failures: int | str = 3,
+        skip_if_unchanged: bool | str = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -109,18 +110,48 @@ class RayXLATrainOperator(BaseDeviceOperator):
         self.resume_from = resume_from
         self.resume_on_retry = resume_on_retry
         self.max_failures = max_failures
+        self.skip_if_unchanged = skip_if_unchanged
 
     def plan(self, attempt: Attempt, environment: Environment) -> Plan:
         store = self.open_store()
         spec = self._spec(attempt, environment, store)
         resumes = arguments.as_bool("resume_on_retry", self.resume_on_retry)
+        key = self._reuse_key(store, spec, environment)
+
+        def params() -> Json:
+            run_uri = self._choose_run(attempt, store, spec, resumes)
+            # A run that resumes under edited code is the result of neither version.
+            mixed = attempt.record.memo.setdefault("reuse_key", key) != key
+            return asdict(replace(spec, run_uri=run_uri, reuse_key=None if mixed else key))
+
+        stall_timeout = arguments.optional_seconds("stall_timeout", self.stall_timeout)
         return self.job_plan(
             "train",
             environment,
             asdict(spec),
-            lambda: asdict(replace(spec, run_uri=self._choose_run(attempt, store, spec, resumes))),
-            stall_timeout=arguments.optional_seconds("stall_timeout", self.stall_timeout),
+            params,
+            stall_timeout=stall_timeout,
+            ready=self._finished(store, spec, key),
         )
+
+    def _reuse_key(self, store: Store, spec: TrainSpec, environment: Environment) -> str:
+        code = environment.archive and environment.archive.package_name
+        return digest(
+            [store.relative(asdict(spec)), code, environment.runtime_env, arguments.as_names("imports", self.imports)]
+        )
+
+    def _finished(self, store: Store, spec: TrainSpec, key: str) -> Json | None:
+        from airflow_provider_rayxla.store.runs import FinishedRuns
+
+        if not arguments.as_bool("skip_if_unchanged", self.skip_if_unchanged):
+            return None
+        if spec.dataset_uri is None:
+            raise ConfigurationError(
+                "skip_if_unchanged needs a dataset: what a DataModule reads cannot be seen to change."
+            )
+        if result := FinishedRuns(store).find(key):
+            self.log.info("[rayxla] Data, code and arguments are those of %s, so no job is needed.", result["run_uri"])
+        return result
 
     def finish(self, attempt: Attempt, value: Any, job_id: str | None) -> Any:
         metrics = ", ".join(f"{name} {number:.4g}" for name, number in value["metrics"].items() if number is not None)
@@ -152,17 +183,16 @@ class RayXLATrainOperator(BaseDeviceOperator):
             reason = why_start_clean(memo["definition"], definition)
         if reason:
             self.log.info("[rayxla] Training starts clean: %s.", reason)
+            memo.clear()
             memo.update(run_uri=store.uri("runs", new_name(attempt.task)), definition=definition)
         else:
             self.log.info("[rayxla] Training continues the run %s.", memo["run_uri"])
         return str(memo["run_uri"])
 
     def _spec(self, attempt: Attempt, environment: Environment, store: Store) -> TrainSpec:
-        from airflow_provider_rayxla.store.datasets import Dataset
+        from airflow_provider_rayxla.operators.references import resolve_dataset
 
-        dataset = None
-        if not arguments.unset(self.dataset):
-            dataset = Dataset.open(store.storage, arguments.as_uri("dataset", self.dataset, "dataset_uri"))
+        dataset = resolve_dataset(store, self.dataset)
         every, timed = self.checkpoint_every, arguments.is_duration(self.checkpoint_every)
         shape = self.shape(arguments.as_choice("strategy", self.strategy, ("ddp", "fsdp")))
         spec = TrainSpec(

@@ -62,6 +62,8 @@ class Cache:
 
     def _follow(self, folder: str, key: str) -> str | None:
         body = read_entry(self.store, self._pointer(folder, key), "pointer")
+        if body:
+            self.store.mark_used(body["uri"])
         return str(body["uri"]) if body and self.store.storage.stat(body["uri"]) else None
 
     def _point(self, folder: str, key: str, uri: str) -> None:

@@ -101,3 +101,9 @@ class DirectoryBackend:
     def delete(self, uris: Sequence[str]) -> None:
         for uri in uris:
             Path(uri).unlink(missing_ok=True)
+
+    def unfinished(self, prefix: str) -> Iterator[Entry]:
+        yield from filter(None, (self.stat(str(path)) for path in Path(prefix).rglob(f".*{PARTIAL_SUFFIX}")))
+
+    def abort(self, upload: Entry) -> None:
+        self.delete([upload.uri])

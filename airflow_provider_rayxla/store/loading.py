@@ -92,7 +92,7 @@ def _read_with_stand_ins(path: Path, uri: str) -> Any:
 
 
 @contextmanager
-def _importable(folder: Path | None) -> Iterator[None]:
+def importable(folder: Path | None) -> Iterator[None]:
     """Import from archived code, whatever this process has loaded under the same names, and leave those alone."""
     names = {path.name.removesuffix(".py") for path in folder.iterdir() if _is_module(path)} if folder else set()
 
@@ -151,7 +151,7 @@ def load_weights(model: Any, content: Json) -> Any:
 def load_model(checkpoint: Checkpoint) -> Any:
     metadata, storage = model_record(checkpoint), checkpoint.storage
     folder = node_cache.unpacked_code(storage, metadata["code_uri"]) if metadata["code_uri"] else None
-    with tempfile.TemporaryDirectory() as scratch, _importable(folder):
+    with tempfile.TemporaryDirectory() as scratch, importable(folder):
         user_code.import_all(metadata["imports"])
         objects = {
             name: _fetch_argument(storage, name, record, Path(scratch))

@@ -41,6 +41,11 @@ class Backend(Protocol):
 
     def delete(self, uris: Sequence[str]) -> None: ...
 
+    def unfinished(self, prefix: str) -> Iterator[Entry]:
+        """Uploads that were begun and never completed. No listing shows them, but they take up space."""
+
+    def abort(self, upload: Entry) -> None: ...
+
 
 def file_sha256(path: Path) -> str:
     checksum = hashlib.sha256()

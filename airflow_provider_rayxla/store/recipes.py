@@ -15,6 +15,9 @@ READER_VERSION = 1
 # The key of rows that no hash assigns to a split: they go wherever their file is listed.
 WHOLE = "*"
 
+# The prefix of a column that is carried along for prediction's `keep_columns`, and that no model sees.
+CARRIED = "rayxla.keep."
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -56,17 +59,28 @@ class Preparation:
     cache_version: str | None = None
 
 
+def describe_environment(runtime_env: Json) -> Json:
+    """The fields of a `Preparation` that stand for a job's runtime environment."""
+    variables = runtime_env.get("env_vars", {})
+    return {
+        "runtime_env": {key: value for key, value in runtime_env.items() if key not in ("env_vars", "config")},
+        # Credentials rotate, and choose no rows.
+        "variables": {name: digest(value) for name, value in variables.items() if not name.startswith("AWS_")},
+    }
+
+
 @dataclass(frozen=True)
 class Recipe:
     reading: Reading = Reading()
     splitting: Splitting = Splitting()
     preparation: Preparation = Preparation()
+    carried: list[str] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, data: Json) -> Recipe:
         transform = data["preparation"]["transform"]
         preparation = Preparation(**{**data["preparation"], "transform": transform and Function(**transform)})
-        return cls(Reading(**data["reading"]), Splitting(**data["splitting"]), preparation)
+        return cls(Reading(**data["reading"]), Splitting(**data["splitting"]), preparation, data["carried"])
 
     def key(self, store: Store) -> str:
         return digest(store.relative(asdict(self)))
@@ -120,6 +134,10 @@ def _function_changes(name: str, old: Function | None, new: Function | None) -> 
     ] * bool(edited)
 
 
+def _sections(recipe: Recipe) -> list[Json]:
+    return [asdict(section) for section in (recipe.reading, recipe.splitting, recipe.preparation)]
+
+
 def explain_miss(old: Request | None, new: Request) -> str:
     """Why the dataset that a task made last time will not do."""
     if new.refresh:
@@ -128,7 +146,7 @@ def explain_miss(old: Request | None, new: Request) -> str:
         return "this task has not made a dataset in this store before"
     names = {"state_uri": "the fitted state", "variables": "runtime_env's env_vars", "reader_version": "the reader"}
     before, after = (
-        {key: value for part in asdict(request.recipe).values() for key, value in part.items() if key != "transform"}
+        {key: value for part in _sections(request.recipe) for key, value in part.items() if key != "transform"}
         for request in (old, new)
     )
     changed = [names.get(key, key) for key in after if before[key] != after[key]]

@@ -12,6 +12,7 @@ from airflow_provider_rayxla.errors import FormatError, NewerFormatError
 from airflow_provider_rayxla.specs import Json
 from airflow_provider_rayxla.store.objects import file_sha256
 from airflow_provider_rayxla.store.storage import Storage, check_uri
+from airflow_provider_rayxla.store.usage import MARKS, unit_of
 
 FORMAT_VERSION = 1
 
@@ -92,6 +93,11 @@ class Store:
             )
         return dict(document)
 
+    def mark_used(self, uri: str) -> None:
+        """Keep something of this store from being pruned for a while. Mark first, and only then check it is there."""
+        if uri.startswith(self.uri("")):
+            self.storage.write(self.uri(MARKS, unit_of(uri.removeprefix(self.uri("")))), b"")
+
     def content_uri(self, folder: str, data: bytes, suffix: str) -> str:
         return self.uri(folder, hashlib.sha256(data).hexdigest()[:32] + suffix)
 
@@ -113,5 +119,6 @@ class Store:
         return uri
 
     def _holds(self, uri: str, size: int) -> bool:
+        self.mark_used(uri)
         entry = self.storage.stat(uri)
         return entry is not None and entry.size == size

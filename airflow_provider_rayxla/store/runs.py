@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 from airflow_provider_rayxla.errors import FormatError, JobStoppedError
 from airflow_provider_rayxla.specs import Json, TrainSpec, digest
+from airflow_provider_rayxla.store.cache import read_entry
 from airflow_provider_rayxla.store.checkpoints import METADATA_SUFFIX, Checkpoint
 from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.store.storage import Storage
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,38 @@ def why_start_clean(old: Json, new: Json) -> str | None:
     return f"{', '.join(changed)} changed" if changed else None
 
 
+def _pin_uri(checkpoint_uri: str) -> str:
+    run, _, name = checkpoint_uri.rpartition("/checkpoints/")
+    return f"{run}/pins/{name}.json"
+
+
+def pin(storage: Storage, checkpoint_uri: str) -> None:
+    """Before an alias names a checkpoint: keep its run, should that be continued, and a pruning from removing it."""
+    store = Store.containing(storage, checkpoint_uri, "runs")
+    if store and Checkpoint.open(storage, checkpoint_uri).metadata:
+        store.mark_used(checkpoint_uri)
+        store.write(_pin_uri(checkpoint_uri), "pin", {})
+    Checkpoint.open(storage, checkpoint_uri)
+
+
+class FinishedRuns:
+    """Results of finished runs, by a key over their data, code and arguments."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def add(self, key: str, result: Json) -> None:
+        self.store.write(self.store.uri("index", "runs", f"{key}.json"), "finished", result)
+
+    def find(self, key: str) -> Json | None:
+        result = read_entry(self.store, self.store.uri("index", "runs", f"{key}.json"), "finished")
+        if result is None:
+            return None
+        self.store.mark_used(result["run_uri"])
+        found = (Checkpoint.find(self.store.storage, result[key]) for key in ("checkpoint_uri", "last_checkpoint_uri"))
+        return result if all(checkpoint and checkpoint.metadata for checkpoint in found) else None
+
+
 class Run:
     """`runs/<name>/`. Each start of the workers is an attempt with a folder of its own, which no other writes to."""
 
@@ -107,7 +141,9 @@ class Run:
                 yield file
 
     def remove(self, saved: Sequence[Saved]) -> None:
-        self.store.storage.delete([uri for item in saved for uri in (item.uri + METADATA_SUFFIX, item.uri)])
+        storage = self.store.storage
+        unpinned = [item.uri for item in saved if not storage.stat(_pin_uri(item.uri))]
+        storage.delete([uri for file in unpinned for uri in (file + METADATA_SUFFIX, file)])
 
     def history(self) -> Iterator[Json]:
         """Chunks of every recorded value, oldest first: `start_step` of their attempt, and `series` by name."""

@@ -149,3 +149,23 @@ class S3Backend:
         for uri in uris:
             with _typed("delete", uri):
                 self.client.delete_object(**_locate(uri))
+
+    def unfinished(self, prefix: str) -> Iterator[Entry]:
+        bucket, key = _locate(prefix).values()
+        with _typed("list the unfinished uploads of", prefix):
+            for page in self.client.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Prefix=key):
+                for item in page.get("Uploads", []):
+                    # Not every server says when an upload began, but each says when its parts arrived.
+                    parts = self.client.list_parts(Bucket=bucket, Key=item["Key"], UploadId=item["UploadId"]).get(
+                        "Parts", []
+                    )
+                    times = [
+                        when for when in (item.get("Initiated"), *(part["LastModified"] for part in parts)) if when
+                    ]
+                    if times:
+                        size = sum(part["Size"] for part in parts)
+                        yield Entry(f"s3://{bucket}/{item['Key']}", size, item["UploadId"], max(times).timestamp())
+
+    def abort(self, upload: Entry) -> None:
+        with _typed("abort the upload of", upload.uri):
+            self.client.abort_multipart_upload(**_locate(upload.uri), UploadId=upload.etag)

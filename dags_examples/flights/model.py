@@ -2,6 +2,7 @@
 
 import lightning
 import torch
+from features import BUCKETS, CATEGORIES
 from torch import nn
 from torchmetrics.classification import BinaryAUROC
 
@@ -38,3 +39,7 @@ class DelayModel(lightning.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=self.hparams.lr)
+
+
+def hashed_delay_model():
+    return DelayModel({name: list(range(BUCKETS)) for name in CATEGORIES})

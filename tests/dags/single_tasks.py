@@ -8,6 +8,11 @@ import airflow_provider_rayxla as provider
 
 REQUIRED = {
     "gated": {},
+    "RayXLAEvaluateOperator": {"checkpoint": "", "device": "xla-cpu"},
+    "RayXLAPredictOperator": {"checkpoint": "", "device": "xla-cpu"},
+    "PromoteCheckpointOperator": {"candidate": "", "model_name": "", "metric": "score"},
+    "RollbackModelOperator": {"model_name": ""},
+    "PruneStoreOperator": {"older_than": ""},
     "RayJobOperator": {"entrypoint": ""},
     "RayJobSensor": {"job_id": ""},
     "RayPreprocessOperator": {"source": ""},
@@ -30,6 +35,11 @@ def gated(gate=None, value=None):
     return value
 
 
+def fail_once(context, result):
+    if context["dag_run"].conf.get("fail_once") and context["ti"].try_number == 1:
+        raise RuntimeError("The task fails after its work is done.")
+
+
 def take_arguments(context):
     for name, value in context["dag_run"].conf.items():
         setattr(context["task"], name, timedelta(seconds=value) if name == "execution_timeout" else value)
@@ -39,5 +49,5 @@ for name, required in REQUIRED.items():
     for suffix, retries in (("", 0), ("_retried", 1)):
         defaults = {"working_dir": "../user_code", "retries": retries, "retry_delay": timedelta(0)}
         with DAG(name + suffix, default_args=defaults, max_active_runs=64):
-            options = {"task_id": "task", "pre_execute": take_arguments, **required}
+            options = {"task_id": "task", "pre_execute": take_arguments, "post_execute": fail_once, **required}
             task.ray(gated, **options)() if name == "gated" else getattr(provider, name)(**options)

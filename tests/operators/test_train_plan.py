@@ -12,9 +12,12 @@ from airflow_provider_rayxla.jobs.decision import Action, Decision
 from airflow_provider_rayxla.jobs.environment import Environment
 from airflow_provider_rayxla.jobs.watch import Watch
 from airflow_provider_rayxla.operators.lifecycle import Record
+from airflow_provider_rayxla.store.aliases import Alias
 from airflow_provider_rayxla.store.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.job_files import JobFiles
+from airflow_provider_rayxla.store.promotion import Measured, Rules, promote
 from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.store.runs import FinishedRuns
 from airflow_provider_rayxla.store.storage import Storage
 from tests.support.datasets import make_dataset
 from tests.support.preprocessing import TASK, recording
@@ -48,7 +51,9 @@ class Tries:
             task_id="t", store=self.store.root, aws_conn_id=None, **{**self.defaults, **arguments}
         )
         earlier, decision = SimpleNamespace(files=self.files), Decision(Action.SUBMIT, "", start_over=start_over)
-        attempt = SimpleNamespace(task=TASK, record=self.record, earlier=earlier, decision=decision, log=operator.log)
+        attempt = SimpleNamespace(
+            task=TASK, record=self.record, earlier=earlier, decision=decision, log=operator.log, save=lambda: None
+        )
         self.plan = operator.plan(attempt, Environment.of(Path(models.__file__).parent, ".", {}))
         self.files = JobFiles(self.store, str(id(operator)) + str(np.random.rand()))
         if self.plan.ready is None:
@@ -129,3 +134,33 @@ def test_warm_start_under_another_fitted_state_is_refused_unless_allowed(tries):
 def test_what_cannot_work_is_refused_before_any_job(tries, arguments, words):
     with pytest.raises(ConfigurationError, match=words):
         tries(**arguments)
+
+
+def test_a_missing_alias_is_a_cold_start_and_stays_pinned_across_retries(tries):
+    first = tries(warm_start="m@production")
+    assert first["warm_start"] is None and "this is a cold start" in tries.log
+    promoted = Measured(tries.checkpoint("a.ckpt", "a"), {"loss": 1}, "d", "val")
+    Alias(tries.store, "m", "production").append(lambda history: promote(history, promoted, None, Rules("loss"))[0])
+
+    assert tries(warm_start="m@production")["run_uri"] == first["run_uri"]
+    tries.record.pins.clear()
+    assert tries(warm_start="m@production")["warm_start"] == promoted.checkpoint_uri
+    with pytest.raises(ConfigurationError, match="Did you mean 'm@production'"):
+        tries(resume_from="m@prod")
+
+
+def test_skip_if_unchanged_needs_the_same_data_and_arguments_and_the_checkpoint(tries):
+    spec, uri = tries(), tries.checkpoint("a.ckpt", "a")
+    result = {"run_uri": spec["run_uri"], "checkpoint_uri": uri, "last_checkpoint_uri": uri}
+    FinishedRuns(tries.store).add(spec["reuse_key"], result)
+
+    assert tries(skip_if_unchanged=True) == result
+    assert result not in (
+        tries(),
+        tries(skip_if_unchanged=True, seed=1),
+        tries(skip_if_unchanged=True, dataset=tries.dataset(9)),
+    )
+    tries.store.storage.delete([uri])
+    assert tries(skip_if_unchanged=True) != result
+    with pytest.raises(ConfigurationError, match="needs a dataset"):
+        tries(skip_if_unchanged=True, dataset=None, global_batch_size=None)

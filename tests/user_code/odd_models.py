@@ -2,7 +2,9 @@ import enum
 import zlib
 from pathlib import Path
 
+import lightning
 import numpy as np
+import pyarrow.parquet
 import torch
 from models import Regression
 from torchmetrics import MeanMetric, SumMetric
@@ -89,3 +91,16 @@ class Receiving(Regression):
 
     def forward(self, x):
         return super().forward(x) + self.shift
+
+
+class FromFiles(lightning.LightningDataModule):
+    def __init__(self, files):
+        super().__init__()
+        self.files = files
+
+    def setup(self, stage):
+        rows = [row for uri in self.files[stage] for row in pyarrow.parquet.read_table(uri).to_pylist()]
+        self.rows = [{name: torch.tensor(value) for name, value in row.items()} for row in rows]
+
+    def test_dataloader(self):
+        return torch.utils.data.DataLoader(self.rows, batch_size=2)

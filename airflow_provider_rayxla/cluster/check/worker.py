@@ -41,7 +41,7 @@ def _reference(batches: Tensor) -> Tensor:
     optimizer = model.configure_optimizers()
     for batch in batches:
         optimizer.zero_grad()
-        model.training_step(batch).backward()  # type: ignore[no-untyped-call]
+        model.training_step(batch).backward()
         optimizer.step()
     return model.weight.detach()
 

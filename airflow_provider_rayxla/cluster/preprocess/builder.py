@@ -14,6 +14,7 @@ import pyarrow as pa
 from airflow_provider_rayxla.cluster.failures import typed
 from airflow_provider_rayxla.cluster.parquet import read_shard
 from airflow_provider_rayxla.cluster.preprocess import columns
+from airflow_provider_rayxla.cluster.preprocess.carrying import carry
 from airflow_provider_rayxla.cluster.preprocess.raw import RawReader
 from airflow_provider_rayxla.cluster.preprocess.readers import format_of
 from airflow_provider_rayxla.cluster.preprocess.shards import ShardWriter
@@ -102,13 +103,19 @@ class Builder:
                 if len(prepared := self._prepared(file, rows)):
                     yield split, prepared
 
+    def _transformed(self, rows: pa.Table) -> Any:
+        return self.transform(columns.to_batch(rows, self.recipe.preparation.batch_format)) if self.transform else rows
+
     def _prepared(self, file: SourceFile, rows: pa.Table) -> pa.Table:
         with typed(" while loading the transform"):
-            transform = self.transform
-        with typed(f" in the transform of {file.name}"):
-            result = transform(columns.to_batch(rows, self.recipe.preparation.batch_format)) if transform else rows
+            _ = self.transform
         try:
-            return columns.from_batch(result)
+            with typed(f" in the transform of {file.name}"):
+                result = self._transformed(rows)
+                prepared = columns.from_batch(result)
+                if self.recipe.carried and len(prepared):
+                    return carry(self.recipe.carried, rows, result, prepared, self._transformed)
+                return prepared
         except DataError as error:
             raise DataError(f"{file.name}: {error.message}") from None
 

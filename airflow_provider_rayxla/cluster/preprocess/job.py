@@ -84,6 +84,8 @@ class Preprocessing:
             request = self._fit(request)
             if earlier_state not in (None, request.recipe.preparation.state_uri):
                 say("The refit changed the state, so every file is processed again. state_from=... would avoid that.")
+        # Pruning spares what a running job's progress names.
+        self.driver.update(uses=[RecipeCache(self.store, request.recipe).folder, request.recipe.preparation.state_uri])
         planned = self.cache.plan(request)
         processed = self._build_parts(request, planned)
         return self.cache.publish(request, self._one_schema(request, planned)), processed

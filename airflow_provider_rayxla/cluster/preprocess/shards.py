@@ -36,14 +36,14 @@ def _widened_uri(cache: RecipeCache, shard: PartShard, schema: str) -> str:
 
 def find_widened(cache: RecipeCache, shard: PartShard, schema: str) -> PartShard | None:
     body = read_entry(cache.store, _widened_uri(cache, shard, schema), "shard")
-    return PartShard(**body) if body else None
+    return PartShard(**{key: value for key, value in body.items() if key != "original"}) if body else None
 
 
 def widen(cache: RecipeCache, shard: PartShard, schema: str) -> PartShard:
     """A copy of a shard in the schema of its dataset. Readers such as DuckDB force all files into the first one's."""
     table = columns.conform(read_shard(cache.store.storage, shard), columns.decode_schema(schema))
     widened = write_shard(cache, table)
-    cache.store.write(_widened_uri(cache, shard, schema), "shard", asdict(widened))
+    cache.store.write(_widened_uri(cache, shard, schema), "shard", {**asdict(widened), "original": shard.uri})
     return widened
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ from airflow_provider_rayxla.cluster import objects
 from airflow_provider_rayxla.cluster.driver import Driver
 from airflow_provider_rayxla.cluster.references import check_modules
 from airflow_provider_rayxla.cluster.workers import Workers
+from airflow_provider_rayxla.errors import StoreError
 from airflow_provider_rayxla.specs import JobSpec, Json, TrainSpec
 from airflow_provider_rayxla.store.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.loading import read_checkpoint
+from airflow_provider_rayxla.store.runs import FinishedRuns
 
 
 @dataclass(frozen=True)
@@ -53,4 +56,9 @@ def run(driver: Driver) -> Json:
         warm_weights=_warm_weights(driver, spec.warm_start) if spec.warm_start else None,
         started_at=driver.started_at,
     )
-    return dict(workers.run(f"{__package__}.worker", payload))
+    result = dict(workers.run(f"{__package__}.worker", payload))
+    if spec.reuse_key:
+        # Only a later `skip_if_unchanged` misses this. The result itself waits out an outage.
+        with suppress(StoreError):
+            FinishedRuns(driver.store).add(spec.reuse_key, result)
+    return result

@@ -1,0 +1,12 @@
+"""The Airflow assets of promoted models."""
+
+from __future__ import annotations
+
+from airflow.sdk import Asset
+
+MODEL_GROUP = "rayxla-model"
+
+
+def model_asset(model_name: str, alias: str = "production") -> Asset:
+    """The asset that gets an event with each promotion or rollback of this alias. Schedule on it."""
+    return Asset(name=f"{model_name}@{alias}", uri=f"rayxla://models/{model_name}/{alias}", group=MODEL_GROUP)

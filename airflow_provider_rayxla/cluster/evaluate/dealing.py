@@ -1,0 +1,50 @@
+"""Sharing a user's data loader among the ranks without the padding that a `DistributedSampler` adds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from lightning.fabric.utilities.data import has_iterable_dataset
+from lightning.pytorch.utilities.data import extract_batch_size
+from torch.utils.data import DataLoader, DistributedSampler
+
+from airflow_provider_rayxla.errors import ConfigurationError
+
+
+def count_rows(batch: Any) -> int:
+    try:
+        return extract_batch_size(batch)
+    except Exception:
+        raise ConfigurationError("A batch holds no tensor, so its rows cannot be counted.") from None
+
+
+def can_deal(loader: Any) -> bool:
+    """False for a loader that may share itself out already."""
+    if not isinstance(loader, DataLoader) or has_iterable_dataset(loader):
+        return False
+    samplers = loader.sampler, getattr(loader.batch_sampler, "sampler", None)
+    return not any(isinstance(sampler, DistributedSampler) for sampler in samplers)
+
+
+class Dealt:
+    """Whole batches, dealt out in turn. A rank left out in the last round gets a filler, with no rows to count."""
+
+    def __init__(self, loader: Any, world: int, rank: int) -> None:
+        self.loader, self.world, self.rank = loader, world, rank
+        self._rows: list[int] = []
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.loader) / self.world)
+
+    def rows_in(self, batch_index: int) -> int:
+        return self._rows[batch_index]
+
+    def __iter__(self) -> Iterator[Any]:
+        self._rows, batches = [], iter(self.loader)
+        while turn := list(islice(batches, self.world)):
+            own = self.rank < len(turn)
+            self._rows.append(count_rows(turn[self.rank]) if own else 0)
+            yield turn[self.rank if own else 0]

@@ -1,0 +1,100 @@
+"""What each evaluation worker does."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import lightning
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+
+from airflow_provider_rayxla.cluster import models
+from airflow_provider_rayxla.cluster.board import Link
+from airflow_provider_rayxla.cluster.counting import EveryRowOnce, evaluation_feed
+from airflow_provider_rayxla.cluster.evaluate.dealing import Dealt, can_deal, count_rows
+from airflow_provider_rayxla.cluster.feed.loaders import Batching, make_collate
+from airflow_provider_rayxla.cluster.inference import Payload
+from airflow_provider_rayxla.cluster.train.starting import SafeCheckpointIO, local_copy
+from airflow_provider_rayxla.errors import ConfigurationError
+from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.store import node_cache
+from airflow_provider_rayxla.store.checkpoints import Checkpoint, plain_metrics
+from airflow_provider_rayxla.store.datasets import Dataset
+from airflow_provider_rayxla.store.feeding import check_tensors
+from airflow_provider_rayxla.store.loading import importable
+from airflow_provider_rayxla.store.storage import Storage
+from airflow_provider_rayxla.xla import control, process
+
+
+class _Progress(Callback):
+    def __init__(self, link: Link, counting: EveryRowOnce) -> None:
+        self.link, self.counting, self.rows, self._reported_at = link, counting, 0, 0.0
+
+    def _batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int, *args: Any) -> None:
+        self.rows += self.counting.rows_in(index) if self.counting.rows_in else count_rows(batch)
+        self.link.tick()
+        if time.monotonic() - self._reported_at > 2:
+            self._reported_at = time.monotonic()
+            total = sum(trainer.num_test_batches if trainer.testing else trainer.num_val_batches)
+            self.link.update(phase="evaluating", done=index + 1, total=total if total < 1e18 else None, unit="batches")
+
+    on_test_batch_end = on_validation_batch_end = _batch_end  # type: ignore[assignment]
+
+
+def _redirect(owner: Any, split: str, hook: str, counting: EveryRowOnce, link: Link) -> None:
+    """Make `owner`, a DataModule or the model, serve `split` through `hook`, every row to one rank."""
+    if not is_overridden(f"{split}_dataloader", owner):
+        raise ConfigurationError(f"{type(owner).__name__} has no {split}_dataloader, which split={split!r} needs.")
+    original, setup, place = getattr(owner, f"{split}_dataloader"), owner.setup, process.current()
+
+    def loader() -> Any:
+        made = original()
+        if place.world_size == 1 or place.spans_hosts:
+            return made
+        if not can_deal(made):
+            link.say("WARNING: This loader is used as it is on every rank. Rows count once only if it shares them out.")
+            return made
+        dealt = Dealt(made, place.world_size, place.rank)
+        counting.rows_in = dealt.rows_in
+        return dealt
+
+    setattr(owner, hook, loader)
+    owner.setup = lambda stage: setup("test" if split == "test" else "validate")
+
+
+def _uses_test_step(model: LightningModule) -> bool:
+    if not is_overridden("test_step", model) and not is_overridden("validation_step", model):
+        raise ConfigurationError(f"{type(model).__name__} has neither test_step nor validation_step.")
+    return is_overridden("test_step", model)
+
+
+def work(link: Link, payload: Payload) -> Json:
+    storage, place, split = Storage(), process.current(), payload.params["asked"]["split"]
+    lightning.seed_everything(payload.metadata["seed"], workers=True, verbose=False)
+    dataset = Dataset.open(storage, payload.dataset_uri) if payload.dataset_uri else None
+    model = models.build_model(payload.model, payload.objects)
+    code_uri = payload.params["datamodule_code_uri"]
+    with importable(node_cache.unpacked_code(storage, code_uri) if code_uri else None):
+        datamodule = models.build_datamodule(payload.model, dataset)
+    tests, counting, feed = _uses_test_step(model), EveryRowOnce(None), None
+    if dataset is not None and datamodule is None:
+        if payload.model.collate is None:
+            check_tensors(dataset)
+        batching = Batching(payload.metadata["seed"], link.rank, make_collate(payload.model))
+        feed = evaluation_feed(dataset, split, payload.params["global_batch_size"], batching)
+        counting.rows_in = feed.rows_in
+    else:
+        _redirect(datamodule or model, split, "test_dataloader" if tests else "val_dataloader", counting, link)
+
+    progress = _Progress(link, counting)
+    options = payload.trainer_kwargs(xla=place.device.xla)
+    trainer = models.build_trainer(options, payload.shape.strategy, [counting, progress])
+    trainer.strategy.checkpoint_io = SafeCheckpointIO(payload.checkpoint_uri)
+    path = local_copy(Checkpoint(storage, payload.checkpoint_uri, payload.metadata), payload.job_id)
+    try:
+        (trainer.test if tests else trainer.validate)(model, feed, ckpt_path=path, verbose=False, datamodule=datamodule)
+    finally:
+        node_cache.release(path.parent)
+    counts = control.gather("counting rows", progress.rows)
+    return {"metrics": plain_metrics(trainer.callback_metrics), "rows": counts[0] if place.spans_hosts else sum(counts)}

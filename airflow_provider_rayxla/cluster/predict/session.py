@@ -1,0 +1,67 @@
+"""One `Trainer.predict` that lasts as long as its worker, so that the model moves to the device only once."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch import Callback
+from lightning_utilities.core.apply_func import apply_to_collection
+
+from airflow_provider_rayxla.cluster import models
+from airflow_provider_rayxla.cluster.inference import Payload
+from airflow_provider_rayxla.cluster.train.starting import SafeCheckpointIO, local_copy
+from airflow_provider_rayxla.store import node_cache
+from airflow_provider_rayxla.store.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.storage import Storage
+from airflow_provider_rayxla.xla import process
+
+
+class _Inbox:
+    def __init__(self) -> None:
+        self.batches: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def __len__(self) -> int:
+        # With no length, Lightning would wait for the next batch before it ran this one.
+        return 2**31 - 1
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            yield self.batches.get()
+
+
+class Session(Callback):
+    def __init__(self, payload: Payload, storage: Storage) -> None:
+        self._inbox = _Inbox()
+        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._path = local_copy(Checkpoint(storage, payload.checkpoint_uri, payload.metadata), payload.job_id)
+        threading.Thread(target=self._serve, args=(payload,), daemon=True).start()
+
+    def _serve(self, payload: Payload) -> None:
+        try:
+            lightning.seed_everything(payload.metadata["seed"], verbose=False)
+            model = models.build_model(payload.model, payload.objects)
+            xla = process.current().device.xla
+            trainer = models.build_trainer(payload.trainer_kwargs(xla=xla), "ddp" if xla else None, [self])
+            trainer.strategy.checkpoint_io = SafeCheckpointIO(payload.checkpoint_uri)
+            trainer.predict(model, self._inbox, return_predictions=False, ckpt_path=self._path)
+        except BaseException as error:
+            self._outbox.put(error)
+
+    def on_predict_start(self, *args: Any) -> None:
+        node_cache.release(self._path.parent)
+
+    def on_predict_batch_end(self, trainer: Any, module: Any, outputs: Any, *args: Any) -> None:
+        self._outbox.put(apply_to_collection(outputs, torch.Tensor, lambda tensor: tensor.cpu()))
+
+    def predict(self, batch: Any) -> Any:
+        self._inbox.batches.put(batch)
+        outputs = self._outbox.get()
+        if isinstance(outputs, BaseException):
+            self._outbox.put(outputs)
+            raise outputs
+        return outputs

@@ -1,0 +1,200 @@
+"""Moving an alias: promotion and rollback."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from airflow.sdk import AssetAlias
+from airflow.sdk.exceptions import AirflowSkipException
+
+from airflow_provider_rayxla.assets import model_asset
+from airflow_provider_rayxla.errors import ConfigurationError, RejectedError
+from airflow_provider_rayxla.operators import arguments
+from airflow_provider_rayxla.operators.failures import as_task_failure
+from airflow_provider_rayxla.operators.store_job import BaseStoreOperator
+from airflow_provider_rayxla.specs import Json, digest
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.store.aliases import Alias, Version
+    from airflow_provider_rayxla.store.promotion import Measured, Rules
+
+# Outlets are fixed when a DAG is parsed, and model_name may be a template. An asset alias names the asset at run time.
+_OUTLET = AssetAlias("rayxla-models")
+_TOKEN_KEY = "rayxla_alias_token"
+
+
+class BaseAliasOperator(BaseStoreOperator):
+    template_fields: Sequence[str] = ("model_name", "alias", *BaseStoreOperator.template_fields)
+    ui_color = "#dff0d8"
+
+    def __init__(self, *, model_name: str, alias: str = "production", **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.model_name = model_name
+        self.alias = alias
+        self.outlets = [*self.outlets, _OUTLET]
+
+    def open_alias(self) -> Alias:
+        from airflow_provider_rayxla.store.aliases import Alias
+
+        return Alias(
+            self.open_store(), arguments.as_text("model_name", self.model_name), arguments.as_text("alias", self.alias)
+        )
+
+    def move(self, context: Any, alias: Alias, wish: object, decide: Callable[[Sequence[Version]], Version]) -> Json:
+        """Append what `decide` gives, unless an earlier try with the same `wish` has done so, and emit the event."""
+        from airflow_provider_rayxla.operators.lifecycle import describe_task
+        from airflow_provider_rayxla.store.runs import pin
+
+        state, max_tries = context["task_state_store"], context["ti"].max_tries
+        record = state.get(_TOKEN_KEY) or {"secret": secrets.token_hex(8)}
+        cleared = record.get("max_tries", max_tries) != max_tries
+        state.set(_TOKEN_KEY, {**record, "max_tries": max_tries})
+        token = digest([record["secret"], wish])
+
+        def once(history: Sequence[Version]) -> Version:
+            # After a Clear, an entry that others have since replaced must not be announced as the model in use.
+            own = [entry for entry in (history[-1:] if cleared else history) if entry.token == token]
+            if own:
+                self.log.info("[rayxla] An earlier try wrote version %s.", own[-1].version)
+                return own[-1]
+            entry = decide(history)
+            pin(alias.store.storage, entry.checkpoint_uri)
+            return replace(entry, token=token, created_at=time.time(), airflow=describe_task(context))
+
+        entry = alias.append(once)
+        self.log.info("[rayxla] %s is at version %s: %s", alias, entry.version, entry.checkpoint_uri)
+        extra = {key: value for key, value in asdict(entry).items() if key not in ("token", "parent")}
+        context["outlet_events"][_OUTLET].add(
+            model_asset(alias.model_name, alias.name),
+            extra={**extra, "model_name": alias.model_name, "alias": alias.name},
+        )
+        return self.returning(
+            context, {key: extra[key] for key in ("checkpoint_uri", "previous_checkpoint_uri", "version")}
+        )
+
+
+class PromoteCheckpointOperator(BaseAliasOperator):
+    """Moves an alias to the candidate if it passes `threshold` and beats the champion on the same data.
+
+    Returns `checkpoint_uri`, `previous_checkpoint_uri` and `version`. A rejection skips the task, or fails it.
+    """
+
+    template_fields: Sequence[str] = (
+        *("candidate", "baseline", "metric", "metric_mode", "min_improvement", "threshold", "on_reject"),
+        *("allow_older", "release_hold", *BaseAliasOperator.template_fields),
+    )
+    template_fields_renderers: ClassVar[dict[str, str]] = {"candidate": "json", "baseline": "json"}
+
+    def __init__(
+        self,
+        *,
+        candidate: Any,
+        metric: str,
+        baseline: Any = None,
+        metric_mode: str = "min",
+        min_improvement: float | str = 0,
+        threshold: float | str | None = None,
+        on_reject: str = "skip",
+        allow_older: bool | str = False,
+        release_hold: bool | str = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.candidate = candidate
+        self.metric = metric
+        self.baseline = baseline
+        self.metric_mode = metric_mode
+        self.min_improvement = min_improvement
+        self.threshold = threshold
+        self.on_reject = on_reject
+        self.allow_older = allow_older
+        self.release_hold = release_hold
+
+    def execute(self, context: Any) -> Json:
+        with as_task_failure(context):
+            skips = arguments.as_choice("on_reject", self.on_reject, ("skip", "fail")) == "skip"
+            try:
+                return self._promote(context)
+            except RejectedError as rejection:
+                self.log.info("[rayxla] %s", rejection.message)
+                context["ti"].xcom_push("rejection", rejection.message)
+                if skips:
+                    raise AirflowSkipException(rejection.message) from None
+                raise
+
+    def _promote(self, context: Any) -> Json:
+        from airflow_provider_rayxla.store import promotion
+        from airflow_provider_rayxla.store.checkpoints import Checkpoint
+
+        alias, rules, given = self.open_alias(), self._rules(), arguments.literal(self.candidate)
+        results = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
+        best = promotion.best_of([_measured("candidate", result) for result in results], rules)
+        trained_by = Checkpoint.open(alias.store.storage, best.checkpoint_uri).metadata.get("airflow", {})
+        best = replace(best, logical_date=trained_by.get("logical_date"))
+        baseline = None if arguments.unset(self.baseline) else _measured("baseline", self.baseline, may_be_empty=True)
+
+        def decide(history: Sequence[Version]) -> Version:
+            entry, numbers = promotion.promote(history, best, baseline, rules)
+            self.log.info("[rayxla] The candidate wins with %s.", numbers)
+            return entry
+
+        return self.move(context, alias, best.checkpoint_uri, decide)
+
+    def _rules(self) -> Rules:
+        from airflow_provider_rayxla.store.promotion import Rules
+
+        return Rules(
+            metric=arguments.as_text("metric", self.metric),
+            metric_mode=arguments.as_choice("metric_mode", self.metric_mode, ("min", "max")),
+            min_improvement=arguments.as_number("min_improvement", self.min_improvement),
+            threshold=None if arguments.unset(self.threshold) else arguments.as_number("threshold", self.threshold),
+            allow_older=arguments.as_bool("allow_older", self.allow_older),
+            release_hold=arguments.as_bool("release_hold", self.release_hold),
+        )
+
+
+def _measured(name: str, value: Any, *, may_be_empty: bool = False) -> Measured:
+    """A training result has no `split`: its metrics are those of its own training and validation."""
+    from airflow_provider_rayxla.store.checkpoints import plain_metrics
+    from airflow_provider_rayxla.store.promotion import Measured
+
+    result = arguments.literal(value)
+    if not isinstance(result, Mapping) or "metrics" not in result or not (may_be_empty or result.get("checkpoint_uri")):
+        raise ConfigurationError(
+            f"{name} is {repr(result)[:200]}, but must be the whole result of a training or an evaluation task."
+        )
+    metrics = plain_metrics(result["metrics"] or {})
+    return Measured(result.get("checkpoint_uri") or "", metrics, result.get("dataset_uri"), result.get("split", "val"))
+
+
+class RollbackModelOperator(BaseAliasOperator):
+    """Returns an alias to the previous champion, or to `to_version`. With `hold`, nothing is promoted until released.
+
+    Returns `checkpoint_uri`, `previous_checkpoint_uri` and `version`.
+    """
+
+    template_fields: Sequence[str] = ("to_version", "hold", *BaseAliasOperator.template_fields)
+
+    def __init__(self, *, to_version: int | str | None = None, hold: bool | str = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.to_version = to_version
+        self.hold = hold
+
+    def execute(self, context: Any) -> Json:
+        from airflow_provider_rayxla.store.promotion import roll_back
+
+        with as_task_failure(context):
+            to_version, hold = (
+                arguments.optional_int("to_version", self.to_version),
+                arguments.as_bool("hold", self.hold),
+            )
+            return self.move(
+                context,
+                self.open_alias(),
+                [to_version, hold],
+                lambda history: roll_back(history, to_version, hold=hold),
+            )

@@ -1,0 +1,41 @@
+"""Pruning the store."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from airflow_provider_rayxla.operators import arguments
+from airflow_provider_rayxla.operators.failures import as_task_failure
+from airflow_provider_rayxla.operators.ray_job import Duration
+from airflow_provider_rayxla.operators.store_job import BaseStoreOperator
+from airflow_provider_rayxla.specs import Json
+
+
+class PruneStoreOperator(BaseStoreOperator):
+    """Removes runs, cache entries, archives and abandoned uploads that were not used for `older_than`.
+
+    Returns `deleted_objects` and `deleted_bytes`: with `list_only`, what would be deleted.
+    """
+
+    template_fields: Sequence[str] = ("older_than", "list_only", *BaseStoreOperator.template_fields)
+
+    def __init__(self, *, older_than: Duration, list_only: bool | str = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.older_than = older_than
+        self.list_only = list_only
+
+    def execute(self, context: Any) -> Json:
+        from airflow_provider_rayxla.store.objects import format_bytes
+        from airflow_provider_rayxla.store.pruning import prune
+
+        with as_task_failure(context):
+            list_only = arguments.as_bool("list_only", self.list_only)
+            entries = prune(self.open_store(), arguments.as_seconds("older_than", self.older_than), list_only=list_only)
+        verb, size = "Would delete" if list_only else "Deleted", sum(entry.size for entry in entries)
+        self.log.info("%s", f"::group::{verb}")
+        for entry in entries:
+            self.log.info("%s (%s)", entry.uri, format_bytes(entry.size))
+        self.log.info("::endgroup::")
+        self.log.info("[rayxla] %s %s objects, %s.", verb, len(entries), format_bytes(size))
+        return self.returning(context, {"deleted_objects": len(entries), "deleted_bytes": size})

@@ -1,0 +1,100 @@
+"""An alias such as `delay@production`: a numbered history whose last entry names the checkpoint in use."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field
+
+from airflow_provider_rayxla.errors import ConfigurationError, StoreError
+from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.store.storage import in_parallel
+
+_NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
+_ENTRY = re.compile(rf"({_NAME})/({_NAME})/\d{{8}}\.json")
+_RACES = 100
+
+
+@dataclass(frozen=True)
+class Version:
+    """One promotion or rollback.
+
+    `dataset_uri` and `split` say where `metrics` were measured, and `logical_date` is the training run's. `parent` is
+    the version that a rollback from here returns to. `token` lets the task that wrote this recognize it on a retry.
+    """
+
+    version: int
+    action: str
+    checkpoint_uri: str
+    previous_checkpoint_uri: str | None
+    metric: str
+    metric_mode: str
+    metrics: dict[str, float | None]
+    dataset_uri: str | None
+    split: str | None
+    logical_date: str | None
+    parent: int | None
+    hold: bool = False
+    token: str = ""
+    created_at: float = 0
+    airflow: Json = field(default_factory=dict)
+
+
+def check_name(argument: str, value: str) -> str:
+    if not re.fullmatch(_NAME, value):
+        raise ConfigurationError(f"{argument} is {value!r}, but may hold only letters, digits, '_', '.' and '-'.")
+    return value
+
+
+class Alias:
+    """`models/<model>/<alias>/<version>.json`. An entry is created only if absent, so racing writers leave no gap."""
+
+    def __init__(self, store: Store, model_name: str, name: str) -> None:
+        self.store, self.model_name, self.name = store, check_name("model_name", model_name), check_name("alias", name)
+        self.folder = store.uri("models", model_name, name)
+
+    def __str__(self) -> str:
+        return f"{self.model_name}@{self.name}"
+
+    @classmethod
+    def parse(cls, store: Store, text: str) -> Alias | None:
+        match = re.fullmatch(f"({_NAME})@({_NAME})", text)
+        return cls(store, match[1], match[2]) if match else None
+
+    @classmethod
+    def all(cls, store: Store) -> list[Alias]:
+        prefix = store.uri("models", "")
+        matches = (_ENTRY.fullmatch(entry.uri.removeprefix(prefix)) for entry in store.storage.list(prefix))
+        return [cls(store, *names) for names in sorted({(match[1], match[2]) for match in matches if match})]
+
+    def _uri(self, version: int) -> str:
+        return f"{self.folder}/{version:08d}.json"
+
+    def _count(self) -> int:
+        names = (entry.uri.rpartition("/")[2] for entry in self.store.storage.list(f"{self.folder}/"))
+        return max((int(name[:8]) for name in names if re.fullmatch(r"\d{8}\.json", name)), default=0)
+
+    def _read(self, version: int) -> Version:
+        body = self.store.read(self._uri(version), "alias")
+        if body is None:
+            raise StoreError(f"Version {version} of {self} is missing from {self.folder}. Restore it from a backup.")
+        return Version(**body)
+
+    def current(self) -> Version | None:
+        return self._read(count) if (count := self._count()) else None
+
+    def history(self) -> list[Version]:
+        return in_parallel(self._read, range(1, self._count() + 1))
+
+    def append(self, decide: Callable[[Sequence[Version]], Version]) -> Version:
+        """Add the entry that `decide` makes from the history, deciding anew whenever another writer came first.
+
+        If `decide` returns an entry of the history, nothing is written.
+        """
+        for _ in range(_RACES):
+            history = self.history()
+            entry = decide(history)
+            if entry.version <= len(history) or self.store.create(self._uri(entry.version), "alias", asdict(entry)):
+                return entry
+        raise StoreError(f"{self} kept changing while it was being written. Run the task again.")

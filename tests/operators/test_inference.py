@@ -1,0 +1,115 @@
+"""A model always sees data prepared as it was in its training."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+from airflow_provider_rayxla.cluster.preprocess import columns
+from airflow_provider_rayxla.cluster.preprocess.carrying import carry
+from airflow_provider_rayxla.errors import ConfigurationError, DataError
+from airflow_provider_rayxla.jobs.environment import Environment
+from airflow_provider_rayxla.operators.inference import TrainedModel
+from airflow_provider_rayxla.specs import ModelSpec
+from airflow_provider_rayxla.store.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.recipes import CARRIED
+from tests.support.data import points, write_files
+
+SPLITS = {"train": 0.5, "test": 0.5}
+
+
+def trained_on(dataset, runtime_env=None):
+    metadata = {
+        **asdict(ModelSpec("m:M")),
+        "recipe": dataset.manifest["recipe"],
+        "dataset_uri": dataset.uri,
+        "code_uri": None,
+        "runtime_env": {},
+    }
+    return TrainedModel(
+        dataset.store, Checkpoint(dataset.store.storage, "", metadata), Environment(Path(), runtime_env or {})
+    )
+
+
+@pytest.fixture
+def dataset(preprocess, raw, tmp_path):
+    write_files(tmp_path / "code", {"t.py": "def times(frame, by):\n    return frame * by"})
+    raw("a.csv", points(20))
+
+    def make(by, **arguments):
+        given = {"source": raw.prefix, "transform": "t:times", "transform_kwargs": {"by": by}, "splits": SPLITS}
+        return preprocess.open(preprocess(**{**given, **arguments}))
+
+    return make
+
+
+def test_rows_are_taken_as_they_are_or_from_the_cache_or_prepared_by_the_job(dataset, raw):
+    old, new = dataset(1), dataset(2)
+    model = trained_on(old)
+
+    assert model.rows_of(old, ["test"]).dataset is old
+    assert model.rows_of(new, ["test"]).dataset.uri == old.uri
+    raw("b.csv", points(20, 1))
+    request = model.rows_of(dataset(2), ["test"]).request
+    assert (request.recipe.preparation.transform.kwargs, len(request.files)) == ({"by": 1}, 2)
+
+
+def test_sources_that_have_changed_or_gone_are_named(dataset, raw):
+    model = trained_on(dataset(1))
+    added = [raw(name, points(5, 1)) for name in ("b.csv", "c.csv")]
+    new = dataset(2)
+    raw("b.csv", points(6))
+    new.store.storage.delete(added[1:])
+
+    with pytest.raises(DataError, match=r"b.csv \(changed\), .*c.csv \(gone\)"):
+        model.rows_of(new, ["test"])
+
+
+def test_the_transforms_variables_must_be_given_again(dataset):
+    variables = {"env_vars": {"SALT": "1"}}
+    old, new = dataset(1, runtime_env=variables), dataset(2)
+
+    assert trained_on(old, variables).rows_of(new, ["test"]).dataset.uri == old.uri
+    with pytest.raises(ConfigurationError, match="SALT"):
+        trained_on(old).rows_of(new, ["test"])
+
+
+def test_other_split_rules_and_a_file_that_was_trained_on_give_a_warning(dataset, raw):
+    a, b = f"{raw.prefix}/a.csv", raw("b.csv", points(20, 1))
+    direct = [dataset(1, splits=None, source={"train": one, "test": other}) for one, other in ((a, b), (b, a))]
+
+    assert trained_on(dataset(1)).leak_warning(dataset(2), "test") is None
+    assert "split rules" in trained_on(dataset(1)).leak_warning(dataset(1, split_hash_by="id"), "test")
+    assert trained_on(direct[0]).leak_warning(direct[0], "test") is None
+    assert "a.csv" in trained_on(direct[0]).leak_warning(direct[1], "test")
+
+
+@pytest.mark.parametrize(
+    ("transform", "traceable"),
+    [
+        (lambda f: {"x": f.x.to_numpy()}, True),
+        (lambda f: f[["x"]], True),
+        (lambda f: f[f.x != 1][["x"]], True),
+        (lambda f: f[f.x != 2][["x"]], True),
+        (lambda f: f.sort_values("x")[["x"]], True),
+        (lambda f: pd.concat([f, f])[["x"]], True),
+        (lambda f: f[f.x != 1].reset_index(drop=True), True),
+        (lambda f: f[f.x != 1][["x"]].reset_index(drop=True), False),
+        (lambda f: {"x": f.x.sort_values().to_numpy()}, False),
+        (lambda f: {"x": f.x[f.x != 1].to_numpy()}, False),
+    ],
+)
+def test_a_kept_column_is_paired_with_the_right_row_or_refused(transform, traceable):
+    rows = pa.table({"name": ["row 3", "row 1", "row 2"], "x": [3, 1, 2]})
+
+    def carried():
+        result = transform(rows.to_pandas())
+        return carry(["name"], rows, result, columns.from_batch(result), lambda table: transform(table.to_pandas()))
+
+    if traceable:
+        assert carried()[f"{CARRIED}name"].to_pylist() == [f"row {x}" for x in carried()["x"].to_pylist()]
+    else:
+        with pytest.raises(ConfigurationError, match="cannot be traced"):
+            carried()

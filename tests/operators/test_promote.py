@@ -1,0 +1,53 @@
+"""Promotion and rollback through the real scheduler. Their rules are in tests/store/test_promotion.py."""
+
+from pathlib import Path
+
+import pytest
+
+from airflow_provider_rayxla.store.aliases import Alias
+from airflow_provider_rayxla.store.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.store.storage import Storage
+from tests.support.tasks import Task
+
+
+@pytest.fixture
+def scored(s3, store):
+    def result(score):
+        uri = f"{store}/runs/r/checkpoints/0001-000001-step-{score}.ckpt"
+        Checkpoint.publish(Store(Storage(s3.client), store), Path(__file__), uri, {"step": score})
+        return {"checkpoint_uri": uri, "metrics": {"score": score}, "dataset_uri": "d", "split": "test"}
+
+    return result
+
+
+def test_a_retry_returns_its_own_entry_and_emits_its_event_and_a_rejection_emits_none(airflow, s3, store, scored):
+    model = {"store": store, "model_name": store.rpartition("/")[2]}
+    first = Task(airflow, "PromoteCheckpointOperator", candidate=scored(5), **model).result()
+    # These fail once after they have written their entry.
+    promotion = Task(
+        airflow, "PromoteCheckpointOperator", retried=True, fail_once=True, candidate=[scored(4), scored(3)], **model
+    )
+    assert promotion.result(try_number=2)["version"] == 2
+    rollback = Task(airflow, "RollbackModelOperator", retried=True, fail_once=True, **model)
+    assert rollback.result(try_number=2) == {
+        **first,
+        "previous_checkpoint_uri": scored(3)["checkpoint_uri"],
+        "version": 3,
+    }
+
+    skipped = Task(airflow, "PromoteCheckpointOperator", candidate=scored(6), **model)
+    promotion.clear()
+    failed = Task(airflow, "PromoteCheckpointOperator", retried=True, candidate=scored(6), on_reject="fail", **model)
+
+    assert "score 6 against the champion's 5" in skipped.wait("skipped").log()
+    assert "was rolled back" in promotion.wait("skipped", try_number=3).log()
+    assert failed.error()["type"] == "RejectedError"
+    assert len(Alias(Store(Storage(s3.client), store), model["model_name"], "production").history()) == 3
+    events = airflow.api.get("/assets/events", params={"limit": 100, "order_by": "timestamp"}).json()["asset_events"]
+    own = [event["extra"] for event in events if event["name"] == f"{model['model_name']}@production"]
+    assert [(extra["action"], extra["metrics"]["score"]) for extra in own] == [
+        ("promote", 5),
+        ("promote", 3),
+        ("rollback", 5),
+    ]

@@ -1,0 +1,156 @@
+"""On a directory store, whose files a test can make old."""
+
+import os
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+from airflow_provider_rayxla.specs import JobSpec
+from airflow_provider_rayxla.store import parts, pruning, runs
+from airflow_provider_rayxla.store.aliases import Alias
+from airflow_provider_rayxla.store.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.job_files import JobFiles
+from airflow_provider_rayxla.store.promotion import Measured, Rules, promote
+from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.store.storage import Storage
+from tests.support.data import points, write_files
+
+DAY = 86400
+
+
+@pytest.fixture
+def local(preprocess, tmp_path, monkeypatch):
+    monkeypatch.setattr(parts, "_SMALLEST_BUILD", 1)
+    preprocess.defaults["store"] = str(tmp_path / "store")
+    return Store(preprocess.storage, str(tmp_path / "store"))
+
+
+def age(store, days=10):
+    for path in Path(store.root).rglob("*"):
+        os.utime(path, (time.time() - days * DAY,) * 2)
+
+
+def files(store):
+    return {entry.uri for entry in store.storage.list(f"{store.root}/")}
+
+
+def checkpoint(store, run, step, **metadata):
+    uri = runs.Run(store, store.uri("runs", run)).checkpoint_uri(1, step, step)
+    return Checkpoint.publish(store, Path(__file__), uri, metadata).uri
+
+
+def test_a_hit_keeps_its_dataset_and_the_shards_that_it_shares_stay_reusable(local, preprocess, raw):
+    days = [raw(f"{number}.csv", points(5, number)) for number in range(4)]
+    old = preprocess(source=days[:2])
+    old_shards = preprocess.open(old).files()
+    kept = preprocess(source=days[1:3])
+    age(local)
+    preprocess(source=days[1:3])
+    before, listed = files(local), pruning.prune(local, DAY, list_only=True)
+    assert files(local) == before
+
+    deleted = pruning.prune(local, DAY)
+
+    assert {entry.uri for entry in deleted} == {entry.uri for entry in listed} == before - files(local)
+    assert {old["dataset_uri"], old_shards[0]} <= before - files(local)
+    assert len(preprocess.frame(kept)) == 10
+    assert preprocess(source=days[1:])["files_reused"] == 2
+
+
+def test_what_an_alias_and_its_history_need_stays_and_the_rest_of_their_runs_goes(local):
+    needs = [
+        local.put_bytes("code", b"a", ".zip"),
+        local.put_bytes("states", b"b", ".state"),
+        local.put_file(Path(__file__)),
+    ]
+    transform = local.put_bytes("code", b"c", ".zip")
+    metadata = {
+        "code_uri": needs[0],
+        "state_uri": needs[1],
+        "object_args": {"x": {"uri": needs[2]}},
+        "recipe": {"t": transform},
+    }
+    promoted = [checkpoint(local, "one", 1, **metadata), checkpoint(local, "two", 1)]
+    checkpoint(local, "one", 2, code_uri=local.put_bytes("code", b"unused", ".zip"))
+    alias = Alias(local, "m", "production")
+    for score, uri in enumerate(promoted):
+        runs.pin(local.storage, uri)
+        entry, _ = promote(alias.history(), Measured(uri, {"a": score}, "d", "s"), None, Rules("a", "max"))
+        alias.append(lambda history, entry=entry: entry)
+    age(local)
+
+    pruning.prune(local, DAY)
+
+    left = {uri for uri in files(local) if not any(f"/{folder}/" in uri for folder in ("models", "used", "pins"))}
+    assert left == {*needs, transform, *promoted, *(f"{uri}.json" for uri in promoted)}
+    runs.Run(local, local.uri("runs", "one")).remove([runs.Saved(promoted[0], 1, 0, None, True)])
+    assert local.storage.stat(promoted[0])
+
+
+def test_what_a_running_job_uses_stays_until_it_has_ended(local, preprocess, raw):
+    result = preprocess(source=raw("a.csv", points(5)))
+    used = {result["dataset_uri"], *preprocess.open(result).files(), checkpoint(local, "r", 1)}
+    job = JobFiles(local, "running")
+    job.write_spec(
+        JobSpec("train", "running", {"dataset_uri": result["dataset_uri"], "run_uri": local.uri("runs", "r")})
+    )
+    age(local)
+    job.write_progress({})
+    os.utime(local.uri("jobs", "running", "progress.json"), (time.time() - 60,) * 2)
+
+    pruning.prune(local, 1)
+    assert used <= files(local)
+
+    job.write_result(asdict(job.spec()))
+    age(local)
+    pruning.prune(local, 1)
+    assert not used & files(local)
+
+
+def test_what_this_package_did_not_write_stays(local):
+    foreign = [
+        "notes.txt",
+        "runs/mine/model.ckpt",
+        "cache/readme.md",
+        "code/main.zip",
+        "predictions/p/predictions.parquet",
+        "used/x",
+    ]
+    write_files(Path(local.root), {**dict.fromkeys(foreign, "mine"), "code/.0123.rayxla-partial": "half"})
+    age(local)
+
+    deleted = pruning.prune(local, DAY)
+
+    assert files(local) == {local.uri(name) for name in foreign}
+    assert [entry.uri for entry in deleted] == [local.uri("code/.0123.rayxla-partial")]
+
+
+def test_a_hit_in_the_middle_of_a_pruning_keeps_a_whole_dataset_and_manifests_go_before_data(
+    local, preprocess, raw, monkeypatch
+):
+    wanted, unwanted = (raw(f"{number}.csv", points(5, number)) for number in range(2))
+    result = preprocess(source=wanted)
+    preprocess(source=unwanted)
+    age(local)
+    delete = pruning._delete_unless_used
+    monkeypatch.setattr(pruning, "_delete_unless_used", lambda *args: (preprocess(source=wanted), delete(*args))[1])
+
+    deleted = [entry.uri for entry in pruning.prune(local, DAY) if "/cache/" in entry.uri or "/datasets/" in entry.uri]
+
+    assert len(preprocess.frame(result)) == 5
+    assert [uri.endswith(".parquet") for uri in deleted] == [False] * (len(deleted) - 1) + [True]
+
+
+def test_an_abandoned_multipart_upload_is_aborted(s3, store, monkeypatch):
+    monkeypatch.setattr(pruning, "_ALIVE_SECONDS", -5)
+    root, client = Store(Storage(s3.client), store), s3.client()
+    for key in (f"code/{'0' * 32}.zip", "theirs.bin"):
+        where = {"Bucket": "mlops", "Key": f"{store.rpartition('/')[2]}/{key}"}
+        client.upload_part(
+            **where, UploadId=client.create_multipart_upload(**where)["UploadId"], PartNumber=1, Body=b"abc"
+        )
+
+    assert [entry.size for entry in pruning.prune(root, -5)] == [3]
+    assert [entry.uri for entry in root.storage.backend(store).unfinished(store)] == [f"{store}/theirs.bin"]

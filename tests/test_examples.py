@@ -1,0 +1,116 @@
+"""Every example but the flights retrain, which tests/test_demo.py runs. They share one stack, and run side by side."""
+
+import io
+import json
+import subprocess
+import sys
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from airflow_provider_rayxla.local import flights
+from airflow_provider_rayxla.local.stack import Stack
+from airflow_provider_rayxla.store.storage import Storage
+from tests.support import data
+from tests.support.waiting import wait_for
+
+CPU = {"device": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    with Stack(tmp_path_factory.mktemp("examples"), flights.examples_folder()) as running:
+        flights.upload(running.s3)
+        yield running
+
+
+@pytest.fixture(scope="module")
+def january(stack):
+    return pd.read_csv(io.BytesIO(Storage(stack.s3.client).read("s3://raw/flights/2013-01.csv")))
+
+
+class Run:
+    def __init__(self, stack, dag_id, conf):
+        self.airflow, self.key = stack.airflow, (dag_id, stack.airflow.trigger(dag_id, conf))
+
+    def result(self, task_id, map_index=-1):
+        state = wait_for(lambda: {self.airflow.run_state(*self.key)} & {"success", "failed"}, self.key, timeout=700)
+        failed = [ti for ti in self.airflow.task_instances(*self.key) if ti["state"] == "failed"]
+        assert state == {"success"}, [
+            self.airflow.task_log(*self.key, ti["task_id"], None, ti["map_index"]) for ti in failed
+        ]
+        return self.airflow.xcom(*self.key, task_id, map_index=map_index)
+
+
+def test_the_rolling_window_and_the_image_classifier(stack, january):
+    for day in (3, 4, 5, 7, 8, 9, 10):
+        data.put(stack.s3, f"s3://raw/daily/date=2013-01-{day:02}/flights.csv", january[january.day == day])
+    chance = np.random.default_rng(0)
+    for (channel, name), index in product(enumerate(("red", "green", "blue")), range(25)):
+        pixels, buffer = chance.integers(0, 100, (20, 20, 3), np.uint8), io.BytesIO()
+        pixels[..., channel] += 120
+        Image.fromarray(pixels).save(buffer, "png")
+        data.put(stack.s3, f"s3://raw/images/{name}/{index}.png", buffer.getvalue())
+
+    window, images = Run(stack, "rolling_window", {**CPU, "today": "2013-01-10"}), Run(stack, "classify_images", CPU)
+
+    assert window.result("preprocess")["files_processed"] == 6
+    assert window.result("preprocess")["rows_by_split"]["val"] == january[january.day == 9].arr_delay.count()
+    again = Run(stack, "rolling_window", {**CPU, "today": "2013-01-10"}).result("train")
+    assert again == {**window.result("train"), "job_id": None}
+    assert images.result("train")["metrics"]["val_accuracy"] > 0.9
+
+
+def test_sweep_approval_prediction_rollback_and_pruning(stack, january):
+    sweep = Run(stack, "sweep", CPU)
+    runs = [sweep.result("train", index) for index in (0, 1)]
+    best = max(runs, key=lambda run: run["metrics"]["val_auc"])
+    assert sweep.result("promote")["checkpoint_uri"] == best["checkpoint_uri"] == runs[1]["checkpoint_uri"]
+
+    approval = Run(stack, "approve_promotion", CPU)
+    path = "/dags/{}/dagRuns/{}/taskInstances/approve/-1/hitlDetails".format(*approval.key)
+    wait_for(
+        lambda: stack.airflow.api.get(path).is_success or stack.airflow.run_state(*approval.key) == "failed",
+        "the question",
+        300,
+    )
+    assert "test_auc" in stack.airflow.api.get(path).json().get("body", "") or approval.result("promote")
+    stack.airflow.api.patch(path, json={"chosen_options": ["Approve"]}).raise_for_status()
+    assert approval.result("promote")["checkpoint_uri"] == best["checkpoint_uri"]
+
+    coming = january[january.day == 31].drop(columns=["arr_delay", "dep_delay"])
+    data.put(stack.s3, "s3://raw/upcoming/tomorrow.csv", coming)
+    folder = Run(stack, "predict_flights", CPU).result("predict")["predictions_uri"]
+    predicted = pd.read_parquet(io.BytesIO(Storage(stack.s3.client).read(f"{folder}/predictions.parquet")))
+    assert predicted.carrier.tolist() == coming.carrier.tolist() and predicted.chance_late.between(0, 1).all()
+
+    assert Run(stack, "roll_back", {"version": 1}).result("roll_back")["version"] == 2
+    assert Run(stack, "prune_store", {}).result("prune") == {"deleted_objects": 0, "deleted_bytes": 0}
+    listing = subprocess.run(
+        [Path(sys.executable).with_name("rayxla"), "models"], env=stack.airflow.env, capture_output=True, text=True
+    )
+    assert "delay@production: version 2, on hold" in listing.stdout and "delay@staging: version 1" in listing.stdout
+
+
+def test_fine_tuning_a_pretrained_model_with_fsdp(stack):
+    from huggingface_hub import hf_hub_download
+
+    for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        path = hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", name)
+        Storage(stack.s3.client).upload(Path(path), f"s3://raw/models/minilm/{name}")
+    words = {0: ("awful", "dull", "terrible", "boring"), 1: ("wonderful", "great", "lovely", "superb")}
+    things = {
+        "train": [f"the {a} {b}" for a in ("new", "old", "long") for b in ("film", "book", "meal", "trip", "show")],
+        "val": ["the play"],
+    }
+    for split, subjects in things.items():
+        rows = [{"text": f"{s} was {w}", "label": label} for s in subjects for label in words for w in words[label]]
+        data.put(stack.s3, f"s3://raw/reviews/{split}.jsonl", "\n".join(map(json.dumps, rows)).encode())
+
+    result = Run(stack, "finetune_text", {}).result("train")
+
+    assert result["step"] == 15 and result["metrics"]["val_accuracy"] >= 0.75
