@@ -91,6 +91,7 @@ class TrainSpec:
     warm_start: str | None = None
     resume_from: str | None = None
     max_failures: int = 3
+    start_etag: str | None = None
     reuse_key: str | None = None
 
     @classmethod

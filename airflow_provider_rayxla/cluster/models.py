@@ -56,12 +56,14 @@ def build_model(spec: ModelSpec, references: dict[str, Any]) -> LightningModule:
 
 
 def own_what_changes(model: LightningModule, shared: list[Any]) -> None:
-    """Copy weights that are views of the object store. Updating those in place would corrupt every worker's."""
+    """Copy weights that are views of the object store. Updating those in place would corrupt every worker's.
+
+    Frozen ones too, since a warm start overwrites them and fine-tuning may thaw them.
+    """
     starts = (leaf.data_ptr() if isinstance(leaf, torch.Tensor) else leaf.ctypes.data for leaf in shared)
     ranges = [(start, start + leaf.nbytes) for start, leaf in zip(starts, shared, strict=True)]
     for tensor in model.state_dict(keep_vars=True).values() if ranges else ():
-        frozen = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
-        if isinstance(tensor, torch.Tensor) and not frozen and any(a <= tensor.data_ptr() < b for a, b in ranges):
+        if isinstance(tensor, torch.Tensor) and any(a <= tensor.data_ptr() < b for a, b in ranges):
             tensor.data = tensor.data.clone()
 
 

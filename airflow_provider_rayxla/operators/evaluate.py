@@ -10,7 +10,7 @@ from airflow_provider_rayxla.errors import ConfigurationError, DataError
 from airflow_provider_rayxla.operators import arguments
 from airflow_provider_rayxla.operators.ray_job import Plan
 from airflow_provider_rayxla.operators.store_job import BaseDeviceOperator, Code
-from airflow_provider_rayxla.specs import Json, ModelSpec, Shape
+from airflow_provider_rayxla.specs import Json, ModelSpec, Shape, digest
 
 if TYPE_CHECKING:
     from airflow_provider_rayxla.jobs.environment import Environment
@@ -74,6 +74,9 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
         spec, shape = self._model(model, environment), self._shape(model)
         own_code = environment.archive if not arguments.unset(self.datamodule) else None
         rows = self._rows(model, spec, dataset, split)
+        if dataset is None and spec.datamodule:
+            # Without a dataset, this is all that promotion can tell the data by.
+            asked["datamodule"] = f"{spec.datamodule} with arguments {digest(spec.datamodule_kwargs)[:12]}"
         params = {
             "asked": asked,
             "model": asdict(spec),

@@ -71,8 +71,10 @@ class RayXLAPredictOperator(BaseDeviceOperator):
         sources = Sources(store, environment.base)
         files = [] if arguments.unset(self.source) else sources.files(self.source)
         if dataset := resolve_dataset(store, self.dataset):
-            same = model.recipe is None or asdict(model.recipe.preparation) == dataset.manifest["recipe"]["preparation"]
-            rows = model.rows_of(dataset, dataset.splits, () if same and set(keep) <= set(dataset.columns) else keep)
+            # A transform may have changed a kept column's values, so only an untransformed one is taken as it is.
+            recipes = (model.metadata["recipe"], dataset.manifest["recipe"])
+            raw = not any(recipe and recipe["preparation"]["transform"] for recipe in recipes)
+            rows = model.rows_of(dataset, dataset.splits, () if raw and set(keep) <= set(dataset.columns) else keep)
         else:
             reading = replace(model.recipe or Recipe(), splitting=Splitting())
             rows = model.prepare(reading, {"predict": files}, keep, listed_now=True)

@@ -168,7 +168,8 @@ def _measured(name: str, value: Any, *, may_be_empty: bool = False) -> Measured:
             f"{name} is {repr(result)[:200]}, but must be the whole result of a training or an evaluation task."
         )
     metrics = plain_metrics(result["metrics"] or {})
-    return Measured(result.get("checkpoint_uri") or "", metrics, result.get("dataset_uri"), result.get("split", "val"))
+    where = result.get("dataset_uri"), result.get("split", "val")
+    return Measured(result.get("checkpoint_uri") or "", metrics, *where, datamodule=result.get("datamodule"))
 
 
 class RollbackModelOperator(BaseAliasOperator):

@@ -263,6 +263,9 @@ class RayXLATrainOperator(BaseDeviceOperator):
         for name in ("warm_start", "resume_from"):
             checkpoint = resolve_checkpoint(attempt, store, name, getattr(self, name), missing_ok=name == "warm_start")
             found[name] = checkpoint.uri if checkpoint else None
+            if checkpoint and not checkpoint.metadata and (entry := store.storage.stat(checkpoint.uri)):
+                # Unlike ours, a stock checkpoint may be overwritten.
+                found["start_etag"] = entry.etag
             # States are named by their content, so the names can be compared across stores.
             theirs = checkpoint and checkpoint.metadata.get("state_uri")
             ours = dataset.state_uri or "no state" if dataset else theirs

@@ -20,10 +20,11 @@ class Measured:
     dataset_uri: str | None
     split: str | None
     logical_date: str | None = None
+    datamodule: str | None = None
 
     @property
     def data(self) -> str:
-        return f"split {self.split!r} of {self.dataset_uri or 'a DataModule'}"
+        return f"split {self.split!r} of {self.dataset_uri or self.datamodule or 'a DataModule'}"
 
     def value(self, metric: str) -> float | None:
         value = self.metrics.get(metric)

@@ -117,12 +117,10 @@ class _Survey:
 
     def keep_aliased(self) -> None:
         uris = [entry.checkpoint_uri for alias in Alias.all(self.store) for entry in alias.history()]
-        self.keep(path + suffix for path in self.paths_in(uris) for suffix in ("", METADATA_SUFFIX))
-        self.keep(path for path in self.entries if "/pins/" in path and self._pinned(path) in self.kept)
-
-    @staticmethod
-    def _pinned(pin: str) -> str:
-        return pin.replace("/pins/", "/checkpoints/").removesuffix(".json")
+        # A pin also speaks for an alias in another store.
+        pins = [path for path in self.entries if re.fullmatch(r"runs/[^/]+/pins/.+", path)]
+        pinned = [pin.replace("/pins/", "/checkpoints/").removesuffix(".json") for pin in pins]
+        self.keep([*pins, *(path + end for path in (*self.paths_in(uris), *pinned) for end in ("", METADATA_SUFFIX))])
 
     def keep_running(self) -> None:
         for unit, members in self.members.items():

@@ -55,7 +55,7 @@ def definition_of(spec: TrainSpec) -> dict[str, str]:
         ],
         "collate": [model.collate, model.collate_kwargs],
         "the datamodule": [model.datamodule, model.datamodule_kwargs],
-        "the starting checkpoint": [spec.warm_start, spec.resume_from],
+        "the starting checkpoint": [spec.warm_start, spec.resume_from, spec.start_etag],
         "the batch size": spec.global_batch_size,
         "accumulation": str(trainer.get("accumulate_grad_batches", 1)),
         "gradient clipping": [trainer.get("gradient_clip_val"), trainer.get("gradient_clip_algorithm")],

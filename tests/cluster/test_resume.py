@@ -154,3 +154,16 @@ def test_warm_start_loads_weights_only_and_lists_the_keys_that_do_not_fit(traini
     assert (same["step"], same["resumed_from_step"]) == (12, None)
     assert_identical(weights(same), read_checkpoint(Path(stock_checkpoint), "")["state_dict"])
     assert "left as initialized: layers.0.weight (8, 4) -> (9, 4), layers.0.bias" in wider["said"]
+
+
+def test_a_resume_neither_reports_an_older_validation_nor_ranks_by_a_former_monitor(trainings, interrupt):
+    train = trainings("cpu-2-workers", trainer_kwargs={"max_epochs": 3, "check_val_every_n_epoch": 2})
+    interrupt(train, 30, monitor="val_loss")
+
+    resumed = train(MODEL, run="disturbed", monitor="train_loss")
+
+    scores = {saved["step"]: saved["score"] for saved in resumed["progress"]["checkpoints"]}
+    assert scores == {
+        one.metadata["step"]: one.metadata["metrics"]["train_loss"] for one in train.run("disturbed").checkpoints()
+    }
+    assert "val_loss" not in next(train.run("disturbed").checkpoints()).metadata["metrics"]

@@ -164,3 +164,14 @@ def test_skip_if_unchanged_needs_the_same_data_and_arguments_and_the_checkpoint(
     assert tries(skip_if_unchanged=True) != result
     with pytest.raises(ConfigurationError, match="needs a dataset"):
         tries(skip_if_unchanged=True, dataset=None, global_batch_size=None)
+
+
+def test_a_stock_starting_checkpoint_that_was_overwritten_is_another_one(tries, tmp_path):
+    path = tmp_path / "latest.ckpt"
+    path.write_text("old")
+    first = tries(warm_start=str(path))
+    path.write_text("newer")
+
+    second = tries(warm_start=str(path))
+
+    assert second["run_uri"] != first["run_uri"] and second["reuse_key"] != first["reuse_key"]

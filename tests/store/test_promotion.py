@@ -121,3 +121,10 @@ def test_racing_runs_leave_a_history_with_no_gap_that_only_improves(s3, store, t
 
     assert alias.history() == written and alias.current().checkpoint_uri == "24"
     assert [entry.previous_checkpoint_uri for entry in written[1:]] == [entry.checkpoint_uri for entry in written[:-1]]
+
+
+def test_evaluations_through_different_datamodules_are_not_alike():
+    candidate, baseline = (replace(measured(name, 0.9, dataset=None), datamodule=f"of {name}") for name in "ba")
+
+    with pytest.raises(ConfigurationError, match="same dataset and split"):
+        promote(history_of("a"), candidate, baseline, RULES)

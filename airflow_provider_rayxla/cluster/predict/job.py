@@ -31,8 +31,8 @@ def _inputs(dataset: Dataset, payload: inference.Payload) -> list[str]:
     if payload.model.collate:
         return list(facts)
     kept = payload.params["keep_columns"]
-    names = [n for n, c in facts.items() if c["type"] != "null" and (n not in kept or (c["tensor"] and not c["nulls"]))]
-    check_tensors(dataset, tuple(dataset.columns.keys() - names))
+    names = [n for n, c in facts.items() if c["type"] != "null" and (n not in kept or c["tensor"])]
+    check_tensors(dataset, (*(dataset.columns.keys() - names), *kept))
     return names
 
 

@@ -35,6 +35,13 @@ class Saving(Callback):
         self._before_validation: dict[str, Any] = {}
         self._validation_names: set[str] = set()
 
+    def state_dict(self) -> dict[str, Any]:
+        # A resumed run has the last validation's values, and must still know that they are not its training's.
+        return {"validation_names": sorted(self._validation_names)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._validation_names = set(state_dict["validation_names"])
+
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         internals.after_each_batch(trainer, partial(self._after_batch, trainer))
         internals.after_each_epoch(trainer, partial(self._save, trainer, epoch_end=True))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from airflow_provider_rayxla.errors import ConfigurationError, DamagedCheckpointError, name_some
-from airflow_provider_rayxla.specs import Json, digest
+from airflow_provider_rayxla.specs import Json, TrainSpec, digest
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.loading import read_checkpoint
@@ -39,8 +39,8 @@ def local_copy(checkpoint: Checkpoint, job_id: str) -> Path:
     )
 
 
-def choose(run: Run, resume_from: str | None, job_id: str, say: Say) -> Start:
-    storage = run.store.storage
+def choose(run: Run, spec: TrainSpec, job_id: str, say: Say) -> Start:
+    storage, resume_from = run.store.storage, spec.resume_from
     damaged: set[str] = set()
     for checkpoint in run.checkpoints():
         try:
@@ -56,6 +56,9 @@ def choose(run: Run, resume_from: str | None, job_id: str, say: Say) -> Start:
             continue
         ledger = [Saved(**saved) for saved in checkpoint.metadata["ledger"]]
         present = [saved for saved in ledger if saved.uri not in damaged and storage.stat(saved.uri)]
+        if checkpoint.metadata["monitor"] != spec.monitor:
+            metrics = (Checkpoint.open(storage, saved.uri).metadata.get("metrics", {}) for saved in present)
+            present = [replace(saved, score=own.get(spec.monitor)) for saved, own in zip(present, metrics, strict=True)]
         return Start(checkpoint.uri, checkpoint.metadata, True, present)
     return Start(resume_from, Checkpoint.open(storage, resume_from).metadata) if resume_from else Start()
 

@@ -96,7 +96,7 @@ class Training:
         if reason := JobFiles(self.store, job.job_id).stop_reason():
             raise JobStoppedError(f"Job {job.job_id} was stopped: {reason}.")
         attempt = self.run.claim_attempt(job.job_id)
-        start = starting.choose(self.run, self.spec.resume_from, job.job_id, self.link.say)
+        start = starting.choose(self.run, self.spec, job.job_id, self.link.say)
         if start.own and start.metadata["code_uri"] != job.code_uri:
             self.link.say("WARNING: The code in working_dir changed since the checkpoint. Resuming with the new code.")
         self.history = History(self.run, attempt)
