@@ -24,5 +24,6 @@ with DAG("finetune_text", params={"device": "xla-cpu"}, default_args={"working_d
         datamodule_kwargs={"batch_size": 8, "length": 16},
         device="{{ params.device }}",
         strategy="fsdp",
+        runtime_env={"env_vars": {"HF_HUB_OFFLINE": "1"}},
         trainer_kwargs={"max_epochs": 1, "num_sanity_val_steps": 0},
     )

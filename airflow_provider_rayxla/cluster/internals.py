@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.data import AttributeDict, _set_sampler_epoch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.core.mixins import hparams_mixin
 from lightning.pytorch.utilities import parsing
+from lightning.pytorch.utilities.seed import isolate_rng
 
 
 @contextmanager
@@ -82,19 +84,40 @@ def training_loaders(trainer: Any) -> list[Any]:
     return list(trainer.fit_loop._combined_loader.flattened)
 
 
-def load_loader_states_always(trainer: Any) -> None:
-    """Lightning restores a stateful loader in mid-epoch only, but its generator matters at an epoch's end too."""
+def _draw_by_epoch(wrapper: Any, seed_with: Callable[[int], int]) -> None:
+    """Lightning shares out a custom sampler by letting every rank draw its whole order, and trusts them to agree."""
+    draw, inner = wrapper.dataset.reset, wrapper.dataset._sampler
+
+    def seeded() -> None:
+        with isolate_rng(include_cuda=False):
+            seed = seed_with(wrapper.epoch)
+            if isinstance(getattr(inner, "generator", None), torch.Generator):
+                inner.generator.manual_seed(seed)
+            draw()
+
+    wrapper.dataset.reset = seeded
+
+
+def make_loaders_repeatable(trainer: Any, seed_with: Callable[[int], int]) -> None:
+    """Make the training loaders' order depend on the epoch alone, and restore their states wherever a run resumes.
+
+    `seed_with(epoch)` seeds the global generators alike on all ranks, and returns the seed.
+    """
     loop, load = trainer.fit_loop, trainer.fit_loop._load_combined_loader_states
 
-    def always() -> None:
-        # A loader winds forward as soon as it is iterated, which Lightning does before it tells the sampler the epoch.
+    def prepare() -> None:
         for loader in training_loaders(trainer):
+            batcher = loader if getattr(loader, "batch_sampler", None) is None else loader.batch_sampler
+            if isinstance(sampler := getattr(batcher, "sampler", None), DistributedSamplerWrapper):
+                _draw_by_epoch(sampler, seed_with)
+            # A loader winds forward as soon as it is iterated, which Lightning does before it gives the epoch.
             _set_sampler_epoch(loader, trainer.current_epoch)
+        # Lightning restores a state in mid-epoch only, but a loader's generator matters at an epoch's end too.
         restarting, loop._restarting = loop._restarting, True
         load()
         loop._restarting = restarting
 
-    loop._load_combined_loader_states = always
+    loop._load_combined_loader_states = prepare
 
 
 def continue_undisturbed(trainer: Any, *, mid_epoch: bool) -> None:

@@ -9,9 +9,9 @@ class Sentiment(lightning.LightningModule):
         """`pretrained` arrives as a local folder."""
         super().__init__()
         self.tokenizer = AutoTokenizer.from_pretrained(pretrained)
-        self.network = AutoModelForSequenceClassification.from_pretrained(
-            pretrained, attn_implementation="eager"
-        ).train()
+        # XLA compiles the plain operations itself. Kernels from the hub know no XLA device.
+        plain = {"attn_implementation": "eager", "use_kernels": False}
+        self.network = AutoModelForSequenceClassification.from_pretrained(pretrained, **plain).train()
 
     def training_step(self, batch):
         return self.network(**batch).loss

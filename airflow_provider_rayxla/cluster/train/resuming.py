@@ -16,6 +16,7 @@ from airflow_provider_rayxla.cluster import internals
 from airflow_provider_rayxla.specs import Json
 
 KEY = "rayxla"
+_ALL_RANKS = 2**32 - 1
 
 
 def _metrics(module: LightningModule) -> dict[str, Metric]:
@@ -38,11 +39,12 @@ def capture(trainer: Trainer, content: Json) -> Json:
     }
 
 
-def _seed_rank(*key: int) -> None:
+def _seed(*key: int) -> int:
     seed = int(np.random.SeedSequence(key).generate_state(1)[0])
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+    return seed
 
 
 class Resuming(Callback):
@@ -62,7 +64,6 @@ class Resuming(Callback):
         if len(ranks) == trainer.world_size:
             self._own = ranks[trainer.global_rank]
             checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = ranks[trainer.global_rank]["loaders"]
-            internals.load_loader_states_always(trainer)
         else:
             self.say(
                 f"The checkpoint was written by {len(ranks)} workers, and there are {trainer.world_size} now. Training "
@@ -71,7 +72,8 @@ class Resuming(Callback):
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         # Not earlier: the model's weights and a DataModule's random split must come out the same on all ranks.
-        _seed_rank(self.seed, trainer.global_rank)
+        _seed(self.seed, trainer.global_rank)
+        internals.make_loaders_repeatable(trainer, lambda epoch: _seed(self.seed, _ALL_RANKS, epoch))
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if self._saved is not None:
@@ -79,7 +81,7 @@ class Resuming(Callback):
         if self._own is not None and self._saved is not None:
             self._restore(trainer, self._own, self._saved["epoch_end"])
         elif trainer.global_step:
-            _seed_rank(self.seed, trainer.global_rank, trainer.global_step)
+            _seed(self.seed, trainer.global_rank, trainer.global_step)
 
     def _restore(self, trainer: Trainer, own: Json, epoch_end: bool) -> None:
         device = trainer.strategy.root_device
