@@ -67,14 +67,18 @@ def ray_cluster(s3, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def airflow(s3, ray_cluster, tmp_path_factory):
-    dags = Path(__file__).parent / "dags"
+    """Under a path prefix, which the demo's Airflow is not. The user `outsider` may see no DAG."""
+    tests = Path(__file__).parent
     settings = {
         **stack.AIRFLOW_ENV,
         "AIRFLOW__SCHEDULER__ALLOWED_RUN_ID_PATTERN": ".*",
         "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "True",
         "AIRFLOW__CORE__TEST_CONNECTION": "Enabled",
+        "AIRFLOW__CORE__AUTH_MANAGER": "hiding.HidingAuthManager",
+        "PYTHONPATH": str(tests / "support" / "auth"),
     }
-    with AirflowInstance(tmp_path_factory.mktemp("airflow"), dags, env=settings) as instance:
+    options = {"env": settings, "path_prefix": "/team/airflow", "viewers": ["outsider"]}
+    with AirflowInstance(tmp_path_factory.mktemp("airflow"), tests / "dags", **options) as instance:
         stack.add_connections(instance, s3, ray_cluster)
         yield instance
 

@@ -1,8 +1,10 @@
 import json
+import re
 import subprocess
 import sys
 
 import airflow_provider_rayxla
+from tests.support.arguments import OPERATORS, own_arguments
 
 
 def test_importing_every_operator_imports_no_ml_library():
@@ -16,6 +18,13 @@ def test_importing_every_operator_imports_no_ml_library():
 
 def test_every_lazy_export_is_public():
     assert sorted(airflow_provider_rayxla._EXPORTS) == sorted(airflow_provider_rayxla.__all__)
+
+
+def test_every_argument_that_can_be_a_dict_renders_as_json():
+    for operator in OPERATORS:
+        dicts = {name for name, p in own_arguments(operator).items() if re.search("Json|Mapping|dict", p.annotation)}
+
+        assert {name for name in dicts if operator.template_fields_renderers.get(name) != "json"} == set(), operator
 
 
 def test_airflow_lists_the_provider():

@@ -21,6 +21,9 @@ _TICK = 0.5
 _WRITE_SECONDS = 2.0
 _HEARTBEAT_SECONDS = 20.0
 _LEASE_SECONDS = 5.0
+# While workers are awaited: how often the cluster's resources are counted for the UI, and said in the log.
+_COUNT_SECONDS = 5.0
+_NOTICE_SECONDS = 60.0
 _FINAL_WRITE_SECONDS = 600.0
 _FAILURE_SECONDS = 120.0
 # Ray forwards the workers' output with a small delay, and their last lines would be lost without this.
@@ -44,7 +47,7 @@ class Driver:
         self._changed = True
         self._wanted: Mapping[str, float] = {}
         self._lease: Json | None = None
-        self._phase_at = self._advanced_at = self._leased_at = self._noticed_at = time.monotonic()
+        self._phase_at = self._advanced_at = self._leased_at = self._noticed_at = self._counted_at = time.monotonic()
 
     def start(self) -> None:
         """Prove that the store can be written before anything costly begins, then keep watch in the background."""
@@ -72,7 +75,8 @@ class Driver:
 
     def wait_for(self, resources: Mapping[str, float]) -> None:
         """Enter the phase that `startup_timeout` limits. Any other phase ends it."""
-        self._wanted, self._noticed_at = resources, time.monotonic() - 30
+        now = time.monotonic()
+        self._wanted, self._counted_at, self._noticed_at = resources, now, now - _NOTICE_SECONDS / 2
         self.update(phase=WAITING)
 
     def succeed(self, value: object) -> NoReturn:
@@ -115,7 +119,8 @@ class Driver:
         # One write at a time, so that an older state never lands after a newer one.
         with self._writing:
             with self._lock:
-                progress, self._changed = {**self._progress, "updated_at": time.time()}, False
+                now, still = time.time(), time.monotonic() - self._advanced_at
+                progress, self._changed = {**self._progress, "updated_at": now, "advanced_at": now - still}, False
             self.files.write_progress(progress)
 
     def _read_orders(self) -> None:
@@ -161,9 +166,9 @@ class Driver:
 
     def _while_waiting(self, now: float) -> errors.RayXLAError | None:
         timed_out = now - self._phase_at > self.spec.startup_timeout
-        if not timed_out and now - self._noticed_at < 60:
+        if not timed_out and now - self._counted_at < _COUNT_SECONDS:
             return None
-        self._noticed_at = now
+        self._counted_at = now
         text = f"The job asks for {describe_resources(self._wanted)}"
         with suppress(Exception):
             import ray
@@ -176,6 +181,10 @@ class Driver:
             return errors.StartupTimeoutError(
                 f"No workers after {self.spec.startup_timeout:g} s (startup_timeout). {text}."
             )
-        self.update(detail=f"{text}.")
-        say(f"Waiting for resources. {text}.")
+        with self._lock:
+            if self.phase == WAITING and self._progress["detail"] != f"{text}.":
+                self._progress["detail"], self._changed = f"{text}.", True
+        if now - self._noticed_at >= _NOTICE_SECONDS:
+            self._noticed_at = now
+            say(f"Waiting for resources. {text}.")
         return None

@@ -48,7 +48,7 @@ def prepared_dataset(driver: Driver) -> Dataset | None:
 def payload(driver: Driver, checkpoint_uri: str, dataset: Dataset | None) -> Payload:
     params = {key: value for key, value in driver.spec.params.items() if key != "request"}
     model = ModelSpec(**params["model"])
-    driver.update(checkpoint=checkpoint_uri, dataset_uri=dataset and dataset.uri)
+    driver.update(checkpoint=checkpoint_uri, dataset_uri=dataset and dataset.uri, done=None, total=None)
     return Payload(
         root=driver.store.root,
         job_id=driver.spec.job_id,

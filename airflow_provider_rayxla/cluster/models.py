@@ -113,6 +113,7 @@ def build_trainer(
     # Lightning's banner would say that no TPU is in use, since it knows only its own accelerator.
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", ".*(log_every_n_steps|not resumable|does not have many workers).*")
+    warnings.filterwarnings("ignore", r".*add the following callbacks: \['Saving'\]")
     options = user_code.keywords_for(Trainer, _instantiate(given), "trainer_kwargs")
     device = _device_options(strategy)
     own = _as_list(options.get("callbacks"))

@@ -30,6 +30,8 @@ def numbered(count: int) -> Any:
     # Our tasks report their errors themselves, once. Ray Data would log each again, with its plans and statistics.
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     context.enable_progress_bars = False
+    # Otherwise only the text of a task's error reaches the driver, inside one of Ray's.
+    context.raise_original_map_exception = True
     return ray.data.range(count, override_num_blocks=count)
 
 

@@ -19,6 +19,8 @@ CURSOR_KEY = "rayxla_log_cursor"
 _NOTICE_SECONDS = 60
 _PUBLISH_SECONDS = 30
 _STOP_SECONDS = 60
+# Fields of the progress whose change alone is no news.
+_CLOCKS = dict.fromkeys(("updated_at", "advanced_at"))
 
 
 @dataclass(frozen=True)
@@ -115,14 +117,21 @@ class Watcher:
             self._enter_group(None)
         return outcome
 
+    def show_progress(self) -> None:
+        """Publish the last report of a job that has ended."""
+        self._exchange_with_store()
+        if self._progress:
+            self._publish(None)
+
     def _look(self) -> Json | None:
         self._exchange_with_store()
         try:
             info = self.job.client.job(self.job.job_id)
         except errors.RayXLAError:
-            self._publish(None)
             if outcome := self._stored_outcome():
+                self.show_progress()
                 return outcome
+            self._publish(None)
             raise
         ended = info is None or info.ended
         if ended:
@@ -194,8 +203,9 @@ class Watcher:
         """Copy the job's progress to where the UI and downstream tasks can read it."""
         if self.job.files is None:
             return
-        progress = {"job_id": self.job.job_id, **self._progress, "phase": self._phase(info)}
-        moved = {**progress, "updated_at": None} != {**self._published, "updated_at": None}
+        # Until the job reports, the watcher's own clock shows that someone is looking.
+        progress = {"job_id": self.job.job_id, "updated_at": time.time(), **self._progress, "phase": self._phase(info)}
+        moved = {**progress, **_CLOCKS} != {**self._published, **_CLOCKS}
         if progress == self._published or not (self._is_due("publish", _PUBLISH_SECONDS) or moved):
             return
         try:

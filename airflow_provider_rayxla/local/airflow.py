@@ -4,7 +4,7 @@ import base64
 import json
 import secrets
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -51,24 +51,34 @@ class AirflowInstance(Service):
     """The API server, a scheduler with the LocalExecutor, the DAG processor and a triggerer, on SQLite.
 
     Runs start only when triggered, never from a schedule or an asset. `env` overrides that and any other setting.
+    `viewers` are more users, with the same password and the right to read only.
     """
 
     username = "admin"
 
-    def __init__(self, folder: str | Path, dags_folder: str | Path, *, env: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        folder: str | Path,
+        dags_folder: str | Path,
+        *,
+        env: Mapping[str, str] | None = None,
+        path_prefix: str = "",
+        viewers: Sequence[str] = (),
+    ) -> None:
         super().__init__(folder)
         self.dags_folder = Path(dags_folder).resolve()
         self.password = secrets.token_hex(8)
         port = free_port()
-        self.url = f"http://{LOOPBACK}:{port}"
+        self.url = f"http://{LOOPBACK}:{port}{path_prefix}"
         self.api = http_client(f"{self.url}/api/v2")
         self._passwords_file = self.folder / "passwords.json"
+        self._roles = {self.username: "admin", **dict.fromkeys(viewers, "viewer")}
         settings = {
             "CORE__DAGS_FOLDER": self.dags_folder,
             "CORE__LOAD_EXAMPLES": False,
             "CORE__HOSTNAME_CALLABLE": f"{hostname.__module__}.{hostname.__name__}",
             "CORE__EXECUTION_API_SERVER_URL": f"{self.url}/execution/",
-            "CORE__SIMPLE_AUTH_MANAGER_USERS": f"{self.username}:admin",
+            "CORE__SIMPLE_AUTH_MANAGER_USERS": ",".join(f"{name}:{role}" for name, role in self._roles.items()),
             "CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": self._passwords_file,
             "CORE__FERNET_KEY": base64.urlsafe_b64encode(secrets.token_bytes(32)).decode(),
             "DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{self.folder}/airflow.db?timeout=60",
@@ -93,7 +103,7 @@ class AirflowInstance(Service):
         }
 
     def launch(self) -> None:
-        self._passwords_file.write_text(json.dumps({self.username: self.password}))
+        self._passwords_file.write_text(json.dumps(dict.fromkeys(self._roles, self.password)))
         self._spawn_command("migrate", "db", "migrate")
 
     def wait_until_ready(self) -> None:

@@ -31,7 +31,7 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
         *BaseDeviceOperator.template_fields,
     )
     template_fields_renderers: ClassVar[dict[str, str]] = dict.fromkeys(
-        ("dataset", "datamodule_kwargs", "runtime_env", "resources_per_worker", "scaling_kwargs"), "json"
+        ("checkpoint", "dataset", "datamodule_kwargs", "runtime_env", "resources_per_worker", "scaling_kwargs"), "json"
     )
 
     def __init__(

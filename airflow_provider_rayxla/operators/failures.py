@@ -6,12 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from airflow.sdk.exceptions import AirflowFailException
+from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, AirflowTaskTimeout
 
-from airflow_provider_rayxla.errors import RayXLAError
+from airflow_provider_rayxla.errors import DeadlineError, RayXLAError
 
 ERROR_KEY = "rayxla_error"
 _LONGEST = 8_000
+
+
+def _record(context: Any, error: RayXLAError) -> None:
+    shown = {"message": error.message[:_LONGEST], "traceback": (error.traceback or "")[-_LONGEST:]}
+    with suppress(Exception):
+        context["ti"].xcom_push(ERROR_KEY, {**error.to_json(), **shown})
 
 
 @contextmanager
@@ -19,11 +25,18 @@ def as_task_failure(context: Any, final: type[RayXLAError] | tuple[()] = ()) -> 
     """Record an error for the UI, and make one that a retry cannot mend, or a `final` one, skip the retries."""
     try:
         yield
+    except AirflowTaskTimeout:
+        _record(context, DeadlineError("The task ran past its execution_timeout."))
+        raise
     except RayXLAError as error:
-        shown = {"message": error.message[:_LONGEST], "traceback": (error.traceback or "")[-_LONGEST:]}
-        with suppress(Exception):
-            context["ti"].xcom_push(ERROR_KEY, {**error.to_json(), **shown})
+        _record(context, error)
         kind = type(error)
         if not error.retryable or isinstance(error, final):
             kind = type(kind.__name__, (kind, AirflowFailException), {"__module__": kind.__module__})
         raise kind(error.message, rank=error.rank, traceback=error.traceback) from None
+    except AirflowSkipException:
+        raise
+    except Exception as error:
+        # Its text could hold a secret, which Airflow masks in the log but not in XCom.
+        _record(context, RayXLAError(f"The task raised {type(error).__name__} on Airflow's side. The log has more."))
+        raise

@@ -127,6 +127,8 @@ class Attempt:
             self.log.info("[rayxla] Submitted job %s: %s", job.job_id, url)
         elif self.decision.action is Action.ATTACH:
             self.log.info("[rayxla] Attached to job %s: %s", job.job_id, url)
+        else:
+            Watcher(watch, job, self.notes).show_progress()
         self._end_if_abandoned()
         return watch, job
 

@@ -29,7 +29,7 @@ class RayXLAPredictOperator(BaseDeviceOperator):
         *BaseDeviceOperator.template_fields,
     )
     template_fields_renderers: ClassVar[dict[str, str]] = dict.fromkeys(
-        ("dataset", "runtime_env", "resources_per_worker", "scaling_kwargs"), "json"
+        ("checkpoint", "source", "dataset", "runtime_env", "resources_per_worker", "scaling_kwargs"), "json"
     )
 
     def __init__(

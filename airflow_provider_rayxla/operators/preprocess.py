@@ -36,7 +36,7 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         *BaseStoreJobOperator.template_fields,
     )
     template_fields_renderers: ClassVar[dict[str, str]] = dict.fromkeys(
-        ("runtime_env", "read_options", "transform_kwargs", "fit_kwargs", "splits"), "json"
+        ("runtime_env", "source", "read_options", "transform_kwargs", "fit_kwargs", "state_from", "splits"), "json"
     )
 
     def __init__(

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 # Outlets are fixed when a DAG is parsed, and model_name may be a template. An asset alias names the asset at run time.
 _OUTLET = AssetAlias("rayxla-models")
 _TOKEN_KEY = "rayxla_alias_token"
+_COMPARISON_KEY = "rayxla_comparison"
 
 
 class BaseAliasOperator(BaseStoreOperator):
@@ -140,6 +141,7 @@ class PromoteCheckpointOperator(BaseAliasOperator):
         def decide(history: Sequence[Version]) -> Version:
             entry, numbers = promotion.promote(history, best, baseline, rules)
             self.log.info("[rayxla] The candidate wins with %s.", numbers)
+            context["ti"].xcom_push(_COMPARISON_KEY, f"The candidate won with {numbers}.")
             return entry
 
         return self.move(context, alias, best.checkpoint_uri, decide)

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 Code = str | Callable[..., Any]
 
+# Where the UI finds a result that is not pushed as the return value.
+_SHOWN_KEY = "rayxla_result"
+
 
 class UsesStore:
     """Opens the store that the `store` and `aws_conn_id` arguments name."""
@@ -43,6 +46,8 @@ class UsesStore:
         """Push each key of the result singly, and give the result to the events of the task's own outlets."""
         for key, item in result.items() if self.do_xcom_push and not self.multiple_outputs else ():
             context["ti"].xcom_push(key, item)
+        if not self.do_xcom_push:
+            context["ti"].xcom_push(_SHOWN_KEY, result)
         for outlet in self.outlets:
             if isinstance(outlet, Asset):
                 context["outlet_events"][outlet].extra.update(result)

@@ -54,7 +54,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
     template_fields_renderers: ClassVar[dict[str, str]] = dict.fromkeys(
         (
             *("model_kwargs", "object_args", "dataset", "collate_kwargs", "datamodule_kwargs", "trainer_kwargs"),
-            *("runtime_env", "resources_per_worker", "scaling_kwargs"),
+            *("warm_start", "resume_from", "runtime_env", "resources_per_worker", "scaling_kwargs"),
         ),
         "json",
     )

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping, Sequence
 
 Point = tuple[int, float | None]
 
 # Together these keep a progress document under 100 KB.
-_MOST_CURVES = 24
-_MOST_POINTS = 3000
+_MOST_CURVES = 40
+_MOST_POINTS = 2400
 _MOST_PER_CURVE = 600
 _LONGEST_NAME = 80
 
@@ -38,12 +39,17 @@ class Curves:
             name: [(int(step), value) for step, value in points if step is not None and step <= until]
             for name, points in (series or {}).items()
         }
+        self.omitted: set[str] = set()
 
     def extend(self, name: str, points: Sequence[Point]) -> None:
-        name = name[:_LONGEST_NAME]
-        if name in self.series or len(self.series) < _MOST_CURVES:
+        if len(name) > _LONGEST_NAME:
+            # Long names tend to share their start, and must not share a curve.
+            name = f"{name[: _LONGEST_NAME - 10]}… {zlib.crc32(name.encode()):08x}"
+        if name in self.series or name == "loss" or len(self.series) < _MOST_CURVES:
             short = [(step, value if value is None else float(f"{value:.5g}")) for step, value in points]
             self.series.setdefault(name, []).extend(short)
+        else:
+            self.omitted.add(name)
 
     def bounded(self) -> dict[str, list[Point]]:
         most = min(_MOST_PER_CURVE, _MOST_POINTS // max(1, len(self.series)))

@@ -145,6 +145,13 @@ class Run:
         unpinned = [item.uri for item in saved if not storage.stat(_pin_uri(item.uri))]
         storage.delete([uri for file in unpinned for uri in (file + METADATA_SUFFIX, file)])
 
+    def curves(self) -> Json | None:
+        """The thinned `curves` and their `marks`, as the latest attempt left them."""
+        return read_entry(self.store, f"{self.uri}/curves.json", "curves")
+
+    def write_curves(self, view: Json) -> None:
+        self.store.write(f"{self.uri}/curves.json", "curves", view)
+
     def history(self) -> Iterator[Json]:
         """Chunks of every recorded value, oldest first: `start_step` of their attempt, and `series` by name."""
         for uri in sorted(entry.uri for entry in self.store.storage.list(f"{self.uri}/history/")):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import pkgutil
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
@@ -16,6 +17,9 @@ from airflow_provider_rayxla.errors import ConfigurationError, RayXLAError, User
 
 _OWN_FOLDER = str(Path(__file__).parent.parent)
 _FRAMEWORKS = tuple(f"/site-packages/{name}/" for name in ("lightning", "lightning_utilities", "ray", "torch"))
+
+# Where Ray unpacked working_dir. The long path would push the file's own name and line out of sight.
+_UNPACKED = re.compile(r'File "[^"\n]*/_ray_pkg_\w+/')
 
 
 def is_users(filename: str) -> bool:
@@ -35,6 +39,7 @@ def as_typed(error: BaseException, where: str = "", rank: int | None = None) -> 
     summary.stack[:] = summary.stack[first:]
     lines = list(summary.format())
     text = "".join(lines[: len(lines) - len(list(summary.format_exception_only()))]).rstrip()
+    text = _UNPACKED.sub('File "', text)
     message = f"{type(error).__name__}{where}: {str(error)[:20_000]}"
     if isinstance(error, ModuleNotFoundError):
         advice = "Put it in working_dir, install it on the cluster, or name it in runtime_env['pip']."

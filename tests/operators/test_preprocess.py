@@ -31,6 +31,8 @@ def test_a_hit_needs_no_cluster_a_new_file_is_processed_alone_and_an_error_names
     assert (second["cache"], second["files_processed"], sum(second["rows_by_split"].values())) == ("partial", 1, 300)
 
     data.put(s3, f"{raw}/3.csv", data.points(10).drop(columns="y"))
+    # Each split is a unit of work of its own, so the error comes through Ray Data.
+    options |= {"source": {"train": f"{raw}/2.csv", "val": f"{raw}/3.csv"}, "splits": None}
     failed = run(state_from=first)
     assert failed.error()["message"] == f"KeyError in the transform of {raw}/3.csv: 'y'"
     assert "in centre" in failed.error()["traceback"]

@@ -1,9 +1,12 @@
 import importlib.util
 import time
+from pathlib import Path
 
 import lightning
 import torch
 from torch import nn
+
+MARKUP = "<img src=x onerror=alert(1)>"
 
 
 class Regression(lightning.LightningModule):
@@ -53,6 +56,26 @@ class HangsOnRankOne(Regression):
         if self.global_rank == 1 and batch_idx == 2:
             time.sleep(3600)
         return self.loss(batch)
+
+
+class Watched(Regression):
+    """Trains slowly, until the file `orders` tells it to `raise` or to `stop`. Its texts look like markup."""
+
+    def __init__(self, orders: str):
+        super().__init__()
+        self.orders = Path(orders)
+
+    def training_step(self, batch):
+        time.sleep(0.05)
+        order = self.orders.read_text()
+        if order == "raise":
+            raise ValueError(f"the labels are gone {MARKUP}")
+        self.trainer.should_stop = order == "stop"
+        self.log(MARKUP, batch["y"].mean())
+        return self.loss(batch)
+
+    def predict_step(self, batch):
+        return self(batch["x"])
 
 
 class EatsMemory(Regression):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +13,6 @@ from lightning.pytorch.loggers import Logger
 
 from airflow_provider_rayxla.errors import StoreError
 from airflow_provider_rayxla.specs import Json
-from airflow_provider_rayxla.store.cache import read_entry
 from airflow_provider_rayxla.store.checkpoints import plain_metrics
 from airflow_provider_rayxla.store.curves import Curves, Point
 from airflow_provider_rayxla.store.runs import Run
@@ -37,7 +36,7 @@ class History:
 
     def begin(self, step: int) -> None:
         self._start_step = step
-        if step and (earlier := read_entry(self.run.store, f"{self.run.uri}/curves.json", "curves")):
+        if step and (earlier := self.run.curves()):
             self.curves = Curves(earlier["curves"], until=step)
             self.marks = {kind: [at for at in steps if at <= step] for kind, steps in earlier["marks"].items()}
         if step:
@@ -59,14 +58,18 @@ class History:
 
     def view(self) -> Json:
         with self._lock:
-            return {"curves": self.curves.bounded(), "marks": dict(self.marks)}
+            return {
+                "curves": self.curves.bounded(),
+                "curves_omitted": len(self.curves.omitted),
+                "marks": {**self.marks},
+            }
 
-    def write(self) -> None:
+    def write(self) -> Future[None]:
         with self._lock:
             series, self._unwritten = self._unwritten, {}
         self._chunks += 1
         chunk = self.run.history_uri(self.attempt, self._chunks), {"start_step": self._start_step, "series": series}
-        self._writer.submit(self._write, [chunk] if series else [], self.view())
+        return self._writer.submit(self._write, [chunk] if series else [], self.view())
 
     def _write(self, chunks: list[tuple[str, Json]], view: Json) -> None:
         self._failed += chunks
@@ -75,7 +78,7 @@ class History:
             while self._failed:
                 self.run.store.write(self._failed[0][0], "history", self._failed[0][1])
                 self._failed.pop(0)
-            self.run.store.write(f"{self.run.uri}/curves.json", "curves", view)
+            self.run.write_curves(view)
 
     def close(self) -> None:
         self.write()

@@ -16,7 +16,7 @@ from airflow_provider_rayxla.errors import StoreError
 from airflow_provider_rayxla.specs import JobSpec, Json, TrainSpec
 from airflow_provider_rayxla.store.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.loading import read_checkpoint
-from airflow_provider_rayxla.store.runs import FinishedRuns
+from airflow_provider_rayxla.store.runs import FinishedRuns, Run
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ def run(driver: Driver) -> Json:
     driver.update(
         dataset_uri=spec.dataset_uri, run_uri=spec.run_uri, monitor=spec.monitor, strategy=spec.shape.strategy
     )
+    # A retry shows its run's curves from the start, not only once it has workers again.
+    driver.update(**Run(driver.store, spec.run_uri).curves() or {})
     check_modules(spec.model)
     workers = Workers(driver, spec.shape, spec.max_failures)
     references, records = objects.load_arguments(driver, spec.model.object_args)

@@ -6,6 +6,7 @@ import math
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
+from concurrent.futures import wait
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -22,6 +23,7 @@ from airflow_provider_rayxla.specs import Json
 _REPORT_SECONDS = 2.0
 _LINE_SECONDS = 30.0
 _WRITE_SECONDS = 30.0
+_LAST_WRITE_SECONDS = 5.0
 _MOST_UNREAD = 200
 # The newest losses stay unread, because their steps may still be running.
 _IN_FLIGHT = 2
@@ -36,7 +38,7 @@ class Reporting(Callback):
         self.seconds: Counter[str] = Counter()
         self._activity, self._since = "start-up", time.monotonic()
         self._unread: list[tuple[int, torch.Tensor]] = []
-        self._non_finite = self._batches = 0
+        self._non_finite = self._batches = self._epoch = 0
         self._pace: deque[tuple[float, int, int]] = deque(maxlen=15)
         self._reported_at = self._said_at = self._written_at = -math.inf
         self._xla: Json = {}
@@ -49,6 +51,7 @@ class Reporting(Callback):
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._turn_to("waiting for data")
+        self._epoch = trainer.current_epoch
         self.seconds["start-up"] = time.time() - self.started_at  # type: ignore[assignment]
         if self.history:
             self.history.begin(trainer.global_step)
@@ -59,6 +62,7 @@ class Reporting(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
         self._turn_to("steps")
+        self._epoch = trainer.current_epoch
         if self.batch_rows is None:
             try:
                 self.batch_rows = extract_batch_size(batch) * trainer.world_size
@@ -91,6 +95,12 @@ class Reporting(Callback):
         if not trainer.sanity_checking:
             self._turn_to("waiting for data")
 
+    def on_exception(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:
+        """The last values are those that explain a failure, above all a loss that diverged."""
+        if self.history and self._batches:
+            self.link.update(step=trainer.global_step, **self.history.view())
+            wait([self.history.write()], _LAST_WRITE_SECONDS)
+
     @contextmanager
     def saving(self, trainer: Trainer) -> Iterator[None]:
         self._turn_to("checkpoints")
@@ -100,6 +110,7 @@ class Reporting(Callback):
             self.history.mark("checkpoints", trainer.global_step)
             self.history.write()
         self._turn_to("waiting for data")
+        self.report(trainer)
 
     def _read_losses(self, trainer: Trainer, leave: int) -> None:
         count = max(0, len(self._unread) - leave)
@@ -121,7 +132,8 @@ class Reporting(Callback):
         now = self._reported_at = time.monotonic()
         if self.history is None:
             return
-        self._pace.append((now, self._batches, trainer.global_step))
+        if not self._pace or now - self._pace[-1][0] >= _REPORT_SECONDS / 2:
+            self._pace.append((now, self._batches, trainer.global_step))
         self._note_xla(trainer)
         progress = self._progress(trainer)
         self.link.update(phase=phase, **progress, **self.history.view())
@@ -139,7 +151,7 @@ class Reporting(Callback):
             self.link.say(f"WARNING: {self._xla['warning']}")
 
     def _progress(self, trainer: Trainer) -> Json:
-        (then, batches, steps), now = self._pace[0], self._pace[-1][0]
+        (then, batches, steps), now = self._pace[0], time.monotonic()
         total, step = _total_steps(trainer), trainer.global_step
         moved = now > then and step > steps
         seconds = dict(self.seconds)
@@ -150,7 +162,7 @@ class Reporting(Callback):
         return {
             "step": step,
             "total_steps": total,
-            "epoch": min(trainer.current_epoch, epochs - 1) if epochs else trainer.current_epoch,
+            "epoch": self._epoch,
             "total_epochs": epochs,
             "rows_per_second": round((self._batches - batches) * (self.batch_rows or 0) / (now - then))
             if moved

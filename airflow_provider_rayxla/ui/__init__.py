@@ -1,0 +1,1 @@
+"""The Training tab and the Models page in Airflow's UI."""

@@ -1,0 +1,108 @@
+// A line chart in SVG, whose caption reads out the point under the pointer or the arrow keys.
+
+import { el, svg } from "./dom.js";
+import { count, number } from "./format.js";
+
+const MARGIN = { left: 52, right: 14, top: 8, bottom: 22 };
+const MOST_DOTS = 40;
+
+// A live chart is replaced under a resting pointer, and its successor gets no event.
+let pointer = null;
+document.addEventListener("pointermove", (event) => (pointer = event));
+document.documentElement.addEventListener("pointerleave", () => (pointer = null));
+
+/** Round values from `low` to `high`, about `wanted` of them. */
+function ticks(low, high, wanted, smallest = 0) {
+  const rough = (high - low) / wanted;
+  const unit = 10 ** Math.floor(Math.log10(rough));
+  const step = Math.max(smallest, unit * ([1, 2, 5].find((factor) => factor * unit >= rough) ?? 10));
+  const first = Math.ceil(low / step);
+  return Array.from({ length: Math.floor(high / step) - first + 1 }, (_, index) => (first + index) * step);
+}
+
+function range(values) {
+  const [low, high] = values.length ? [Math.min(...values), Math.max(...values)] : [0, 0];
+  const room = (high - low) * 0.08 || Math.abs(high) * 0.1 || 1;
+  return [low - room, high + room];
+}
+
+function scales(points, [first, last], { width, height }) {
+  const [left, right] = last > first ? [first, last] : [first - 1, last + 1];
+  const [low, high] = range(points.map(([, value]) => value).filter((value) => value !== null));
+  const bottom = height - MARGIN.bottom;
+  return {
+    bottom,
+    x: (at) => MARGIN.left + ((at - left) / (right - left)) * (width - MARGIN.left - MARGIN.right),
+    y: (value) => (value === null ? MARGIN.top : bottom - ((value - low) / (high - low)) * (bottom - MARGIN.top)),
+    across: ticks(left, right, Math.max(2, width / 60), 1),
+    up: ticks(low, high, 5),
+  };
+}
+
+function shapes(points, marks, { x, y, bottom, across, up }, width) {
+  // A value that is not finite breaks the line, and gets a red dot at the top.
+  const moves = points.map(([at, value], index) =>
+    value === null ? "" : `${index && points[index - 1][1] !== null ? "L" : "M"}${x(at)},${y(value)}`,
+  );
+  const dots = points.filter(([, value]) => value === null || points.length <= MOST_DOTS);
+  return [
+    up.map((value) => [
+      svg("line", { class: "rule", x1: MARGIN.left, x2: width - MARGIN.right, y1: y(value), y2: y(value) }),
+      svg("text", { x: MARGIN.left - 6, y: y(value) + 4, "text-anchor": "end" }, number(value)),
+    ]),
+    across.map((at) => svg("text", { x: x(at), y: bottom + 19, "text-anchor": "middle" }, count(at))),
+    (marks.resumes ?? []).map((at) => svg("line", { class: "resume", x1: x(at), x2: x(at), y1: 0, y2: bottom })),
+    (marks.checkpoints ?? []).map((at) => svg("path", { class: "checkpoint", d: `M${x(at)},${bottom}l4,7h-8z` })),
+    svg("path", { class: "curve", d: moves.join("") }),
+    dots.map(([at, value, tone = ""]) =>
+      svg("circle", { class: value === null ? "not-finite" : `dot ${tone}`, cx: x(at), cy: y(value), r: 3 }),
+    ),
+  ];
+}
+
+/** `points` are `[position, value or null, tone]` in order. `span` is the first and last position to show. */
+export function chart(name, points, { unit, span, marks = {} }) {
+  const readout = el("output");
+  const canvas = svg("svg", { role: "img", tabindex: 0, "aria-label": `${name} by ${unit}` });
+  const cursor = svg("g", { class: "cursor" });
+  let scale = null;
+  let chosen = null;
+
+  function choose(index) {
+    chosen = index === null ? null : Math.max(0, Math.min(points.length - 1, index));
+    const [at, value] = points[chosen ?? points.length - 1];
+    readout.replaceChildren(el("b", {}, number(value)), el("span", { class: "muted" }, ` at ${unit} ${count(at)}`));
+    cursor.replaceChildren();
+    if (chosen === null || !scale) return;
+    cursor.append(
+      svg("line", { x1: scale.x(at), x2: scale.x(at), y1: 0, y2: scale.bottom }),
+      svg("circle", { cx: scale.x(at), cy: scale.y(value), r: 4 }),
+    );
+  }
+
+  function follow(event) {
+    if (!scale) return;
+    const offset = event.clientX - canvas.getBoundingClientRect().left;
+    const distances = points.map(([at]) => Math.abs(scale.x(at) - offset));
+    choose(distances.indexOf(Math.min(...distances)));
+  }
+
+  canvas.addEventListener("pointermove", follow);
+  canvas.addEventListener("pointerleave", () => choose(null));
+  canvas.addEventListener("blur", () => choose(null));
+  canvas.addEventListener("keydown", ({ key }) => {
+    const move = { ArrowLeft: -1, ArrowRight: 1 }[key];
+    if (move) choose((chosen ?? points.length - 1) + move);
+  });
+  const sizes = new ResizeObserver(([{ contentRect }]) => {
+    if (!canvas.isConnected) return sizes.disconnect();
+    scale = scales(points, span, contentRect);
+    canvas.replaceChildren(svg("g", {}, shapes(points, marks, scale, contentRect.width)), cursor);
+    if (pointer && canvas.contains(document.elementFromPoint(pointer.clientX, pointer.clientY))) follow(pointer);
+  });
+  const holder = el("div", {}, canvas);
+  sizes.observe(holder);
+  choose(null);
+  const caption = el("figcaption", {}, el("span", { class: "name", title: name }, name), readout);
+  return el("figure", { class: "card chart" }, caption, holder);
+}

@@ -1,0 +1,82 @@
+// Living in a frame of Airflow's page: its theme, its navigation, and keeping the content up to date.
+
+import { AIRFLOW, Refused } from "./api.js";
+import { el, muted, notice } from "./dom.js";
+
+const THEME = ["colors-fg", "colors-fg-muted", "colors-bg-panel", "fonts-body"];
+const RETRY_SECONDS = 5;
+
+// Null for a page that was opened on its own.
+const host = window.frameElement?.ownerDocument ?? null;
+
+function takeTheme() {
+  const root = document.documentElement;
+  const dark = host?.documentElement.classList.contains("dark") ?? matchMedia("(prefers-color-scheme: dark)").matches;
+  root.classList.toggle("dark", dark);
+  for (const name of host ? THEME.map((token) => `--chakra-${token}`) : []) {
+    root.style.setProperty(name, parent.getComputedStyle(host.body).getPropertyValue(name));
+  }
+}
+
+/** A link to a page of Airflow. A frame may not load a page over its host, so the host's own router is told. */
+export function airflowLink(where, text) {
+  const href = new URL(where, AIRFLOW).href;
+  const click = (event) => {
+    if (!host) return;
+    event.preventDefault();
+    parent.history.pushState({ idx: (parent.history.state?.idx ?? 0) + 1 }, "", href);
+    parent.dispatchEvent(new parent.PopStateEvent("popstate"));
+  };
+  return el("a", { href, click }, text);
+}
+
+const drawn = new Map();
+
+/** Each section is `[build, ...arguments]`, and is rebuilt only when those change: selections and folds survive. */
+function draw(sections) {
+  const main = document.querySelector("main");
+  sections.forEach(([build, ...data], index) => {
+    const slot = main.children[index] ?? main.appendChild(el("div", { class: "stack" }));
+    const key = JSON.stringify([build.name, data]);
+    if (drawn.get(slot) !== key) slot.replaceChildren(...[build(...data)].flat().filter(Boolean));
+    drawn.set(slot, key);
+  });
+  for (const slot of [...main.children].slice(sections.length)) {
+    drawn.delete(slot);
+    slot.remove();
+  }
+}
+
+const outage = (message) =>
+  message && notice("warn", "Airflow does not answer", el("p", {}, `${message}. What is below may be out of date.`));
+
+/** Keep showing what `load` gives: `{sections, seconds}` until the next look. Returns a function that looks now. */
+export function keepShowing(load) {
+  takeTheme();
+  if (host) new MutationObserver(takeTheme).observe(host.documentElement, { attributes: true });
+  let sections = [[muted, "Loading…"]];
+  let timer;
+  let looks = 0;
+
+  async function look() {
+    clearTimeout(timer);
+    const own = ++looks;
+    let view = { sections, seconds: RETRY_SECONDS };
+    let problem = null;
+    try {
+      view = await load();
+    } catch (error) {
+      if (error instanceof Refused) view = { sections: [[muted, error.message]], seconds: 60 };
+      else problem = error.message;
+    }
+    if (own !== looks) return;
+    sections = view.sections;
+    timer = setTimeout(() => document.hidden || look(), 1000 * view.seconds);
+    draw([[outage, problem], ...sections]);
+  }
+
+  document.addEventListener("visibilitychange", () => document.hidden || look());
+  draw(sections);
+  look();
+  return look;
+}

@@ -1,0 +1,79 @@
+import os
+import shutil
+from pathlib import Path
+from urllib.parse import quote
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+# No name resolves, so neither the browser nor a page can reach beyond the machine.
+OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1", "--no-proxy-server", "--disable-quic"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if program is None:
+        pytest.skip("there is no `chromium` on PATH to look at Airflow's UI with")
+    expect.set_options(timeout=75_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=OFFLINE)
+
+
+class Visitor:
+    """One person with a browser. `trouble` collects what our pages must never cause."""
+
+    def __init__(self, browser, airflow, user):
+        self.airflow, self.trouble = airflow, []
+        self.context = browser.new_context(
+            viewport={"width": 1600, "height": 1150}, permissions=["clipboard-read", "clipboard-write"]
+        )
+        self.context.set_default_timeout(75_000)
+        self.page = self.context.new_page()
+        self.page.on("dialog", lambda dialog: self.trouble.append(dialog.message) or dialog.dismiss())
+        self.page.on("pageerror", lambda error: "/rayxla/" in (error.stack or "") and self.trouble.append(error.stack))
+        self.page.on("request", self._check_request)
+        if user:
+            self.page.goto(f"{airflow.url}/auth/login")
+            self.page.locator("[name=username]").fill(user)
+            self.page.locator("[name=password]").fill(airflow.password)
+            self.page.locator("[type=submit]").click()
+            self.page.wait_for_url(lambda url: "/auth/" not in url)
+
+    def _check_request(self, request):
+        if "/rayxla/" in request.frame.url and not request.url.startswith(f"{self.airflow.url}/"):
+            self.trouble.append(request.url)
+
+    def training_tab(self, dag_id, run_id, task_id, map_index=-1):
+        mapped = f"/mapped/{map_index}" * (map_index >= 0)
+        self.page.goto(f"{self.airflow.url}/dags/{dag_id}/runs/{quote(run_id, safe='')}/tasks/{task_id}{mapped}")
+        self.page.get_by_role("link", name="Training").click()
+        return self.page.frame_locator("iframe[title=Training]").locator("main")
+
+    def models_page(self):
+        self.page.goto(f"{self.airflow.url}/dags")
+        self.page.get_by_role("link", name="Models").click()
+        return self.page.frame_locator("iframe[title=Models]").locator("main")
+
+    def alone(self, address):
+        """One of our pages, without Airflow's around it."""
+        self.page.goto(f"{self.airflow.url}/rayxla/{address}")
+        return self.page.locator("main")
+
+    def screenshot(self, name):
+        if folder := os.environ.get("RAYXLA_SCREENSHOTS"):
+            self.page.screenshot(path=Path(folder, f"{name}.png"))
+
+
+@pytest.fixture
+def visit(browser, airflow):
+    visitors = []
+
+    def start(user=airflow.username):
+        visitors.append(Visitor(browser, airflow, user))
+        return visitors[-1]
+
+    yield start
+    for visitor in visitors:
+        visitor.context.close()
+        assert visitor.trouble == []

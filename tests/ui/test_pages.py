@@ -1,0 +1,174 @@
+"""The Training tab and the Models page, in Chromium, against the real Airflow UI under a path prefix."""
+
+import re
+from pathlib import Path
+from urllib.parse import urlencode
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+
+from airflow_provider_rayxla.store.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.store.storage import Storage
+from tests.support import data
+from tests.support.tasks import Task
+from tests.support.waiting import wait_for
+from tests.user_code.models import MARKUP
+
+
+def figure(page, name):
+    return page.locator(f".figures div:has(dt:text-is('{name}')) dd")
+
+
+def loss_chart(tab):
+    return tab.locator("figure:has(.name:text-is('loss'))")
+
+
+def step_shown(tab):
+    return int(loss_chart(tab).locator("output").inner_text().rpartition(" ")[2].replace(",", ""))
+
+
+def step_under_the_pointer(visitor, tab):
+    """At the left end of the loss curve."""
+    box = wait_for(lambda: loss_chart(tab).locator("svg").bounding_box(), "the chart")
+    visitor.page.mouse.move(box["x"] + 10, box["y"] + 50)
+    expect(loss_chart(tab).locator(".cursor circle")).to_be_visible()
+    step = step_shown(tab)
+    visitor.page.mouse.move(box["x"] + 10, box["y"] - 15)
+    return step
+
+
+def test_a_model_is_followed_from_its_data_through_a_failure_and_a_resume_to_its_predictions(
+    visit, airflow, raw, store, tmp_path
+):
+    raw("0.csv", data.points(500))
+    prepare = {"store": store, "source": raw.prefix, "transform": "features:encode"}
+    prepare["splits"] = {"train": 0.8, "val": 0.2}
+    miss = Task(airflow, "RayPreprocessOperator", **prepare)
+    visitor, dataset, orders = visit(), miss.result(), tmp_path / "orders"
+    orders.write_text("train")
+    training = Task(
+        airflow,
+        "RayXLATrainOperator",
+        store=store,
+        dataset=dataset,
+        model="models:Watched",
+        model_kwargs={"orders": str(orders)},
+        global_batch_size=16,
+        monitor="val_loss",
+        trainer_kwargs={"max_epochs": 400, "log_every_n_steps": 5},
+        deferrable=True,
+    )
+
+    tab = visitor.training_tab(*miss.key)
+    expect(tab).to_contain_text(re.compile(r"Data ready.*Cachemiss\w+"))
+    expect(figure(tab, "Rows in val")).to_have_text(str(dataset["rows_by_split"]["val"]))
+    visitor.screenshot("preprocess")
+
+    tab = visitor.training_tab(*training.key)
+    expect(tab.get_by_role("heading", level=1)).to_have_text("Training")
+    early = step_shown(tab)
+    wait_for(lambda: step_shown(tab) > early + 50, "the curve to grow without a reload")
+    assert step_under_the_pointer(visitor, tab) == 1
+    for name in ("Epoch", "Step", "Rows per second", "Time left"):
+        expect(figure(tab, name)).to_have_text(re.compile(r"^\d"))
+    for text in (re.compile(r"Updated \d+ s ago"), "1 worker on xla-cpu, DDP", "Where the time went", MARKUP):
+        expect(tab).to_contain_text(text)
+    visitor.screenshot("running")
+
+    orders.write_text("raise")
+    cause = tab.locator("section").first
+    expect(cause).to_contain_text(f"UserCodeError on rank 0ValueError: the labels are gone {MARKUP}")
+    expect(tab.get_by_role("heading", level=1)).to_have_text("Failed while training")
+    expect(tab.locator("img")).to_have_count(0)
+    links = airflow.api.get("/dags/{}/dagRuns/{}/taskInstances/{}/links".format(*training.key)).json()
+    assert links["extra_links"]["Ray job"].endswith(training.xcom("job_id"))
+    expect(cause.locator("pre")).to_contain_text('File "models.py", line')
+    visitor.screenshot("failed")
+
+    orders.write_text("train")
+    training.clear()
+    expect(loss_chart(tab).locator(".resume")).to_have_count(1)
+    orders.write_text("stop")
+    trained = training.result(try_number=2)
+    expect(tab.get_by_role("heading", level=1)).to_have_text("Trained")
+    assert step_under_the_pointer(visitor, tab) == 1 < trained["resumed_from_step"] < step_shown(tab)
+    tab.locator("tr:has(.badge:text-is('best'))").get_by_role("button", name="Copy").click()
+    assert visitor.page.evaluate("navigator.clipboard.readText()") == trained["checkpoint_uri"]
+
+    model = {"store": store, "checkpoint": trained, "dataset": dataset, "device": "cpu"}
+    scoring = Task(airflow, "RayXLAEvaluateOperator", **model, split="val")
+    predicting = Task(airflow, "RayXLAPredictOperator", **model)
+    hit = Task(airflow, "RayPreprocessOperator", **prepare)
+
+    visitor.page.emulate_media(color_scheme="dark")
+    expect(visitor.page.frame_locator("iframe").locator("html")).to_have_class("dark")
+    visitor.screenshot("dark")
+
+    tab = visitor.training_tab(*hit.key)
+    expect(tab).to_contain_text("CachehitSources, code and arguments are unchanged.")
+    expect(figure(tab, "Files reused")).to_have_text("1")
+    tab = visitor.training_tab(*scoring.key)
+    assert float(figure(tab, "val_loss").inner_text()) == pytest.approx(scoring.result()["metrics"]["val_loss"], 1e-4)
+    visitor.screenshot("evaluate")
+    expect(visitor.training_tab(*predicting.key)).to_contain_text(
+        f"500 predictions{predicting.result()['predictions_uri']}"
+    )
+
+
+def test_mapped_tasks_show_their_own_instance_and_others_one_line(visit, airflow, store):
+    visitor, run_id = visit(), airflow.trigger("waiting", {"store": store}, "a run & its 1+1")
+
+    for index, missing in enumerate(("Missing: 1 GPU", "Missing: 3 GPU")):
+        tab = visitor.training_tab("waiting", run_id, "train", index)
+        expect(tab.get_by_role("heading", level=1)).to_have_text("Waiting for resources")
+        expect(tab).to_contain_text(missing)
+    visitor.screenshot("waiting")
+    airflow.mark("waiting", run_id, "train", "failed")
+
+    expect(tab).to_contain_text(re.compile("^The task ended without an error of its own.*Failed while waiting"))
+    expect(visitor.training_tab("waiting", run_id, "other")).to_have_text(re.compile(r"^Nothing to show[^.]*\.$"))
+
+
+def test_models_show_their_history_to_those_who_may_see_it_and_to_nobody_else(visit, airflow, s3, store):
+    name = store.rpartition("/")[2]
+
+    def promote(score, **more):
+        uri = f"{store}/runs/r/checkpoints/0001-000001-step-{score}.ckpt"
+        Checkpoint.publish(Store(Storage(s3.client), store), Path(__file__), uri, {})
+        candidate = {"checkpoint_uri": uri, "metrics": {"score": score, MARKUP: 1}, "dataset_uri": "d", "split": "test"}
+        return Task(airflow, "PromoteCheckpointOperator", store=store, model_name=name, candidate=candidate, **more)
+
+    first = promote(0.5).result()
+    second, staged = promote(0.25), promote(0.75, alias="staging")
+    second.result(), staged.result()
+    rejected = promote(0.4).wait("skipped")
+    rollback = Task(airflow, "RollbackModelOperator", store=store, model_name=name, hold=True)
+    visitor = visit()
+
+    expect(visitor.training_tab(*second.key)).to_contain_text("Version 2The candidate won with score 0.25 against")
+    expect(visitor.training_tab(*rejected.key)).to_contain_text(re.compile("^Not promoted.*0.4 against"))
+    rollback.result()
+    model = visitor.models_page().locator(f"> div:has(h1:text-is('{name}'))")
+    expect(model.get_by_role("heading", level=2)).to_have_text(["@production", "@staging"])
+    production = model.locator("section").first
+    expect(production).to_contain_text(re.compile(f"version 3on hold.*{re.escape(first['checkpoint_uri'])}"))
+    expect(production.locator("td:nth-child(4)")).to_have_text(["score 0.5", "score 0.25", "score 0.5"])
+    expect(production.locator("circle.dot")).to_have_count(3)
+    expect(figure(production, MARKUP)).to_have_text("1")
+    visitor.screenshot("models")
+    production.get_by_role("link", name=second.key[1]).click()
+    expect(visitor.page).to_have_url(f"{airflow.url}/dags/{second.key[0]}/runs/{second.key[1]}")
+    expect(visitor.page.locator("iframe[title=Models]")).to_have_count(0)
+
+    tab = "training.html?" + urlencode(dict(zip(("dag", "run", "task"), second.key, strict=True)))
+    outsider, anonymous = visit("outsider"), visit(None)
+    expect(outsider.alone(tab)).to_have_text("You do not have permission to see this.")
+    expect(outsider.alone("models.html")).to_have_text(re.compile("^No model has been promoted by a DAG that you may"))
+    for address in (tab, "models.html"):
+        expect(anonymous.alone(address)).to_have_text("You are signed out. Sign in to Airflow to see this.")
+    with httpx.Client(base_url=airflow.url, trust_env=False) as client:
+        progress = "/api/v2/dags/{}/dagRuns/{}/taskInstances/{}/xcomEntries/return_value".format(*second.key)
+        codes = [client.get(path).status_code for path in (progress, "/rayxla/docs", "/rayxla/%2e%2e/plugin.py")]
+    assert codes == [401, 404, 404]
