@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from random import SystemRandom
 from typing import Any
 
 from boto3.exceptions import Boto3Error
@@ -15,6 +16,7 @@ from boto3.s3.transfer import TransferConfig
 from boto3.session import Session
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
+from botocore.retries import standard
 
 from airflow_provider_rayxla.errors import SourceError, StoreAccessError, StoreError
 from airflow_provider_rayxla.store.objects import Entry
@@ -22,10 +24,11 @@ from airflow_provider_rayxla.store.objects import Entry
 # The parts of a connection that have no standard AWS variable reach a job through this one, as JSON.
 OPTIONS_VARIABLE = "RAYXLA_S3_OPTIONS"
 
+_RETRY_COUNT = 8
 CLIENT_CONFIG = Config(
     connect_timeout=10,
     read_timeout=60,
-    retries={"mode": "standard", "max_attempts": 8},
+    retries={"mode": "standard", "max_attempts": _RETRY_COUNT},
     max_pool_connections=64,
     # Many S3 servers reject the checksum trailers that boto3 sends by default. Manifests hold our own checksums.
     request_checksum_calculation="when_required",
@@ -41,7 +44,20 @@ def ambient_client() -> Any:
     """A client with the credentials and endpoint of this process's environment."""
     options = json.loads(os.environ.get(OPTIONS_VARIABLE, "{}"))
     config = CLIENT_CONFIG.merge(Config(s3=options["s3"])) if options.get("s3") else CLIENT_CONFIG
-    return Session().client("s3", config=config, verify=options.get("verify"))
+    client = Session().client("s3", config=config, verify=options.get("verify"))
+    # botocore draws its pauses from Python's global generator. A retry in the background would then change what a
+    # model draws next, and so its weights. The id is botocore's own; tests/store/test_s3.py fails if it changes.
+    client.meta.events.unregister("needs-retry.s3", unique_id="retry-config-s3")
+    client.meta.events.register("needs-retry.s3", _pause_before_retry)
+    return client
+
+
+def _pause_before_retry(**request: Any) -> float | None:
+    """botocore's standard retries, with a generator of their own."""
+    context = standard.RetryEventAdapter().create_retry_context(**request)
+    if not standard.StandardRetryConditions(max_attempts=_RETRY_COUNT + 1).is_retryable(context):
+        return None
+    return float(standard.ExponentialBackoff(random=SystemRandom().random).delay_amount(context))
 
 
 def _locate(uri: str) -> dict[str, str]:
