@@ -1,0 +1,60 @@
+"""`python -m tests.stored`: write a small store with the real stack, as the sample of the current format version.
+
+A sample that was released is never written again.
+"""
+
+import json
+import sqlite3
+import sys
+import tempfile
+from pathlib import Path
+
+from airflow_provider_rayxla.local.stack import Stack
+from airflow_provider_rayxla.store.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.root import FORMAT_VERSION
+from airflow_provider_rayxla.store.storage import Storage
+from tests.support import data
+from tests.support.tasks import Task
+
+HERE = Path(__file__).parent
+SAMPLE = HERE / f"v{FORMAT_VERSION}"
+STORE, SOURCE = f"s3://mlops/{SAMPLE.name}", f"s3://raw/{SAMPLE.name}"
+
+
+def run_tasks(stack, storage):
+    """Returns what Airflow keeps of the tasks, and their arguments."""
+
+    def task(operator, **arguments):
+        return Task(stack.airflow, operator, store=STORE, **arguments)
+
+    data.put(stack.s3, f"{SOURCE}/points.csv", data.points(60))
+    code = {"working_dir": str(HERE / "code")}
+    preprocess = {"source": SOURCE, "fit": "stored_features:fit", "transform": "stored_features:encode"}
+    preprocess["splits"] = {"train": 0.8, "val": 0.2}
+    dataset = task("RayPreprocessOperator", **code, **preprocess).result()
+    train = {"model": "stored_model:Line", "object_args": {"state": dataset["state_uri"]}, "dataset": dataset}
+    train |= {"global_batch_size": 8, "trainer_kwargs": {"max_epochs": 2}, "checkpoint_every": 2, "monitor": "val_loss"}
+    train["keep_checkpoints"] = 4
+    unfinished = task("RayXLATrainOperator", **code, **train, runtime_env={"env_vars": {"STOP_AT": "3"}})
+    trained = task("RayXLATrainOperator", **code, **train).result()
+    unfinished.error()
+    ledger = Checkpoint.open(storage, trained["checkpoint_uri"]).metadata["ledger"]
+    first = next(saved for saved in ledger if saved["epoch_end"])
+    for candidate in ({**trained, "checkpoint_uri": first["uri"], "metrics": {"val_loss": first["score"]}}, trained):
+        task("PromoteCheckpointOperator", candidate=candidate, model_name="line", metric="val_loss").result()
+    task("RollbackModelOperator", model_name="line", hold=True).result()
+    with sqlite3.connect(stack.airflow.folder / "airflow.db") as database:
+        (record,) = database.execute("select value from task_state_store where run_id = ?", [unfinished.key[1]])
+    arguments = {"preprocess": preprocess, "train": train}
+    return {"arguments": arguments, "dataset": dataset, "trained": trained, "unfinished": json.loads(record[0])}
+
+
+if __name__ == "__main__":
+    if SAMPLE.exists():
+        sys.exit(f"{SAMPLE} exists, and must stay as it is.")
+    with tempfile.TemporaryDirectory() as folder, Stack(folder, HERE.parent / "dags") as stack:
+        storage = Storage(stack.s3.client)
+        files = {"airflow.json": json.dumps(run_tasks(stack, storage), indent=1)}
+        for name, root in (("store", STORE), ("source", SOURCE)):
+            files |= {entry.uri.replace(root, name): storage.read(entry.uri) for entry in storage.list(f"{root}/")}
+    data.write_files(SAMPLE, files)

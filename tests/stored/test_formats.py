@@ -1,0 +1,167 @@
+"""What a release stored, every later one opens and continues. Each folder `v<format version>` is such a store."""
+
+import json
+import shutil
+import zipfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from airflow_provider_rayxla import RayXLATrainOperator
+from airflow_provider_rayxla.errors import NewerFormatError, StoreError
+from airflow_provider_rayxla.jobs.decision import Action, Decision
+from airflow_provider_rayxla.jobs.environment import Environment
+from airflow_provider_rayxla.jobs.watch import Watch
+from airflow_provider_rayxla.operators.lifecycle import Record
+from airflow_provider_rayxla.specs import TrainSpec
+from airflow_provider_rayxla.store.aliases import Alias
+from airflow_provider_rayxla.store.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.datasets import Dataset
+from airflow_provider_rayxla.store.job_files import JobFiles
+from airflow_provider_rayxla.store.promotion import roll_back
+from airflow_provider_rayxla.store.pruning import prune
+from airflow_provider_rayxla.store.root import FORMAT_VERSION, Store
+from airflow_provider_rayxla.store.runs import Run
+from airflow_provider_rayxla.store.storage import Storage
+from tests.support import data
+from tests.support.preprocessing import Preprocessor, recording
+from tests.support.training import work
+
+SAMPLES = sorted(Path(__file__).parent.glob("v*"))
+
+
+@pytest.fixture(params=SAMPLES, ids=lambda sample: sample.name)
+def old(request, s3, tmp_path):
+    """The sample, back at the URIs where it was written, with what Airflow kept of it. Its code is in `code`."""
+    sample, storage = request.param, Storage(s3.client)
+    store = Store(storage, f"s3://mlops/{sample.name}")
+    for name, root in (("store", store.root), ("source", f"s3://raw/{sample.name}")):
+        storage.delete([entry.uri for entry in storage.list(f"{root}/")])
+        for path in filter(Path.is_file, (sample / name).rglob("*")):
+            storage.upload(path, f"{root}/{path.relative_to(sample / name)}")
+    kept = json.loads((sample / "airflow.json").read_text())
+    code_uri = Checkpoint.open(storage, kept["trained"]["checkpoint_uri"]).metadata["code_uri"]
+    shutil.unpack_archive(code_uri.replace(store.root, str(sample / "store")), tmp_path / "code")
+    return SimpleNamespace(**kept, sample=sample, store=store, storage=storage)
+
+
+def weights_of(storage, uri, folder):
+    return torch.load(Checkpoint.open(storage, uri).download(folder), weights_only=True)["state_dict"]
+
+
+def test_the_current_format_has_a_sample():
+    assert f"v{FORMAT_VERSION}" in [sample.name for sample in SAMPLES]
+
+
+def test_its_dataset_opens_and_is_still_a_hit_that_a_new_file_adds_to(old, s3, tmp_path):
+    dataset, preprocess = (
+        Dataset.open(old.storage, old.dataset["dataset_uri"]),
+        Preprocessor(s3, old.store.root, tmp_path),
+    )
+    rows = {split: dataset.to_arrow(split).to_pandas() for split in dataset.splits}
+
+    assert {split: len(frame) for split, frame in rows.items()} == old.dataset["rows_by_split"]
+    assert sorted([*rows["train"].y, *rows["val"].y]) == pytest.approx(sorted(data.points(60).y))
+    assert np.stack(rows["train"].x).mean(axis=0) == pytest.approx(0, abs=1e-6) != dataset.state["means"]
+    again = preprocess(**old.arguments["preprocess"])
+    assert (again["cache"], again["dataset_uri"]) == ("hit", dataset.uri)
+    data.put(s3, f"s3://raw/{old.sample.name}/more.csv", data.points(10, 1, first_id=60))
+    more = preprocess(**old.arguments["preprocess"], state_from=old.dataset)
+    assert (more["files_processed"], more["files_reused"]) == (1, 1)
+
+
+def test_its_checkpoint_gives_its_recorded_metric_from_a_copy_of_the_store_in_a_folder(old, tmp_path):
+    copy = shutil.copytree(old.sample / "store", tmp_path / "elsewhere")
+    checkpoint = Checkpoint.open(Storage(), old.trained["checkpoint_uri"].replace(old.store.root, str(copy)))
+    rows = Dataset.open(Storage(), checkpoint.metadata["dataset_uri"]).to_arrow("val").to_pandas()
+
+    loss = checkpoint.load_model().loss({"x": torch.tensor(np.stack(rows.x)), "y": torch.tensor(rows.y.to_numpy())})
+
+    assert checkpoint.metadata["metrics"] == old.trained["metrics"] == {"val_loss": pytest.approx(loss.item(), 1e-5)}
+
+
+def test_a_checkpoint_whose_archived_code_was_changed_is_not_loaded(old, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAYXLA_CACHE_DIR", str(tmp_path / "node"))
+    checkpoint = Checkpoint.open(old.storage, old.trained["checkpoint_uri"])
+    old.storage.write(checkpoint.metadata["code_uri"], old.storage.read(checkpoint.metadata["code_uri"]) + b" ")
+
+    with pytest.raises(StoreError, match=r"archived code .* is damaged"):
+        checkpoint.load_model()
+
+
+def test_its_alias_keeps_its_history_and_moves_on(old):
+    alias = Alias(old.store, "line", "production")
+    first, second, third = alias.history()
+
+    moved = alias.append(lambda history: roll_back(history, 2, hold=False))
+
+    assert [entry.action for entry in (first, second, third)] == ["promote", "promote", "rollback"]
+    assert (third.checkpoint_uri, third.hold) == (first.checkpoint_uri, True)
+    assert (moved.version, moved.checkpoint_uri) == (4, old.trained["checkpoint_uri"])
+
+
+def _resume(environment, code, *arguments):
+    import os
+    import sys
+    from unittest import mock
+
+    with mock.patch.dict(os.environ, environment), mock.patch.object(sys, "path", [code, *sys.path]):
+        return work(*arguments)
+
+
+def test_a_retry_resumes_its_unfinished_run_to_the_weights_of_the_finished_one(old, s3, groups, tmp_path):
+    record = Record(**old.unfinished)
+    watch, files = Watch(**record.watch), JobFiles(old.store, "retry")
+    operator = recording(RayXLATrainOperator)(
+        task_id="task", store=old.store.root, aws_conn_id=None, device="xla-cpu", **old.arguments["train"]
+    )
+    operator.store_connection.storage = old.storage
+    earlier, decision = SimpleNamespace(files=JobFiles(old.store, watch.job_id)), Decision(Action.SUBMIT, "")
+    attempt = SimpleNamespace(task=watch.task, record=record, earlier=earlier, decision=decision, log=operator.log)
+    plan = operator.plan(attempt, Environment.of(tmp_path, "code", {}))
+    plan.prepare(SimpleNamespace(files=files, job_id="retry"), watch)
+    job, state = files.spec(), {"state": Dataset.open(old.storage, old.dataset["dataset_uri"]).state}
+
+    (result,) = groups("ddp-1-worker")[1].run(
+        _resume, s3.env, str(tmp_path / "code"), old.store.root, TrainSpec.from_json(job.params), job.code_uri, state
+    )
+
+    assert earlier.files.error().message.startswith("InterruptedError")
+    assert (result["run_uri"], result["resumed_from_step"]) == (old.unfinished["memo"]["run_uri"], 2)
+    resumed, finished = (weights_of(old.storage, run["last_checkpoint_uri"], tmp_path) for run in (result, old.trained))
+    # Not bit for bit, since another processor wrote the sample.
+    torch.testing.assert_close(resumed, finished, atol=1e-5, rtol=0)
+    assert result["progress"]["curves"]["loss"][0][0] == 1
+
+
+def test_a_store_of_a_newer_format_is_refused_and_left_as_it_is(old, s3, tmp_path):
+    def newer(document):
+        return json.dumps({**json.loads(document), "format_version": FORMAT_VERSION + 1}).encode()
+
+    for entry in old.storage.list(f"{old.store.root}/"):
+        if entry.uri.endswith(".json") and entry.size:
+            old.storage.write(entry.uri, newer(old.storage.read(entry.uri)))
+    with zipfile.ZipFile(tmp_path / "newer.state", "w") as archive:
+        archive.writestr("state.json", newer('{"format": "rayxla.state"}'))
+
+    def documents():
+        return {
+            (entry.uri, entry.etag) for entry in old.storage.list(f"{old.store.root}/") if "/used/" not in entry.uri
+        }
+
+    before = documents()
+    for use in (
+        lambda: Dataset.open(old.storage, old.dataset["dataset_uri"]),
+        lambda: Dataset(old.store, "", {"state_uri": str(tmp_path / "newer.state")}).state,
+        lambda: Checkpoint.open(old.storage, old.trained["checkpoint_uri"]),
+        lambda: list(Run(old.store, old.unfinished["memo"]["run_uri"]).checkpoints()),
+        lambda: Alias(old.store, "line", "production").append(lambda history: roll_back(history, 2, hold=False)),
+        lambda: Preprocessor(s3, old.store.root, tmp_path)(**old.arguments["preprocess"]),
+        lambda: prune(old.store, older_than=0),
+    ):
+        with pytest.raises(NewerFormatError, match=r"has format version \d+, .* Upgrade airflow-provider-rayxla"):
+            use()
+    assert documents() == before
