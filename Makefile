@@ -2,7 +2,7 @@
 
 # The interpreter for a new .venv, as uv takes it: a range, a version or a path. torch-xla has no build beyond 3.13.
 PYTHON ?= >=3.11,<3.14
-# More arguments for pytest or the benchmarks, as in: make test ARGS="-k cache"
+# More arguments for pytest, the benchmarks or the drill, as in: make test ARGS="-k cache"
 ARGS ?=
 
 BIN := .venv/bin
@@ -11,7 +11,7 @@ UV := .tools/uv/bin/uv
 # Where .ci/run puts SeaweedFS. Without it, moto's server stands in.
 export PATH := $(PATH):$(CURDIR)/.tools/seaweedfs/bin
 
-.PHONY: demo ui test test-fast lint bench
+.PHONY: demo ui test test-fast lint bench drill
 
 demo: .venv/.installed-demo
 	$(BIN)/rayxla demo
@@ -19,14 +19,18 @@ demo: .venv/.installed-demo
 ui: .venv/.installed-demo
 	$(BIN)/rayxla demo --ui
 
+# Two lanes, which tests/conftest.py fills: one has the services, and the other uses the time that they wait.
 test: .venv/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 
 test-fast: .venv/.installed-dev
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
-bench: .venv/.installed-dev
+bench: .venv/.installed-dev .tools/astro/.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+drill: .venv/.installed-dev
+	$(BIN)/python -m tests.drill $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -40,6 +44,11 @@ $(UV):
 
 .venv/pyvenv.cfg: | $(UV)
 	$(UV) venv --python "$(PYTHON)" .venv
+
+# A baseline of the benchmarks, with those of its requirements that .venv lacks.
+.tools/astro/.installed: benchmarks/astro.txt | .venv/pyvenv.cfg
+	$(UV) pip install --python .venv --compile-bytecode --no-deps --target .tools/astro --requirement $<
+	touch $@
 
 # One stamp per extra. Without compiled bytecode, the first imports take twice as long.
 .venv/.installed-%: pyproject.toml constraints.txt .venv/pyvenv.cfg | $(UV)

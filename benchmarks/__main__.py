@@ -9,7 +9,10 @@ from pathlib import Path
 
 from benchmarks.harness import Bench
 
-NAMES = ("cache", "feed", "arguments", "checkpoints")
+NAMES = (
+    *("cache", "feed", "arguments", "checkpoints"),
+    *("startup", "step", "retrain", "latency", "imports", "triggers", "growth"),
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()

@@ -20,11 +20,15 @@ def source_file(index):
     return frame.to_parquet(use_dictionary=False)
 
 
+def upload_source(bench, source):
+    in_parallel(lambda index: bench.storage.write(f"{source}/{index:03}.parquet", source_file(index)), range(FILES), 2)
+
+
 def run(bench):
     from airflow_provider_rayxla import RayPreprocessOperator
 
     source, tiny = "s3://raw/cache", "s3://raw/tiny"
-    in_parallel(lambda index: bench.storage.write(f"{source}/{index:03}.parquet", source_file(index)), range(FILES), 2)
+    upload_source(bench, source)
     size = sum(entry.size for entry in bench.storage.list(f"{source}/"))
     in_parallel(lambda index: bench.storage.write(f"{tiny}/{index:04}.csv", b"a,b\n%d,2\n" % index), range(1000))
     times = {name: [] for name in ("by hand", "cold", "one new file", "hit")}
@@ -48,5 +52,5 @@ def run(bench):
         hits = [timed(preprocess, "hit", store=store, source=tiny) for _ in range(bench.rounds)]
     for name, reach in (("cold", 1.2), ("one new file", 0.25), ("hit", 0.05)):
         report(f"Cache, {size / 1e9:.2f} GB, {name}", times[name], times["by hand"], f"at most {reach}")
-    report("Cache, hit on 1,000 files", hits, [2], "under 2 s")
+    report("Cache, hit on 1,000 files", hits, None, "under 2 s")
     bench.remove(source)

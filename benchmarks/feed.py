@@ -13,16 +13,21 @@ from benchmarks.harness import report
 SHARD_ROWS = 125_000
 
 
-def run(bench):
-    store, random = Store(bench.storage, bench.new_store()), np.random.default_rng(0)
-    cache = RecipeCache(store, Recipe())
+def datasets(store, *sizes):
+    """Datasets of these numbers of shards, with 64 random floats in a row."""
+    cache, random = RecipeCache(store, Recipe()), np.random.default_rng(0)
     written = [
         shards.write_shard(
             cache, columns.from_batch({"x": random.random((SHARD_ROWS, 64), np.float32), "y": np.zeros(SHARD_ROWS)})
         )
-        for _ in range(160)
+        for _ in range(max(sizes))
     ]
-    small, medium, large = (Cache(store).publish(Request(Recipe(), {}), {"train": written[:n]}) for n in (8, 16, 160))
+    return [Cache(store).publish(Request(Recipe(), {}), {"train": written[:size]}) for size in sizes]
+
+
+def run(bench):
+    store = Store(bench.storage, bench.new_store())
+    small, medium, large = datasets(store, 8, 16, 160)
 
     def epochs(dataset, count):
         shutil.rmtree(bench.folder / "node", ignore_errors=True)
@@ -37,6 +42,8 @@ def run(bench):
         rates = ([run["rows_per_second"][epoch] / 1e6 for run in runs] for runs in (ours, theirs))
         report(f"Feed, {name} epoch", *rates, f"at least {reach}", unit="M rows/s")
     peaks = [epochs(dataset, 1) for dataset in (large, medium)]
+    seconds = ([rows / peak["rows_per_second"][0]] for rows, peak in zip((20e6, 2e6), peaks, strict=True))
+    report("Feed, first epoch at 20M rows and at 2M", *seconds, "about 10")
     for kind in ("own", "mapped"):
         report(
             f"Feed, peak {kind} memory at 20M rows and at 2M",

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import statistics
 import subprocess
 import sys
@@ -12,12 +13,15 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from airflow_provider_rayxla.local import stack
+from airflow_provider_rayxla.local.airflow import AirflowInstance
 from airflow_provider_rayxla.local.isolation import GUARDS, is_foreign
 from airflow_provider_rayxla.local.ray import RayCluster
 from airflow_provider_rayxla.local.s3 import S3Server
 from airflow_provider_rayxla.store.storage import Storage
 
 CODE = Path(__file__).parent / "code"
+# `make bench` installs astro-provider-ray here, apart from the environment, since it too registers the type `ray`.
+ASTRO = Path(__file__).parents[1] / ".tools" / "astro"
 TASK = {"dag_id": "bench", "run_id": "", "task_id": "task", "map_index": -1, "try_number": 1}
 
 
@@ -38,14 +42,16 @@ def report(what, ours, baseline, reach, unit="s"):
     def show(values):
         return f"{statistics.median(values):,.2f} {unit} ({min(values):,.2f} to {max(values):,.2f})"
 
-    ratio = statistics.median(ours) / statistics.median(baseline)
-    print(f"{what}: {show(ours)} against {show(baseline)}; ratio {ratio:.3g}; reach: {reach}", flush=True)
+    ratio = baseline and statistics.median(ours) / statistics.median(baseline)
+    against = f" against {show(baseline)}; ratio {ratio:.3g}" if baseline else ""
+    print(f"{what}: {show(ours)}{against}; reach: {reach}", flush=True)
 
 
 class Bench(ExitStack):
     def __init__(self, folder, rounds):
         super().__init__()
         self.folder, self.rounds = folder, rounds
+        self.poll_seconds = 0.25
 
     def __enter__(self):
         for name in list(filter(is_foreign, os.environ)):
@@ -83,6 +89,26 @@ class Bench(ExitStack):
             )
             yield self.ray
 
+    @contextmanager
+    def polling_every(self, seconds):
+        before, self.poll_seconds = self.poll_seconds, seconds
+        yield
+        self.poll_seconds = before
+
+    @contextmanager
+    def airflow(self, **settings):
+        """With the DAGs in `dags/`, and the intervals that Airflow has by default."""
+        env = {
+            "AIRFLOW__SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": "1",
+            "AIRFLOW__WORKERS__MIN_HEARTBEAT_INTERVAL": "5",
+            "AIRFLOW__TRIGGERER__JOB_HEARTBEAT_SEC": "5",
+            "AIRFLOW__TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": "30",
+            "PYTHONPATH": os.pathsep.join(map(str, (CODE, ASTRO))),
+            **settings,
+        }
+        with AirflowInstance(self.folder / uuid.uuid4().hex[:6], CODE.with_name("dags"), env=env) as airflow:
+            yield airflow
+
     def _finish(self, watch, submit):
         from airflow_provider_rayxla.hooks.job import open_job
         from airflow_provider_rayxla.jobs.watch import Watcher
@@ -92,7 +118,7 @@ class Bench(ExitStack):
         job.submit(submission.request, submission.archives)
         watcher = Watcher(watch, job, Quiet())
         while (outcome := watcher.poll()) is None:
-            time.sleep(0.25)
+            time.sleep(self.poll_seconds)
         return job.conclude(outcome)
 
     def operator(self, kind, **arguments):
@@ -114,7 +140,7 @@ class Bench(ExitStack):
 
         watch = Watch(uuid.uuid4().hex, "ray_default", TASK, time.time())
         environment, variables = Environment.of(CODE, ".", {}), {"AWS_ENDPOINT_URL": self.s3.endpoint}
-        entrypoint = " ".join(["python", *command])
+        entrypoint = shlex.join(["python", *map(str, command)])
         self._finish(
             watch, lambda job: environment.submission(entrypoint, watch, variables=variables, with_package=False)
         )
@@ -122,7 +148,8 @@ class Bench(ExitStack):
     def process(self, *command, **variables):
         """A script from `code/` in a process of its own. Returns the JSON on its last line."""
         environment = {**os.environ, **self.s3.env, **variables}
-        done = subprocess.run([sys.executable, *command], cwd=CODE, env=environment, capture_output=True, text=True)
+        command = [sys.executable, *map(str, command)]
+        done = subprocess.run(command, cwd=CODE, env=environment, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(done.stderr[-3000:])
         return json.loads(done.stdout.splitlines()[-1])

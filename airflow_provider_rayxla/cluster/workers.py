@@ -34,7 +34,8 @@ def _work(config: Json) -> None:
         process.start()
         user_code.import_all(config["imports"])
         link.tick()
-        function: Callable[[Link, Any], Any] = import_module(config["module"]).work
+        with process.importing():
+            function: Callable[[Link, Any], Any] = import_module(config["module"]).work
         result = function(link, ray.get(config["payload"]))
         if link.rank == 0:
             link.finish(result)

@@ -4,9 +4,12 @@ import secrets
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from airflow_provider_rayxla.local.isolation import LOOPBACK, free_port, http_client, isolated_env, try_get
 from airflow_provider_rayxla.local.process import Service
+
+HEAD = "ray"
 
 _TUNING = {
     # Ray would start one Python process per logical CPU, of which there are more than real ones.
@@ -14,6 +17,8 @@ _TUNING = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_event_stats": "0",
+    # Ray lowers its workers' priority, and on a small machine they would then starve beside anything else.
+    "RAY_worker_niceness": "0",
     "REPORTER_UPDATE_INTERVAL_MS": "30000",
     # The dashboard starts ten interpreters, which takes a while on a small, busy machine.
     "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "240",
@@ -23,10 +28,9 @@ _TUNING = {
 
 
 class RayCluster(Service):
-    """One node with `cpus` logical CPUs, which runs jobs with `python`.
+    """A head with `cpus` logical CPUs, which runs jobs with `python`. `add_node` adds worker nodes.
 
-    There is only one because `ray start` refuses to add nodes to a cluster that is confined to loopback.
-    `env` is added to the environment of the node, and so of every job. The addresses and the token last as long as
+    `env` is added to the environment of the nodes, and so of every job. The addresses and the token last as long as
     this object, across `kill` and `start`.
     """
 
@@ -54,6 +58,8 @@ class RayCluster(Service):
             **_TUNING,
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": self.token,
+            # Ray Train's own actors would otherwise search the machine for a cluster, and fail where it has two.
+            "RAY_API_SERVER_ADDRESS": self.url,
             "DASHBOARD_METRIC_PORT": str(free_port()),
             "AUTOSCALER_METRIC_PORT": str(free_port()),
             **(env or {}),
@@ -73,6 +79,17 @@ class RayCluster(Service):
         """Lose the cluster as in a power cut, with its jobs and its memory of them."""
         self.stop()
 
+    def add_node(self, name: str, cpus: int) -> None:
+        """Start a worker node, and return once the head knows it."""
+        known = {node["node_id"] for node in self._nodes()}
+        script = Path(__file__).with_name("ray_node.py")
+        self._spawn(name, [self.python, "-P", script, self.address, str(cpus), str(free_port())], self._node_env)
+        self._wait(lambda: {node["node_id"] for node in self._nodes()} - known, f"{name} to join")
+
+    def kill_node(self, name: str = HEAD) -> None:
+        """Send SIGKILL to all of one node. `launch` and `wait_until_ready` bring up a new head."""
+        self._kill(name)
+
     def launch(self) -> None:
         # Without this file the dashboard asks the clouds' metadata addresses where it runs, usage stats or not.
         Path(self._node_env["HOME"], "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -91,13 +108,15 @@ class RayCluster(Service):
             f"--object-store-memory={self._object_store_bytes}",
             f"--temp-dir={self._short_folder()}",
         ]
-        self._spawn("ray", command, self._node_env)
+        self._spawn(HEAD, command, self._node_env)
 
     def wait_until_ready(self) -> None:
         self._wait(self._agent_answers, f"Ray to answer at {self.url}")
 
     def _agent_answers(self) -> bool:
         # The node's agent lists its logs and runs its jobs, and comes up after the dashboard does.
+        return any(try_get(self.api, f"/api/v0/logs?node_id={node['node_id']}") for node in self._nodes())
+
+    def _nodes(self) -> list[dict[str, Any]]:
         reply = try_get(self.api, "/api/v0/nodes")
-        nodes = reply["data"]["result"]["result"] if reply else []
-        return any(try_get(self.api, f"/api/v0/logs?node_id={node['node_id']}") for node in nodes)
+        return list(reply["data"]["result"]["result"]) if reply else []

@@ -46,11 +46,10 @@ class Stack:
         dags_folder: str | Path,
         *,
         airflow_env: Mapping[str, str] | None = None,
-        ray_python: str | Path | None = None,
     ) -> None:
         self.folder = Path(folder)
         self.s3 = S3Server(self.folder / "s3")
-        self.ray = RayCluster(self.folder / "ray", env=self.s3.credentials_env, python=ray_python)
+        self.ray = RayCluster(self.folder / "ray", env=self.s3.credentials_env)
         self.airflow = AirflowInstance(self.folder / "airflow", dags_folder, env={**AIRFLOW_ENV, **(airflow_env or {})})
         # Airflow is waited for first, since its components cannot start until its migration has been seen to end.
         self._services = (self.airflow, self.ray, self.s3)

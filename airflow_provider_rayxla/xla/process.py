@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import socket
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -48,6 +50,20 @@ class Place:
 _place: Place | None = None
 
 
+@contextmanager
+def importing() -> Iterator[None]:
+    """Around large imports. The garbage collector would walk their objects again and again, for a quarter of the
+    time that they take, and later in pauses between steps."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if enabled:
+            gc.enable()
+
+
 def free_ports(host: str, count: int = 3) -> tuple[int, ...]:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with ExitStack() as stack:
@@ -82,9 +98,10 @@ def start() -> Place:
     if place.problem:
         raise place.problem
     if not place.started:
-        _join_process_group(place)
-        if place.device.xla:
-            _start_xla(place)
+        with importing():
+            _join_process_group(place)
+            if place.device.xla:
+                _start_xla(place)
         place.started = True
     return place
 

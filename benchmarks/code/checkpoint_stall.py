@@ -4,22 +4,17 @@ import json
 import sys
 import tempfile
 import time
-from types import SimpleNamespace
 
-from airflow_provider_rayxla.devices.base import Group, Worker
-from airflow_provider_rayxla.specs import JobSpec, ModelSpec, Shape, TrainSpec
-from airflow_provider_rayxla.xla import process
+from one_worker import training_of
+
+from airflow_provider_rayxla.specs import ModelSpec
 
 
 def main(root, rounds):
-    process.assign("xla-cpu", Group((Worker(0),)), 0)
-    process.start()
-    # Imported late, because torch-xla reads the variables that were just set.
+    training = training_of(root, ModelSpec("models:Large"), {}, max_epochs=rounds)
     import torch_xla
 
-    from airflow_provider_rayxla.cluster.train.job import Payload
     from airflow_provider_rayxla.cluster.train.saving import Saving
-    from airflow_provider_rayxla.cluster.train.worker import Training
 
     times, save = {"ours": [], "synchronous": []}, Saving._save
 
@@ -39,11 +34,6 @@ def main(root, rounds):
         saving.publisher.close()
 
     Saving._save = both_ways
-    spec = TrainSpec(
-        f"{root}/runs/r", Shape("xla-cpu"), ModelSpec("models:Large"), 0, trainer_kwargs={"max_epochs": rounds}
-    )
-    link = SimpleNamespace(rank=0, **dict.fromkeys(("say", "update", "tick", "fail"), lambda *args, **fields: None))
-    training = Training(link, Payload(root, JobSpec("train", "job", {}), spec, {}))
     size = training.store.storage.stat(training.train()["checkpoint_uri"]).size
     print(json.dumps({**times, "size": size}))
 

@@ -1,5 +1,7 @@
+import json
 import os
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import lightning
@@ -27,6 +29,43 @@ class Lookup(lightning.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+class Regression(lightning.LightningModule):
+    """Learns one number of `x` from all 64. Rank 0 writes the time at which each step ended to the file `times`."""
+
+    def __init__(self, width: int = 64, depth: int = 1, times=None):
+        super().__init__()
+        sizes = [64, *[width] * depth]
+        hidden = [layer for pair in pairwise(sizes) for layer in (torch.nn.Linear(*pair), torch.nn.ReLU())]
+        self.layers = torch.nn.Sequential(*hidden, torch.nn.Linear(width, 1))
+        self.times, self.ended = times, []
+
+    def loss(self, batch):
+        return (self.layers(batch["x"]).squeeze(1) - batch["x"][:, 0]).square().mean()
+
+    def training_step(self, batch):
+        loss = self.loss(batch)
+        self.log("train_loss", loss)
+        return loss
+
+    def validation_step(self, batch):
+        self.log("val_loss", self.loss(batch), sync_dist=True)
+
+    def on_train_batch_end(self, *args):
+        self.ended.append(time.time())
+
+    def on_train_end(self):
+        if self.times and self.global_rank == 0:
+            Path(self.times).write_text(json.dumps(self.ended))
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=1e-4)
+
+
+class Tiny(Regression):
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader([{"x": row} for row in torch.randn(20_000, 64)], batch_size=2)
 
 
 class Large(lightning.LightningModule):

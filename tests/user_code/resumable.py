@@ -59,6 +59,23 @@ class Sensitive(lightning.LightningModule):
         return [optimizer], [each_step, {"scheduler": plateau, "monitor": "train_loss"}]
 
 
+class Drilled(Sensitive):
+    """Slow enough to be hit between steps. Rank 0 notes in the file `steps` which job took each batch."""
+
+    def __init__(self, steps):
+        super().__init__()
+        self.steps = Path(steps)
+
+    def on_train_batch_start(self, batch, index):
+        import ray
+
+        time.sleep(0.06)
+        if self.global_rank == 0:
+            context = ray.get_runtime_context()
+            with self.steps.open("a") as file:
+                print(f"{context.get_job_id()}@{context.get_node_id()}", file=file)
+
+
 def jitter(columns, *, training, rng):
     noise = rng.normal(0, 0.05 * training, columns["x"].shape).astype(np.float32)
     return {"x": torch.from_numpy(columns["x"] + noise), "y": torch.from_numpy(columns["y"])}

@@ -77,8 +77,9 @@ class Predictor:
             process.start()
         user_code.import_all(self.payload.imports)
         # Imported late, because torch-xla reads the variables that were just set.
-        from airflow_provider_rayxla.cluster.feed.loaders import Batching, make_collate
-        from airflow_provider_rayxla.cluster.predict.session import Session
+        with process.importing():
+            from airflow_provider_rayxla.cluster.feed.loaders import Batching, make_collate
+            from airflow_provider_rayxla.cluster.predict.session import Session
 
         batching = Batching(self.payload.metadata["seed"], 0, make_collate(self.payload.model))
         return Session(self.payload, self.storage), batching

@@ -18,7 +18,6 @@ NUMBERS = (".", ",")
 """The readings of numbers, named by their decimal mark."""
 ISO = ("iso", "zoned")
 ORDERS = ("ymd", "dmy", "mdy")
-READINGS = (*NUMBERS, "bool", *ISO, *ORDERS)
 
 TRUE_WORDS = ("true", "t", "yes", "y", "1")
 FALSE_WORDS = ("false", "f", "no", "n", "0")

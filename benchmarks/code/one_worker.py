@@ -1,0 +1,20 @@
+"""The operator's training code in this process, as the only worker."""
+
+from types import SimpleNamespace
+
+from airflow_provider_rayxla.devices.base import Group, Worker
+from airflow_provider_rayxla.specs import JobSpec, Shape, TrainSpec
+from airflow_provider_rayxla.xla import process
+
+
+def training_of(root, model, progress, **trainer_kwargs):
+    """`progress` is a dict that is kept up to date."""
+    process.assign("xla-cpu", Group((Worker(0),)), 0)
+    process.start()
+    # Imported late, because torch-xla reads the variables that were just set.
+    from airflow_provider_rayxla.cluster.train.job import Payload
+    from airflow_provider_rayxla.cluster.train.worker import Training
+
+    spec = TrainSpec(f"{root}/runs/r", Shape("xla-cpu"), model, 0, trainer_kwargs=trainer_kwargs)
+    link = SimpleNamespace(rank=0, update=progress.update, **dict.fromkeys(("say", "tick", "fail"), lambda *_: None))
+    return Training(link, Payload(root, JobSpec("train", "job", {}), spec, {}))

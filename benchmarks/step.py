@@ -1,0 +1,38 @@
+"""Time per step of a real job, with logging, progress and the feed, against a bare torch-xla loop."""
+
+import json
+
+from airflow_provider_rayxla.devices.base import NOT_A_TPU
+from airflow_provider_rayxla.store.root import Store
+from benchmarks.feed import datasets
+from benchmarks.harness import report
+
+MODEL = {"width": 1024, "depth": 3}
+BATCH, WARM_UP, STEPS = 256, 60, 400
+
+
+def milliseconds(ended):
+    return 1000 * (ended[-1] - ended[WARM_UP]) / (len(ended) - 1 - WARM_UP)
+
+
+def run(bench):
+    from airflow_provider_rayxla import RayXLATrainOperator
+
+    store, file = Store(bench.storage, bench.new_store()), bench.folder / "times"
+    arguments = {
+        "store": store.root,
+        "dataset": datasets(store, 1)[0].uri,
+        "model": "models:Regression",
+        "model_kwargs": {**MODEL, "times": str(file)},
+        "global_batch_size": BATCH,
+        "trainer_kwargs": {"max_steps": STEPS},
+    }
+    ours, theirs = [], []
+    # Watched as often as a task watches a young job. The cluster is up, and idle, during the baseline too.
+    with bench.cluster(), bench.polling_every(1):
+        for _ in range(bench.rounds):
+            bare = bench.process("bare_loop.py", json.dumps(MODEL), BATCH, STEPS, PJRT_DEVICE="CPU", **NOT_A_TPU)
+            theirs.append(milliseconds(bare))
+            bench.operator(RayXLATrainOperator, device="xla-cpu", **arguments)
+            ours.append(milliseconds(json.loads(file.read_text())))
+    report("Time per step", ours, theirs, "at most 1.1", unit="ms")
