@@ -15,7 +15,7 @@ from tests.support import data
 from tests.support.interpreters import AIRFLOW, THIS_PACKAGE, python_without
 from tests.support.ranks import SHAPES, Ranks
 
-SLOW_FIXTURES = {"ray_cluster", "airflow", "stack", "groups"}
+SERVICE_FIXTURES = {"ray_cluster", "airflow", "stack"}
 
 
 def pytest_configure(config):
@@ -41,8 +41,18 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if SLOW_FIXTURES.intersection(item.fixturenames):
+        services = bool(SERVICE_FIXTURES.intersection(item.fixturenames) or item.get_closest_marker("services"))
+        item.add_marker(pytest.mark.xdist_group("services" if services else "plain"))
+        if services or "groups" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
+    # The lifecycle's tests mostly wait, which leaves the cores to the plain lane for as long as that needs them.
+    items.sort(key=lambda item: item.path.parent.name != "lifecycle" or item.path.name == "test_workers.py")
+
+
+def pytest_runtest_setup(item):
+    """The plain lane gives way to the other, whose tests have time limits to meet."""
+    if item.nodeid.endswith("@plain"):
+        os.setpriority(os.PRIO_PROCESS, 0, max(10, os.getpriority(os.PRIO_PROCESS, 0)))
 
 
 @pytest.fixture(scope="session")

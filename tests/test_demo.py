@@ -17,7 +17,7 @@ from tests.support.network_watch import can_trace, read_contacts, traced
 from tests.support.processes import alive, working_in
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.services
 
 COMMAND = [Path(sys.executable).with_name("rayxla"), "demo"]
 

@@ -2,6 +2,8 @@
 
 import io
 import json
+import re
+import shutil
 import subprocess
 import sys
 from itertools import product
@@ -19,11 +21,15 @@ from tests.support import data
 from tests.support.waiting import wait_for
 
 CPU = {"device": "cpu"}
+TUTORIAL = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text()
 
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
-    with Stack(tmp_path_factory.mktemp("examples"), flights.examples_folder()) as running:
+    """With the examples, and beside them the files that the tutorial has its reader write."""
+    dags = shutil.copytree(flights.examples_folder(), tmp_path_factory.mktemp("dags"), dirs_exist_ok=True)
+    data.write_files(dags, dict(re.findall(r"`dags_examples/(\S+\.py)`:\n\n```python\n(.*?)```", TUTORIAL, re.S)))
+    with Stack(tmp_path_factory.mktemp("examples"), dags) as running:
         flights.upload(running.s3)
         yield running
 
@@ -63,6 +69,13 @@ def test_the_rolling_window_and_the_image_classifier(stack, january):
     again = Run(stack, "rolling_window", {**CPU, "today": "2013-01-10"}).result("train")
     assert again == {**window.result("train"), "job_id": None}
     assert images.result("train")["metrics"]["val_accuracy"] > 0.9
+
+
+def test_the_tutorial_ends_with_a_promoted_model(stack):
+    run = Run(stack, "retrain_air_time", CPU)
+
+    assert run.result("promote")["version"] == 1
+    assert run.result("new")["metrics"]["minutes_off"] < 12
 
 
 def test_sweep_approval_prediction_rollback_and_pruning(stack, january):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
 
 from airflow_provider_rayxla.operators import arguments
-from airflow_provider_rayxla.operators.job import RESOURCE_FIELDS, entrypoint_resources
+from airflow_provider_rayxla.operators.job import RESOURCE_FIELDS, BaseEntrypointOperator
 from airflow_provider_rayxla.operators.ray_job import Plan
 from airflow_provider_rayxla.operators.store_job import BaseStoreJobOperator
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from airflow_provider_rayxla.operators.lifecycle import Attempt
 
 
-class RayFunctionOperator(DecoratedOperator, BaseStoreJobOperator):
+class RayFunctionOperator(DecoratedOperator, BaseEntrypointOperator, BaseStoreJobOperator):
     """Runs a self-contained function as the driver of a Ray job. Its arguments and its return value are JSON."""
 
     custom_operator_name = "@task.ray"
@@ -26,21 +26,6 @@ class RayFunctionOperator(DecoratedOperator, BaseStoreJobOperator):
     template_fields_renderers: ClassVar[dict[str, str]] = dict.fromkeys(
         ("op_args", "op_kwargs", "runtime_env", "entrypoint_resources"), "json"
     )
-
-    def __init__(
-        self,
-        *,
-        entrypoint_num_cpus: float | str | None = None,
-        entrypoint_num_gpus: float | str | None = None,
-        entrypoint_memory: int | str | None = None,
-        entrypoint_resources: dict[str, float] | str | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(**kwargs)
-        self.entrypoint_num_cpus = entrypoint_num_cpus
-        self.entrypoint_num_gpus = entrypoint_num_gpus
-        self.entrypoint_memory = entrypoint_memory
-        self.entrypoint_resources = entrypoint_resources
 
     def plan(self, attempt: Attempt, environment: Environment) -> Plan:
         from airflow_provider_rayxla.jobs.functions import source_of
@@ -54,7 +39,7 @@ class RayFunctionOperator(DecoratedOperator, BaseStoreJobOperator):
             "args": arguments.as_json("the function's arguments", list(self.op_args)),
             "kwargs": arguments.as_json("the function's keywords", keywords),
         }
-        return self.job_plan("function", environment, call, lambda: call, wants=entrypoint_resources(self))
+        return self.job_plan("function", environment, call, lambda: call, wants=self.wanted_resources())
 
     def finish(self, attempt: Attempt, value: Any, job_id: str | None) -> Any:
         return value

@@ -19,20 +19,38 @@ if TYPE_CHECKING:
 RESOURCE_FIELDS = ("entrypoint_num_cpus", "entrypoint_num_gpus", "entrypoint_memory", "entrypoint_resources")
 
 
-def entrypoint_resources(operator: Any) -> dict[str, float]:
-    """An operator's `entrypoint_*` arguments, by Ray's names for the resources."""
-    named = zip(("CPU", "GPU", "memory"), RESOURCE_FIELDS, strict=False)
-    given = {resource: (field, getattr(operator, field)) for resource, field in named}
-    for resource, amount in arguments.as_dict("entrypoint_resources", operator.entrypoint_resources).items():
-        given[resource] = f"entrypoint_resources[{resource!r}]", amount
-    return {
-        resource: arguments.as_number(field, amount, minimum=0)
-        for resource, (field, amount) in given.items()
-        if not arguments.unset(amount)
-    }
+class BaseEntrypointOperator(BaseRayOperator):
+    """A job whose entrypoint does the work itself, and so may ask for resources."""
+
+    def __init__(
+        self,
+        *,
+        entrypoint_num_cpus: float | str | None = None,
+        entrypoint_num_gpus: float | str | None = None,
+        entrypoint_memory: int | str | None = None,
+        entrypoint_resources: dict[str, float] | str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.entrypoint_num_cpus = entrypoint_num_cpus
+        self.entrypoint_num_gpus = entrypoint_num_gpus
+        self.entrypoint_memory = entrypoint_memory
+        self.entrypoint_resources = entrypoint_resources
+
+    def wanted_resources(self) -> dict[str, float]:
+        """The `entrypoint_*` arguments, by Ray's names for the resources."""
+        named = zip(("CPU", "GPU", "memory"), RESOURCE_FIELDS, strict=False)
+        given = {resource: (field, getattr(self, field)) for resource, field in named}
+        for resource, amount in arguments.as_dict("entrypoint_resources", self.entrypoint_resources).items():
+            given[resource] = f"entrypoint_resources[{resource!r}]", amount
+        return {
+            resource: arguments.as_number(field, amount, minimum=0)
+            for resource, (field, amount) in given.items()
+            if not arguments.unset(amount)
+        }
 
 
-class RayJobOperator(BaseRayOperator):
+class RayJobOperator(BaseEntrypointOperator):
     """Runs a command as a Ray job, and returns its `job_id`. It needs no store.
 
     `entrypoint` is a shell command, or a list of arguments that no shell interprets.
@@ -51,30 +69,18 @@ class RayJobOperator(BaseRayOperator):
     }
 
     def __init__(
-        self,
-        *,
-        entrypoint: str | Sequence[str],
-        wait_for_completion: bool | str = True,
-        entrypoint_num_cpus: float | str | None = None,
-        entrypoint_num_gpus: float | str | None = None,
-        entrypoint_memory: int | str | None = None,
-        entrypoint_resources: dict[str, float] | str | None = None,
-        **kwargs: Any,
+        self, *, entrypoint: str | Sequence[str], wait_for_completion: bool | str = True, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
         self.entrypoint = entrypoint
         self.wait_for_completion = wait_for_completion
-        self.entrypoint_num_cpus = entrypoint_num_cpus
-        self.entrypoint_num_gpus = entrypoint_num_gpus
-        self.entrypoint_memory = entrypoint_memory
-        self.entrypoint_resources = entrypoint_resources
 
     def plan(self, attempt: Attempt, environment: Environment) -> Plan:
         given = self.entrypoint
         command = arguments.as_text(
             "entrypoint", shlex.join(map(str, given)) if isinstance(given, list | tuple) else given
         )
-        wants = entrypoint_resources(self)
+        wants = self.wanted_resources()
 
         def prepare(job: Job, watch: Watch) -> Submission:
             if watch.deadline is None:

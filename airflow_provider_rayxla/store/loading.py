@@ -33,7 +33,7 @@ _PLAIN_DATA = {
 }
 
 
-def read_tensors(path: Path, suffix: str = ".pt") -> Any:
+def read_tensors(path: Path, suffix: str) -> Any:
     import torch
 
     if suffix == ".safetensors":

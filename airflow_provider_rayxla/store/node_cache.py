@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import hashlib
 import io
 import os
 import shutil
@@ -85,9 +86,13 @@ def _sweep(parent: Path) -> None:
 
 def read_code(storage: Storage, code_uri: str) -> bytes:
     try:
-        return storage.read(code_uri)
+        data = storage.read(code_uri)
     except FileNotFoundError:
         raise StoreError(f"The archived code {code_uri} is gone from the store.") from None
+    # Archives are named by their content, so metadata cannot pass another file off as one.
+    if not code_uri.endswith(f"/{hashlib.sha256(data).hexdigest()[:32]}.zip"):
+        raise StoreError(f"The archived code {code_uri} is damaged: its checksum does not match its name.")
+    return data
 
 
 def unpacked_code(storage: Storage, code_uri: str) -> Path:

@@ -7,7 +7,7 @@ from tests.support.processes import working_in
 from tests.support.waiting import wait_for
 
 
-@pytest.mark.slow
+@pytest.mark.services
 def test_a_killed_cluster_loses_its_jobs_and_comes_back_at_the_same_address(tmp_path):
     with RayCluster(tmp_path) as cluster:
         cluster.api.post("/api/jobs/", json={"entrypoint": "touch started; sleep 600"}).raise_for_status()

@@ -87,7 +87,7 @@ class Ranks:
             pipe.send_bytes(cloudpickle.dumps((function, args, kwargs)))
         waiting = {pipe: rank for rank, (_, pipe) in enumerate(self.members)}
         results, errors = {}, {}
-        while waiting and (ready := multiprocessing.connection.wait(waiting, 5 if errors else 300)):
+        while waiting and (ready := multiprocessing.connection.wait(waiting, 10 if errors else 300)):
             for pipe in ready:
                 try:
                     succeeded, value = cloudpickle.loads(pipe.recv_bytes())

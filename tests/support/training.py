@@ -30,7 +30,7 @@ class RecordingLink:
         pass
 
 
-def _work(root, spec, code_uri):
+def work(root, spec, code_uri, object_args=None):
     from unittest import mock
 
     from airflow_provider_rayxla.cluster import objects
@@ -42,7 +42,7 @@ def _work(root, spec, code_uri):
     weights = spec.warm_start and read_checkpoint(spec.warm_start, "")["state_dict"]
     job = JobSpec("train", uuid.uuid4().hex, {}, code_uri=code_uri, task={"dag_id": "d", "run_id": "r"})
     link = RecordingLink(process.current().rank)
-    training = Training(link, Payload(root, job, spec, {}, weights))
+    training = Training(link, Payload(root, job, spec, object_args or {}, weights))
     try:
         with mock.patch.object(objects, "get", lambda value: value):
             result = training.train()
@@ -71,7 +71,7 @@ class Trainings:
             ModelSpec(model, **of_model),
             3,
         )
-        return self.ranks.run(_work, self.store.root, replace(spec, **options), code_uri)[0]
+        return self.ranks.run(work, self.store.root, replace(spec, **options), code_uri)[0]
 
 
 def weights(result, key="last_checkpoint_uri"):

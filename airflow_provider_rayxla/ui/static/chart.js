@@ -27,7 +27,7 @@ function range(values) {
 }
 
 function scales(points, [first, last], { width, height }) {
-  const [left, right] = last > first ? [first, last] : [first - 1, last + 1];
+  const [left, right] = last > first ? [first, last] : [first - 0.5, last + 0.5];
   const [low, high] = range(points.map(([, value]) => value).filter((value) => value !== null));
   const bottom = height - MARGIN.bottom;
   return {

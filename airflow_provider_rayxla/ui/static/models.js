@@ -61,7 +61,7 @@ function alias({ id, versions, rows, more }) {
   };
   const row = (entry) => [
     String(entry.version),
-    isRollback(entry) ? badge("rolled back", "warn") : "promoted",
+    isRollback(entry) ? badge("rollback", "warn") : "promotion",
     moment(entry.created_at),
     `${entry.metric} ${number(entry.metrics?.[entry.metric])}`,
     runLink(entry.airflow),

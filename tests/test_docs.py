@@ -1,0 +1,66 @@
+"""The manual against the code. The tutorial is run in test_examples.py."""
+
+import re
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+
+from airflow_provider_rayxla import errors
+from airflow_provider_rayxla.operators.ray_job import BaseRayOperator
+from airflow_provider_rayxla.operators.store_job import BaseDeviceOperator, BaseStoreJobOperator, UsesStore
+from tests.support.arguments import OPERATORS, own_arguments
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+SHARED = {
+    "All that run a job": BaseRayOperator,
+    "All that use the store": UsesStore,
+    "All that use the store and run a job": BaseStoreJobOperator,
+    "Train, evaluate and predict": BaseDeviceOperator,
+}
+
+
+def sections(page):
+    parts = re.split(r"^#+ (.*)\n", page.read_text(), flags=re.M)
+    return dict(zip(parts[1::2], parts[2::2], strict=True))
+
+
+REFERENCE = sections(ROOT / "docs" / "operators.md")
+
+
+def as_written(default):
+    if isinstance(default, timedelta):
+        return f"{default.total_seconds() / 60:g} minutes"
+    return "" if default is None else f"`{default}`"
+
+
+@pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.__name__)
+def test_the_reference_has_exactly_the_operators_arguments_and_defaults(operator):
+    title = f"`{getattr(operator, 'custom_operator_name', operator.__name__)}`"
+    titles = [title, *(name for name, base in SHARED.items() if issubclass(operator, base))]
+    if hasattr(operator, "wanted_resources"):
+        titles.append("`RayJobOperator` and `@task.ray`")
+    rows = re.findall(r"^\| `(\w+)` \|([^|]*)\|", "".join(REFERENCE[name] for name in titles), re.M)
+    arguments = own_arguments(operator)
+
+    assert {name: default.strip() for name, default in rows} == {
+        name: "required" if parameter.default is parameter.empty else as_written(parameter.default)
+        for name, parameter in arguments.items()
+    }
+    assert set(arguments) - set(operator.template_fields) <= {"deferrable", "poke_interval"}
+
+
+def test_the_page_for_those_on_call_has_every_error_and_whether_it_is_retried():
+    rows = re.findall(r"^\| (`.*?`) \| (yes|no) \|", (ROOT / "docs" / "on-call.md").read_text(), re.M)
+    listed = {name: retried == "yes" for names, retried in rows for name in re.findall(r"\w+Error", names)}
+
+    assert listed == {name: kind.retryable for name, kind in errors.RayXLAError._types.items()}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in [re.sub(r"[^\w-]", "", t.lower().replace(" ", "-")) for t in sections(target)]
