@@ -12,12 +12,16 @@ LENGTHS = (2, 12, 22, 32, 42, 52)
 DAGS = ("latency_ours", "latency_astro")
 
 
+def astro_connection(ray):
+    """For a variable: on Airflow 3.3 its trigger does not find a connection in the database."""
+    extra = {"address": ray.url, "headers": json.dumps({"Authorization": f"Bearer {ray.token}"})}
+    return json.dumps({"conn_type": "ray", "extra": extra})
+
+
 def run(bench):
     delays = {dag: [] for dag in DAGS}
-    with bench.cluster() as ray, bench.airflow() as airflow:
+    with bench.cluster() as ray, bench.airflow(AIRFLOW_CONN_ASTRO=astro_connection(ray)) as airflow:
         stack.add_connections(airflow, bench.s3, ray)
-        extra = {"address": ray.url, "headers": json.dumps({"Authorization": f"Bearer {ray.token}"})}
-        airflow.add_connection("astro", conn_type="ray", extra=extra)
 
         def start(dag, command):
             key = dag, airflow.trigger(dag, {"command": command}), "job"

@@ -12,7 +12,7 @@ from airflow_provider_rayxla.store.job_files import JobFiles
 from airflow_provider_rayxla.store.root import Store
 from benchmarks.harness import report
 
-TASKS, SECONDS, REPORT_SECONDS = 500, 120, 30
+TASKS, SECONDS, REPORT_SECONDS = 500, 90, 30
 CURVES = {"loss": [[step, 0.12345] for step in range(600)]}
 
 
@@ -49,8 +49,10 @@ def run(bench):
         ray = SimpleNamespace(url=f"http://127.0.0.1:{server.server_port}", token=None)
         stack.add_connections(airflow, bench.s3, ray)
         airflow.kill("scheduler")
-        bench.process("loop_probe.py", airflow.trigger("many"), store.root, file, **airflow.env)
-        bench.process("loop_probe.py", airflow.trigger("many"), store.root, **airflow.env)
+        for _ in range(TASKS // 10 + 1):
+            airflow.trigger("many")
+        bench.process("loop_probe.py", store.root, file, **airflow.env)
+        bench.process("loop_probe.py", store.root, **airflow.env)
         report_progress(store, lambda: len(server.polls) == TASKS)
         start, polls = time.time(), server.polls.total()
         report_progress(store, lambda: time.time() > start + SECONDS)

@@ -55,6 +55,16 @@ class _LossReporter(ray.train.UserCallback):
         self.board.post.remote(-1, "lost", cause.to_json())
 
 
+class _Trainer(DataParallelTrainer):
+    """Without two helper actors, each a process to start. One serves Ray Data, which the feed does not use. The other
+    frees the workers' resources should the controller die, which here ends the job and so frees them anyway."""
+
+    # Private, since no setting leaves them out. If the names change, the helpers start again and nothing else does.
+    def _create_default_callbacks(self) -> list[Any]:
+        needless = ("DatasetsCallback", "PlacementGroupCleanerCallback")
+        return [hook for hook in super()._create_default_callbacks() if type(hook).__name__ not in needless]
+
+
 def scaling_config(shape: Shape) -> ray.train.ScalingConfig:
     try:
         return ray.train.ScalingConfig(**get_device(shape.device).scaling(shape))
@@ -114,7 +124,7 @@ class Workers:
         self.expect()
         # Ray Train wants a folder of its own. Checkpoints do not go through it.
         with tempfile.TemporaryDirectory(prefix="rayxla-") as folder:
-            DataParallelTrainer(
+            _Trainer(
                 _work,
                 train_loop_config=config,
                 backend_config=backend,

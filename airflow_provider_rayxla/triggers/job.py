@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import contextvars
+import gc
 import time
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any
 
 from airflow.sdk import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
@@ -18,12 +18,10 @@ from airflow_provider_rayxla.errors import ConfigurationError
 from airflow_provider_rayxla.hooks.job import open_job, open_watcher, stop_if_abandoned
 from airflow_provider_rayxla.jobs.watch import Watch, Watcher
 from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.triggers.threads import Threads
 
-T = TypeVar("T")
-
-# Pools of our own: a dashboard that hangs must not starve other providers' triggers, nor polls a stop.
-_POLLS = ThreadPoolExecutor(32, thread_name_prefix="rayxla-poll")
-_STOPS = ThreadPoolExecutor(32, thread_name_prefix="rayxla-stop")
+# Apart, so that polls which hang cannot keep a job from being stopped.
+_POLLS, _STOPS = Threads("rayxla-poll"), Threads("rayxla-stop")
 _STOP_SECONDS = 120
 _KILL_SECONDS = 25
 _SETTLE_SECONDS = 3
@@ -31,10 +29,11 @@ _LONGEST_SETTLE_SECONDS = 60
 _CONNECT_ATTEMPTS = 10
 
 
-async def _off_loop(pool: ThreadPoolExecutor, function: Callable[..., T], *args: Any) -> T:
-    # The context carries the trigger's id, by which Airflow routes log lines to the task.
-    context = contextvars.copy_context()
-    return await asyncio.get_running_loop().run_in_executor(pool, lambda: context.run(function, *args))
+@cache
+def _exempt_from_collection(loaded: str) -> None:
+    """Once for each thing `loaded`. A full collection stops the event loop while it walks every module, which takes
+    over 200 ms in a triggerer."""
+    gc.freeze()
 
 
 class RayJobTrigger(BaseTrigger):
@@ -56,8 +55,10 @@ class RayJobTrigger(BaseTrigger):
         return f"{type(self).__module__}.{type(self).__name__}", {"watch": self.watch, "not_before": self.not_before}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
+        _exempt_from_collection("Airflow")
         watcher = await self._connect()
-        while (outcome := await _off_loop(_POLLS, watcher.poll)) is None:
+        while (outcome := await _POLLS.run(watcher.poll)) is None:
+            _exempt_from_collection("boto3, by the first poll")
             await asyncio.sleep(watcher.delay())
         self._fired = True
         await asyncio.sleep(min(self.not_before - time.time(), _LONGEST_SETTLE_SECONDS))
@@ -67,16 +68,16 @@ class RayJobTrigger(BaseTrigger):
         # A connection that was there a moment ago can look missing while Airflow's database is busy.
         for attempt in range(1, _CONNECT_ATTEMPTS):
             try:
-                return await _off_loop(_POLLS, open_watcher, Watch(**self.watch), self.log)
+                return await _POLLS.run(open_watcher, Watch(**self.watch), self.log)
             except ConfigurationError:
                 await asyncio.sleep(attempt)
-        return await _off_loop(_POLLS, open_watcher, Watch(**self.watch), self.log)
+        return await _POLLS.run(open_watcher, Watch(**self.watch), self.log)
 
     async def on_kill(self) -> None:
         watch = Watch(**self.watch)
         if not watch.owned or self._fired:
             return
-        stop = _off_loop(_STOPS, lambda: stop_if_abandoned(watch, open_job(watch, self.log), _STOP_SECONDS))
+        stop = _STOPS.run(lambda: stop_if_abandoned(watch, open_job(watch, self.log), _STOP_SECONDS))
         stopping, until = asyncio.ensure_future(stop), time.monotonic() + _KILL_SECONDS
         # The triggerer cancels again every second. The thread would go on, but its confirmation would miss the log.
         while not stopping.done() and time.monotonic() < until:

@@ -1,4 +1,4 @@
-"""A trigger that records how late the triggerer's event loop wakes it. As a script, it defers a run's tasks."""
+"""A trigger that records how late the triggerer's event loop wakes it. As a script, it defers tasks."""
 
 import asyncio
 import json
@@ -32,8 +32,8 @@ class LoopProbe(BaseTrigger):
         yield
 
 
-def defer(run_id, store, probe_file=None):
-    """Write what 500 tasks would have written on deferring. Starting them for real would take most of the time."""
+def defer(store, probe_file=None):
+    """Write what the tasks would have written on deferring. Starting them for real would take most of the time."""
     from airflow.models import TaskInstance, Trigger
     from airflow.utils.session import create_session
 
@@ -41,10 +41,10 @@ def defer(run_id, store, probe_file=None):
     from airflow_provider_rayxla.triggers.job import RayJobTrigger
 
     with create_session() as session:
-        instances = session.query(TaskInstance).filter_by(run_id=run_id).all()
-        for instance in instances[:1] if probe_file else instances:
-            task = {"dag_id": "many", "run_id": run_id, "task_id": instance.task_id, "map_index": -1, "try_number": 1}
-            watch = Watch(instance.task_id, "ray_default", task, time.time() - 3600, store, "aws_default")
+        instances = session.query(TaskInstance).filter_by(state=None).all()
+        for index, instance in enumerate(instances[: 1 if probe_file else 500]):
+            task = {key: getattr(instance, key) for key in ("dag_id", "run_id", "task_id", "map_index")}
+            watch = Watch(f"t{index}", "ray_default", task, time.time() - 3600, store, "aws_default")
             row = Trigger.from_object(LoopProbe(probe_file) if probe_file else RayJobTrigger(asdict(watch)))
             session.add(row)
             session.flush()

@@ -4,5 +4,5 @@ from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG
 
 with DAG("many"):
-    for index in range(500):
+    for index in range(10):
         EmptyOperator(task_id=f"t{index}")

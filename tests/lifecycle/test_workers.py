@@ -36,6 +36,9 @@ def test_marking_the_task_ends_its_workers_and_frees_their_resources(train, airf
     task = train("HangsOnRankOne", num_workers=2, deferrable=True)
     wait_for(lambda: "RayTrainWorker" in (jobs_of(ray_cluster, task) and live_actors(ray_cluster, task)), "the workers")
 
+    wait_for(lambda: (task.xcom("rayxla_progress") or {}).get("phase") == "training", "the first steps")
+    assert "DatasetManager" not in live_actors(ray_cluster, task), "Ray has renamed a callback that we leave out"
+
     airflow.mark(*task.key, "failed")
 
     wait_for(lambda: "has stopped" in task.log(), "the stop to be confirmed")

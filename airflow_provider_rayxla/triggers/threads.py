@@ -1,0 +1,38 @@
+"""Blocking work for many triggers, kept from stalling the triggerer's event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+T = TypeVar("T")
+
+# The loop waits its turn at the interpreter's lock behind every busy thread, so only a few calls may be new at a time.
+_NEW_CALLS = 3
+# A call that is older than this most likely waits for a server, and must not hold up the others.
+_NEW_SECONDS = 0.5
+
+
+class Threads:
+    """A pool of our own, so that a dashboard that hangs does not starve other providers' triggers."""
+
+    def __init__(self, name: str) -> None:
+        self._pool = ThreadPoolExecutor(32, thread_name_prefix=name)
+        # By loop, since `dag.test()` makes one for each trigger.
+        self._turns: WeakKeyDictionary[object, asyncio.Semaphore] = WeakKeyDictionary()
+
+    async def run(self, function: Callable[..., T], *args: Any) -> T:
+        # The context carries the trigger's id, by which Airflow routes log lines to the task.
+        context, loop = contextvars.copy_context(), asyncio.get_running_loop()
+        async with self._turns.setdefault(loop, asyncio.Semaphore(_NEW_CALLS)):
+            call = loop.run_in_executor(self._pool, lambda: context.run(function, *args))
+            try:
+                await asyncio.wait([call], timeout=_NEW_SECONDS)
+            except asyncio.CancelledError:
+                call.cancel()
+                raise
+        return await call
