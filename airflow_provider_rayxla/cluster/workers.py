@@ -24,7 +24,7 @@ from airflow_provider_rayxla.store import user_code
 from airflow_provider_rayxla.xla import process
 from airflow_provider_rayxla.xla.config import WorkerConfig
 
-_COLLECT_SECONDS = 0.2
+_COLLECT_SECONDS = 0.5
 
 
 def _work(config: Json) -> None:

@@ -24,7 +24,7 @@ _JOB_VARIABLES = {
     # Ray Train would move its workers out of working_dir, where relative paths in the user's code point.
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     # How soon Ray Train sees that the workers have finished, or that one was lost. Its default is 2 s.
-    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "1",
 }
 
 

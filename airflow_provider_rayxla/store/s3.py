@@ -48,7 +48,7 @@ def ambient_client() -> Any:
     # botocore draws its pauses from Python's global generator. A retry in the background would then change what a
     # model draws next, and so its weights. The id is botocore's own; tests/store/test_s3.py fails if it changes.
     client.meta.events.unregister("needs-retry.s3", unique_id="retry-config-s3")
-    client.meta.events.register("needs-retry.s3", _pause_before_retry)
+    client.meta.events.register("needs-retry.s3", _pause_before_retry)  # type: ignore[arg-type]
     return client
 
 
