@@ -12,9 +12,8 @@ from airflow_provider_rayxla.store.user_code import as_typed
 _PEER_GONE = re.compile(
     r"gloo[/.].*(transport|tcp)|NCCL (error|communicator)|Connection (closed|reset) by peer.*gloo", re.I
 )
-_MEMORY = re.compile(
-    r"low on memory|running out of memory|memory (usage|pressure)|OOM.kill.*by the (node|memory)", re.I
-)
+# The words of Ray's own memory monitor. Its report of any other death merely lists memory among the possible causes.
+_MEMORY = re.compile(r"running (low on|out of) memory")
 _LOST = ("RayActorError", "WorkerCrashedError", "NodeDiedError", "ObjectLostError", "WorkerHealthCheckFailedError")
 
 

@@ -85,7 +85,9 @@ def test_kills_of_a_worker_the_driver_in_an_upload_and_the_cluster_change_no_bit
         reached(11, saved=8)
         wait_for(lambda: proxy.faults(HANG), "the upload to be under way")
         wait_for(lambda: "Resuming from step 2," in task.log(), "the restart to be logged")
-        assert "(rank" in task.log() and "Restart 1 of 3" in task.log() and task.instance["try_number"] == 1
+        assert (
+            "A worker died (rank" in task.log() and "Restart 1 of 3" in task.log() and task.instance["try_number"] == 1
+        )
         trap.write_text("15 wait")
         proxy.heal()
         driver_of(task.xcom("job_id")).kill()

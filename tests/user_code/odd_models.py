@@ -37,6 +37,35 @@ class Diverging(Regression):
         return self.loss(batch) * bad if self.weights_too else self.loss(batch) + bad
 
 
+class Metered(Regression):
+    """Counts what the device did from its third step to its tenth, between two of the timed reports."""
+
+    def on_train_batch_start(self, batch, index):
+        import torch_xla
+        from torch_xla.debug import metrics
+
+        from airflow_provider_rayxla.cluster.train.reporting import Reporting
+
+        reporting = next(callback for callback in self.trainer.callbacks if isinstance(callback, Reporting))
+        reporting._reported_at = float("inf")
+        torch_xla.core.xla_model.wait_device_ops()
+        counts = [(metrics.metric_data(name) or [0])[0] for name in ("TransferFromDeviceTime", "ExecuteTime")]
+        if index == 2:
+            self.before = counts
+        if index == 10:
+            self.counted = {
+                "transfers": counts[0] - self.before[0],
+                "graphs_per_step": (counts[1] - self.before[1]) / 8,
+            }
+
+    def training_step(self, batch):
+        self.log("train_loss", loss := self.loss(batch))
+        return loss
+
+    def on_train_epoch_end(self):
+        self.log_dict({name: float(count) for name, count in self.counted.items()})
+
+
 class Kind(enum.Enum):
     WIDE = 1
 
