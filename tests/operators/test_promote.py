@@ -44,8 +44,8 @@ def test_a_retry_returns_its_own_entry_and_emits_its_event_and_a_rejection_emits
     assert "was rolled back" in promotion.wait("skipped", try_number=3).log()
     assert failed.error()["type"] == "RejectedError"
     assert len(Alias(Store(Storage(s3.client), store), model["model_name"], "production").history()) == 3
-    events = airflow.api.get("/assets/events", params={"limit": 100, "order_by": "timestamp"}).json()["asset_events"]
-    own = [event["extra"] for event in events if event["name"] == f"{model['model_name']}@production"]
+    query = {"name_pattern": f"{model['model_name']}@production", "order_by": "timestamp"}
+    own = [event["extra"] for event in airflow.api.get("/assets/events", params=query).json()["asset_events"]]
     assert [(extra["action"], extra["metrics"]["score"]) for extra in own] == [
         ("promote", 5),
         ("promote", 3),

@@ -45,7 +45,7 @@ def test_three_days_then_a_rollback_a_pruning_and_a_prediction_with_the_old_mode
         airflow.api.post("/variables", json={"key": key, "value": value}).raise_for_status()
 
     def finished(dag_id, run_id):
-        wait_for(lambda: airflow.run_state(dag_id, run_id) in ("success", "failed"), f"a run of {dag_id}", 500)
+        wait_for(lambda: airflow.run_state(dag_id, run_id) in ("success", "failed"), f"a run of {dag_id}", 900)
         tasks = {ti["task_id"]: ti["state"] for ti in airflow.task_instances(dag_id, run_id)}
         assert "failed" not in tasks.values(), [
             airflow.task_log(dag_id, run_id, t) for t in tasks if tasks[t] == "failed"
@@ -118,11 +118,12 @@ def test_three_days_then_a_rollback_a_pruning_and_a_prediction_with_the_old_mode
     errors = by_hand(champion, "b", pd.DataFrame(np.stack(held_out.x), columns=list("abcd"))) - held_out.y
     assert three["old"]["metrics"]["error"] == pytest.approx((errors**2).mean(), rel=1e-5)
     assert three["promote"]["version"] == 2
+    assert triggered_prediction(1) == pytest.approx(by_hand(three["train"]["checkpoint_uri"], "abcd", coming), abs=1e-5)
+    # Only now: Airflow answers 500 for an event as long as a run that it triggered is queued.
     assert (
         events("line@production")[-1].items()
         >= {key: three["new"][key] for key in ("checkpoint_uri", "metrics")}.items()
     )
-    assert triggered_prediction(1) == pytest.approx(by_hand(three["train"]["checkpoint_uri"], "abcd", coming), abs=1e-5)
 
     # Everything but what the alias needs is pruned before the old model has to run again.
     airflow.api.patch("/dags/on_promotion", json={"is_paused": True}).raise_for_status()

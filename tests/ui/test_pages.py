@@ -1,6 +1,7 @@
 """The Training tab and the Models page, in Chromium, against the real Airflow UI under a path prefix."""
 
 import re
+import time
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -131,6 +132,65 @@ def test_mapped_tasks_show_their_own_instance_and_others_one_line(visit, airflow
     expect(visitor.training_tab("waiting", run_id, "other")).to_have_text(re.compile(r"^Nothing to show[^.]*\.$"))
 
 
+def test_a_job_that_is_silent_stands_still_or_keeps_compiling_gets_a_warning(visit, airflow):
+    """The reports are put into XCom from here, since a real job would take minutes to give them."""
+    task, now = Task(airflow, "RayJobOperator", entrypoint="sleep 600", deferrable=True).wait("deferred"), time.time()
+    entries = "/dags/{}/dagRuns/{}/taskInstances/{}/xcomEntries".format(*task.key)
+    report = {"kind": "train", "phase": "installing", "updated_at": now + 600}
+    airflow.api.post(entries, json={"key": "rayxla_progress", "value": report}).raise_for_status()
+    tab = visit().training_tab(*task.key)
+    expect(tab.get_by_role("heading", level=1)).to_have_text("Installing")
+    expect(tab.get_by_role("status")).to_have_count(0)
+
+    for fields, warning in (
+        ({"updated_at": now - 100}, "No word from the job for"),
+        ({"advanced_at": now}, "No progress for 10 min"),
+        ({"xla": {"warning": "The shapes change."}}, "XLA keeps compilingThe shapes change."),
+    ):
+        value = {**report, "phase": "training", **fields}
+        airflow.api.patch(f"{entries}/rayxla_progress", json={"value": value}).raise_for_status()
+        expect(tab.get_by_role("status")).to_contain_text(warning)
+    airflow.mark(*task.key, "failed")
+
+
+def test_an_event_that_airflow_cannot_give_leaves_the_others_and_no_old_version_passes_for_the_one_in_use(
+    visit, airflow
+):
+    def assets():
+        return airflow.api.get("/assets", params={"name_pattern": "followed@production"}).json()["assets"]
+
+    def announce(version):
+        extra = {"model_name": "followed", "alias": "production", "version": version, "created_at": version}
+        airflow.api.post("/assets/events", json={"asset_id": assets()[0]["id"], "extra": extra}).raise_for_status()
+
+    def pause(paused):
+        airflow.api.patch("/dags/follower", json={"is_paused": paused}).raise_for_status()
+
+    def finished_runs():
+        return airflow.api.get("/dags/follower/dagRuns", params={"state": "success"}).json()["dag_runs"]
+
+    wait_for(assets, "the DAG that follows the model")
+    for version in range(1, 7):
+        announce(version)
+    pause(False)
+    announce(7)
+    (run,) = wait_for(finished_runs, "the triggered run")
+    # A cleared run of a paused DAG stays queued.
+    pause(True)
+    airflow.clear("follower", run["dag_run_id"], "task")
+
+    model = visit().alone("models.html").locator("> div:has(h1:text-is('followed'))")
+    expect(model.get_by_role("status")).to_contain_text("The version in use cannot be shown")
+    expect(model.locator(".badge")).to_have_count(0)
+    expect(model.locator("td:first-child")).to_have_text(list("65432"))
+
+    pause(False)
+    expect(model.locator(".badge")).to_have_text("version 7")
+    expect(model.get_by_role("status")).to_have_count(0)
+    model.get_by_role("button", name="Show older versions").click()
+    expect(model.locator("td:first-child")).to_have_text(list("7654321"))
+
+
 def test_models_show_their_history_to_those_who_may_see_it_and_to_nobody_else(visit, airflow, s3, store):
     name = store.rpartition("/")[2]
 
@@ -144,12 +204,13 @@ def test_models_show_their_history_to_those_who_may_see_it_and_to_nobody_else(vi
     second, staged = promote(0.25), promote(0.75, alias="staging")
     second.result(), staged.result()
     rejected = promote(0.4).wait("skipped")
-    rollback = Task(airflow, "RollbackModelOperator", store=store, model_name=name, hold=True)
+    rollback = Task(airflow, "RollbackModelOperator", store=store, model_name=name, hold=True, do_xcom_push=False)
     visitor = visit()
 
     expect(visitor.training_tab(*second.key)).to_contain_text("Version 2The candidate won with score 0.25 against")
     expect(visitor.training_tab(*rejected.key)).to_contain_text(re.compile("^Not promoted.*0.4 against"))
-    rollback.result()
+    assert rollback.result() is None
+    expect(visitor.training_tab(*rollback.key)).to_contain_text(re.compile("^Rolled back.*Version 3"))
     model = visitor.models_page().locator(f"> div:has(h1:text-is('{name}'))")
     expect(model.get_by_role("heading", level=2)).to_have_text(["@production", "@staging"])
     production = model.locator("section").first

@@ -9,6 +9,8 @@ const REFUSALS = {
 
 export class Refused extends Error {}
 
+class Crashed extends Error {}
+
 let clockOffset = 0;
 
 /** Epoch seconds by the server's clock, since the browser's may be wrong. */
@@ -25,17 +27,37 @@ export async function get(where, query = {}) {
   clockOffset = Date.parse(response.headers.get("date")) - Date.now() || 0;
   if (response.status in REFUSALS) throw new Refused(REFUSALS[response.status]);
   if (response.status === 404) return null;
-  if (!response.ok) throw new Error(`Airflow answered with ${response.status}`);
+  if (!response.ok) throw new (response.status === 500 ? Crashed : Error)(`Airflow answered with ${response.status}`);
   return response.json();
 }
 
+async function page(where, key, query) {
+  const found = await get(where, query);
+  return { items: found?.[key] ?? [], total: found?.total_entries ?? 0 };
+}
+
+/** A page in which null stands for each item that Airflow crashes on. It is halved until those stand alone. */
+export async function pageWithGaps(where, key, query) {
+  const { offset, limit } = query;
+  try {
+    return await page(where, key, query);
+  } catch (error) {
+    if (!(error instanceof Crashed)) throw error;
+    if (limit === 1) return { items: [null], total: Infinity };
+    const half = Math.ceil(limit / 2);
+    const first = await pageWithGaps(where, key, { ...query, limit: half });
+    const second = await pageWithGaps(where, key, { ...query, offset: offset + half, limit: limit - half });
+    return { items: [...first.items, ...second.items], total: Math.min(first.total, second.total) };
+  }
+}
+
 /** The items under `key` of a paged collection, and whether more than `most` exist. */
-export async function list(where, key, query = {}, most = Infinity) {
+export async function list(where, key, query = {}, most = Infinity, read = page) {
   const items = [];
   for (;;) {
-    const page = await get(where, { ...query, limit: 100, offset: items.length });
-    items.push(...(page?.[key] ?? []));
-    const more = Boolean(page?.[key].length) && items.length < page.total_entries;
+    const found = await read(where, key, { ...query, limit: 100, offset: items.length });
+    items.push(...found.items);
+    const more = found.items.length > 0 && items.length < found.total;
     if (!more || items.length >= most) return { items, more };
   }
 }
