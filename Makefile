@@ -19,7 +19,7 @@ demo: .venv/.installed-demo
 ui: .venv/.installed-demo
 	$(BIN)/rayxla demo --ui
 
-# Two lanes, which tests/conftest.py fills: one has the services, and the other uses the time that they wait.
+# Two lanes, which tests/conftest.py fills: one has the shared services, and the other all the rest.
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
 

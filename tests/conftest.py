@@ -12,10 +12,10 @@ from airflow_provider_rayxla.local.isolation import GUARDS, hostname, is_foreign
 from airflow_provider_rayxla.local.ray import RayCluster
 from airflow_provider_rayxla.local.s3 import S3Server
 from tests.support import data
-from tests.support.interpreters import AIRFLOW, THIS_PACKAGE, python_without
+from tests.support.interpreters import AIRFLOW, THIS_PACKAGE, UNUSED_BUT_IMPORTED, python_without
 from tests.support.ranks import SHAPES, Ranks
 
-SERVICE_FIXTURES = {"ray_cluster", "airflow", "stack"}
+SHARED_SERVICES = {"ray_cluster", "airflow"}
 
 
 def pytest_configure(config):
@@ -41,18 +41,18 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        services = bool(SERVICE_FIXTURES.intersection(item.fixturenames) or item.get_closest_marker("services"))
-        item.add_marker(pytest.mark.xdist_group("services" if services else "plain"))
-        if services or "groups" in item.fixturenames:
+        item.add_marker(pytest.mark.xdist_group(group := _group_of(item)))
+        if group != "plain" or "groups" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
-    # The lifecycle's tests mostly wait, which leaves the cores to the plain lane for as long as that needs them.
-    items.sort(key=lambda item: item.path.parent.name != "lifecycle" or item.path.name == "test_workers.py")
+    # The lifecycle's tests have time limits to meet, and so come before the other lane starts stacks of its own.
+    items.sort(key=lambda item: item.path.parent.name != "lifecycle")
 
 
-def pytest_runtest_setup(item):
-    """The plain lane gives way to the other, whose tests have time limits to meet."""
-    if item.nodeid.endswith("@plain"):
-        os.setpriority(os.PRIO_PROCESS, 0, max(10, os.getpriority(os.PRIO_PROCESS, 0)))
+def _group_of(item):
+    """A group stays in one process. Those with a stack of their own go to whichever lane is free."""
+    if SHARED_SERVICES.intersection(item.fixturenames):
+        return "shared"
+    return item.path.stem if item.get_closest_marker("services") else "plain"
 
 
 @pytest.fixture(scope="session")
@@ -70,8 +70,10 @@ def store(s3):
 @pytest.fixture(scope="session")
 def ray_cluster(s3, tmp_path_factory):
     """A cluster as users have it, on which neither Airflow nor this package can be imported."""
-    python = python_without(tmp_path_factory.mktemp("bare-python"), *AIRFLOW, *THIS_PACKAGE)
-    with RayCluster(tmp_path_factory.mktemp("ray"), env=s3.credentials_env, python=python) as cluster:
+    python = python_without(tmp_path_factory.mktemp("bare-python"), *AIRFLOW, *THIS_PACKAGE, *UNUSED_BUT_IMPORTED)
+    # The watcher is one more process for every job to start. The demo, the examples and the drill run with it.
+    env = {**s3.credentials_env, "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
+    with RayCluster(tmp_path_factory.mktemp("ray"), env=env, python=python) as cluster:
         yield cluster
 
 

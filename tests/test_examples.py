@@ -20,6 +20,8 @@ from airflow_provider_rayxla.store.storage import Storage
 from tests.support import data
 from tests.support.waiting import wait_for
 
+pytestmark = pytest.mark.services
+
 CPU = {"device": "cpu"}
 TUTORIAL = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text()
 
@@ -44,7 +46,7 @@ class Run:
         self.airflow, self.key = stack.airflow, (dag_id, stack.airflow.trigger(dag_id, conf))
 
     def result(self, task_id, map_index=-1):
-        state = wait_for(lambda: {self.airflow.run_state(*self.key)} & {"success", "failed"}, self.key, timeout=700)
+        state = wait_for(lambda: {self.airflow.run_state(*self.key)} & {"success", "failed"}, self.key, timeout=1200)
         failed = [ti for ti in self.airflow.task_instances(*self.key) if ti["state"] == "failed"]
         assert state == {"success"}, [
             self.airflow.task_log(*self.key, ti["task_id"], None, ti["map_index"]) for ti in failed

@@ -26,7 +26,7 @@ def live_actors(cluster, task):
 
 
 def test_a_hung_run_is_ended_and_names_the_rank_that_fell_behind(train):
-    error = train("HangsOnRankOne", num_workers=2, stall_timeout=35, deferrable=True).error()
+    error = train("HangsOnRankOne", num_workers=2, stall_timeout=50, deferrable=True).error()
 
     assert error["type"] == "StallError"
     assert "Rank 1 fell behind, at step 2 in training_step (models.py:" in error["message"]

@@ -7,6 +7,8 @@ from pathlib import Path
 
 AIRFLOW = ("airflow*", "apache_airflow*")
 THIS_PACKAGE = ("*airflow_provider_rayxla*",)
+# Lightning and torch import these wherever they are installed, which costs each worker a second.
+UNUSED_BUT_IMPORTED = ("transformers*", "triton*")
 
 
 def python_without(folder, *patterns):

@@ -35,6 +35,8 @@ class RankError(Exception):
 def _serve(pipe, device, rank, world, devices, environment, run_id):
     from ray import cloudpickle
 
+    # The other lane's tests have time limits to meet.
+    os.nice(10)
     os.environ.update(environment, OMP_NUM_THREADS="1")
     sys.path.insert(0, str(USER_CODE))
     workers = tuple(Worker(index, local_rank=index) for index in range(world))

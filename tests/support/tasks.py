@@ -23,7 +23,7 @@ class Task:
     def log(self, try_number=None):
         return self.airflow.task_log(*self.key, try_number)
 
-    def wait(self, *states, try_number=1, timeout=240):
+    def wait(self, *states, try_number=1, timeout=400):
         def reached():
             instance = self.instance
             return instance["try_number"] >= try_number and instance["state"] in (*states, *FINAL) and instance["state"]

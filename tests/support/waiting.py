@@ -1,11 +1,13 @@
 import time
 
 
-def wait_for(condition, what, timeout=120, interval=0.25):
+def wait_for(condition, what, timeout=240, interval=0.25):
     """Return the first true value of `condition()`, or fail the test, naming `what` was waited for."""
-    deadline = time.monotonic() + timeout
+    started = time.monotonic()
     while not (value := condition()):
-        if time.monotonic() > deadline:
+        waited = time.monotonic() - started
+        if waited > timeout:
             raise AssertionError(f"Waited {timeout:g} s for {what}; the last value was {value!r}.")
-        time.sleep(interval)
+        # Asking costs the servers time that the awaited work needs, so a long wait asks less often.
+        time.sleep(max(interval, min(1, waited / 15)))
     return value

@@ -81,7 +81,7 @@ class Watched(Regression):
 class EatsMemory(Regression):
     def training_step(self, batch):
         hoard = []
-        for _ in range(40):
+        for _ in range(70):
             hoard.append(torch.ones(50_000_000))
             time.sleep(0.1)
         time.sleep(20)
