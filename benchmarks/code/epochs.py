@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 import time
 
 import psutil
@@ -49,14 +50,20 @@ def ray_data():
     return epoch
 
 
-epoch, rates, own, mapped = {"feed": feed, "ray": ray_data}[kind](), [], 0, 0
+def watch_memory():
+    """From a thread, since the peak may come before the first batch."""
+    while True:
+        memory = psutil.Process().memory_info()
+        peak.update(own=max(peak["own"], memory.rss - memory.shared), mapped=max(peak["mapped"], memory.shared))
+        time.sleep(0.05)
+
+
+epoch, rates, peak = {"feed": feed, "ray": ray_data}[kind](), [], {"own": 0, "mapped": 0}
+threading.Thread(target=watch_memory, daemon=True).start()
 for number in range(int(count)):
     start, rows = time.perf_counter(), 0
-    for step, batch in enumerate(epoch(number)):
+    for batch in epoch(number):
         assert isinstance(batch["x"], torch.Tensor) and batch["x"].shape == (BATCH, 64)
         rows += BATCH
-        if step % 500 == 0:
-            memory = psutil.Process().memory_info()
-            own, mapped = max(own, memory.rss - memory.shared), max(mapped, memory.shared)
     rates.append(rows / (time.perf_counter() - start))
-print(json.dumps({"rows_per_second": rates, "own": own, "mapped": mapped}))
+print(json.dumps({"rows_per_second": rates, **peak}))

@@ -63,7 +63,7 @@ def read(cache: ShardCache, shards: Sequence[Shard], stretches: Sequence[Stretch
             for start in range(skip, stretch.rows, chunk):
                 yield _gather(opened, owners[start : start + chunk], places[start : start + chunk])
             skip = 0
-            del opened, current
+            del opened, current, owners, places
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 
