@@ -153,44 +153,6 @@ def test_a_job_that_is_silent_stands_still_or_keeps_compiling_gets_a_warning(vis
     airflow.mark(*task.key, "failed")
 
 
-def test_an_event_that_airflow_cannot_give_leaves_the_others_and_no_old_version_passes_for_the_one_in_use(
-    visit, airflow
-):
-    def assets():
-        return airflow.api.get("/assets", params={"name_pattern": "followed@production"}).json()["assets"]
-
-    def announce(version):
-        extra = {"model_name": "followed", "alias": "production", "version": version, "created_at": version}
-        airflow.api.post("/assets/events", json={"asset_id": assets()[0]["id"], "extra": extra}).raise_for_status()
-
-    def pause(paused):
-        airflow.api.patch("/dags/follower", json={"is_paused": paused}).raise_for_status()
-
-    def finished_runs():
-        return airflow.api.get("/dags/follower/dagRuns", params={"state": "success"}).json()["dag_runs"]
-
-    wait_for(assets, "the DAG that follows the model")
-    for version in range(1, 7):
-        announce(version)
-    pause(False)
-    announce(7)
-    (run,) = wait_for(finished_runs, "the triggered run")
-    # A cleared run of a paused DAG stays queued.
-    pause(True)
-    airflow.clear("follower", run["dag_run_id"], "task")
-
-    model = visit().alone("models.html").locator("> div:has(h1:text-is('followed'))")
-    expect(model.get_by_role("status")).to_contain_text("The version in use cannot be shown")
-    expect(model.locator(".badge")).to_have_count(0)
-    expect(model.locator("td:first-child")).to_have_text(list("65432"))
-
-    pause(False)
-    expect(model.locator(".badge")).to_have_text("version 7")
-    expect(model.get_by_role("status")).to_have_count(0)
-    model.get_by_role("button", name="Show older versions").click()
-    expect(model.locator("td:first-child")).to_have_text(list("7654321"))
-
-
 def test_models_show_their_history_to_those_who_may_see_it_and_to_nobody_else(visit, airflow, s3, store):
     name = store.rpartition("/")[2]
 
@@ -233,3 +195,45 @@ def test_models_show_their_history_to_those_who_may_see_it_and_to_nobody_else(vi
         progress = "/api/v2/dags/{}/dagRuns/{}/taskInstances/{}/xcomEntries/return_value".format(*second.key)
         codes = [client.get(path).status_code for path in (progress, "/rayxla/docs", "/rayxla/%2e%2e/plugin.py")]
     assert codes == [401, 404, 404]
+
+
+# Last, since its events come from no DAG, and Airflow shows those to the outsider too.
+def test_an_event_that_airflow_cannot_give_leaves_the_others_and_no_old_version_passes_for_the_one_in_use(
+    visit, airflow
+):
+    def assets():
+        return airflow.api.get("/assets", params={"name_pattern": "followed@production"}).json()["assets"]
+
+    def announce(version):
+        extra = {"model_name": "followed", "alias": "production", "version": version, "created_at": version}
+        airflow.api.post("/assets/events", json={"asset_id": assets()[0]["id"], "extra": extra}).raise_for_status()
+
+    def pause(paused):
+        airflow.api.patch("/dags/follower", json={"is_paused": paused}).raise_for_status()
+
+    def finished_runs():
+        runs = airflow.api.get("/dags/follower/dagRuns", params={"state": "success"}).json()["dag_runs"]
+        return {run["dag_run_id"] for run in runs}
+
+    wait_for(assets, "the DAG that follows the model")
+    for version in range(1, 6):
+        announce(version)
+    pause(False)
+    announce(6)
+    earlier = wait_for(finished_runs, "the run that takes all events so far")
+    announce(7)
+    (run_id,) = wait_for(lambda: finished_runs() - earlier, "the run of the last event")
+    # A cleared run of a paused DAG stays queued.
+    pause(True)
+    airflow.clear("follower", run_id, "task")
+
+    model = visit().alone("models.html").locator("> div:has(h1:text-is('followed'))")
+    expect(model.get_by_role("status")).to_contain_text("The version in use cannot be shown")
+    expect(model.locator(".badge")).to_have_count(0)
+    expect(model.locator("td:first-child")).to_have_text(list("65432"))
+
+    pause(False)
+    expect(model.locator(".badge")).to_have_text("version 7")
+    expect(model.get_by_role("status")).to_have_count(0)
+    model.get_by_role("button", name="Show older versions").click()
+    expect(model.locator("td:first-child")).to_have_text(list("7654321"))
