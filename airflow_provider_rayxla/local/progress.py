@@ -47,7 +47,7 @@ class RunFollower:
         self._states[task_id] = state
         self._relayed.update(records)
         for line in lines:
-            self._say(f"{task_id:<11}{line}")
+            self._say(f"{task_id:<14} {line}")
 
     def _is_news(self, record: LogRecord) -> bool:
         return record.message.startswith(_PREFIX) and record not in self._relayed
