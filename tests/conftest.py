@@ -16,6 +16,8 @@ from tests.support.interpreters import AIRFLOW, THIS_PACKAGE, UNUSED_BUT_IMPORTE
 from tests.support.ranks import SHAPES, Ranks
 
 SHARED_SERVICES = {"ray_cluster", "airflow"}
+# Where the machine forbids bytecode, every task and every process of a job would compile this package again.
+KEEP_BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}
 
 
 def pytest_configure(config):
@@ -72,7 +74,7 @@ def ray_cluster(s3, tmp_path_factory):
     """A cluster as users have it, on which neither Airflow nor this package can be imported."""
     python = python_without(tmp_path_factory.mktemp("bare-python"), *AIRFLOW, *THIS_PACKAGE, *UNUSED_BUT_IMPORTED)
     # The watcher is one more process for every job to start. The demo, the examples and the drill run with it.
-    env = {**s3.credentials_env, "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
+    env = {**s3.credentials_env, **KEEP_BYTECODE, "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
     with RayCluster(tmp_path_factory.mktemp("ray"), env=env, python=python) as cluster:
         yield cluster
 
@@ -83,6 +85,7 @@ def airflow(s3, ray_cluster, tmp_path_factory):
     tests = Path(__file__).parent
     settings = {
         **stack.AIRFLOW_ENV,
+        **KEEP_BYTECODE,
         "AIRFLOW__SCHEDULER__ALLOWED_RUN_ID_PATTERN": ".*",
         "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "True",
         "AIRFLOW__CORE__TEST_CONNECTION": "Enabled",
