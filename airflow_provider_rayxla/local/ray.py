@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_rayxla.local.isolation import LOOPBACK, free_port, http_client, isolated_env, try_get
-from airflow_provider_rayxla.local.process import Service
+from airflow_provider_rayxla.local.process import Service, ServiceError
 
 HEAD = "ray"
+
+_STARTS = 3
 
 _TUNING = {
     # Ray would start one Python process per logical CPU, of which there are more than real ones.
@@ -111,7 +113,16 @@ class RayCluster(Service):
         self._spawn(HEAD, command, self._node_env)
 
     def wait_until_ready(self) -> None:
-        self._wait(self._agent_answers, f"Ray to answer at {self.url}")
+        for start in range(1, _STARTS + 1):
+            try:
+                self._wait(self._agent_answers, f"Ray to answer at {self.url}")
+                return
+            except ServiceError as error:
+                # The raylet gives its agent 15 s to start, which no setting changes and a busy machine can exceed.
+                if start == _STARTS or "timed out during startup" not in str(error):
+                    raise
+            self._kill(HEAD)
+            self.launch()
 
     def _agent_answers(self) -> bool:
         # The node's agent lists its logs and runs its jobs, and comes up after the dashboard does.

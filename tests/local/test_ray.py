@@ -1,9 +1,12 @@
+import re
 import subprocess
+from contextlib import ExitStack
 
+import psutil
 import pytest
 
 from airflow_provider_rayxla.local.ray import RayCluster
-from tests.support.processes import working_in
+from tests.support.processes import alive, working_in
 from tests.support.waiting import wait_for
 
 
@@ -20,3 +23,24 @@ def test_a_killed_cluster_loses_its_jobs_and_comes_back_at_the_same_address(tmp_
         assert cluster.job_ids() == []
         assert cluster.api.get("/api/jobs/", headers={"Authorization": "Bearer wrong"}).status_code == 403
         subprocess.run([cluster.python, "-c", "import ray; ray.init()"], env=cluster.env, check=True)
+
+
+@pytest.mark.services
+def test_a_head_whose_agent_is_too_slow_is_started_again(tmp_path):
+    def agents():
+        ours = set(working_in(tmp_path))
+        commands = {p: " ".join((p.info["cmdline"] or [])[:3]) for p in psutil.process_iter(["cmdline"]) if p in ours}
+        return [
+            process for process, command in commands.items() if re.search("dashboard/agent.py|DashboardAgent", command)
+        ]
+
+    cluster = RayCluster(tmp_path)
+    with ExitStack() as cleanup:
+        cleanup.callback(cluster.stop)
+        cluster.launch()
+        agent = wait_for(agents, "the agent to start", interval=0.1)[0]
+        agent.suspend()
+
+        cluster.wait_until_ready()
+
+        assert alive([agent]) == [] and cluster.job_ids() == []
