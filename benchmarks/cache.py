@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pandas as pd
 
-from airflow_provider_rayxla.store.storage import in_parallel
+from airflow_provider_rayxla.store.backends.storage import in_parallel
 from benchmarks.harness import report, timed
 
 FILES, ROWS = 100, 37_000

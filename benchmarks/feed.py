@@ -4,9 +4,10 @@ import shutil
 
 import numpy as np
 
-from airflow_provider_rayxla.cluster.preprocess import columns, shards
-from airflow_provider_rayxla.store.cache import Cache, RecipeCache
-from airflow_provider_rayxla.store.recipes import Recipe, Request
+from airflow_provider_rayxla.cluster.preprocess import shard_writer
+from airflow_provider_rayxla.rows import columns
+from airflow_provider_rayxla.store.datasets.cache import Cache, RecipeCache
+from airflow_provider_rayxla.store.datasets.recipes import Recipe, Request
 from airflow_provider_rayxla.store.root import Store
 from benchmarks.harness import report
 
@@ -17,7 +18,7 @@ def datasets(store, *sizes):
     """Datasets of these numbers of shards, with 64 random floats in a row."""
     cache, random = RecipeCache(store, Recipe()), np.random.default_rng(0)
     written = [
-        shards.write_shard(
+        shard_writer.write_shard(
             cache, columns.from_batch({"x": random.random((SHARD_ROWS, 64), np.float32), "y": np.zeros(SHARD_ROWS)})
         )
         for _ in range(max(sizes))

@@ -3,7 +3,7 @@
 import time
 import tracemalloc
 
-from airflow_provider_rayxla.store.storage import in_parallel
+from airflow_provider_rayxla.store.backends.storage import in_parallel
 from benchmarks.harness import report, timed
 
 

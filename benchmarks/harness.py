@@ -17,7 +17,7 @@ from airflow_provider_rayxla.local.airflow import AirflowInstance
 from airflow_provider_rayxla.local.isolation import GUARDS, is_foreign
 from airflow_provider_rayxla.local.ray import RayCluster
 from airflow_provider_rayxla.local.s3 import S3Server
-from airflow_provider_rayxla.store.storage import Storage
+from airflow_provider_rayxla.store.backends.storage import Storage
 
 CODE = Path(__file__).parent / "code"
 # `make bench` installs astro-provider-ray here, apart from the environment, since it too registers the type `ray`.
@@ -110,8 +110,8 @@ class Bench(ExitStack):
             yield airflow
 
     def _finish(self, watch, submit):
-        from airflow_provider_rayxla.hooks.job import open_job
-        from airflow_provider_rayxla.jobs.watch import Watcher
+        from airflow_provider_rayxla.execution.task_instance import open_job
+        from airflow_provider_rayxla.execution.watcher import Watcher
 
         job = open_job(watch, Quiet())
         submission = submit(job)
@@ -123,9 +123,9 @@ class Bench(ExitStack):
 
     def operator(self, kind, **arguments):
         """An operator's whole work, from planning to the result."""
-        from airflow_provider_rayxla.jobs.environment import Environment
-        from airflow_provider_rayxla.jobs.watch import Watch
-        from airflow_provider_rayxla.operators.lifecycle import Record
+        from airflow_provider_rayxla.execution.task_try import Record
+        from airflow_provider_rayxla.execution.watcher import Watch
+        from airflow_provider_rayxla.jobs.packaging.environment import Environment
 
         operator = kind(task_id="task", **arguments)
         attempt = SimpleNamespace(task=TASK, record=Record(0), earlier=None, log=Quiet())
@@ -135,8 +135,8 @@ class Bench(ExitStack):
 
     def script(self, *command):
         """A hand-written script from `code/`, as a Ray job that is submitted and watched the same way."""
-        from airflow_provider_rayxla.jobs.environment import Environment
-        from airflow_provider_rayxla.jobs.watch import Watch
+        from airflow_provider_rayxla.execution.watcher import Watch
+        from airflow_provider_rayxla.jobs.packaging.environment import Environment
 
         watch = Watch(uuid.uuid4().hex, "ray_default", TASK, time.time())
         environment, variables = Environment.of(CODE, ".", {}), {"AWS_ENDPOINT_URL": self.s3.endpoint}

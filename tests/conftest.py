@@ -47,7 +47,7 @@ def pytest_collection_modifyitems(items):
         if group != "plain" or "groups" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
     # The lifecycle's tests have time limits to meet, and so come before the other lane starts stacks of its own.
-    items.sort(key=lambda item: item.path.parent.name != "lifecycle")
+    items.sort(key=lambda item: item.path.parent.name != "execution")
 
 
 def _group_of(item):

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from airflow_provider_rayxla import errors
-from airflow_provider_rayxla.operators.ray_job import BaseRayOperator
-from airflow_provider_rayxla.operators.store_job import BaseDeviceOperator, BaseStoreJobOperator, UsesStore
+from airflow_provider_rayxla.operators.base import BaseRayOperator
+from airflow_provider_rayxla.operators.store_base import BaseDeviceOperator, BaseStoreJobOperator, UsesStore
+from airflow_provider_rayxla.protocol import errors
 from tests.support.arguments import OPERATORS, own_arguments
 
 ROOT = Path(__file__).parents[1]

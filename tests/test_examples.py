@@ -16,7 +16,7 @@ from PIL import Image
 
 from airflow_provider_rayxla.local import flights
 from airflow_provider_rayxla.local.stack import Stack
-from airflow_provider_rayxla.store.storage import Storage
+from airflow_provider_rayxla.store.backends.storage import Storage
 from tests.support import data
 from tests.support.waiting import wait_for
 

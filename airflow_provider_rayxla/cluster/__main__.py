@@ -6,13 +6,13 @@ import signal
 import sys
 from importlib import import_module
 
-from airflow_provider_rayxla.cluster.driver import Driver
-from airflow_provider_rayxla.errors import RayXLAError
-from airflow_provider_rayxla.specs import EXIT_CONFIGURATION
-from airflow_provider_rayxla.store import user_code
+from airflow_provider_rayxla.cluster.runtime.driver import Driver
+from airflow_provider_rayxla.protocol.errors import RayXLAError
+from airflow_provider_rayxla.protocol.job import EXIT_CONFIGURATION
+from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.job_files import JobFiles
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.storage import Storage
+from airflow_provider_rayxla.usercode import building
 
 # By kind, the module whose `run(driver)` returns the job's result. Each needs other libraries.
 _KINDS = {
@@ -21,7 +21,7 @@ _KINDS = {
     "evaluate": "evaluate.job",
     "predict": "predict.job",
     "check": "check.job",
-    "function": "function",
+    "function": "function.job",
 }
 
 
@@ -31,9 +31,9 @@ def main(root: str, job_id: str) -> None:
         driver = Driver(files, files.spec())
         driver.start()
     except (RayXLAError, ImportError) as error:
-        print(f"[rayxla] The job cannot use the store. {user_code.as_typed(error).message}", flush=True)
+        print(f"[rayxla] The job cannot use the store. {building.as_typed(error).message}", flush=True)
         print("[rayxla] Give the cluster access to it, or pass forward_credentials=True.", flush=True)
-        sys.exit(EXIT_CONFIGURATION if not user_code.as_typed(error).retryable else 1)
+        sys.exit(EXIT_CONFIGURATION if not building.as_typed(error).retryable else 1)
     try:
         # A user's function may call ray.init itself, or need no Ray at all.
         if driver.spec.kind != "function":

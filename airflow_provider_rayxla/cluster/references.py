@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from importlib.util import find_spec
 
-from airflow_provider_rayxla.specs import ModelSpec
-from airflow_provider_rayxla.store.user_code import no_such_module
+from airflow_provider_rayxla.protocol.train import ModelSpec
+from airflow_provider_rayxla.usercode.building import no_such_module
 
 
 def check_modules(model: ModelSpec) -> None:

@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_rayxla.devices import get_device
-from airflow_provider_rayxla.errors import RayXLAError
-from airflow_provider_rayxla.hooks.job import open_job
+from airflow_provider_rayxla.execution.decision import new_name
+from airflow_provider_rayxla.execution.task_instance import open_job
+from airflow_provider_rayxla.execution.watcher import Watch, Watcher
 from airflow_provider_rayxla.hooks.store import StoreConnection
-from airflow_provider_rayxla.jobs.decision import new_name
-from airflow_provider_rayxla.jobs.environment import Environment
-from airflow_provider_rayxla.jobs.watch import Watch, Watcher
-from airflow_provider_rayxla.operators.arguments import as_dict, as_int, optional_int, optional_text
-from airflow_provider_rayxla.specs import JobSpec, Json, Shape
+from airflow_provider_rayxla.jobs.packaging.environment import Environment
+from airflow_provider_rayxla.planning.arguments import as_dict, as_int, optional_int, optional_text
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import RayXLAError
+from airflow_provider_rayxla.protocol.job import JobSpec
+from airflow_provider_rayxla.protocol.shape import Shape
 
 _TASK = {"dag_id": "rayxla", "run_id": "", "task_id": "check", "map_index": -1, "try_number": 1}
 _ORPHAN_SECONDS = 300

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 from datetime import UTC, datetime
 
-from airflow_provider_rayxla.errors import ConfigurationError, RayXLAError
 from airflow_provider_rayxla.hooks.store import StoreConnection
-from airflow_provider_rayxla.operators.arguments import optional_text
-from airflow_provider_rayxla.store.aliases import Alias, Version
+from airflow_provider_rayxla.planning.arguments import optional_text
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError
+from airflow_provider_rayxla.store.models.aliases import Alias, Version
 
 
 def _line(entry: Version) -> str:

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
 
-from airflow_provider_rayxla.operators import arguments
+from airflow_provider_rayxla.operators.base import Plan
 from airflow_provider_rayxla.operators.job import RESOURCE_FIELDS, BaseEntrypointOperator
-from airflow_provider_rayxla.operators.ray_job import Plan
-from airflow_provider_rayxla.operators.store_job import BaseStoreJobOperator
+from airflow_provider_rayxla.operators.store_base import BaseStoreJobOperator
+from airflow_provider_rayxla.planning import arguments
 
 if TYPE_CHECKING:
-    from airflow_provider_rayxla.jobs.environment import Environment
-    from airflow_provider_rayxla.operators.lifecycle import Attempt
+    from airflow_provider_rayxla.execution.task_try import Attempt
+    from airflow_provider_rayxla.jobs.packaging.environment import Environment
 
 
 class RayFunctionOperator(DecoratedOperator, BaseEntrypointOperator, BaseStoreJobOperator):
@@ -28,7 +28,7 @@ class RayFunctionOperator(DecoratedOperator, BaseEntrypointOperator, BaseStoreJo
     )
 
     def plan(self, attempt: Attempt, environment: Environment) -> Plan:
-        from airflow_provider_rayxla.jobs.functions import source_of
+        from airflow_provider_rayxla.jobs.packaging.function_source import source_of
 
         # Context values such as `ds` go to parameters that name them, but never into a bare `**kwargs`.
         unfilled = list(inspect.signature(self.python_callable).parameters)[len(self.op_args) :]

@@ -8,7 +8,7 @@ from airflow_provider_rayxla.devices.gpu import Gpu
 from airflow_provider_rayxla.devices.neuron import Neuron
 from airflow_provider_rayxla.devices.tpu import Tpu
 from airflow_provider_rayxla.devices.xla_cpu import XlaCpu
-from airflow_provider_rayxla.errors import ConfigurationError, did_you_mean
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
 
 DEVICES: dict[str, Device] = {device.name: device for device in (XlaCpu(), Tpu(), Neuron(), Cpu(), Gpu())}
 

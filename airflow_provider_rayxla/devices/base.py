@@ -8,8 +8,9 @@ from enum import Enum
 from typing import ClassVar
 
 from airflow_provider_rayxla.devices.network import interface_with
-from airflow_provider_rayxla.errors import ConfigurationError, name_some
-from airflow_provider_rayxla.specs import Json, Shape
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
+from airflow_provider_rayxla.protocol.shape import Shape
 
 # Once torch-xla is installed, every Lightning Trainer asks Google's metadata host about TPUs unless these are set.
 # They belong in training processes only, because Ray reads the second one too.

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from airflow_provider_rayxla.devices.base import NOT_A_TPU, Device, GradientPath, Group
-from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.specs import Shape
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.shape import Shape
 
 
 class Gpu(Device):

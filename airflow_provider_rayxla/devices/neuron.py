@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter
 
 from airflow_provider_rayxla.devices.base import NOT_A_TPU, Device, GradientPath, Group, Worker, unless_set
-from airflow_provider_rayxla.errors import ConfigurationError, name_some
-from airflow_provider_rayxla.specs import Json, Shape
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
+from airflow_provider_rayxla.protocol.shape import Shape
 
 # Neuron's collectives run on these parts of a node (4 only on Trn2), and on multiples of the smallest full node.
 _PARTS = (1, 2, 4, 8, 16)

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from itertools import product
 
 from airflow_provider_rayxla.devices.base import Device, GradientPath, Group, Worker
-from airflow_provider_rayxla.errors import ConfigurationError, name_some
-from airflow_provider_rayxla.specs import Json, Shape
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
+from airflow_provider_rayxla.protocol.shape import Shape
 
 # Every host of a slice with several hosts has this many chips, and so do most single hosts.
 _HOST_CHIPS = 4

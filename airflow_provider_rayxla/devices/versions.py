@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from importlib import metadata
 
 from airflow_provider_rayxla.devices.base import Device
-from airflow_provider_rayxla.errors import ConfigurationError, name_some
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
 
 Versions = Mapping[str, str | None]
 

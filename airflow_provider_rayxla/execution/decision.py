@@ -7,7 +7,7 @@ import secrets
 from dataclasses import dataclass
 from enum import Enum
 
-from airflow_provider_rayxla.specs import Json, digest
+from airflow_provider_rayxla.protocol.codec import Json, digest
 
 
 class Found(Enum):

@@ -8,7 +8,7 @@ from typing import Any
 
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, AirflowTaskTimeout
 
-from airflow_provider_rayxla.errors import DeadlineError, RayXLAError
+from airflow_provider_rayxla.protocol.errors import DeadlineError, RayXLAError
 
 ERROR_KEY = "rayxla_error"
 _LONGEST = 8_000

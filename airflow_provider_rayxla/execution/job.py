@@ -11,11 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
-from airflow_provider_rayxla.errors import ClusterUnreachableError, JobFailedError, RayXLAError, StoreError
-from airflow_provider_rayxla.jobs.archives import Archive
+from airflow_provider_rayxla.execution.decision import Found
 from airflow_provider_rayxla.jobs.client import JobInfo, JobsClient
-from airflow_provider_rayxla.jobs.decision import Found
-from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.jobs.packaging.archives import Archive
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ClusterUnreachableError, JobFailedError, RayXLAError, StoreError
 from airflow_provider_rayxla.store.job_files import JobFiles
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ OUTAGE_SECONDS = 600.0
 _ACTOR_SECONDS = 60.0
 _PENDING_SECONDS = 1.0
 
-# Private names of Ray's; tests/lifecycle/test_stopping.py fails if they change.
+# Private names of Ray's; tests/execution/test_stopping.py fails if they change.
 _END_SUPERVISOR = (
     "import ray, sys; from ray.dashboard.modules.job import common; ray.init(); "
     "name = common.JOB_ACTOR_NAME_TEMPLATE.format(job_id=sys.argv[1]); "

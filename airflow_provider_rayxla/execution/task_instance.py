@@ -7,11 +7,11 @@ from typing import Any
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from airflow.sdk.execution_time.xcom import XCom
 
+from airflow_provider_rayxla.execution.job import Job, Log
+from airflow_provider_rayxla.execution.watcher import Watch, Watcher
 from airflow_provider_rayxla.hooks.ray import RayHook
 from airflow_provider_rayxla.hooks.store import StoreConnection
-from airflow_provider_rayxla.jobs.control import Job, Log
-from airflow_provider_rayxla.jobs.watch import Watch, Watcher
-from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.store.job_files import JobFiles
 
 # In these states the task instance, or a later try of it, still answers for the job.

@@ -9,14 +9,14 @@ from typing import Any
 
 from airflow.sdk.exceptions import AirflowTaskTimeout
 
-from airflow_provider_rayxla.errors import JobStoppedError, RayXLAError
-from airflow_provider_rayxla.hooks.job import TaskNotes, open_job, stop_if_abandoned
-from airflow_provider_rayxla.jobs.control import OUTAGE_SECONDS, Job, Log
-from airflow_provider_rayxla.jobs.decision import Action, Decision, Earlier, Found, decide
-from airflow_provider_rayxla.jobs.environment import Submission
-from airflow_provider_rayxla.jobs.watch import CURSOR_KEY, Watch, Watcher
+from airflow_provider_rayxla.execution.decision import Action, Decision, Earlier, Found, decide
+from airflow_provider_rayxla.execution.job import OUTAGE_SECONDS, Job, Log
+from airflow_provider_rayxla.execution.task_instance import TaskNotes, open_job, stop_if_abandoned
+from airflow_provider_rayxla.execution.watcher import CURSOR_KEY, Watch, Watcher
+from airflow_provider_rayxla.jobs.packaging.environment import Submission
 from airflow_provider_rayxla.links.job import RayJobLink
-from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import JobStoppedError, RayXLAError
 
 _RECORD_KEY = "rayxla_job"
 _KILL_SECONDS = 30

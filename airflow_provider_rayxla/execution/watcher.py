@@ -8,11 +8,13 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
-from airflow_provider_rayxla import errors
+from airflow_provider_rayxla.execution.job import OUTAGE_SECONDS, Job
 from airflow_provider_rayxla.jobs.client import JobInfo
-from airflow_provider_rayxla.jobs.control import OUTAGE_SECONDS, Job
 from airflow_provider_rayxla.jobs.logs import Cursor, follow
-from airflow_provider_rayxla.specs import EXIT_CONFIGURATION, EXIT_DEADLINE, Json, describe_resources
+from airflow_provider_rayxla.protocol import errors
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.job import EXIT_CONFIGURATION, EXIT_DEADLINE
+from airflow_provider_rayxla.protocol.shape import describe_resources
 
 PROGRESS_KEY = "rayxla_progress"
 CURSOR_KEY = "rayxla_log_cursor"

@@ -10,8 +10,8 @@ from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow.sdk.log import mask_secret
 
-from airflow_provider_rayxla.errors import ConfigurationError, RayXLAError
 from airflow_provider_rayxla.jobs.address import Dashboard, dashboard_url
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError
 
 if TYPE_CHECKING:
     from airflow_provider_rayxla.jobs.client import JobsClient

@@ -11,10 +11,10 @@ from airflow.sdk import BaseHook, conf
 from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow.sdk.log import mask_secret
 
-from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.specs import digest
+from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.storage import Storage
 
 DEFAULT_CONN_ID = "aws_default"
 
@@ -55,7 +55,7 @@ class StoreConnection:
         return AwsBaseHook(aws_conn_id=self.aws_conn_id if self._connection else None, client_type="s3")
 
     def _client(self) -> Any:
-        from airflow_provider_rayxla.store.s3 import CLIENT_CONFIG
+        from airflow_provider_rayxla.store.backends.s3 import CLIENT_CONFIG
 
         found = self._connection
         key = digest([found.login, found.password, found.extra] if found else None)
@@ -69,7 +69,7 @@ class StoreConnection:
         """The variables that point a job, and the S3 libraries of the user's code, at the same server."""
         if self._connection is None and not forward_credentials:
             return {}
-        from airflow_provider_rayxla.store.s3 import OPTIONS_VARIABLE
+        from airflow_provider_rayxla.store.backends.s3 import OPTIONS_VARIABLE
 
         config = self._hook.conn_config
         options = {"verify": False} if config.verify is False else {}

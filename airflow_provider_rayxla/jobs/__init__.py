@@ -1,1 +1,1 @@
-"""Submitting, watching and stopping Ray jobs. Needs neither Airflow nor Ray."""
+"""Ray's Jobs API and a job's logs. Needs neither Airflow nor Ray."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from airflow_provider_rayxla.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
 
 DASHBOARD_PORT = 8265
 _OTHER_PORTS = {6379: "Ray's GCS port", 10001: "Ray Client's port"}

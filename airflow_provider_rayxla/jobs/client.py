@@ -14,10 +14,10 @@ from urllib.parse import quote
 
 import httpx
 
-from airflow_provider_rayxla.errors import AuthenticationError, ClusterUnreachableError, ConfigurationError
 from airflow_provider_rayxla.jobs.address import Dashboard
-from airflow_provider_rayxla.jobs.archives import Archive
-from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.jobs.packaging.archives import Archive
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import AuthenticationError, ClusterUnreachableError, ConfigurationError
 
 _TIMEOUT = 15.0
 _UPLOAD_TIMEOUT = 300.0

@@ -17,7 +17,7 @@ class RayJobLink(BaseOperatorLink):
         return "rayxla_job_url"
 
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
-        from airflow_provider_rayxla.hooks.job import TaskNotes
+        from airflow_provider_rayxla.execution.task_instance import TaskNotes
 
         where = {key: getattr(ti_key, key) for key in ("dag_id", "run_id", "task_id", "map_index")}
         return str(TaskNotes(where).get(self.xcom_key) or "")

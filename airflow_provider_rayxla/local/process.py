@@ -12,7 +12,7 @@ from typing import Self, TypeVar
 
 T = TypeVar("T")
 
-_KEEPER = Path(__file__).with_name("keeper.py")
+_SUPERVISOR = Path(__file__).with_name("supervisor.py")
 _TAIL_LINES = 20
 _TAIL_WIDTH = 300
 
@@ -28,10 +28,10 @@ class Process:
         self.name = name
         self.log = folder / f"{name}.log"
         with self.log.open("ab") as log:
-            # -P keeps ray.py and airflow.py, beside the keeper, off its import path.
+            # -P keeps ray.py and airflow.py, beside the supervisor, off its import path.
             # A session of its own keeps Ctrl-C from reaching the command before its owner has decided what to do.
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-P", _KEEPER, *command],
+            self._supervisor = subprocess.Popen(
+                [sys.executable, "-P", _SUPERVISOR, *command],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -43,19 +43,19 @@ class Process:
     @property
     def status(self) -> int | None:
         """The exit status, or None while the command runs."""
-        return self._keeper.poll()
+        return self._supervisor.poll()
 
     def wait(self) -> int:
         """Return the exit status, once the command has ended by itself."""
-        return self._keeper.wait()
+        return self._supervisor.wait()
 
     def kill(self) -> None:
         """Send SIGKILL to the command and all its descendants, and return once they are gone."""
         # Closing the pipe would not do: a fork of this process may hold it open too.
-        self._keeper.terminate()
-        self._keeper.wait()
-        if self._keeper.stdin:
-            self._keeper.stdin.close()
+        self._supervisor.terminate()
+        self._supervisor.wait()
+        if self._supervisor.stdin:
+            self._supervisor.stdin.close()
 
     def log_tail(self) -> str:
         lines = self.log.read_text(errors="replace").splitlines()[-_TAIL_LINES:]

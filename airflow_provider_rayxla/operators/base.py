@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from airflow.sdk import BaseOperator, conf
 from airflow.sdk.exceptions import AirflowTaskTimeout
 
+from airflow_provider_rayxla.execution.failures import as_task_failure
 from airflow_provider_rayxla.links.job import RayJobLink
-from airflow_provider_rayxla.operators import arguments
-from airflow_provider_rayxla.operators.failures import as_task_failure
-from airflow_provider_rayxla.specs import Json, digest
+from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.protocol.codec import Json, digest
 
 if TYPE_CHECKING:
-    from airflow_provider_rayxla.jobs.control import Job
-    from airflow_provider_rayxla.jobs.environment import Environment, Submission
-    from airflow_provider_rayxla.jobs.watch import Watch
-    from airflow_provider_rayxla.operators.lifecycle import Attempt
+    from airflow_provider_rayxla.execution.job import Job
+    from airflow_provider_rayxla.execution.task_try import Attempt
+    from airflow_provider_rayxla.execution.watcher import Watch
+    from airflow_provider_rayxla.jobs.packaging.environment import Environment, Submission
 
 Duration = timedelta | float | str
 
@@ -89,7 +89,7 @@ class BaseRayOperator(BaseOperator):
         raise NotImplementedError
 
     def execute(self, context: Any) -> Any:
-        from airflow_provider_rayxla.jobs.decision import Action
+        from airflow_provider_rayxla.execution.decision import Action
 
         # A point in time, because Airflow's own timer does not run while a task is deferred.
         deadline = time.time() + self.execution_timeout.total_seconds() if self.execution_timeout else None
@@ -120,7 +120,7 @@ class BaseRayOperator(BaseOperator):
 
     @contextmanager
     def _trying(self, context: Any) -> Iterator[Attempt]:
-        from airflow_provider_rayxla.operators.lifecycle import Attempt
+        from airflow_provider_rayxla.execution.task_try import Attempt
 
         with as_task_failure(context):
             self._attempt = Attempt(context, self.log)
@@ -148,7 +148,7 @@ class BaseRayOperator(BaseOperator):
         return self.finish(attempt, plan.ready, None)
 
     def _environment(self, context: Any) -> Environment:
-        from airflow_provider_rayxla.jobs.environment import Environment
+        from airflow_provider_rayxla.jobs.packaging.environment import Environment
 
         return Environment.of(
             base=Path(context["dag"].fileloc).parent,
@@ -157,8 +157,8 @@ class BaseRayOperator(BaseOperator):
         )
 
     def _watch(self, attempt: Attempt, plan: Plan, deadline: float | None) -> Watch:
-        from airflow_provider_rayxla.jobs.decision import new_name
-        from airflow_provider_rayxla.jobs.watch import Watch
+        from airflow_provider_rayxla.execution.decision import new_name
+        from airflow_provider_rayxla.execution.watcher import Watch
 
         return Watch(
             job_id=new_name(attempt.task),

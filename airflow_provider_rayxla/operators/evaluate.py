@@ -6,17 +6,19 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from airflow_provider_rayxla.errors import ConfigurationError, DataError
-from airflow_provider_rayxla.operators import arguments
-from airflow_provider_rayxla.operators.ray_job import Plan
-from airflow_provider_rayxla.operators.store_job import BaseDeviceOperator, Code
-from airflow_provider_rayxla.specs import Json, ModelSpec, Shape, digest
+from airflow_provider_rayxla.operators.base import Plan
+from airflow_provider_rayxla.operators.store_base import BaseDeviceOperator, Code
+from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError
+from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.protocol.train import ModelSpec
 
 if TYPE_CHECKING:
-    from airflow_provider_rayxla.jobs.environment import Environment
-    from airflow_provider_rayxla.operators.inference import Rows, TrainedModel
-    from airflow_provider_rayxla.operators.lifecycle import Attempt
-    from airflow_provider_rayxla.store.datasets import Dataset
+    from airflow_provider_rayxla.execution.task_try import Attempt
+    from airflow_provider_rayxla.jobs.packaging.environment import Environment
+    from airflow_provider_rayxla.planning.trained_model import Rows, TrainedModel
+    from airflow_provider_rayxla.store.datasets.dataset import Dataset
 
 
 class RayXLAEvaluateOperator(BaseDeviceOperator):
@@ -56,8 +58,8 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
         self.datamodule_kwargs = datamodule_kwargs
 
     def plan(self, attempt: Attempt, environment: Environment) -> Plan:
-        from airflow_provider_rayxla.operators.inference import TrainedModel
-        from airflow_provider_rayxla.operators.references import required_checkpoint, resolve_dataset
+        from airflow_provider_rayxla.planning.references import required_checkpoint, resolve_dataset
+        from airflow_provider_rayxla.planning.trained_model import TrainedModel
 
         store, split = self.open_store(), arguments.as_text("split", self.split)
         missing_ok = arguments.as_bool("missing_ok", self.missing_ok)
@@ -125,8 +127,8 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
         return self.shape("fsdp") if sharded and (shape.devices_per_worker or 1) > 1 else shape
 
     def _rows(self, model: TrainedModel, spec: ModelSpec, dataset: Dataset | None, split: str) -> Rows:
-        from airflow_provider_rayxla.operators.inference import Rows
-        from airflow_provider_rayxla.store.feeding import check_tensors
+        from airflow_provider_rayxla.planning.trained_model import Rows
+        from airflow_provider_rayxla.store.datasets.batch_checks import check_tensors
 
         if (spec.datamodule or dataset is None) and split not in ("test", "val"):
             raise ConfigurationError(f"split is {split!r}, but a DataModule has loaders for 'test' and 'val' only.")

@@ -6,15 +6,15 @@ import shlex
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from airflow_provider_rayxla.operators import arguments
-from airflow_provider_rayxla.operators.ray_job import BaseRayOperator, Plan
-from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.operators.base import BaseRayOperator, Plan
+from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.protocol.codec import Json
 
 if TYPE_CHECKING:
-    from airflow_provider_rayxla.jobs.control import Job
-    from airflow_provider_rayxla.jobs.environment import Environment, Submission
-    from airflow_provider_rayxla.jobs.watch import Watch
-    from airflow_provider_rayxla.operators.lifecycle import Attempt
+    from airflow_provider_rayxla.execution.job import Job
+    from airflow_provider_rayxla.execution.task_try import Attempt
+    from airflow_provider_rayxla.execution.watcher import Watch
+    from airflow_provider_rayxla.jobs.packaging.environment import Environment, Submission
 
 RESOURCE_FIELDS = ("entrypoint_num_cpus", "entrypoint_num_gpus", "entrypoint_memory", "entrypoint_resources")
 
@@ -86,7 +86,14 @@ class RayJobOperator(BaseEntrypointOperator):
             if watch.deadline is None:
                 return environment.submission(command, watch, variables={}, with_package=False)
             # With no store there is no lease, so the deadline is all that ends the job when Airflow cannot.
-            timed = ["exec", "python", "-m", "airflow_provider_rayxla.cluster.deadline", str(watch.deadline), command]
+            timed = [
+                "exec",
+                "python",
+                "-m",
+                "airflow_provider_rayxla.cluster.runtime.deadline",
+                str(watch.deadline),
+                command,
+            ]
             return environment.submission(shlex.join(timed), watch, variables={}, with_package=True)
 
         wait = arguments.as_bool("wait_for_completion", self.wait_for_completion)

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.operators import arguments
-from airflow_provider_rayxla.operators.ray_job import Plan
-from airflow_provider_rayxla.operators.store_job import BaseDeviceOperator
-from airflow_provider_rayxla.specs import Json, digest
+from airflow_provider_rayxla.operators.base import Plan
+from airflow_provider_rayxla.operators.store_base import BaseDeviceOperator
+from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
 
 if TYPE_CHECKING:
-    from airflow_provider_rayxla.jobs.environment import Environment
-    from airflow_provider_rayxla.operators.lifecycle import Attempt
+    from airflow_provider_rayxla.execution.task_try import Attempt
+    from airflow_provider_rayxla.jobs.packaging.environment import Environment
 
 
 class RayXLAPredictOperator(BaseDeviceOperator):
@@ -52,12 +52,12 @@ class RayXLAPredictOperator(BaseDeviceOperator):
         self.output_prefix = output_prefix
 
     def plan(self, attempt: Attempt, environment: Environment) -> Plan:
-        from airflow_provider_rayxla.jobs.decision import new_name
-        from airflow_provider_rayxla.operators.inference import TrainedModel
-        from airflow_provider_rayxla.operators.references import required_checkpoint, resolve_dataset
-        from airflow_provider_rayxla.operators.source_arguments import Sources
-        from airflow_provider_rayxla.store.recipes import Recipe, Splitting
-        from airflow_provider_rayxla.store.storage import check_uri
+        from airflow_provider_rayxla.execution.decision import new_name
+        from airflow_provider_rayxla.planning.references import required_checkpoint, resolve_dataset
+        from airflow_provider_rayxla.planning.sources import Sources
+        from airflow_provider_rayxla.planning.trained_model import TrainedModel
+        from airflow_provider_rayxla.store.backends.storage import check_uri
+        from airflow_provider_rayxla.store.datasets.recipes import Recipe, Splitting
 
         if arguments.unset(self.source) == arguments.unset(self.dataset):
             raise ConfigurationError("Give either source (raw files) or dataset (a preprocessing task's result).")

@@ -8,19 +8,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from airflow_provider_rayxla.errors import ConfigurationError, SourceError, did_you_mean
-from airflow_provider_rayxla.operators import arguments
-from airflow_provider_rayxla.operators.ray_job import Plan
-from airflow_provider_rayxla.operators.store_job import BaseStoreJobOperator, Code
-from airflow_provider_rayxla.specs import Json, digest
+from airflow_provider_rayxla.operators.base import Plan
+from airflow_provider_rayxla.operators.store_base import BaseStoreJobOperator, Code
+from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError, did_you_mean
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from airflow_provider_rayxla.jobs.environment import Environment
-    from airflow_provider_rayxla.operators.lifecycle import Attempt
-    from airflow_provider_rayxla.operators.source_arguments import Sources
-    from airflow_provider_rayxla.store.recipes import Function, Request, Splitting
+    from airflow_provider_rayxla.execution.task_try import Attempt
+    from airflow_provider_rayxla.jobs.packaging.environment import Environment
+    from airflow_provider_rayxla.planning.sources import Sources
+    from airflow_provider_rayxla.store.datasets.recipes import Function, Request, Splitting
     from airflow_provider_rayxla.store.root import Store
 
 
@@ -75,11 +75,11 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         self.refresh = refresh
 
     def plan(self, attempt: Attempt, environment: Environment) -> Plan:
-        from airflow_provider_rayxla.jobs.archives import Archive
-        from airflow_provider_rayxla.jobs.code import checksums
-        from airflow_provider_rayxla.operators.source_arguments import Sources
-        from airflow_provider_rayxla.store.cache import Cache, describe_result
-        from airflow_provider_rayxla.store.recipes import explain_miss
+        from airflow_provider_rayxla.jobs.packaging.archives import Archive
+        from airflow_provider_rayxla.jobs.packaging.import_graph import checksums
+        from airflow_provider_rayxla.planning.sources import Sources
+        from airflow_provider_rayxla.store.datasets.cache import Cache, describe_result
+        from airflow_provider_rayxla.store.datasets.recipes import explain_miss
 
         store = self.open_store()
         cache = Cache(store)
@@ -132,9 +132,9 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         return super().finish(attempt, value, job_id)
 
     def _request(self, attempt: Attempt, environment: Environment, store: Store, sources: Sources) -> Request:
-        from airflow_provider_rayxla.operators.references import resolve_state
-        from airflow_provider_rayxla.store.reading import FORMATS, check_read_options
-        from airflow_provider_rayxla.store.recipes import (
+        from airflow_provider_rayxla.planning.references import resolve_state
+        from airflow_provider_rayxla.rows.read_options import FORMATS, check_read_options
+        from airflow_provider_rayxla.store.datasets.recipes import (
             WHOLE,
             Preparation,
             Reading,
@@ -173,7 +173,7 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         return request
 
     def _cache_version(self, environment: Environment, transform: Function | None) -> str | None:
-        from airflow_provider_rayxla.jobs.code import checksums
+        from airflow_provider_rayxla.jobs.packaging.import_graph import checksums
 
         version = None if arguments.unset(self.cache_version) else str(self.cache_version)
         # With a transform, the files behind `imports` count as its code. Without one they can still change the reading.
@@ -181,14 +181,14 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         return f"{version}+{digest(imported)}" if imported else version
 
     def _imported_files(self, environment: Environment, modules: list[str]) -> dict[str, Path]:
-        from airflow_provider_rayxla.jobs.code import reachable
+        from airflow_provider_rayxla.jobs.packaging.import_graph import reachable
 
         return reachable(environment.files, [*arguments.as_names("imports", self.imports), *modules])
 
     def _function(self, environment: Environment, store: Store, name: str) -> Function | None:
-        from airflow_provider_rayxla.jobs.archives import Archive
-        from airflow_provider_rayxla.jobs.code import checksums, module_file
-        from airflow_provider_rayxla.store.recipes import Function
+        from airflow_provider_rayxla.jobs.packaging.archives import Archive
+        from airflow_provider_rayxla.jobs.packaging.import_graph import checksums, module_file
+        from airflow_provider_rayxla.store.datasets.recipes import Function
 
         reference, kwargs = (
             self.reference(environment, name),
@@ -215,7 +215,7 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         )
 
     def _splitting(self) -> Splitting:
-        from airflow_provider_rayxla.store.recipes import Splitting
+        from airflow_provider_rayxla.store.datasets.recipes import Splitting
 
         given = arguments.as_dict("splits", self.splits)
         splits = {name: arguments.as_number(f"splits[{name!r}]", share, minimum=0) for name, share in given.items()}

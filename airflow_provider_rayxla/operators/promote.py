@@ -12,15 +12,15 @@ from airflow.sdk import AssetAlias
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_provider_rayxla.assets import model_asset
-from airflow_provider_rayxla.errors import ConfigurationError, RejectedError
-from airflow_provider_rayxla.operators import arguments
-from airflow_provider_rayxla.operators.failures import as_task_failure
-from airflow_provider_rayxla.operators.store_job import BaseStoreOperator
-from airflow_provider_rayxla.specs import Json, digest
+from airflow_provider_rayxla.execution.failures import as_task_failure
+from airflow_provider_rayxla.operators.store_base import BaseStoreOperator
+from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, RejectedError
 
 if TYPE_CHECKING:
-    from airflow_provider_rayxla.store.aliases import Alias, Version
-    from airflow_provider_rayxla.store.promotion import Measured, Rules
+    from airflow_provider_rayxla.store.models.aliases import Alias, Version
+    from airflow_provider_rayxla.store.models.promotion import Measured, Rules
 
 # Outlets are fixed when a DAG is parsed, and model_name may be a template. An asset alias names the asset at run time.
 _OUTLET = AssetAlias("rayxla-models")
@@ -39,7 +39,7 @@ class BaseAliasOperator(BaseStoreOperator):
         self.outlets = [*self.outlets, _OUTLET]
 
     def open_alias(self) -> Alias:
-        from airflow_provider_rayxla.store.aliases import Alias
+        from airflow_provider_rayxla.store.models.aliases import Alias
 
         return Alias(
             self.open_store(), arguments.as_text("model_name", self.model_name), arguments.as_text("alias", self.alias)
@@ -47,8 +47,8 @@ class BaseAliasOperator(BaseStoreOperator):
 
     def move(self, context: Any, alias: Alias, wish: object, decide: Callable[[Sequence[Version]], Version]) -> Json:
         """Append what `decide` gives, unless an earlier try with the same `wish` has done so, and emit the event."""
-        from airflow_provider_rayxla.operators.lifecycle import describe_task
-        from airflow_provider_rayxla.store.runs import pin
+        from airflow_provider_rayxla.execution.task_try import describe_task
+        from airflow_provider_rayxla.store.models.runs import pin
 
         state, max_tries = context["task_state_store"], context["ti"].max_tries
         record = state.get(_TOKEN_KEY) or {"secret": secrets.token_hex(8)}
@@ -128,8 +128,8 @@ class PromoteCheckpointOperator(BaseAliasOperator):
                 raise
 
     def _promote(self, context: Any) -> Json:
-        from airflow_provider_rayxla.store import promotion
-        from airflow_provider_rayxla.store.checkpoints import Checkpoint
+        from airflow_provider_rayxla.store.models import promotion
+        from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 
         alias, rules, given = self.open_alias(), self._rules(), arguments.literal(self.candidate)
         results = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
@@ -147,7 +147,7 @@ class PromoteCheckpointOperator(BaseAliasOperator):
         return self.move(context, alias, best.checkpoint_uri, decide)
 
     def _rules(self) -> Rules:
-        from airflow_provider_rayxla.store.promotion import Rules
+        from airflow_provider_rayxla.store.models.promotion import Rules
 
         return Rules(
             metric=arguments.as_text("metric", self.metric),
@@ -161,8 +161,8 @@ class PromoteCheckpointOperator(BaseAliasOperator):
 
 def _measured(name: str, value: Any, *, may_be_empty: bool = False) -> Measured:
     """A training result has no `split`: its metrics are those of its own training and validation."""
-    from airflow_provider_rayxla.store.checkpoints import plain_metrics
-    from airflow_provider_rayxla.store.promotion import Measured
+    from airflow_provider_rayxla.store.models.checkpoints import plain_metrics
+    from airflow_provider_rayxla.store.models.promotion import Measured
 
     result = arguments.literal(value)
     if not isinstance(result, Mapping) or "metrics" not in result or not (may_be_empty or result.get("checkpoint_uri")):
@@ -188,7 +188,7 @@ class RollbackModelOperator(BaseAliasOperator):
         self.hold = hold
 
     def execute(self, context: Any) -> Json:
-        from airflow_provider_rayxla.store.promotion import roll_back
+        from airflow_provider_rayxla.store.models.promotion import roll_back
 
         with as_task_failure(context):
             to_version, hold = (

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from airflow_provider_rayxla.operators import arguments
-from airflow_provider_rayxla.operators.failures import as_task_failure
-from airflow_provider_rayxla.operators.ray_job import Duration
-from airflow_provider_rayxla.operators.store_job import BaseStoreOperator
-from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.execution.failures import as_task_failure
+from airflow_provider_rayxla.operators.base import Duration
+from airflow_provider_rayxla.operators.store_base import BaseStoreOperator
+from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.protocol.codec import Json
 
 
 class PruneStoreOperator(BaseStoreOperator):
@@ -26,7 +26,7 @@ class PruneStoreOperator(BaseStoreOperator):
         self.list_only = list_only
 
     def execute(self, context: Any) -> Json:
-        from airflow_provider_rayxla.store.objects import format_bytes
+        from airflow_provider_rayxla.store.backends.base import format_bytes
         from airflow_provider_rayxla.store.pruning import prune
 
         with as_task_failure(context):

@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Asset, BaseOperator
 
-from airflow_provider_rayxla.operators import arguments
-from airflow_provider_rayxla.operators.ray_job import BaseRayOperator, Duration, Plan
-from airflow_provider_rayxla.specs import JobSpec, Json, Shape
+from airflow_provider_rayxla.operators.base import BaseRayOperator, Duration, Plan
+from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.job import JobSpec
+from airflow_provider_rayxla.protocol.shape import Shape
 
 if TYPE_CHECKING:
+    from airflow_provider_rayxla.execution.job import Job
+    from airflow_provider_rayxla.execution.task_try import Attempt
+    from airflow_provider_rayxla.execution.watcher import Watch
     from airflow_provider_rayxla.hooks.store import StoreConnection
-    from airflow_provider_rayxla.jobs.control import Job
-    from airflow_provider_rayxla.jobs.environment import Environment, Submission
-    from airflow_provider_rayxla.jobs.watch import Watch
-    from airflow_provider_rayxla.operators.lifecycle import Attempt
+    from airflow_provider_rayxla.jobs.packaging.environment import Environment, Submission
     from airflow_provider_rayxla.store.root import Store
 
 Code = str | Callable[..., Any]

@@ -7,16 +7,17 @@ from dataclasses import asdict, replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from airflow_provider_rayxla.errors import ConfigurationError, DivergedError
-from airflow_provider_rayxla.operators import arguments
-from airflow_provider_rayxla.operators.ray_job import Plan
-from airflow_provider_rayxla.operators.store_job import BaseDeviceOperator, Code
-from airflow_provider_rayxla.specs import Json, ModelSpec, TrainSpec, digest
+from airflow_provider_rayxla.operators.base import Plan
+from airflow_provider_rayxla.operators.store_base import BaseDeviceOperator, Code
+from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, DivergedError
+from airflow_provider_rayxla.protocol.train import ModelSpec, TrainSpec
 
 if TYPE_CHECKING:
-    from airflow_provider_rayxla.jobs.environment import Environment
-    from airflow_provider_rayxla.operators.lifecycle import Attempt
-    from airflow_provider_rayxla.store.datasets import Dataset
+    from airflow_provider_rayxla.execution.task_try import Attempt
+    from airflow_provider_rayxla.jobs.packaging.environment import Environment
+    from airflow_provider_rayxla.store.datasets.dataset import Dataset
     from airflow_provider_rayxla.store.root import Store
 
 _CHOSEN_ELSEWHERE = {
@@ -141,7 +142,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
         )
 
     def _finished(self, store: Store, spec: TrainSpec, key: str) -> Json | None:
-        from airflow_provider_rayxla.store.runs import FinishedRuns
+        from airflow_provider_rayxla.store.models.runs import FinishedRuns
 
         if not arguments.as_bool("skip_if_unchanged", self.skip_if_unchanged):
             return None
@@ -165,8 +166,8 @@ class RayXLATrainOperator(BaseDeviceOperator):
 
     def _choose_run(self, attempt: Attempt, store: Store, spec: TrainSpec, resumes: bool) -> str:
         """The task instance's run, whose checkpoints the job resumes from, or a new one."""
-        from airflow_provider_rayxla.jobs.decision import new_name
-        from airflow_provider_rayxla.store.runs import definition_of, why_start_clean
+        from airflow_provider_rayxla.execution.decision import new_name
+        from airflow_provider_rayxla.store.models.runs import definition_of, why_start_clean
 
         memo, definition = attempt.record.memo, definition_of(spec)
         earlier = attempt.earlier
@@ -190,7 +191,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
         return str(memo["run_uri"])
 
     def _spec(self, attempt: Attempt, environment: Environment, store: Store) -> TrainSpec:
-        from airflow_provider_rayxla.operators.references import resolve_dataset
+        from airflow_provider_rayxla.planning.references import resolve_dataset
 
         dataset = resolve_dataset(store, self.dataset)
         every, timed = self.checkpoint_every, arguments.is_duration(self.checkpoint_every)
@@ -218,7 +219,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
         return spec
 
     def _model(self, environment: Environment, store: Store) -> ModelSpec:
-        from airflow_provider_rayxla.operators.object_arguments import stage_arguments
+        from airflow_provider_rayxla.planning.object_arguments import stage_arguments
 
         model = self.reference(environment, "model")
         if model is None:
@@ -253,7 +254,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
         return given
 
     def _starting_point(self, attempt: Attempt, store: Store, dataset: Dataset | None) -> Json:
-        from airflow_provider_rayxla.operators.references import resolve_checkpoint
+        from airflow_provider_rayxla.planning.references import resolve_checkpoint
 
         if not arguments.unset(self.warm_start) and not arguments.unset(self.resume_from):
             raise ConfigurationError(
@@ -280,7 +281,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
 
 
 def _check_feed(spec: TrainSpec, dataset: Dataset | None) -> None:
-    from airflow_provider_rayxla.store import feeding
+    from airflow_provider_rayxla.store.datasets import batch_checks
 
     if dataset is None or spec.model.datamodule:
         for name, value in (("global_batch_size", spec.global_batch_size), ("collate", spec.model.collate)):
@@ -291,7 +292,7 @@ def _check_feed(spec: TrainSpec, dataset: Dataset | None) -> None:
         return
     if spec.global_batch_size is None:
         raise ConfigurationError("global_batch_size is needed with a dataset. It is the sum over all workers.")
-    feeding.check_batch_size(spec.global_batch_size, spec.shape)
-    feeding.check_training_rows(dataset, spec.global_batch_size)
+    batch_checks.check_batch_size(spec.global_batch_size, spec.shape)
+    batch_checks.check_training_rows(dataset, spec.global_batch_size)
     if spec.model.collate is None:
-        feeding.check_tensors(dataset)
+        batch_checks.check_tensors(dataset)

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.operators import arguments
-from airflow_provider_rayxla.specs import Json
-from airflow_provider_rayxla.store.arguments import stage
+from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.store.object_arguments import stage
 from airflow_provider_rayxla.store.root import Store
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from airflow_provider_rayxla.errors import ConfigurationError, did_you_mean
-from airflow_provider_rayxla.operators import arguments
-from airflow_provider_rayxla.operators.lifecycle import Attempt
-from airflow_provider_rayxla.store import states
-from airflow_provider_rayxla.store.aliases import Alias
-from airflow_provider_rayxla.store.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.datasets import Dataset
+from airflow_provider_rayxla.execution.task_try import Attempt
+from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
+from airflow_provider_rayxla.store.backends.storage import check_uri
+from airflow_provider_rayxla.store.datasets import states
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.store.models.aliases import Alias
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.storage import check_uri
 
 _WITHOUT = {
     "warm_start": "does not exist yet, so this is a cold start",

@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_rayxla.errors import ConfigurationError, SourceError, name_some
-from airflow_provider_rayxla.operators import arguments
+from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError, name_some
+from airflow_provider_rayxla.store.backends.storage import in_parallel
+from airflow_provider_rayxla.store.datasets.sources import SourceFile, list_sources
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.sources import SourceFile, list_sources
-from airflow_provider_rayxla.store.storage import in_parallel
 
 
 def _json_default(value: Any) -> Any:

@@ -7,21 +7,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-from airflow_provider_rayxla.errors import ConfigurationError, DataError, name_some
-from airflow_provider_rayxla.jobs.archives import Archive
-from airflow_provider_rayxla.jobs.environment import Environment
-from airflow_provider_rayxla.operators import arguments
-from airflow_provider_rayxla.specs import Json, ModelSpec, Shape
-from airflow_provider_rayxla.store.cache import Cache
-from airflow_provider_rayxla.store.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.datasets import Dataset
-from airflow_provider_rayxla.store.loading import model_record
+from airflow_provider_rayxla.jobs.packaging.archives import Archive
+from airflow_provider_rayxla.jobs.packaging.environment import Environment
+from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, name_some
+from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.protocol.train import ModelSpec
+from airflow_provider_rayxla.store.backends.storage import in_parallel
+from airflow_provider_rayxla.store.datasets.cache import Cache
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.store.datasets.parts import Build
+from airflow_provider_rayxla.store.datasets.recipes import WHOLE, Recipe, Request, describe_environment
+from airflow_provider_rayxla.store.datasets.sources import SourceFile
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.node_cache import read_code
-from airflow_provider_rayxla.store.parts import Build
-from airflow_provider_rayxla.store.recipes import WHOLE, Recipe, Request, describe_environment
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.sources import SourceFile
-from airflow_provider_rayxla.store.storage import in_parallel
+from airflow_provider_rayxla.usercode.loading import model_record
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from airflow_provider_rayxla.cluster.preprocess.readers import read_file
-from airflow_provider_rayxla.cluster.preprocess.splits import split_rows
-from airflow_provider_rayxla.specs import digest
-from airflow_provider_rayxla.store import sources
-from airflow_provider_rayxla.store.recipes import WHOLE, Recipe
+from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.rows.readers import read_file
+from airflow_provider_rayxla.rows.splits import split_rows
+from airflow_provider_rayxla.store.datasets import sources
+from airflow_provider_rayxla.store.datasets.recipes import WHOLE, Recipe
+from airflow_provider_rayxla.store.datasets.sources import SourceFile
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.sources import SourceFile
 
 _DOWNLOADS_AHEAD = 8
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from airflow_provider_rayxla.errors import ConfigurationError, did_you_mean
-from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
 
 FORMATS = ("parquet", "csv", "tsv", "jsonl", "text", "bytes")
 COLUMN_TYPES = (

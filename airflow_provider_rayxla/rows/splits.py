@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from airflow_provider_rayxla.errors import ConfigurationError, did_you_mean
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
 
 Hashes = NDArray[np.uint64]
 

@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseSensorOperator
 from airflow.sdk.exceptions import AirflowSensorTimeout
 
-from airflow_provider_rayxla.errors import DeadlineError, JobFailedError, RayXLAError
+from airflow_provider_rayxla.execution.failures import as_task_failure
 from airflow_provider_rayxla.links.job import RayJobLink
-from airflow_provider_rayxla.operators import arguments
-from airflow_provider_rayxla.operators.failures import as_task_failure
-from airflow_provider_rayxla.operators.ray_job import wants_deferral
-from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.operators.base import wants_deferral
+from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import DeadlineError, JobFailedError, RayXLAError
 
 if TYPE_CHECKING:
-    from airflow_provider_rayxla.jobs.watch import Watcher
+    from airflow_provider_rayxla.execution.watcher import Watcher
 
 
 class RayJobSensor(BaseSensorOperator):
@@ -44,9 +44,9 @@ class RayJobSensor(BaseSensorOperator):
         self._watcher: Watcher | None = None
 
     def _open(self, context: Any) -> Watcher:
-        from airflow_provider_rayxla.hooks.job import open_watcher
-        from airflow_provider_rayxla.jobs.watch import CURSOR_KEY, Watch
-        from airflow_provider_rayxla.operators.lifecycle import describe_task
+        from airflow_provider_rayxla.execution.task_instance import open_watcher
+        from airflow_provider_rayxla.execution.task_try import describe_task
+        from airflow_provider_rayxla.execution.watcher import CURSOR_KEY, Watch
 
         if self._watcher is None:
             job_id = arguments.as_uri("job_id", self.job_id, "job_id")

@@ -5,8 +5,9 @@ from __future__ import annotations
 import time
 from dataclasses import asdict
 
-from airflow_provider_rayxla.errors import RayXLAError, StoreError
-from airflow_provider_rayxla.specs import JobSpec, Json
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import RayXLAError, StoreError
+from airflow_provider_rayxla.protocol.job import JobSpec
 from airflow_provider_rayxla.store.root import Store
 
 

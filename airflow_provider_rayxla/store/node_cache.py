@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from airflow_provider_rayxla.errors import ConfigurationError, StoreError
-from airflow_provider_rayxla.store.storage import Storage
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError
+from airflow_provider_rayxla.store.backends.storage import Storage
 
 FOLDER_VARIABLE = "RAYXLA_CACHE_DIR"
 _KEEP_SECONDS = 24 * 3600

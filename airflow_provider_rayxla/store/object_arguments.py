@@ -7,12 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_rayxla.errors import ConfigurationError, DataError, RayXLAError, SourceError
-from airflow_provider_rayxla.specs import Json, digest
-from airflow_provider_rayxla.store import states
-from airflow_provider_rayxla.store.objects import Entry, file_sha256
+from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, RayXLAError, SourceError
+from airflow_provider_rayxla.store.backends.base import Entry, file_sha256
+from airflow_provider_rayxla.store.backends.storage import Storage, check_uri, in_parallel, is_s3
+from airflow_provider_rayxla.store.datasets import states
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.storage import Storage, check_uri, in_parallel, is_s3
 
 TENSOR_SUFFIXES = (".pt", ".pth", ".safetensors")
 

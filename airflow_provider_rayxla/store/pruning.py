@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from airflow_provider_rayxla.store.aliases import Alias
-from airflow_provider_rayxla.store.cache import read_entry
-from airflow_provider_rayxla.store.checkpoints import METADATA_SUFFIX
-from airflow_provider_rayxla.store.objects import Entry
+from airflow_provider_rayxla.store.backends.base import Entry
+from airflow_provider_rayxla.store.backends.storage import in_parallel
+from airflow_provider_rayxla.store.datasets.cache import read_entry
+from airflow_provider_rayxla.store.models.aliases import Alias
+from airflow_provider_rayxla.store.models.checkpoints import METADATA_SUFFIX
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.storage import in_parallel
 from airflow_provider_rayxla.store.usage import MARKS, unit_of
 
 _HASH = "[0-9a-f]{32}"

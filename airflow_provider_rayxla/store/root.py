@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_rayxla.errors import FormatError, NewerFormatError
-from airflow_provider_rayxla.specs import Json
-from airflow_provider_rayxla.store.objects import file_sha256
-from airflow_provider_rayxla.store.storage import Storage, check_uri
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import FormatError, NewerFormatError
+from airflow_provider_rayxla.store.backends.base import file_sha256
+from airflow_provider_rayxla.store.backends.storage import Storage, check_uri
 from airflow_provider_rayxla.store.usage import MARKS, unit_of
 
 FORMAT_VERSION = 1

@@ -14,10 +14,10 @@ from typing import Any
 from airflow.sdk import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.hooks.job import open_job, open_watcher, stop_if_abandoned
-from airflow_provider_rayxla.jobs.watch import Watch, Watcher
-from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.execution.task_instance import open_job, open_watcher, stop_if_abandoned
+from airflow_provider_rayxla.execution.watcher import Watch, Watcher
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.triggers.threads import Threads
 
 # Apart, so that polls which hang cannot keep a job from being stopped.

@@ -13,7 +13,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_rayxla.errors import ConfigurationError, RayXLAError, UserCodeError, did_you_mean
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError, UserCodeError, did_you_mean
 
 _OWN_FOLDER = str(Path(__file__).parent.parent)
 _FRAMEWORKS = tuple(f"/site-packages/{name}/" for name in ("lightning", "lightning_utilities", "ray", "torch"))

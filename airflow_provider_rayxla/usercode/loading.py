@@ -11,13 +11,14 @@ from importlib import invalidate_caches
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow_provider_rayxla.errors import ConfigurationError, FormatError
-from airflow_provider_rayxla.specs import Json
-from airflow_provider_rayxla.store import arguments, node_cache, user_code
-from airflow_provider_rayxla.store.storage import Storage
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, FormatError
+from airflow_provider_rayxla.store import node_cache, object_arguments
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.usercode import building
 
 if TYPE_CHECKING:
-    from airflow_provider_rayxla.store.checkpoints import Checkpoint
+    from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 
 # What schedulers and callbacks keep in their state, beside torch's own types.
 _PLAIN_DATA = {
@@ -122,13 +123,15 @@ def _fetch_argument(storage: Storage, name: str, record: Json, scratch: Path) ->
     uri = record["uri"]
 
     def download(target: Path) -> None:
-        entries = arguments.list_files(storage, uri)
-        arguments.check_unchanged(name, record, arguments.fetch(storage, uri, target, entries) if entries else None)
+        entries = object_arguments.list_files(storage, uri)
+        object_arguments.check_unchanged(
+            name, record, object_arguments.fetch(storage, uri, target, entries) if entries else None
+        )
 
     if uri.endswith("/"):
         return str(node_cache.made_once("folders", record["sha256"], download))
     download(scratch / f"argument-{name}")
-    return arguments.decode(uri, scratch / f"argument-{name}", read_tensors)
+    return object_arguments.decode(uri, scratch / f"argument-{name}", read_tensors)
 
 
 def model_record(checkpoint: Checkpoint) -> Json:
@@ -152,11 +155,11 @@ def load_model(checkpoint: Checkpoint) -> Any:
     metadata, storage = model_record(checkpoint), checkpoint.storage
     folder = node_cache.unpacked_code(storage, metadata["code_uri"]) if metadata["code_uri"] else None
     with tempfile.TemporaryDirectory() as scratch, importable(folder):
-        user_code.import_all(metadata["imports"])
+        building.import_all(metadata["imports"])
         objects = {
             name: _fetch_argument(storage, name, record, Path(scratch))
             for name, record in metadata["object_args"].items()
         }
-        model = user_code.build(metadata["model"], {**metadata["model_kwargs"], **objects}, "model")
+        model = building.build(metadata["model"], {**metadata["model_kwargs"], **objects}, "model")
         content = read_checkpoint(checkpoint.download(Path(scratch, "model.ckpt")), checkpoint.uri)
         return load_weights(model, content).eval()

@@ -15,8 +15,8 @@ from ray.train.backend import Backend, BackendConfig
 from airflow_provider_rayxla.devices import DEVICES, get_device
 from airflow_provider_rayxla.devices.base import Group, Worker
 from airflow_provider_rayxla.devices.versions import installed
-from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.xla import process
 
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from airflow_provider_rayxla.errors import ReplicaError, name_some
+from airflow_provider_rayxla.protocol.errors import ReplicaError, name_some
 from airflow_provider_rayxla.xla.process import COLLECTIVE_TIMEOUT
 
 T = TypeVar("T")

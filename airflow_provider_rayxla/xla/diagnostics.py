@@ -9,8 +9,8 @@ from typing import Any
 import torch_xla.debug.metrics as met
 from torch import Tensor
 
-from airflow_provider_rayxla.errors import name_some
-from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import name_some
 
 # Healthy runs compile in their first steps, and again around the first validation and a shorter last batch.
 _WARM_UP_STEPS = 3

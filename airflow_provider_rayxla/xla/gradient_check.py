@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from airflow_provider_rayxla.errors import ReplicaError
+from airflow_provider_rayxla.protocol.errors import ReplicaError
 from airflow_provider_rayxla.xla import control
 from airflow_provider_rayxla.xla.process import Place
 

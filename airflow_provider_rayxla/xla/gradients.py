@@ -11,8 +11,8 @@ from torch import Tensor
 
 from airflow_provider_rayxla.devices.base import GradientPath
 from airflow_provider_rayxla.xla import control
+from airflow_provider_rayxla.xla.gradient_check import check_sum
 from airflow_provider_rayxla.xla.placement import Placement
-from airflow_provider_rayxla.xla.proof import check_sum
 
 _BUCKET_MB = 50
 

@@ -12,8 +12,8 @@ from ray.train.lightning import RayDDPStrategy, RayFSDPStrategy
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
 
 from airflow_provider_rayxla.xla import control, internals, loaders, process, values
+from airflow_provider_rayxla.xla.gradient_check import check_sum
 from airflow_provider_rayxla.xla.plugins import WorkerEnvironment
-from airflow_provider_rayxla.xla.proof import check_sum
 
 
 def _prove(device: torch.device) -> None:

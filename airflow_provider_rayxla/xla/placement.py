@@ -14,7 +14,7 @@ import torch_xla.runtime as xr
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
-from airflow_provider_rayxla.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.xla import control
 from airflow_provider_rayxla.xla.process import Place
 

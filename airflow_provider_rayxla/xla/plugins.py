@@ -9,7 +9,7 @@ from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import MixedPrecision, Precision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from airflow_provider_rayxla.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.xla import process
 
 PRECISIONS = ("32-true", "bf16-mixed", "bf16-true")

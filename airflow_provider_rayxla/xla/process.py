@@ -15,7 +15,7 @@ from pathlib import Path
 from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.devices.base import Device, GradientPath, Group
 from airflow_provider_rayxla.devices.versions import check_versions
-from airflow_provider_rayxla.errors import ConfigurationError, RayXLAError, ReplicaError
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError, ReplicaError
 
 # A rank may wait long for another that compiles or prepares data. Hangs are for `stall_timeout` to end.
 COLLECTIVE_TIMEOUT = timedelta(hours=24)

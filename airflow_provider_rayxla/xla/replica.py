@@ -10,7 +10,7 @@ import torch_xla
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from airflow_provider_rayxla.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.xla import batch_norm, control, gradients, values
 from airflow_provider_rayxla.xla.diagnostics import Diagnostics
 from airflow_provider_rayxla.xla.placement import Placement, move

@@ -19,7 +19,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from airflow_provider_rayxla.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.xla import control, internals, loaders, process, values
 from airflow_provider_rayxla.xla.plugins import WorkerAccelerator, WorkerEnvironment, for_xla
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric
 
-from airflow_provider_rayxla.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.xla import control
 
 

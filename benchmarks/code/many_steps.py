@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 from one_worker import training_of
 
-from airflow_provider_rayxla.specs import ModelSpec
+from airflow_provider_rayxla.protocol.train import ModelSpec
 
 progress = {}
 with tempfile.NamedTemporaryFile() as file:

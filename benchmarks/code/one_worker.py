@@ -3,7 +3,9 @@
 from types import SimpleNamespace
 
 from airflow_provider_rayxla.devices.base import Group, Worker
-from airflow_provider_rayxla.specs import JobSpec, Shape, TrainSpec
+from airflow_provider_rayxla.protocol.job import JobSpec
+from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.xla import process
 
 

@@ -7,7 +7,7 @@ from airflow_provider_rayxla.devices import DEVICES, get_device
 from airflow_provider_rayxla.devices.base import NOT_A_TPU, GradientPath
 from airflow_provider_rayxla.devices.network import interface_with
 from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.specs import Shape
+from airflow_provider_rayxla.protocol.shape import Shape
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="interfaces are looked up on Linux only")
 

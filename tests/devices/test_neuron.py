@@ -10,7 +10,7 @@ from ray.train import ScalingConfig
 from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.devices.base import GradientPath
 from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.specs import Shape
+from airflow_provider_rayxla.protocol.shape import Shape
 
 NEURON = get_device("neuron")
 EFA = {"FI_PROVIDER": "efa", "FI_EFA_USE_DEVICE_RDMA": "1", "FI_EFA_FORK_SAFE": "1"}

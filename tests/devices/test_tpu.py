@@ -6,7 +6,7 @@ from ray.util.tpu import get_tpu_version_from_type, get_tpu_worker_resources
 from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.devices.tpu import GENERATIONS
 from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.specs import Shape
+from airflow_provider_rayxla.protocol.shape import Shape
 
 TPU = get_device("tpu")
 

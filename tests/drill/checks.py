@@ -6,11 +6,11 @@ from pathlib import Path
 
 import torch
 
-from airflow_provider_rayxla.store.aliases import Alias
-from airflow_provider_rayxla.store.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.datasets import Dataset
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.store.models.aliases import Alias
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.models.runs import Run
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.runs import Run
 from tests.drill.services import FILES, ROWS, descendants, drivers
 from tests.support.waiting import wait_for
 

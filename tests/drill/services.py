@@ -10,7 +10,7 @@ from airflow_provider_rayxla.local import stack
 from airflow_provider_rayxla.local.airflow import AirflowInstance
 from airflow_provider_rayxla.local.ray import RayCluster
 from airflow_provider_rayxla.local.s3 import S3Server
-from airflow_provider_rayxla.store.storage import Storage
+from airflow_provider_rayxla.store.backends.storage import Storage
 from tests.support import data
 from tests.support.proxy import Proxy
 

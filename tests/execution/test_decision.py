@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from airflow_provider_rayxla.jobs.decision import Action, Earlier, Found, decide, new_name
+from airflow_provider_rayxla.execution.decision import Action, Earlier, Found, decide, new_name
 
 TASK = {"dag_id": "d", "run_id": "r", "task_id": "t", "map_index": -1, "try_number": 1}
 

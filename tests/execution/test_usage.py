@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from airflow_provider_rayxla.store.storage import Storage
+from airflow_provider_rayxla.store.backends.storage import Storage
 from tests.support.gated import jobs_of
 from tests.support.tasks import Task
 from tests.support.waiting import wait_for

@@ -7,14 +7,14 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
-from airflow_provider_rayxla.cluster.preprocess import columns
-from airflow_provider_rayxla.cluster.preprocess.carrying import carry
 from airflow_provider_rayxla.errors import ConfigurationError, DataError
-from airflow_provider_rayxla.jobs.environment import Environment
-from airflow_provider_rayxla.operators.inference import TrainedModel
-from airflow_provider_rayxla.specs import ModelSpec
-from airflow_provider_rayxla.store.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.recipes import CARRIED
+from airflow_provider_rayxla.jobs.packaging.environment import Environment
+from airflow_provider_rayxla.planning.trained_model import TrainedModel
+from airflow_provider_rayxla.protocol.train import ModelSpec
+from airflow_provider_rayxla.rows import columns
+from airflow_provider_rayxla.rows.keep_columns import carry
+from airflow_provider_rayxla.store.datasets.recipes import CARRIED
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from tests.support.data import points, write_files
 
 SPLITS = {"train": 0.5, "test": 0.5}

@@ -1,7 +1,7 @@
 """The cache's rules that need real Ray tasks or a real scheduler. The others are in tests/store."""
 
-from airflow_provider_rayxla.store.datasets import Dataset
-from airflow_provider_rayxla.store.storage import Storage
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from tests.support import data
 from tests.support.proxy import CUT, Proxy
 from tests.support.tasks import Task

@@ -1,13 +1,13 @@
-"""Promotion and rollback through the real scheduler. Their rules are in tests/store/test_promotion.py."""
+"""Promotion and rollback through the real scheduler. Their rules are in tests/store/models/test_promotion.py."""
 
 from pathlib import Path
 
 import pytest
 
-from airflow_provider_rayxla.store.aliases import Alias
-from airflow_provider_rayxla.store.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.models.aliases import Alias
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.storage import Storage
 from tests.support.tasks import Task
 
 

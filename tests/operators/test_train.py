@@ -12,11 +12,11 @@ import torch
 from safetensors.torch import save
 
 from airflow_provider_rayxla.errors import DataError
-from airflow_provider_rayxla.store import states
-from airflow_provider_rayxla.store.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.datasets import states
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.models.runs import Run
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.runs import Run
-from airflow_provider_rayxla.store.storage import Storage
 from tests.support import data
 from tests.support.datasets import make_dataset
 from tests.support.proxy import HANG, Proxy

@@ -6,8 +6,8 @@ import lightning
 import pytest
 
 from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.operators import arguments
-from airflow_provider_rayxla.store import user_code
+from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.usercode import building
 
 
 @pytest.mark.parametrize(
@@ -51,10 +51,10 @@ def test_keywords_are_converted_by_the_annotation_or_default_of_their_parameter(
 
     given = {"hidden": "64", "name": "7", "lr": "1e-3", "tied": "False", "free": "5"}
 
-    assert user_code.keywords_for(model, given, "x") == {**given, "hidden": 64, "lr": 0.001, "tied": False}
-    assert user_code.keywords_for(lightning.Trainer, {"max_epochs": "3"}, "x") == {"max_epochs": 3}
+    assert building.keywords_for(model, given, "x") == {**given, "hidden": 64, "lr": 0.001, "tied": False}
+    assert building.keywords_for(lightning.Trainer, {"max_epochs": "3"}, "x") == {"max_epochs": 3}
 
 
 def test_an_unknown_keyword_is_refused_with_the_near_names():
     with pytest.raises(ConfigurationError, match=r"no keyword 'max_epoch'.*Did you mean 'max_epochs'"):
-        user_code.keywords_for(lightning.Trainer, {"max_epoch": 3}, "trainer_kwargs")
+        building.keywords_for(lightning.Trainer, {"max_epoch": 3}, "trainer_kwargs")

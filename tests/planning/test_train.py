@@ -8,17 +8,17 @@ import pytest
 
 from airflow_provider_rayxla import RayXLATrainOperator
 from airflow_provider_rayxla.errors import ConfigurationError, DivergedError, StallError
-from airflow_provider_rayxla.jobs.decision import Action, Decision
-from airflow_provider_rayxla.jobs.environment import Environment
-from airflow_provider_rayxla.jobs.watch import Watch
-from airflow_provider_rayxla.operators.lifecycle import Record
-from airflow_provider_rayxla.store.aliases import Alias
-from airflow_provider_rayxla.store.checkpoints import Checkpoint
+from airflow_provider_rayxla.execution.decision import Action, Decision
+from airflow_provider_rayxla.execution.task_try import Record
+from airflow_provider_rayxla.execution.watcher import Watch
+from airflow_provider_rayxla.jobs.packaging.environment import Environment
+from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.job_files import JobFiles
-from airflow_provider_rayxla.store.promotion import Measured, Rules, promote
+from airflow_provider_rayxla.store.models.aliases import Alias
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.models.promotion import Measured, Rules, promote
+from airflow_provider_rayxla.store.models.runs import FinishedRuns
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.runs import FinishedRuns
-from airflow_provider_rayxla.store.storage import Storage
 from tests.support.datasets import make_dataset
 from tests.support.preprocessing import TASK, recording
 from tests.user_code import models

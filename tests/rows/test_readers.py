@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from airflow_provider_rayxla.cluster.preprocess.readers import read_file, source
 from airflow_provider_rayxla.errors import ConfigurationError, DataError
-from airflow_provider_rayxla.store.reading import check_read_options
+from airflow_provider_rayxla.rows.read_options import check_read_options
+from airflow_provider_rayxla.rows.readers import read_file, source
 
 
 def cases(names, table):
@@ -406,5 +406,5 @@ def test_bad_options_are_refused(format, options, message):
 
 
 def test_options_are_checked_without_the_data_libraries():
-    code = "import sys, airflow_provider_rayxla.store.reading; assert not {'pyarrow', 'pandas'} & set(sys.modules)"
+    code = "import sys, airflow_provider_rayxla.rows.read_options; assert not {'pyarrow', 'pandas'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

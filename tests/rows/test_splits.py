@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from airflow_provider_rayxla.cluster.preprocess.splits import row_hashes, split_rows
+from airflow_provider_rayxla.rows.splits import row_hashes, split_rows
 
 SHARES = {"train": 0.8, "val": 0.1, "test": 0.1}
 

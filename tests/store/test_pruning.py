@@ -7,14 +7,16 @@ from pathlib import Path
 
 import pytest
 
-from airflow_provider_rayxla.specs import JobSpec
-from airflow_provider_rayxla.store import parts, pruning, runs
-from airflow_provider_rayxla.store.aliases import Alias
-from airflow_provider_rayxla.store.checkpoints import Checkpoint
+from airflow_provider_rayxla.protocol.job import JobSpec
+from airflow_provider_rayxla.store import pruning
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.datasets import parts
 from airflow_provider_rayxla.store.job_files import JobFiles
-from airflow_provider_rayxla.store.promotion import Measured, Rules, promote
+from airflow_provider_rayxla.store.models import runs
+from airflow_provider_rayxla.store.models.aliases import Alias
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.models.promotion import Measured, Rules, promote
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.storage import Storage
 from tests.support.data import points, write_files
 
 DAY = 86400

@@ -10,9 +10,9 @@ import tempfile
 from pathlib import Path
 
 from airflow_provider_rayxla.local.stack import Stack
-from airflow_provider_rayxla.store.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.root import FORMAT_VERSION
-from airflow_provider_rayxla.store.storage import Storage
 from tests.support import data
 from tests.support.tasks import Task
 

@@ -12,20 +12,20 @@ import torch
 
 from airflow_provider_rayxla import RayXLATrainOperator
 from airflow_provider_rayxla.errors import NewerFormatError, StoreError
-from airflow_provider_rayxla.jobs.decision import Action, Decision
-from airflow_provider_rayxla.jobs.environment import Environment
-from airflow_provider_rayxla.jobs.watch import Watch
-from airflow_provider_rayxla.operators.lifecycle import Record
-from airflow_provider_rayxla.specs import TrainSpec
-from airflow_provider_rayxla.store.aliases import Alias
-from airflow_provider_rayxla.store.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.datasets import Dataset
+from airflow_provider_rayxla.execution.decision import Action, Decision
+from airflow_provider_rayxla.execution.task_try import Record
+from airflow_provider_rayxla.execution.watcher import Watch
+from airflow_provider_rayxla.jobs.packaging.environment import Environment
+from airflow_provider_rayxla.protocol.train import TrainSpec
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.job_files import JobFiles
-from airflow_provider_rayxla.store.promotion import roll_back
+from airflow_provider_rayxla.store.models.aliases import Alias
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.models.promotion import roll_back
+from airflow_provider_rayxla.store.models.runs import Run
 from airflow_provider_rayxla.store.pruning import prune
 from airflow_provider_rayxla.store.root import FORMAT_VERSION, Store
-from airflow_provider_rayxla.store.runs import Run
-from airflow_provider_rayxla.store.storage import Storage
 from tests.support import data
 from tests.support.preprocessing import Preprocessor, recording
 from tests.support.training import work

@@ -1,10 +1,11 @@
 """Datasets written straight into a store, for tests of what reads them."""
 
-from airflow_provider_rayxla.cluster.preprocess import columns, shards
-from airflow_provider_rayxla.store.cache import Cache, RecipeCache
-from airflow_provider_rayxla.store.recipes import Recipe, Request
+from airflow_provider_rayxla.cluster.preprocess import shard_writer
+from airflow_provider_rayxla.rows import columns
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.datasets.cache import Cache, RecipeCache
+from airflow_provider_rayxla.store.datasets.recipes import Recipe, Request
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.storage import Storage
 
 
 def make_dataset(root, rows_per_shard=1000, storage=None, state_uri=None, **splits):
@@ -13,5 +14,5 @@ def make_dataset(root, rows_per_shard=1000, storage=None, state_uri=None, **spli
     for split, rows in splits.items():
         table = columns.from_batch(rows)
         pieces = (table.slice(start, rows_per_shard) for start in range(0, len(table), rows_per_shard))
-        written[split] = [shards.write_shard(RecipeCache(store, recipe), piece) for piece in pieces]
+        written[split] = [shard_writer.write_shard(RecipeCache(store, recipe), piece) for piece in pieces]
     return Cache(store).publish(Request(recipe, {}), written)

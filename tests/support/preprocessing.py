@@ -12,14 +12,14 @@ from unittest import mock
 import pyarrow as pa
 
 from airflow_provider_rayxla import RayPreprocessOperator
-from airflow_provider_rayxla.cluster import tasks
 from airflow_provider_rayxla.cluster.preprocess import job
-from airflow_provider_rayxla.jobs.environment import Environment
-from airflow_provider_rayxla.jobs.watch import Watch
-from airflow_provider_rayxla.store.datasets import Dataset
+from airflow_provider_rayxla.cluster.runtime import tasks
+from airflow_provider_rayxla.execution.watcher import Watch
+from airflow_provider_rayxla.jobs.packaging.environment import Environment
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.job_files import JobFiles
 from airflow_provider_rayxla.store.node_cache import unpacked_code
-from airflow_provider_rayxla.store.storage import Storage
 
 TASK = {"dag_id": "d", "run_id": "r", "task_id": "t", "map_index": -1, "try_number": 1}
 

@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import torch
 
-from airflow_provider_rayxla.specs import JobSpec, ModelSpec, Shape, TrainSpec
+from airflow_provider_rayxla.protocol.job import JobSpec
+from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.protocol.train import ModelSpec, TrainSpec
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.models.runs import Run
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.runs import Run
-from airflow_provider_rayxla.store.storage import Storage
 
 
 class RecordingLink:
@@ -33,10 +35,10 @@ class RecordingLink:
 def work(root, spec, code_uri, object_args=None):
     from unittest import mock
 
-    from airflow_provider_rayxla.cluster import objects
+    from airflow_provider_rayxla.cluster.runtime import object_store
     from airflow_provider_rayxla.cluster.train.job import Payload
     from airflow_provider_rayxla.cluster.train.worker import Training
-    from airflow_provider_rayxla.store.loading import read_checkpoint
+    from airflow_provider_rayxla.usercode.loading import read_checkpoint
     from airflow_provider_rayxla.xla import process
 
     weights = spec.warm_start and read_checkpoint(spec.warm_start, "")["state_dict"]
@@ -44,7 +46,7 @@ def work(root, spec, code_uri, object_args=None):
     link = RecordingLink(process.current().rank)
     training = Training(link, Payload(root, job, spec, object_args or {}, weights))
     try:
-        with mock.patch.object(objects, "get", lambda value: value):
+        with mock.patch.object(object_store, "get", lambda value: value):
             result = training.train()
     finally:
         if training.publisher:

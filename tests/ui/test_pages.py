@@ -9,9 +9,9 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
-from airflow_provider_rayxla.store.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.storage import Storage
 from tests.support import data
 from tests.support.tasks import Task
 from tests.support.waiting import wait_for

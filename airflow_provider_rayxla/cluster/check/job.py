@@ -6,13 +6,14 @@ import secrets
 
 import ray
 
-from airflow_provider_rayxla.cluster.driver import Driver, say
-from airflow_provider_rayxla.cluster.workers import Workers
+from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
+from airflow_provider_rayxla.cluster.runtime.workers import Workers
 from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.devices.versions import installed
-from airflow_provider_rayxla.errors import RayXLAError, StoreAccessError, name_some
-from airflow_provider_rayxla.specs import Json, Shape, describe_resources
-from airflow_provider_rayxla.store.storage import Storage
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import RayXLAError, StoreAccessError, name_some
+from airflow_provider_rayxla.protocol.shape import Shape, describe_resources
+from airflow_provider_rayxla.store.backends.storage import Storage
 
 
 def _inspect(packages: tuple[str, ...], probe_uri: str) -> Json:

@@ -6,10 +6,11 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
-from airflow_provider_rayxla.cluster.board import Link
-from airflow_provider_rayxla.cluster.models import build_trainer
-from airflow_provider_rayxla.errors import ReplicaError
-from airflow_provider_rayxla.specs import Json, Shape
+from airflow_provider_rayxla.cluster.runtime.mailbox import Link
+from airflow_provider_rayxla.cluster.trainer.builders import build_trainer
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ReplicaError
+from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.xla import control, process
 
 _STEPS = 10

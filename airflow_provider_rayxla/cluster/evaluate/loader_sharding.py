@@ -11,7 +11,7 @@ from lightning.fabric.utilities.data import has_iterable_dataset
 from lightning.pytorch.utilities.data import extract_batch_size
 from torch.utils.data import DataLoader, DistributedSampler
 
-from airflow_provider_rayxla.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
 
 
 def count_rows(batch: Any) -> int:

@@ -9,21 +9,21 @@ import lightning
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from airflow_provider_rayxla.cluster import models
-from airflow_provider_rayxla.cluster.board import Link
-from airflow_provider_rayxla.cluster.counting import EveryRowOnce, evaluation_feed
-from airflow_provider_rayxla.cluster.evaluate.dealing import Dealt, can_deal, count_rows
+from airflow_provider_rayxla.cluster.evaluate.loader_sharding import Dealt, can_deal, count_rows
 from airflow_provider_rayxla.cluster.feed.loaders import Batching, make_collate
-from airflow_provider_rayxla.cluster.inference import Payload
-from airflow_provider_rayxla.cluster.train.starting import SafeCheckpointIO, local_copy
-from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.cluster.runtime.mailbox import Link
+from airflow_provider_rayxla.cluster.train.starting_point import SafeCheckpointIO, local_copy
+from airflow_provider_rayxla.cluster.trainer import builders
+from airflow_provider_rayxla.cluster.trainer.metric_weights import EveryRowOnce, evaluation_feed
+from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.store import node_cache
-from airflow_provider_rayxla.store.checkpoints import Checkpoint, plain_metrics
-from airflow_provider_rayxla.store.datasets import Dataset
-from airflow_provider_rayxla.store.feeding import check_tensors
-from airflow_provider_rayxla.store.loading import importable
-from airflow_provider_rayxla.store.storage import Storage
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.datasets.batch_checks import check_tensors
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint, plain_metrics
+from airflow_provider_rayxla.usercode.loading import importable
 from airflow_provider_rayxla.xla import control, process
 
 
@@ -73,10 +73,10 @@ def work(link: Link, payload: Payload) -> Json:
     storage, place, split = Storage(), process.current(), payload.params["asked"]["split"]
     lightning.seed_everything(payload.metadata["seed"], workers=True, verbose=False)
     dataset = Dataset.open(storage, payload.dataset_uri) if payload.dataset_uri else None
-    model = models.build_model(payload.model, payload.objects)
+    model = builders.build_model(payload.model, payload.objects)
     code_uri = payload.params["datamodule_code_uri"]
     with importable(node_cache.unpacked_code(storage, code_uri) if code_uri else None):
-        datamodule = models.build_datamodule(payload.model, dataset)
+        datamodule = builders.build_datamodule(payload.model, dataset)
     tests, counting, feed = _uses_test_step(model), EveryRowOnce(None), None
     if dataset is not None and datamodule is None:
         if payload.model.collate is None:
@@ -89,7 +89,7 @@ def work(link: Link, payload: Payload) -> Json:
 
     progress = _Progress(link, counting)
     options = payload.trainer_kwargs(xla=place.device.xla)
-    trainer = models.build_trainer(options, payload.shape.strategy, [counting, progress])
+    trainer = builders.build_trainer(options, payload.shape.strategy, [counting, progress])
     trainer.strategy.checkpoint_io = SafeCheckpointIO(payload.checkpoint_uri)
     path = local_copy(Checkpoint(storage, payload.checkpoint_uri, payload.metadata), payload.job_id)
     try:

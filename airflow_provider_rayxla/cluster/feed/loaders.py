@@ -18,9 +18,9 @@ import torch
 from airflow_provider_rayxla.cluster.feed import order, rows
 from airflow_provider_rayxla.cluster.feed.rows import Columns
 from airflow_provider_rayxla.cluster.feed.shard_cache import ShardCache
-from airflow_provider_rayxla.specs import ModelSpec
-from airflow_provider_rayxla.store import user_code
-from airflow_provider_rayxla.store.datasets import Dataset
+from airflow_provider_rayxla.protocol.train import ModelSpec
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.usercode import building
 
 _AHEAD = 4
 _END = object()
@@ -57,8 +57,8 @@ def ahead(produce: Callable[[], Iterator[list[Any]]]) -> Iterator[Any]:
 def make_collate(model: ModelSpec) -> Callable[..., Any] | None:
     if model.collate is None:
         return None
-    collate = user_code.resolve(model.collate, "collate")
-    keywords = user_code.keywords_for(
+    collate = building.resolve(model.collate, "collate")
+    keywords = building.keywords_for(
         collate, {**model.collate_kwargs, "training": None, "rng": None}, "collate_kwargs", 1
     )
     return partial(collate, **keywords)

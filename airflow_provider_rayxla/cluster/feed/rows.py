@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from airflow_provider_rayxla.cluster.arrays import to_numpy
 from airflow_provider_rayxla.cluster.feed.order import Indices, Stretch
 from airflow_provider_rayxla.cluster.feed.shard_cache import OpenShard, ShardCache
-from airflow_provider_rayxla.store.datasets import Shard
+from airflow_provider_rayxla.rows.arrays import to_numpy
+from airflow_provider_rayxla.store.datasets.dataset import Shard
 
 Columns = dict[str, NDArray[Any]]
 

@@ -12,11 +12,11 @@ from typing import IO, Any
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from airflow_provider_rayxla.cluster.arrays import is_tensor_type, to_numpy
-from airflow_provider_rayxla.cluster.parquet import read_shard
-from airflow_provider_rayxla.store.datasets import Shard
+from airflow_provider_rayxla.cluster.preprocess.shard_reader import read_shard
+from airflow_provider_rayxla.rows.arrays import is_tensor_type, to_numpy
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.datasets.dataset import Shard
 from airflow_provider_rayxla.store.node_cache import cache_folder, locked
-from airflow_provider_rayxla.store.storage import Storage
 
 LIMIT_VARIABLE = "RAYXLA_FEED_CACHE_BYTES"
 _DEFAULT_LIMIT = 100 << 30

@@ -10,9 +10,9 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from airflow_provider_rayxla.cluster.driver import Driver
-from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.store import user_code
+from airflow_provider_rayxla.cluster.runtime.driver import Driver
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.usercode import building
 
 
 def _plain(value: Any) -> Any:
@@ -23,7 +23,7 @@ def _plain(value: Any) -> Any:
 
 def run(driver: Driver) -> Any:
     call = driver.spec.params
-    user_code.import_all(driver.spec.imports)
+    building.import_all(driver.spec.imports)
     # As `__main__`, so that Ray pickles what the function defines by value and its workers need not import it.
     module = ModuleType("__main__")
     filename = f"<task {call['name']}>.py"

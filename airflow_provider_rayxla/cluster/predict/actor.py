@@ -12,20 +12,20 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import ray
 
-from airflow_provider_rayxla.cluster.arrays import to_numpy
-from airflow_provider_rayxla.cluster.board import Link
-from airflow_provider_rayxla.cluster.failures import typed
-from airflow_provider_rayxla.cluster.inference import Payload
-from airflow_provider_rayxla.cluster.parquet import read_shard
-from airflow_provider_rayxla.cluster.preprocess import columns
+from airflow_provider_rayxla.cluster.preprocess.shard_reader import read_shard
+from airflow_provider_rayxla.cluster.runtime.failures import typed
+from airflow_provider_rayxla.cluster.runtime.mailbox import Link
+from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
 from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.devices.base import Group, Worker
 from airflow_provider_rayxla.devices.versions import installed
-from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.store import user_code
-from airflow_provider_rayxla.store.datasets import Shard
-from airflow_provider_rayxla.store.recipes import CARRIED
-from airflow_provider_rayxla.store.storage import Storage
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.rows import columns
+from airflow_provider_rayxla.rows.arrays import to_numpy
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.datasets.dataset import Shard
+from airflow_provider_rayxla.store.datasets.recipes import CARRIED
+from airflow_provider_rayxla.usercode import building
 from airflow_provider_rayxla.xla import process
 
 # A shard, a run of its rows, and the URI for their predictions.
@@ -75,7 +75,7 @@ class Predictor:
         )
         if device.xla or process.current().problem:
             process.start()
-        user_code.import_all(self.payload.imports)
+        building.import_all(self.payload.imports)
         # Imported late, because torch-xla reads the variables that were just set.
         with process.importing():
             from airflow_provider_rayxla.cluster.feed.loaders import Batching, make_collate

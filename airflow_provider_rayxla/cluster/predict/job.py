@@ -8,24 +8,25 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from airflow_provider_rayxla.cluster import inference, tasks
-from airflow_provider_rayxla.cluster.driver import Driver
-from airflow_provider_rayxla.cluster.predict.predictor import Piece, Predictor
-from airflow_provider_rayxla.cluster.preprocess import columns
-from airflow_provider_rayxla.cluster.workers import Workers
+from airflow_provider_rayxla.cluster.predict.actor import Piece, Predictor
+from airflow_provider_rayxla.cluster.runtime import tasks
+from airflow_provider_rayxla.cluster.runtime.driver import Driver
+from airflow_provider_rayxla.cluster.runtime.workers import Workers
+from airflow_provider_rayxla.cluster.trainer import model_inputs
 from airflow_provider_rayxla.devices import get_device
-from airflow_provider_rayxla.errors import JobFailedError
-from airflow_provider_rayxla.specs import Json
-from airflow_provider_rayxla.store.datasets import Dataset
-from airflow_provider_rayxla.store.feeding import check_tensors
-from airflow_provider_rayxla.store.recipes import CARRIED
-from airflow_provider_rayxla.store.storage import Storage, in_parallel
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import JobFailedError
+from airflow_provider_rayxla.rows import columns
+from airflow_provider_rayxla.store.backends.storage import Storage, in_parallel
+from airflow_provider_rayxla.store.datasets.batch_checks import check_tensors
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.store.datasets.recipes import CARRIED
 
 # S3 cannot rename a folder, so only a single object appears whole or not at all.
 FILE_NAME = "predictions.parquet"
 
 
-def _inputs(dataset: Dataset, payload: inference.Payload) -> list[str]:
+def _inputs(dataset: Dataset, payload: model_inputs.Payload) -> list[str]:
     """The columns that the model gets. Without `collate`, kept text and a label that is not known yet are left out."""
     facts = {name: column for name, column in dataset.columns.items() if not name.startswith(CARRIED)}
     if payload.model.collate:
@@ -61,13 +62,13 @@ def _publish(storage: Storage, staged: list[str], uri: str, driver: Driver) -> N
 
 def run(driver: Driver) -> Json:
     params, storage = driver.spec.params, driver.store.storage
-    dataset = inference.prepared_dataset(driver)
+    dataset = model_inputs.prepared_dataset(driver)
     assert dataset is not None
     total, uri = sum(map(dataset.rows, dataset.splits)), f"{params['output']}/{FILE_NAME}"
     result = {"predictions_uri": params["output"], "rows": total, "checkpoint_uri": params["checkpoint_uri"]}
     if storage.stat(uri):
         return result
-    payload = inference.payload(driver, params["checkpoint_uri"], dataset)
+    payload = model_inputs.payload(driver, params["checkpoint_uri"], dataset)
     shape = payload.shape
     pieces, workers = _pieces(driver, dataset, shape.num_workers), Workers(driver, shape)
     resources = dict(get_device(shape.device).scaling(shape)["resources_per_worker"])

@@ -12,12 +12,12 @@ import torch
 from lightning.pytorch import Callback
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from airflow_provider_rayxla.cluster import models
-from airflow_provider_rayxla.cluster.inference import Payload
-from airflow_provider_rayxla.cluster.train.starting import SafeCheckpointIO, local_copy
+from airflow_provider_rayxla.cluster.train.starting_point import SafeCheckpointIO, local_copy
+from airflow_provider_rayxla.cluster.trainer import builders
+from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
 from airflow_provider_rayxla.store import node_cache
-from airflow_provider_rayxla.store.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.storage import Storage
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.xla import process
 
 
@@ -44,9 +44,9 @@ class Session(Callback):
     def _serve(self, payload: Payload) -> None:
         try:
             lightning.seed_everything(payload.metadata["seed"], verbose=False)
-            model = models.build_model(payload.model, payload.objects)
+            model = builders.build_model(payload.model, payload.objects)
             xla = process.current().device.xla
-            trainer = models.build_trainer(payload.trainer_kwargs(xla=xla), "ddp" if xla else None, [self])
+            trainer = builders.build_trainer(payload.trainer_kwargs(xla=xla), "ddp" if xla else None, [self])
             trainer.strategy.checkpoint_io = SafeCheckpointIO(payload.checkpoint_uri)
             trainer.predict(model, self._inbox, return_predictions=False, ckpt_path=self._path)
         except BaseException as error:

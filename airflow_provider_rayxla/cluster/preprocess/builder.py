@@ -11,21 +11,22 @@ from typing import Any
 
 import pyarrow as pa
 
-from airflow_provider_rayxla.cluster.failures import typed
-from airflow_provider_rayxla.cluster.parquet import read_shard
-from airflow_provider_rayxla.cluster.preprocess import columns
-from airflow_provider_rayxla.cluster.preprocess.carrying import carry
-from airflow_provider_rayxla.cluster.preprocess.raw import RawReader
-from airflow_provider_rayxla.cluster.preprocess.readers import format_of
-from airflow_provider_rayxla.cluster.preprocess.shards import ShardWriter
-from airflow_provider_rayxla.errors import DataError
-from airflow_provider_rayxla.store import node_cache, user_code
-from airflow_provider_rayxla.store.cache import RecipeCache
-from airflow_provider_rayxla.store.parts import Build, Part, PartFile
-from airflow_provider_rayxla.store.recipes import Reading, Recipe
+from airflow_provider_rayxla.cluster.preprocess.shard_reader import read_shard
+from airflow_provider_rayxla.cluster.preprocess.shard_writer import ShardWriter
+from airflow_provider_rayxla.cluster.runtime.failures import typed
+from airflow_provider_rayxla.protocol.errors import DataError
+from airflow_provider_rayxla.rows import columns
+from airflow_provider_rayxla.rows.keep_columns import carry
+from airflow_provider_rayxla.rows.raw import RawReader
+from airflow_provider_rayxla.rows.readers import format_of
+from airflow_provider_rayxla.store import node_cache
+from airflow_provider_rayxla.store.datasets.cache import RecipeCache
+from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartFile
+from airflow_provider_rayxla.store.datasets.recipes import Reading, Recipe
+from airflow_provider_rayxla.store.datasets.sources import SourceFile
+from airflow_provider_rayxla.store.datasets.states import decode_state
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.sources import SourceFile
-from airflow_provider_rayxla.store.states import decode_state
+from airflow_provider_rayxla.usercode import building
 
 
 def has_optional_columns(reading: Reading, files: Sequence[SourceFile]) -> bool:
@@ -50,18 +51,18 @@ class Builder:
             folder = node_cache.unpacked_code(self.store.storage, function.code_uri)
             sys.path.insert(0, str(folder))
             os.chdir(folder)
-        user_code.import_all(preparation.imports)
+        building.import_all(preparation.imports)
         if function is None:
             return None
-        found = user_code.resolve(function.reference, "transform")
+        found = building.resolve(function.reference, "transform")
         uri = preparation.state_uri
         state = {"state": decode_state(self.store.storage.read(uri), uri)} if uri else {}
         if not inspect.isclass(found):
-            return partial(found, **user_code.keywords_for(found, {**function.kwargs, **state}, "transform_kwargs", 1))
+            return partial(found, **building.keywords_for(found, {**function.kwargs, **state}, "transform_kwargs", 1))
         # A class gets the state where it asks for it: once when it is built, or with every batch.
         at_start = state if "state" in inspect.signature(found).parameters else {}
-        instance: Any = found(**user_code.keywords_for(found, {**function.kwargs, **at_start}, "transform_kwargs"))
-        return partial(instance, **user_code.keywords_for(instance, {} if at_start else state, "the state", 1))
+        instance: Any = found(**building.keywords_for(found, {**function.kwargs, **at_start}, "transform_kwargs"))
+        return partial(instance, **building.keywords_for(instance, {} if at_start else state, "the state", 1))
 
     def build(self, build: Build, refreshed_at: float) -> Part:
         optional = has_optional_columns(self.recipe.reading, build.files)

@@ -12,20 +12,29 @@ from typing import Any
 import pyarrow as pa
 import ray
 
-from airflow_provider_rayxla.cluster import tasks
-from airflow_provider_rayxla.cluster.driver import Driver, say
-from airflow_provider_rayxla.cluster.preprocess import columns, shards
+from airflow_provider_rayxla.cluster.preprocess import shard_writer
 from airflow_provider_rayxla.cluster.preprocess.builder import Builder, has_optional_columns
-from airflow_provider_rayxla.cluster.preprocess.raw import RawReader
-from airflow_provider_rayxla.errors import name_some
-from airflow_provider_rayxla.specs import Json
-from airflow_provider_rayxla.store import states, user_code
-from airflow_provider_rayxla.store.cache import Cache, Planned, RecipeCache, Shards, describe_result, shards_by_split
-from airflow_provider_rayxla.store.datasets import Dataset
-from airflow_provider_rayxla.store.parts import Build, Part, PartShard, plan
-from airflow_provider_rayxla.store.recipes import WHOLE, Recipe, Request
-from airflow_provider_rayxla.store.sources import SourceFile
-from airflow_provider_rayxla.store.storage import in_parallel
+from airflow_provider_rayxla.cluster.runtime import tasks
+from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import name_some
+from airflow_provider_rayxla.rows import columns
+from airflow_provider_rayxla.rows.raw import RawReader
+from airflow_provider_rayxla.store.backends.storage import in_parallel
+from airflow_provider_rayxla.store.datasets import states
+from airflow_provider_rayxla.store.datasets.cache import (
+    Cache,
+    Planned,
+    RecipeCache,
+    Shards,
+    describe_result,
+    shards_by_split,
+)
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartShard, plan
+from airflow_provider_rayxla.store.datasets.recipes import WHOLE, Recipe, Request
+from airflow_provider_rayxla.store.datasets.sources import SourceFile
+from airflow_provider_rayxla.usercode import building
 
 _REPORT_SECONDS = 30
 
@@ -40,11 +49,11 @@ def _build(root: str, recipe: str, archived: bool, refreshed_at: float, build: B
 
 
 def _widen(root: str, recipe: Recipe, schema: str, shard: PartShard) -> PartShard:
-    return shards.widen(RecipeCache(tasks.worker_store(root), recipe), shard, schema)
+    return shard_writer.widen(RecipeCache(tasks.worker_store(root), recipe), shard, schema)
 
 
 def read_training_rows(root: str, recipe: Recipe, files: list[SourceFile]) -> Iterator[pa.Table]:
-    user_code.import_all(recipe.preparation.imports)
+    building.import_all(recipe.preparation.imports)
     reader = RawReader(tasks.worker_store(root), recipe)
     for _, tables in reader.files(files):
         for table in tables:
@@ -102,9 +111,9 @@ class Preprocessing:
         say(f"Fitting {request.fit.reference} on the training rows of {len(request.training_files)} files.")
         groups = [item.files for item in plan(request.training_files, []) if isinstance(item, Build)]
         rows = training_rows(self.store.root, request.recipe, groups)
-        user_code.import_all(request.recipe.preparation.imports)
-        fit = user_code.resolve(request.fit.reference, "fit")
-        state = fit(rows, **user_code.keywords_for(fit, request.fit.kwargs, "fit_kwargs", 1))
+        building.import_all(request.recipe.preparation.imports)
+        fit = building.resolve(request.fit.reference, "fit")
+        state = fit(rows, **building.keywords_for(fit, request.fit.kwargs, "fit_kwargs", 1))
         state_uri = self.store.put_bytes("states", states.encode_state(state), states.SUFFIX)
         self.cache.add_state(request, state_uri)
         return request.fitted(state_uri)
@@ -154,7 +163,7 @@ class Preprocessing:
         cache = RecipeCache(self.store, request.recipe)
         narrow = [shard for listed in found.values() for shard in listed if shard.schema != schema]
         intact = cache.intact()
-        known = in_parallel(lambda shard: shards.find_widened(cache, shard, schema), narrow)
+        known = in_parallel(lambda shard: shard_writer.find_widened(cache, shard, schema), narrow)
         wide = {shard.uri: copy for shard, copy in zip(narrow, known, strict=True) if copy and intact(copy)}
         missing = [shard for shard in narrow if shard.uri not in wide]
         for index, copy in tasks.each(partial(_widen, self.store.root, request.recipe, schema), missing):

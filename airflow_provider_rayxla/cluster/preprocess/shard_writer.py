@@ -8,11 +8,11 @@ from dataclasses import asdict
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from airflow_provider_rayxla.cluster.parquet import read_shard
-from airflow_provider_rayxla.cluster.preprocess import columns
-from airflow_provider_rayxla.specs import digest
-from airflow_provider_rayxla.store.cache import RecipeCache, read_entry
-from airflow_provider_rayxla.store.parts import PartShard
+from airflow_provider_rayxla.cluster.preprocess.shard_reader import read_shard
+from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.rows import columns
+from airflow_provider_rayxla.store.datasets.cache import RecipeCache, read_entry
+from airflow_provider_rayxla.store.datasets.parts import PartShard
 
 SHARD_BYTES = 32 << 20
 

@@ -9,7 +9,7 @@ import sys
 import time
 from contextlib import suppress
 
-from airflow_provider_rayxla.specs import EXIT_DEADLINE
+from airflow_provider_rayxla.protocol.job import EXIT_DEADLINE
 
 _GRACE_SECONDS = 3
 

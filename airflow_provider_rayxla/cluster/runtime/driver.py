@@ -10,9 +10,11 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from airflow_provider_rayxla import errors
-from airflow_provider_rayxla.cluster.failures import root_cause
-from airflow_provider_rayxla.specs import JobSpec, Json, describe_resources
+from airflow_provider_rayxla.cluster.runtime.failures import root_cause
+from airflow_provider_rayxla.protocol import errors
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.job import JobSpec
+from airflow_provider_rayxla.protocol.shape import describe_resources
 from airflow_provider_rayxla.store.job_files import JobFiles
 
 WAITING = "waiting for resources"

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from airflow_provider_rayxla import errors
-from airflow_provider_rayxla.store.user_code import as_typed
+from airflow_provider_rayxla.protocol import errors
+from airflow_provider_rayxla.usercode.building import as_typed
 
 _PEER_GONE = re.compile(
     r"gloo[/.].*(transport|tcp)|NCCL (error|communicator)|Connection (closed|reset) by peer.*gloo", re.I

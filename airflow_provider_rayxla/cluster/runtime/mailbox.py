@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 import ray
 
-from airflow_provider_rayxla.errors import RayXLAError
-from airflow_provider_rayxla.store.user_code import is_users
+from airflow_provider_rayxla.protocol.errors import RayXLAError
+from airflow_provider_rayxla.usercode.building import is_users
 
 _HEARTBEAT_SECONDS = 1.0
 

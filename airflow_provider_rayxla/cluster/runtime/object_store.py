@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import ray
 
-from airflow_provider_rayxla.cluster.driver import Driver, say
-from airflow_provider_rayxla.errors import ConfigurationError, SourceError
-from airflow_provider_rayxla.specs import Json
-from airflow_provider_rayxla.store import arguments, node_cache
-from airflow_provider_rayxla.store.loading import read_tensors
-from airflow_provider_rayxla.store.objects import format_bytes
+from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError
+from airflow_provider_rayxla.store import node_cache, object_arguments
+from airflow_provider_rayxla.store.backends.base import format_bytes
+from airflow_provider_rayxla.usercode.loading import read_tensors
 
 _PIECE_BYTES = 256 << 20
 
@@ -114,16 +114,16 @@ def load_arguments(driver: Driver, records: dict[str, Json]) -> tuple[dict[str, 
         driver.update(phase="loading arguments", detail=f"{name} ({format_bytes(record['size'])})")
         uri, scratch = record["uri"], Path(tempfile.mkdtemp(prefix="rayxla-"))
         try:
-            entries = arguments.list_files(storage, uri)
-            checksum = arguments.fetch(storage, uri, scratch / "value", entries) if entries else None
+            entries = object_arguments.list_files(storage, uri)
+            checksum = object_arguments.fetch(storage, uri, scratch / "value", entries) if entries else None
             if "sha256" in record:
-                arguments.check_unchanged(name, record, checksum)
-            elif checksum is None or arguments.version_of(driver.store, uri, entries) != record["version"]:
+                object_arguments.check_unchanged(name, record, checksum)
+            elif checksum is None or object_arguments.version_of(driver.store, uri, entries) != record["version"]:
                 raise SourceError(f"object_args[{name!r}] at {uri} changed after the task looked at it. Run it again.")
             if uri.endswith("/"):
                 references[name] = _put_folder(scratch / "value", str(checksum))
             else:
-                references[name] = put(arguments.decode(uri, scratch / "value", read_tensors))
+                references[name] = put(object_arguments.decode(uri, scratch / "value", read_tensors))
         finally:
             shutil.rmtree(scratch)
         checked[name] = {**record, "sha256": checksum}

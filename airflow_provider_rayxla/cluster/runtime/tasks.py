@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import ray
 
-from airflow_provider_rayxla.cluster.driver import Driver
+from airflow_provider_rayxla.cluster.runtime.driver import Driver
+from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.storage import Storage
 
 T = TypeVar("T")
 R = TypeVar("R")

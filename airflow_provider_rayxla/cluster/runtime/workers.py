@@ -14,13 +14,14 @@ import ray
 import ray.train
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from airflow_provider_rayxla.cluster.board import Board, Link, Message
-from airflow_provider_rayxla.cluster.driver import WAITING, Driver, say
-from airflow_provider_rayxla.cluster.failures import is_peer_gone, root_cause
+from airflow_provider_rayxla.cluster.runtime.driver import WAITING, Driver, say
+from airflow_provider_rayxla.cluster.runtime.failures import is_peer_gone, root_cause
+from airflow_provider_rayxla.cluster.runtime.mailbox import Board, Link, Message
 from airflow_provider_rayxla.devices import get_device
-from airflow_provider_rayxla.errors import ConfigurationError, JobFailedError, RayXLAError, name_some
-from airflow_provider_rayxla.specs import Json, Shape
-from airflow_provider_rayxla.store import user_code
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, JobFailedError, RayXLAError, name_some
+from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.usercode import building
 from airflow_provider_rayxla.xla import process
 from airflow_provider_rayxla.xla.config import WorkerConfig
 
@@ -32,7 +33,7 @@ def _work(config: Json) -> None:
     link = Link(config["board"], process.current().rank)
     try:
         process.start()
-        user_code.import_all(config["imports"])
+        building.import_all(config["imports"])
         link.tick()
         with process.importing():
             function: Callable[[Link, Any], Any] = import_module(config["module"]).work
@@ -43,7 +44,7 @@ def _work(config: Json) -> None:
         # Ray Train would restart the workers after any exception. That is right only when one of them was lost.
         if is_peer_gone(error):
             raise
-        link.fail(user_code.as_typed(error, rank=link.rank))
+        link.fail(building.as_typed(error, rank=link.rank))
 
 
 class _LossReporter(ray.train.UserCallback):

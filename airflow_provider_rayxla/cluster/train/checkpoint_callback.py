@@ -8,16 +8,16 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from airflow_provider_rayxla.cluster import internals
 from airflow_provider_rayxla.cluster.feed.loaders import TrainingFeed
-from airflow_provider_rayxla.cluster.models import to_host
-from airflow_provider_rayxla.cluster.train import resuming
-from airflow_provider_rayxla.cluster.train.publisher import Pending, Publisher
-from airflow_provider_rayxla.cluster.train.reporting import Reporting
+from airflow_provider_rayxla.cluster.train import resume_callback
+from airflow_provider_rayxla.cluster.train.checkpoint_publisher import Pending, Publisher
+from airflow_provider_rayxla.cluster.train.progress_callback import Reporting
 from airflow_provider_rayxla.cluster.train.snapshots import snapshot
-from airflow_provider_rayxla.errors import ConfigurationError, did_you_mean
-from airflow_provider_rayxla.specs import TrainSpec
-from airflow_provider_rayxla.store.checkpoints import plain_metrics
+from airflow_provider_rayxla.cluster.trainer import internals
+from airflow_provider_rayxla.cluster.trainer.builders import to_host
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
+from airflow_provider_rayxla.protocol.train import TrainSpec
+from airflow_provider_rayxla.store.models.checkpoints import plain_metrics
 from airflow_provider_rayxla.xla import control, process
 
 
@@ -110,12 +110,12 @@ class Saving(Callback):
         with self.reporting.saving(trainer):
             metrics = self._metrics(trainer, epoch_end)
             content = internals.dump_checkpoint(trainer)
-            own = snapshot(resuming.capture(trainer, content), to_host, "the state of the data loader")
+            own = snapshot(resume_callback.capture(trainer, content), to_host, "the state of the data loader")
             ranks = control.gather("saving a checkpoint", own)
             if self.publisher or process.current().spans_hosts:
                 content = snapshot(content, to_host)
             if self.publisher:
-                content[resuming.KEY] = {"epoch_end": epoch_end, "ranks": ranks}
+                content[resume_callback.KEY] = {"epoch_end": epoch_end, "ranks": ranks}
                 loaders = internals.training_loaders(trainer)
                 seekable = all(isinstance(one, TrainingFeed) or hasattr(one, "load_state_dict") for one in loaders)
                 pending = Pending(

@@ -14,11 +14,12 @@ from typing import Any
 
 import torch
 
-from airflow_provider_rayxla.errors import DivergedError, StoreError
-from airflow_provider_rayxla.specs import Json, TrainSpec
-from airflow_provider_rayxla.store import runs
-from airflow_provider_rayxla.store.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.runs import Run, Saved
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import DivergedError, StoreError
+from airflow_provider_rayxla.protocol.train import TrainSpec
+from airflow_provider_rayxla.store.models import runs
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.models.runs import Run, Saved
 
 _UPLOAD_PAUSES = (1, 2, 5, 10, 20, 40, 60, 60, 60, 60)
 # XCom learns of a new best checkpoint a little late. The old one must outlast that, in case the task is marked done.

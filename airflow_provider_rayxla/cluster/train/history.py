@@ -11,11 +11,11 @@ from typing import Any
 
 from lightning.pytorch.loggers import Logger
 
-from airflow_provider_rayxla.errors import StoreError
-from airflow_provider_rayxla.specs import Json
-from airflow_provider_rayxla.store.checkpoints import plain_metrics
-from airflow_provider_rayxla.store.curves import Curves, Point
-from airflow_provider_rayxla.store.runs import Run
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import StoreError
+from airflow_provider_rayxla.store.models.checkpoints import plain_metrics
+from airflow_provider_rayxla.store.models.curves import Curves, Point
+from airflow_provider_rayxla.store.models.runs import Run
 
 _MOST_MARKS = 100
 

@@ -8,15 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_rayxla.cluster import objects
-from airflow_provider_rayxla.cluster.driver import Driver
 from airflow_provider_rayxla.cluster.references import check_modules
-from airflow_provider_rayxla.cluster.workers import Workers
-from airflow_provider_rayxla.errors import StoreError
-from airflow_provider_rayxla.specs import JobSpec, Json, TrainSpec
-from airflow_provider_rayxla.store.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.loading import read_checkpoint
-from airflow_provider_rayxla.store.runs import FinishedRuns, Run
+from airflow_provider_rayxla.cluster.runtime import object_store
+from airflow_provider_rayxla.cluster.runtime.driver import Driver
+from airflow_provider_rayxla.cluster.runtime.workers import Workers
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import StoreError
+from airflow_provider_rayxla.protocol.job import JobSpec
+from airflow_provider_rayxla.protocol.train import TrainSpec
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.models.runs import FinishedRuns, Run
+from airflow_provider_rayxla.usercode.loading import read_checkpoint
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,8 @@ def _warm_weights(driver: Driver, uri: str) -> Any:
     with tempfile.TemporaryDirectory(prefix="rayxla-") as folder:
         path = Checkpoint.open(driver.store.storage, uri).download(folder)
         weights = read_checkpoint(Path(path), uri)["state_dict"]
-    objects.check_fits({"warm_start": sum(getattr(tensor, "nbytes", 0) for tensor in weights.values())})
-    return objects.put(weights)
+    object_store.check_fits({"warm_start": sum(getattr(tensor, "nbytes", 0) for tensor in weights.values())})
+    return object_store.put(weights)
 
 
 def run(driver: Driver) -> Json:
@@ -49,7 +51,7 @@ def run(driver: Driver) -> Json:
     driver.update(**Run(driver.store, spec.run_uri).curves() or {})
     check_modules(spec.model)
     workers = Workers(driver, spec.shape, spec.max_failures)
-    references, records = objects.load_arguments(driver, spec.model.object_args)
+    references, records = object_store.load_arguments(driver, spec.model.object_args)
     payload = Payload(
         root=driver.store.root,
         job=replace(driver.spec, params={}),

@@ -15,10 +15,10 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 
-from airflow_provider_rayxla.cluster.board import Link
+from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.cluster.train.history import History
-from airflow_provider_rayxla.errors import DivergedError
-from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import DivergedError
 
 _REPORT_SECONDS = 2.0
 _LINE_SECONDS = 30.0

@@ -12,8 +12,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_utilities.core.apply_func import apply_to_collection
 from torchmetrics import Metric
 
-from airflow_provider_rayxla.cluster import internals
-from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.cluster.trainer import internals
+from airflow_provider_rayxla.protocol.codec import Json
 
 KEY = "rayxla"
 _ALL_RANKS = 2**32 - 1

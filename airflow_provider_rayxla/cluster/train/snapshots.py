@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from lightning.fabric.utilities.data import AttributeDict
 
-from airflow_provider_rayxla.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
 
 _PLAIN = (str, int, float, bool, bytes, type(None))
 

@@ -10,12 +10,13 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import TorchCheckpointIO
 
-from airflow_provider_rayxla.errors import ConfigurationError, DamagedCheckpointError, name_some
-from airflow_provider_rayxla.specs import Json, TrainSpec, digest
+from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, DamagedCheckpointError, name_some
+from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.store import node_cache
-from airflow_provider_rayxla.store.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.loading import read_checkpoint
-from airflow_provider_rayxla.store.runs import Run, Saved
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.models.runs import Run, Saved
+from airflow_provider_rayxla.usercode.loading import read_checkpoint
 
 Say = Callable[[str], None]
 

@@ -11,27 +11,30 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from airflow_provider_rayxla import __version__
-from airflow_provider_rayxla.cluster import internals, models, objects
-from airflow_provider_rayxla.cluster.board import Link
-from airflow_provider_rayxla.cluster.counting import EveryRowOnce, evaluation_feed
 from airflow_provider_rayxla.cluster.feed.loaders import Batching, EvaluationFeed, TrainingFeed, make_collate
-from airflow_provider_rayxla.cluster.train import snapshots, starting
+from airflow_provider_rayxla.cluster.runtime import object_store
+from airflow_provider_rayxla.cluster.runtime.mailbox import Link
+from airflow_provider_rayxla.cluster.train import snapshots, starting_point
+from airflow_provider_rayxla.cluster.train.checkpoint_callback import Saving
+from airflow_provider_rayxla.cluster.train.checkpoint_publisher import Publisher
 from airflow_provider_rayxla.cluster.train.history import History, HistoryLogger
 from airflow_provider_rayxla.cluster.train.job import Payload
-from airflow_provider_rayxla.cluster.train.publisher import Publisher
-from airflow_provider_rayxla.cluster.train.reporting import Reporting
-from airflow_provider_rayxla.cluster.train.resuming import Resuming
-from airflow_provider_rayxla.cluster.train.saving import Saving
+from airflow_provider_rayxla.cluster.train.progress_callback import Reporting
+from airflow_provider_rayxla.cluster.train.resume_callback import Resuming
+from airflow_provider_rayxla.cluster.trainer import builders, internals
+from airflow_provider_rayxla.cluster.trainer.metric_weights import EveryRowOnce, evaluation_feed
 from airflow_provider_rayxla.devices.versions import installed
-from airflow_provider_rayxla.errors import ConfigurationError, JobStoppedError
-from airflow_provider_rayxla.specs import Json
-from airflow_provider_rayxla.store import node_cache, runs, user_code
-from airflow_provider_rayxla.store.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.datasets import Dataset
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, JobStoppedError
+from airflow_provider_rayxla.store import node_cache
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.job_files import JobFiles
+from airflow_provider_rayxla.store.models import runs
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.models.runs import Run, Saved
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.runs import Run, Saved
-from airflow_provider_rayxla.store.storage import Storage
+from airflow_provider_rayxla.usercode import building
 from airflow_provider_rayxla.xla import control, process
 
 _SHOWN_CHECKPOINTS = 20
@@ -51,12 +54,14 @@ class Training:
     def train(self) -> Json | None:
         spec = self.spec
         lightning.seed_everything(spec.seed, workers=True, verbose=False)
-        model = models.build_model(spec.model, self.payload.objects)
-        datamodule = models.build_datamodule(spec.model, self.dataset)
+        model = builders.build_model(spec.model, self.payload.objects)
+        datamodule = builders.build_datamodule(spec.model, self.dataset)
         for owner in filter(None, (model, datamodule)):
             snapshots.check_hyperparameters(owner)
         training, validation = self._feeds(model) if datamodule is None else (None, None)
-        start = control.broadcast("choosing where to start", self._begin() if self.link.rank == 0 else starting.Start())
+        start = control.broadcast(
+            "choosing where to start", self._begin() if self.link.rank == 0 else starting_point.Start()
+        )
         self.link.tick()
 
         reporting = Reporting(self.link, self.history, self.payload.started_at, spec.global_batch_size)
@@ -67,7 +72,7 @@ class Training:
             Resuming(spec.seed, self.link.say),
         ]
         logger = HistoryLogger(self.history, lambda: trainer.global_step)
-        trainer: Trainer = models.build_trainer(spec.trainer_kwargs, spec.shape.strategy, callbacks, [logger])
+        trainer: Trainer = builders.build_trainer(spec.trainer_kwargs, spec.shape.strategy, callbacks, [logger])
         if training is not None:
             training.position = partial(internals.position, trainer)
         fit = partial(trainer.fit, model, training, validation, datamodule)
@@ -90,13 +95,13 @@ class Training:
         validates = "val" in dataset.splits and dataset.rows("val") and is_overridden("validation_step", model)
         return training, evaluation_feed(dataset, "val", spec.global_batch_size, batching) if validates else None
 
-    def _begin(self) -> starting.Start:
+    def _begin(self) -> starting_point.Start:
         job = self.payload.job
         # A job that was replaced may still restart its workers. It must not take the run back from its successor.
         if reason := JobFiles(self.store, job.job_id).stop_reason():
             raise JobStoppedError(f"Job {job.job_id} was stopped: {reason}.")
         attempt = self.run.claim_attempt(job.job_id)
-        start = starting.choose(self.run, self.spec, job.job_id, self.link.say)
+        start = starting_point.choose(self.run, self.spec, job.job_id, self.link.say)
         if start.own and start.metadata["code_uri"] != job.code_uri:
             self.link.say("WARNING: The code in working_dir changed since the checkpoint. Resuming with the new code.")
         self.history = History(self.run, attempt)
@@ -107,7 +112,7 @@ class Training:
         return start
 
     def _fail(self, error: BaseException) -> None:
-        self.link.fail(user_code.as_typed(error, " while saving a checkpoint"))
+        self.link.fail(building.as_typed(error, " while saving a checkpoint"))
 
     def _show_checkpoints(self, ledger: list[Saved]) -> None:
         if ledger:
@@ -136,17 +141,19 @@ class Training:
 
     def _start_fresh(self, trainer: Trainer, model: LightningModule, fit: Any) -> None:
         if uri := self.spec.warm_start:
-            weights = objects.get(self.payload.warm_weights)
-            models.before_placement(trainer, partial(starting.warm_start, model, weights, uri, self.link.say))
+            weights = object_store.get(self.payload.warm_weights)
+            builders.before_placement(trainer, partial(starting_point.warm_start, model, weights, uri, self.link.say))
         fit()
 
-    def _resume(self, trainer: Trainer, fit: Any, start: starting.Start) -> int | None:
+    def _resume(self, trainer: Trainer, fit: Any, start: starting_point.Start) -> int | None:
         assert start.uri is not None
-        path = starting.local_copy(Checkpoint(self.store.storage, start.uri, start.metadata), self.payload.job.job_id)
+        path = starting_point.local_copy(
+            Checkpoint(self.store.storage, start.uri, start.metadata), self.payload.job.job_id
+        )
         step = start.metadata.get("step")
         try:
             self.link.say(f"Resuming from {'' if step is None else f'step {step}, '}{start.uri}")
-            reader = trainer.strategy.checkpoint_io = starting.SafeCheckpointIO(start.uri)
+            reader = trainer.strategy.checkpoint_io = starting_point.SafeCheckpointIO(start.uri)
             # A run that early stopping had ended only needs its result reported.
             if not (start.own and start.metadata["finished"]):
                 fit(ckpt_path=path)

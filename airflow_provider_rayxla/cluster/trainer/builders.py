@@ -14,11 +14,13 @@ import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from airflow_provider_rayxla.cluster import internals, objects
-from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.specs import Json, ModelSpec
-from airflow_provider_rayxla.store import user_code
-from airflow_provider_rayxla.store.datasets import Dataset
+from airflow_provider_rayxla.cluster.runtime import object_store
+from airflow_provider_rayxla.cluster.trainer import internals
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.train import ModelSpec
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.usercode import building
 from airflow_provider_rayxla.xla import process
 
 
@@ -34,16 +36,16 @@ def _expect(value: Any, kind: type, argument: str, reference: str) -> Any:
 
 def _shared_memory(values: Sequence[Any]) -> list[Any]:
     leaves: list[Any] = []
-    objects.map_leaves(list(values), leaves.append)
+    object_store.map_leaves(list(values), leaves.append)
     return [leaf for leaf in leaves if isinstance(leaf, np.ndarray | torch.Tensor)]
 
 
 def build_model(spec: ModelSpec, references: dict[str, Any]) -> LightningModule:
-    values = {name: objects.get(reference) for name, reference in references.items()}
+    values = {name: object_store.get(reference) for name, reference in references.items()}
     shared = _shared_memory(list(values.values()))
     with internals.never_copying(values.values()):
         model = _expect(
-            user_code.build(spec.model, {**spec.model_kwargs, **values}, "model"), LightningModule, "model", spec.model
+            building.build(spec.model, {**spec.model_kwargs, **values}, "model"), LightningModule, "model", spec.model
         )
     if any(isinstance(leaf, torch.Tensor) and leaf._version for leaf in shared):
         raise ConfigurationError(
@@ -71,7 +73,7 @@ def build_datamodule(spec: ModelSpec, dataset: Dataset | None) -> LightningDataM
     if spec.datamodule is None:
         return None
     files = {"files": {split: dataset.files(split) for split in dataset.splits}} if dataset else {}
-    built = user_code.build(spec.datamodule, {**spec.datamodule_kwargs, **files}, "datamodule")
+    built = building.build(spec.datamodule, {**spec.datamodule_kwargs, **files}, "datamodule")
     return _expect(built, LightningDataModule, "datamodule", spec.datamodule)  # type: ignore[no-any-return]
 
 
@@ -88,9 +90,9 @@ def _instantiate(value: Any) -> Any:
         raise ConfigurationError(f"The entry for {path} has the key {min(odd)!r}. Put its arguments under 'init_args'.")
     if "." not in path and ":" not in path:
         path = f"lightning.pytorch.{'loggers' if path.endswith('Logger') else 'callbacks'}.{path}"
-    factory = user_code.resolve(path, "class_path")
+    factory = building.resolve(path, "class_path")
     given = _instantiate({**value.get("init_args", {}), **value.get("dict_kwargs", {})})
-    return factory(**user_code.keywords_for(factory, given, "init_args"))
+    return factory(**building.keywords_for(factory, given, "init_args"))
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -114,7 +116,7 @@ def build_trainer(
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", ".*(log_every_n_steps|not resumable|does not have many workers).*")
     warnings.filterwarnings("ignore", r".*add the following callbacks: \['Saving'\]")
-    options = user_code.keywords_for(Trainer, _instantiate(given), "trainer_kwargs")
+    options = building.keywords_for(Trainer, _instantiate(given), "trainer_kwargs")
     device = _device_options(strategy)
     own = _as_list(options.get("callbacks"))
     return Trainer(

@@ -1,4 +1,4 @@
-"""Every use of Lightning's private API by the jobs. `tests/cluster/test_internals.py` fails when one changes."""
+"""Every use of Lightning's private API by the jobs. `test_internals.py` fails when one changes."""
 
 from __future__ import annotations
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from airflow_provider_rayxla.cluster import objects
-from airflow_provider_rayxla.cluster.driver import Driver
-from airflow_provider_rayxla.specs import Json, ModelSpec, Shape
-from airflow_provider_rayxla.store.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.datasets import Dataset
-from airflow_provider_rayxla.store.recipes import Request
+from airflow_provider_rayxla.cluster.runtime import object_store
+from airflow_provider_rayxla.cluster.runtime.driver import Driver
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.protocol.train import ModelSpec
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.store.datasets.recipes import Request
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ def payload(driver: Driver, checkpoint_uri: str, dataset: Dataset | None) -> Pay
         checkpoint_uri=checkpoint_uri,
         metadata=Checkpoint.open(driver.store.storage, checkpoint_uri).metadata,
         model=model,
-        objects=objects.load_arguments(driver, model.object_args)[0],
+        objects=object_store.load_arguments(driver, model.object_args)[0],
         shape=Shape(**params["shape"]),
         dataset_uri=dataset.uri if dataset else None,
         params=params,

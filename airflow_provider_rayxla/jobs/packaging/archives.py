@@ -14,15 +14,26 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.store.objects import format_bytes
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.store.backends.base import format_bytes
 
 # Ray refuses a larger upload.
 MAX_BYTES = 100 << 20
 
 _NEVER = (".git", ".hg", ".svn", "__pycache__", "*.pyc", ".DS_Store", ".ipynb_checkpoints", ".tox", ".nox", ".*_cache")
 _IGNORE_FILES = (".gitignore", ".rayignore")
-_CLUSTER_SIDE = ("__init__.py", "errors.py", "specs.py", "opening.py", "cluster", "devices", "store", "xla")
+_CLUSTER_SIDE = (
+    "__init__.py",
+    "errors.py",
+    "opening.py",
+    "cluster",
+    "devices",
+    "protocol",
+    "rows",
+    "store",
+    "usercode",
+    "xla",
+)
 
 _Rules = list[tuple[str, GitIgnoreSpec]]
 
@@ -97,6 +108,6 @@ def list_code(folder: Path, excludes: Sequence[str] = ()) -> dict[str, Path]:
 @cache
 def cluster_side() -> Archive:
     """The part of this package that runs on the cluster."""
-    package = Path(__file__).resolve().parent.parent
+    package = Path(__file__).resolve().parents[2]
     paths = (path for part in _CLUSTER_SIDE for path in (package / part, *(package / part).rglob("*.py")))
     return Archive.of({path.relative_to(package.parent).as_posix(): path for path in paths if path.is_file()})

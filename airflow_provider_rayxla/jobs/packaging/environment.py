@@ -9,11 +9,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.jobs import code
-from airflow_provider_rayxla.jobs.archives import Archive, cluster_side, list_code
-from airflow_provider_rayxla.jobs.watch import Watch
-from airflow_provider_rayxla.specs import JobSpec, Json
+from airflow_provider_rayxla.execution.watcher import Watch
+from airflow_provider_rayxla.jobs.packaging import import_graph
+from airflow_provider_rayxla.jobs.packaging.archives import Archive, cluster_side, list_code
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.job import JobSpec
 from airflow_provider_rayxla.store.job_files import JobFiles
 
 # Linux limits one argument and one variable to 128 KiB, and Ray passes the entrypoint and runtime_env as such.
@@ -100,10 +101,10 @@ class Environment:
         module, _, attribute = reference.partition(":")
         parts = module.split(".")
         for start in range(len(parts)) if was_object else ():
-            if code.module_file(self.files, ".".join(parts[start:])):
+            if import_graph.module_file(self.files, ".".join(parts[start:])):
                 reference = f"{'.'.join(parts[start:])}:{attribute}"
                 break
-        code.check_reference(self.files, reference, argument)
+        import_graph.check_reference(self.files, reference, argument)
         return reference
 
     def submission(

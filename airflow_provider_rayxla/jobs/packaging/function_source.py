@@ -9,7 +9,7 @@ import symtable
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from airflow_provider_rayxla.errors import ConfigurationError, name_some
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
 
 
 def _global_names(table: symtable.SymbolTable) -> Iterator[str]:

@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from airflow_provider_rayxla.errors import ConfigurationError, did_you_mean
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
 
 # Code that uses one of these can reach modules that no import statement names.
 _DYNAMIC_NAMES = {"__import__", "exec", "eval"}

@@ -10,15 +10,15 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from airflow_provider_rayxla.cluster.preprocess.readers.delimited import read_delimited
-from airflow_provider_rayxla.cluster.preprocess.readers.json_lines import read_json
-from airflow_provider_rayxla.cluster.preprocess.readers.parquet import read_parquet
-from airflow_provider_rayxla.cluster.preprocess.readers.plain import read_bytes, read_text
-from airflow_provider_rayxla.cluster.preprocess.readers.selection import select
-from airflow_provider_rayxla.cluster.preprocess.readers.source import Source
-from airflow_provider_rayxla.errors import DataError
-from airflow_provider_rayxla.specs import Json
-from airflow_provider_rayxla.store.reading import FORMATS
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import DataError
+from airflow_provider_rayxla.rows.read_options import FORMATS
+from airflow_provider_rayxla.rows.readers.delimited import read_delimited
+from airflow_provider_rayxla.rows.readers.json_lines import read_json
+from airflow_provider_rayxla.rows.readers.parquet import read_parquet
+from airflow_provider_rayxla.rows.readers.plain import read_bytes, read_text
+from airflow_provider_rayxla.rows.readers.selection import select
+from airflow_provider_rayxla.rows.readers.source import Source
 
 __all__ = ["format_of", "read_file"]
 

@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from airflow_provider_rayxla.cluster.preprocess.readers.conversions import EXACT_IN_FLOAT, magnitude
-from airflow_provider_rayxla.cluster.preprocess.readers.layout import Layout
-from airflow_provider_rayxla.cluster.preprocess.readers.records import Block, QuoteError, Record
-from airflow_provider_rayxla.cluster.preprocess.readers.source import Source, setting, shown
+from airflow_provider_rayxla.rows.readers.conversions import EXACT_IN_FLOAT, magnitude
+from airflow_provider_rayxla.rows.readers.layout import Layout
+from airflow_provider_rayxla.rows.readers.records import Block, QuoteError, Record
+from airflow_provider_rayxla.rows.readers.source import Source, setting, shown
 
 _SCAN_BYTES = 128 << 10  # Small enough for the temporary arrays to stay in the processor's cache.
 _ROWS_AT_ONCE = 20_000

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_rayxla.cluster.preprocess.readers import conversions, shapes
-from airflow_provider_rayxla.cluster.preprocess.readers.conversions import EXACT_IN_FLOAT
-from airflow_provider_rayxla.cluster.preprocess.readers.shapes import ISO, NUMBERS, ORDERS, Form
-from airflow_provider_rayxla.cluster.preprocess.readers.source import Source, setting, shown
+from airflow_provider_rayxla.rows.readers import conversions, shapes
+from airflow_provider_rayxla.rows.readers.conversions import EXACT_IN_FLOAT
+from airflow_provider_rayxla.rows.readers.shapes import ISO, NUMBERS, ORDERS, Form
+from airflow_provider_rayxla.rows.readers.source import Source, setting, shown
 
 _PROBE = 16
 _SHORT_DATE = re.compile(r"\d\d?([/-])(\d\d?|[A-Za-z]{3})\1\d\d|\d\d\.\d\d\.\d\d")

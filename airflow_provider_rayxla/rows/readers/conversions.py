@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_rayxla.cluster.preprocess.readers.shapes import FALSE_WORDS, TRUE_WORDS
+from airflow_provider_rayxla.rows.readers.shapes import FALSE_WORDS, TRUE_WORDS
 
 EXACT_IN_FLOAT = 2**53
 

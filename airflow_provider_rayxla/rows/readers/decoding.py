@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from itertools import chain
 
-from airflow_provider_rayxla.cluster.preprocess.readers.source import Source, setting
+from airflow_provider_rayxla.rows.readers.source import Source, setting
 
 # The first piece is small, so that a reader can look at it closely and then take the rest at speed.
 _FIRST_BYTES = 16 << 10

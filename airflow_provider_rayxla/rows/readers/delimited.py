@@ -11,12 +11,12 @@ from itertools import islice
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_rayxla.cluster.preprocess.readers.cells import Parser
-from airflow_provider_rayxla.cluster.preprocess.readers.decoding import Text
-from airflow_provider_rayxla.cluster.preprocess.readers.inference import Column, Refusal, settle
-from airflow_provider_rayxla.cluster.preprocess.readers.layout import Layout, find_layout
-from airflow_provider_rayxla.cluster.preprocess.readers.records import Block
-from airflow_provider_rayxla.cluster.preprocess.readers.source import Source, setting
+from airflow_provider_rayxla.rows.readers.cells import Parser
+from airflow_provider_rayxla.rows.readers.column_types import Column, Refusal, settle
+from airflow_provider_rayxla.rows.readers.decoding import Text
+from airflow_provider_rayxla.rows.readers.layout import Layout, find_layout
+from airflow_provider_rayxla.rows.readers.records import Block
+from airflow_provider_rayxla.rows.readers.source import Source, setting
 
 _NULL_MARKS = ["", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "NaN", "\\N"]
 # Namibia, North America, a name, an answer: these are missing values only among numbers, flags and dates.

@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from airflow_provider_rayxla.cluster.preprocess.readers.conversions import EXACT_IN_FLOAT, magnitude
+from airflow_provider_rayxla.rows.readers.conversions import EXACT_IN_FLOAT, magnitude
 
 Kind = str | list[Any] | dict[str, Any]
 

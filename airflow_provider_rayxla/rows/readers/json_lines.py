@@ -11,11 +11,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json
 
-from airflow_provider_rayxla.cluster.preprocess.readers import json_kinds
-from airflow_provider_rayxla.cluster.preprocess.readers.decoding import Text
-from airflow_provider_rayxla.cluster.preprocess.readers.json_kinds import Kind
-from airflow_provider_rayxla.cluster.preprocess.readers.source import Source, shown
-from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.rows.readers import json_kinds
+from airflow_provider_rayxla.rows.readers.decoding import Text
+from airflow_provider_rayxla.rows.readers.json_kinds import Kind
+from airflow_provider_rayxla.rows.readers.source import Source, shown
 
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a\x1e]*")
 _UNFINISHED = 16

@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
-from airflow_provider_rayxla.cluster.preprocess.readers.decoding import Text
-from airflow_provider_rayxla.cluster.preprocess.readers.records import Dialect, QuoteError, Record
-from airflow_provider_rayxla.cluster.preprocess.readers.source import Source, setting, shown
+from airflow_provider_rayxla.rows.readers.decoding import Text
+from airflow_provider_rayxla.rows.readers.records import Dialect, QuoteError, Record
+from airflow_provider_rayxla.rows.readers.source import Source, setting, shown
 
 _SEPARATORS = ",;\t|"
 _RARE_SEPARATORS = " :^~\x01\x1f"

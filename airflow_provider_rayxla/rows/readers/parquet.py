@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from airflow_provider_rayxla.cluster.preprocess.readers.source import Source
+from airflow_provider_rayxla.rows.readers.source import Source
 
 _PROBE_ROWS = 256
 _UNNAMED_INDEX = "__index_level_0__"

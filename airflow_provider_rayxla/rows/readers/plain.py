@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_rayxla.cluster.preprocess.readers.decoding import Text
-from airflow_provider_rayxla.cluster.preprocess.readers.source import Source
+from airflow_provider_rayxla.rows.readers.decoding import Text
+from airflow_provider_rayxla.rows.readers.source import Source
 
 _LARGEST_VALUE = 2**31 - 2
 

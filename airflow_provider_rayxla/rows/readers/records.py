@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from airflow_provider_rayxla.cluster.preprocess.readers.source import setting, shown
+from airflow_provider_rayxla.rows.readers.source import setting, shown
 
 _LONGEST_QUOTED = 64 << 20
 

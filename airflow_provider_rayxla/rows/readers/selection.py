@@ -10,10 +10,10 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_rayxla.cluster.preprocess.readers import conversions
-from airflow_provider_rayxla.cluster.preprocess.readers.inference import Column, Refusal
-from airflow_provider_rayxla.cluster.preprocess.readers.source import Source
-from airflow_provider_rayxla.errors import did_you_mean, name_some
+from airflow_provider_rayxla.protocol.errors import did_you_mean, name_some
+from airflow_provider_rayxla.rows.readers import conversions
+from airflow_provider_rayxla.rows.readers.column_types import Column, Refusal
+from airflow_provider_rayxla.rows.readers.source import Source
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 # Two digits may start with a zero: month=09 must have the type of month=10.

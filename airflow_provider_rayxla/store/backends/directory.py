@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from airflow_provider_rayxla.errors import SourceError, StoreAccessError, StoreError
-from airflow_provider_rayxla.store.objects import Entry
+from airflow_provider_rayxla.protocol.errors import SourceError, StoreAccessError, StoreError
+from airflow_provider_rayxla.store.backends.base import Entry
 
 PARTIAL_SUFFIX = ".rayxla-partial"
 

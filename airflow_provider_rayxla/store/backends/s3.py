@@ -18,8 +18,8 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
 from botocore.retries import standard
 
-from airflow_provider_rayxla.errors import SourceError, StoreAccessError, StoreError
-from airflow_provider_rayxla.store.objects import Entry
+from airflow_provider_rayxla.protocol.errors import SourceError, StoreAccessError, StoreError
+from airflow_provider_rayxla.store.backends.base import Entry
 
 # The parts of a connection that have no standard AWS variable reach a job through this one, as JSON.
 OPTIONS_VARIABLE = "RAYXLA_S3_OPTIONS"
@@ -46,7 +46,7 @@ def ambient_client() -> Any:
     config = CLIENT_CONFIG.merge(Config(s3=options["s3"])) if options.get("s3") else CLIENT_CONFIG
     client = Session().client("s3", config=config, verify=options.get("verify"))
     # botocore draws its pauses from Python's global generator. A retry in the background would then change what a
-    # model draws next, and so its weights. The id is botocore's own; tests/store/test_s3.py fails if it changes.
+    # model draws next, and so its weights. The id is botocore's own; test_s3.py fails if it changes.
     client.meta.events.unregister("needs-retry.s3", unique_id="retry-config-s3")
     client.meta.events.register("needs-retry.s3", _pause_before_retry)  # type: ignore[arg-type]
     return client

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.store.directory import DirectoryBackend
-from airflow_provider_rayxla.store.objects import Backend, Entry
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.store.backends.base import Backend, Entry
+from airflow_provider_rayxla.store.backends.directory import DirectoryBackend
 
 T = TypeVar("T")
 R = TypeVar("R")

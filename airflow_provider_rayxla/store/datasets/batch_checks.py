@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from airflow_provider_rayxla.errors import ConfigurationError, DataError, name_some
-from airflow_provider_rayxla.specs import Shape
-from airflow_provider_rayxla.store.datasets import Dataset
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, name_some
+from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
 
 
 def check_batch_size(global_batch_size: int, shape: Shape) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from airflow_provider_rayxla.errors import DataError, FormatError, name_some
-from airflow_provider_rayxla.specs import Json, digest
-from airflow_provider_rayxla.store.datasets import Dataset, Shard
-from airflow_provider_rayxla.store.parts import Build, Part, PartShard, plan
-from airflow_provider_rayxla.store.recipes import WHOLE, Recipe, Request
+from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.protocol.errors import DataError, FormatError, name_some
+from airflow_provider_rayxla.store.backends.storage import in_parallel
+from airflow_provider_rayxla.store.datasets.dataset import Dataset, Shard
+from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartShard, plan
+from airflow_provider_rayxla.store.datasets.recipes import WHOLE, Recipe, Request
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.storage import in_parallel
 
 Planned = dict[str, list[Part | Build]]
 Shards = dict[str, list[PartShard]]

@@ -6,11 +6,11 @@ import io
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from airflow_provider_rayxla.errors import ConfigurationError, StoreError
-from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError
+from airflow_provider_rayxla.store.backends.storage import Storage, in_parallel
+from airflow_provider_rayxla.store.datasets.states import decode_state
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.states import decode_state
-from airflow_provider_rayxla.store.storage import Storage, in_parallel
 
 if TYPE_CHECKING:
     import pyarrow as pa

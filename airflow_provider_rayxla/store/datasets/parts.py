@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from airflow_provider_rayxla.specs import Json
-from airflow_provider_rayxla.store.datasets import Shard
-from airflow_provider_rayxla.store.sources import SourceFile
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.store.datasets.dataset import Shard
+from airflow_provider_rayxla.store.datasets.sources import SourceFile
 
 # Files are grouped into builds of this many source bytes: enough builds to share out, and no needlessly tiny shards.
 _SMALLEST_BUILD = 1 << 20

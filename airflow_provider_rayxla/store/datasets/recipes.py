@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field, replace
 
-from airflow_provider_rayxla.errors import name_some
-from airflow_provider_rayxla.specs import Json, digest
+from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.protocol.errors import name_some
+from airflow_provider_rayxla.store.datasets.sources import SourceFile
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.sources import SourceFile
 
 # Raise it with every change that makes the same file give other rows or other splits.
 READER_VERSION = 1

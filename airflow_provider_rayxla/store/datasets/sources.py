@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from airflow_provider_rayxla.errors import ConfigurationError, SourceError
-from airflow_provider_rayxla.specs import digest
-from airflow_provider_rayxla.store.objects import Entry, file_sha256
+from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError
+from airflow_provider_rayxla.store.backends.base import Entry, file_sha256
+from airflow_provider_rayxla.store.backends.storage import Storage, check_uri, in_parallel, is_s3
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.storage import Storage, check_uri, in_parallel, is_s3
 
 _WILDCARD = re.compile(r"\*\*/|\*\*|\*|\?|\[!?[^\]/]+\]")
 

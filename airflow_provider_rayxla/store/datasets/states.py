@@ -7,7 +7,7 @@ import json
 import zipfile
 from typing import Any
 
-from airflow_provider_rayxla.errors import DataError, FormatError
+from airflow_provider_rayxla.protocol.errors import DataError, FormatError
 from airflow_provider_rayxla.store.root import FORMAT_VERSION, check_format
 
 SUFFIX = ".state"

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 
-from airflow_provider_rayxla.errors import ConfigurationError, StoreError
-from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError
+from airflow_provider_rayxla.store.backends.storage import in_parallel
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.storage import in_parallel
 
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 _ENTRY = re.compile(rf"({_NAME})/({_NAME})/\d{{8}}\.json")

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_rayxla.errors import ConfigurationError, DamagedCheckpointError
-from airflow_provider_rayxla.specs import Json
-from airflow_provider_rayxla.store.objects import file_sha256
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, DamagedCheckpointError
+from airflow_provider_rayxla.store.backends.base import file_sha256
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.datasets.states import decode_state
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.states import decode_state
-from airflow_provider_rayxla.store.storage import Storage
 
 METADATA_SUFFIX = ".json"
 
@@ -91,6 +91,6 @@ class Checkpoint:
 
         This runs the archived code, so open only checkpoints from a store that you trust.
         """
-        from airflow_provider_rayxla.store.loading import load_model
+        from airflow_provider_rayxla.usercode.loading import load_model
 
         return load_model(self)

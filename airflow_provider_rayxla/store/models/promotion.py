@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from airflow_provider_rayxla.errors import ConfigurationError, RejectedError, did_you_mean
-from airflow_provider_rayxla.store.aliases import Version
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, RejectedError, did_you_mean
+from airflow_provider_rayxla.store.models.aliases import Version
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@ import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from airflow_provider_rayxla.errors import FormatError, JobStoppedError
-from airflow_provider_rayxla.specs import Json, TrainSpec, digest
-from airflow_provider_rayxla.store.cache import read_entry
-from airflow_provider_rayxla.store.checkpoints import METADATA_SUFFIX, Checkpoint
+from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.protocol.errors import FormatError, JobStoppedError
+from airflow_provider_rayxla.protocol.train import TrainSpec
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.datasets.cache import read_entry
+from airflow_provider_rayxla.store.models.checkpoints import METADATA_SUFFIX, Checkpoint
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.storage import Storage
 
 
 @dataclass(frozen=True)

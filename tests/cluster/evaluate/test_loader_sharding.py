@@ -3,7 +3,8 @@ from unittest import mock
 import pytest
 
 from airflow_provider_rayxla import open_checkpoint
-from airflow_provider_rayxla.specs import ModelSpec, Shape
+from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.protocol.train import ModelSpec
 from tests.support.data import points
 from tests.support.datasets import make_dataset
 from tests.user_code.features import encode
@@ -11,7 +12,7 @@ from tests.user_code.features import encode
 
 def evaluate(uri, dataset_uri, strategy, **model):
     from airflow_provider_rayxla.cluster.evaluate.worker import work
-    from airflow_provider_rayxla.cluster.inference import Payload
+    from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
     from airflow_provider_rayxla.xla import process
 
     params = {"asked": {"split": "test"}, "global_batch_size": 4, "datamodule_code_uri": None}

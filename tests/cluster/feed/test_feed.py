@@ -11,9 +11,9 @@ from airflow_provider_rayxla.cluster.feed import order
 from airflow_provider_rayxla.cluster.feed.loaders import Batching, EvaluationFeed, TrainingFeed
 from airflow_provider_rayxla.cluster.feed.shard_cache import LIMIT_VARIABLE
 from airflow_provider_rayxla.errors import ConfigurationError, DataError, StoreError
-from airflow_provider_rayxla.specs import Shape
-from airflow_provider_rayxla.store import feeding
-from airflow_provider_rayxla.store.datasets import Shard
+from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.store.datasets import batch_checks
+from airflow_provider_rayxla.store.datasets.dataset import Shard
 from airflow_provider_rayxla.store.node_cache import FOLDER_VARIABLE
 from tests.support.datasets import make_dataset
 
@@ -156,7 +156,7 @@ def test_collate_gets_columns_of_any_type(tmp_path):
     assert [tokens.tolist() for tokens in batch["tokens"]] == [[1], [2, 3]]
     np.testing.assert_equal(batch["count"], [1, np.nan])
     with pytest.raises(DataError, match=r"'text' \(1 nulls\), 'tokens' \(list.*'blob' \(binary\), 'count' \(1 nulls"):
-        feeding.check_tensors(dataset)
+        batch_checks.check_tensors(dataset)
 
 
 def test_an_error_in_collate_or_a_damaged_shard_reaches_the_training_thread(dataset):
@@ -171,6 +171,6 @@ def test_an_error_in_collate_or_a_damaged_shard_reaches_the_training_thread(data
 
 def test_too_few_rows_and_a_batch_that_does_not_divide_are_refused(dataset):
     with pytest.raises(DataError, match="3200 rows, fewer than one batch of 4096"):
-        feeding.check_training_rows(dataset, 4096)
+        batch_checks.check_training_rows(dataset, 4096)
     with pytest.raises(ConfigurationError, match="multiple of 6"):
-        feeding.check_batch_size(16, replace(Shape("xla-cpu"), num_workers=3, devices_per_worker=2))
+        batch_checks.check_batch_size(16, replace(Shape("xla-cpu"), num_workers=3, devices_per_worker=2))

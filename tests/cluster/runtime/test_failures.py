@@ -1,7 +1,7 @@
 import pytest
 from ray.exceptions import RayActorError
 
-from airflow_provider_rayxla.cluster.failures import root_cause
+from airflow_provider_rayxla.cluster.runtime.failures import root_cause
 from airflow_provider_rayxla.errors import OutOfMemoryError, WorkerLostError
 
 

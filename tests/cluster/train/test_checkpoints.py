@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from airflow_provider_rayxla import open_checkpoint
-from airflow_provider_rayxla.cluster.train import publisher
+from airflow_provider_rayxla.cluster.train import checkpoint_publisher
 from airflow_provider_rayxla.errors import ConfigurationError, JobStoppedError, StoreError
-from airflow_provider_rayxla.specs import ModelSpec, Shape, TrainSpec
-from airflow_provider_rayxla.store.checkpoints import plain_metrics
+from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.protocol.train import ModelSpec, TrainSpec
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.models.checkpoints import plain_metrics
+from airflow_provider_rayxla.store.models.runs import Run
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.runs import Run
-from airflow_provider_rayxla.store.storage import Storage
 from tests.support.ranks import RankError
 from tests.support.waiting import wait_for
 from tests.user_code import models
@@ -119,14 +120,14 @@ class Uploads(Storage):
 
 @pytest.fixture
 def writing(tmp_path, monkeypatch):
-    monkeypatch.setattr(publisher, "_UPLOAD_PAUSES", (0, 0))
+    monkeypatch.setattr(checkpoint_publisher, "_UPLOAD_PAUSES", (0, 0))
     run = Run(Store(Uploads(), str(tmp_path)), f"{tmp_path}/runs/r")
     spec = TrainSpec(run.uri, Shape("cpu"), ModelSpec("m:M"), 0)
-    return publisher.Publisher(run, run.claim_attempt("job"), spec, {}, [], lambda _: None, lambda _: None)
+    return checkpoint_publisher.Publisher(run, run.claim_attempt("job"), spec, {}, [], lambda _: None, lambda _: None)
 
 
 def pending(step):
-    return publisher.Pending({"state_dict": {}}, [], step, 0, True, True, False, {})
+    return checkpoint_publisher.Pending({"state_dict": {}}, [], step, 0, True, True, False, {})
 
 
 def test_saving_goes_on_in_the_background_with_a_bounded_queue_and_shows_only_what_is_whole(writing):

@@ -5,7 +5,7 @@ import pickle
 import lightning
 import numpy as np
 
-from airflow_provider_rayxla.cluster import internals
+from airflow_provider_rayxla.cluster.trainer import internals
 from tests.user_code import models
 
 

@@ -7,11 +7,11 @@ import pytest
 
 from airflow_provider_rayxla.errors import ConfigurationError
 from airflow_provider_rayxla.jobs.address import Dashboard
-from airflow_provider_rayxla.jobs.archives import Archive, cluster_side, list_code
 from airflow_provider_rayxla.jobs.client import JobsClient
-from airflow_provider_rayxla.jobs.environment import Environment
-from airflow_provider_rayxla.jobs.functions import source_of
-from airflow_provider_rayxla.operators.arguments import as_reference
+from airflow_provider_rayxla.jobs.packaging.archives import Archive, cluster_side, list_code
+from airflow_provider_rayxla.jobs.packaging.environment import Environment
+from airflow_provider_rayxla.jobs.packaging.function_source import source_of
+from airflow_provider_rayxla.planning.arguments import as_reference
 from tests.support.data import write_files
 from tests.support.proxy import Proxy
 from tests.user_code import models

@@ -1,6 +1,6 @@
 import random
 
-from airflow_provider_rayxla.store.storage import Storage
+from airflow_provider_rayxla.store.backends.storage import Storage
 from tests.support.proxy import CUT, LOSE_REPLY, Proxy
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from airflow_provider_rayxla.cluster.preprocess import shards
+from airflow_provider_rayxla.cluster.preprocess import shard_writer
 from airflow_provider_rayxla.errors import DataError, SourceError, UserCodeError
-from airflow_provider_rayxla.store import parts
-from airflow_provider_rayxla.store.parts import Build, Part, PartFile, plan
-from airflow_provider_rayxla.store.sources import SourceFile
+from airflow_provider_rayxla.store.datasets import parts
+from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartFile, plan
+from airflow_provider_rayxla.store.datasets.sources import SourceFile
 from tests.support.data import points, write_files
 
 
@@ -111,7 +111,7 @@ def test_any_history_gives_each_file_once_in_order_and_processes_only_unseen_one
 
 
 def test_a_huge_file_becomes_many_shards_whose_rows_can_be_copied(preprocess, raw, monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 4000)
+    monkeypatch.setattr(shard_writer, "SHARD_BYTES", 4000)
     files = [raw(f"{number}.csv", points(300, first_id=300 * number)) for number in range(3)]
     assert len(preprocess.open(preprocess(source=files)).files()) > 8
 

@@ -4,9 +4,9 @@ import pandas as pd
 import pytest
 
 from airflow_provider_rayxla.errors import ConfigurationError, DataError, SourceError
+from airflow_provider_rayxla.store.backends.storage import Storage, in_parallel
+from airflow_provider_rayxla.store.datasets.sources import list_sources
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.sources import list_sources
-from airflow_provider_rayxla.store.storage import Storage, in_parallel
 from tests.support import data
 from tests.support.data import points, write_files
 

@@ -4,10 +4,10 @@ from dataclasses import replace
 import pytest
 
 from airflow_provider_rayxla.errors import ConfigurationError, RejectedError
-from airflow_provider_rayxla.store.aliases import Alias
-from airflow_provider_rayxla.store.promotion import Measured, Rules, best_of, promote, roll_back
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.models.aliases import Alias
+from airflow_provider_rayxla.store.models.promotion import Measured, Rules, best_of, promote, roll_back
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.store.storage import Storage
 
 RULES = Rules("auc", "max")
 

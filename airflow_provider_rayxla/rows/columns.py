@@ -12,9 +12,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_rayxla.cluster.arrays import is_tensor_type, to_arrow, to_numpy
-from airflow_provider_rayxla.errors import DataError
-from airflow_provider_rayxla.specs import Json
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import DataError
+from airflow_provider_rayxla.rows.arrays import is_tensor_type, to_arrow, to_numpy
 
 
 def to_batch(table: pa.Table, batch_format: str) -> Any:

@@ -1,0 +1,1 @@
+"""The driver of a job, its workers, and the messages between them."""

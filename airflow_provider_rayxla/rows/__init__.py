@@ -1,0 +1,1 @@
+"""Source files to raw rows, and raw rows to prepared ones."""

@@ -1,0 +1,1 @@
+"""S3 and a directory, behind one interface."""

@@ -1,0 +1,1 @@
+"""The preprocessing cache: recipes, sources, parts, fitted states and published datasets."""

@@ -1,0 +1,1 @@
+"""Training runs, their checkpoints, and the aliases that promotion moves."""

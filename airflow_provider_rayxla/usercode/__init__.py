@@ -1,0 +1,1 @@
+"""Importing the user's archived code, building their objects, and loading a model."""
