@@ -50,7 +50,7 @@ class Storage:
             return DirectoryBackend()
         with self._lock:
             if self._s3 is None:
-                from airflow_provider_rayxla.store import s3  # boto3 is too slow to import with every DAG file
+                from airflow_provider_rayxla.store.backends import s3  # boto3 is slow to import
 
                 self._s3 = s3.S3Backend((self._make_client or s3.ambient_client)())
             return self._s3
