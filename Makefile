@@ -7,11 +7,13 @@ ARGS ?=
 
 BIN := .venv/bin
 UV := .tools/uv/bin/uv
+# Two processes, each of which takes the next group of tests when it is free. tests/conftest.py makes and orders the groups.
+LANES := -n 2 --dist loadgroup --no-loadscope-reorder
 
 # Where .ci/run puts SeaweedFS. Without it, moto's server stands in.
 export PATH := $(PATH):$(CURDIR)/.tools/seaweedfs/bin
 
-.PHONY: demo ui test test-fast lint bench drill
+.PHONY: demo ui test test-fast test-long lint bench drill
 
 demo: .venv/.installed-demo
 	$(BIN)/rayxla demo
@@ -19,12 +21,14 @@ demo: .venv/.installed-demo
 ui: .venv/.installed-demo
 	$(BIN)/rayxla demo --ui
 
-# Two lanes, which tests/conftest.py fills: one has the shared services, and the other all the rest.
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest $(LANES) -m "not long" $(ARGS)
+
+test-long: .venv/.installed-dev
+	$(BIN)/pytest $(LANES) -m long $(ARGS)
 
 test-fast: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not long" $(ARGS)
 
 bench: .venv/.installed-dev .tools/astro/.installed
 	$(BIN)/python -m benchmarks $(ARGS)
