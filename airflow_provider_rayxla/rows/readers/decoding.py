@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import codecs
+import math
 import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice, pairwise
 
+import charset_normalizer
+
+from airflow_provider_rayxla.protocol.errors import DataError
 from airflow_provider_rayxla.rows.readers.source import Source, setting
 
 # The first piece is small, so that a reader can look at it closely and then take the rest at speed.
 _FIRST_BYTES = 16 << 10
-
-# UTF-32 comes first, as its little-endian mark starts with that of UTF-16.
-_WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
-_MARKS = {"\ufeff".encode(codec): codec for codec in (*_WIDE, "utf-8")}
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_WIDE = ["utf_16_le", "utf_16_be", "utf_16", "utf_32_le", "utf_32_be", "utf_32"]
+# A few accented letters do not tell one code page from another, so only the commonest is a candidate.
+_NARROW = ["utf_8", "cp1252"]
+# Samples that end between characters: before half of a surrogate pair, and after all bytes of a UTF-8 sequence.
+_WIDE_SAMPLE = re.compile(rb".{0,4095}\Z|(?:.{4})*[^\xd8-\xdb]{4}|.*", re.DOTALL)
+_NARROW_SAMPLE = re.compile(rb"[\x80-\xff][^\r\n]{0,500}[\x80-\xbf]*")
+_LINE_END = re.compile("[\r\n]")
 _NOT_TEXT = {
     b"PK\x03\x04": "a ZIP archive or an Excel workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
@@ -23,120 +31,94 @@ _NOT_TEXT = {
     b"\xfd7zXZ": "compressed with xz. Use gzip",
     b"BZh91AY": "compressed with bzip2. Use gzip",
 }
+_ZERO_BYTES = (
+    "it holds zero bytes, so it is damaged or not text. Pass format='bytes' for whole files, "
+    f"or name its encoding, as in {setting(encoding='utf-16')}."
+)
 
 
-def _wide_codec(head: bytes) -> str | None:
-    """UTF-16 or UTF-32 without a mark: the reading in which the zero bytes are halves of ASCII characters."""
-    if b"\0" not in head:
-        return None
-    scores = {}
-    for codec in _WIDE:
-        text = head.decode(codec, "ignore")
-        has_lines = "\n" in text or "\r" in text or b"\n" not in head
-        if text and has_lines and "\0" not in text:
-            scores[codec] = len(text.encode("ascii", "ignore")) / len(text)
-    best = max(scores, key=scores.__getitem__, default=None)
-    return best if best and scores[best] > 0.02 else None
+def _detect(sample: bytes, candidates: list[str]) -> str | None:
+    """Tables score as noise in any encoding, so there is no threshold. Of the matches, one with lines is best."""
+    matches = charset_normalizer.from_bytes(
+        sample, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
+    )
+    best = min(matches, key=lambda match: (match.encoding == "cp1252", not _LINE_END.search(str(match))), default=None)
+    return best.encoding if best else None
 
 
-def _is_utf8(decoder: codecs.IncrementalDecoder, data: bytes) -> bool:
-    try:
-        if not data or not data.isascii() or decoder.getstate()[0]:
-            decoder.decode(data, final=not data)
-    except UnicodeDecodeError:
-        return False
-    return True
-
-
-def _without_footer(blocks: Iterator[bytes], count: int) -> Iterator[bytes]:
-    """All but the last `count` lines that are not blank."""
-    rest = b""
-    for block in blocks:
-        data = rest + block
-        end = len(data)
-        for _ in range(count):
-            end = data[:end].rstrip().rfind(b"\n") + 1
-        yield data[:end]
-        rest = data[end:]
+def _is_western(data: bytes) -> bool:
+    """Western text has its accented letters one or two at a time, and they do not pair up as UTF-8."""
+    return data.decode("utf-8", "ignore").isascii() and not re.search(rb"[\x80-\xff]{4}", data)
 
 
 class Text:
-    """Can be read many times. A file of about one block is read from disk once."""
+    """Can be read many times."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self._held: list[bytes] | None = None
-        self._start, self._codec = self._encoding()
+        with source.open() as file:
+            head = file.read(4096)
+        for magic, what in _NOT_TEXT.items():
+            if head.startswith(magic):
+                raise source.error(f"this is not text, but {what}.")
+        # A byte order mark wins over `encoding`, which serves many files.
+        marked = head.startswith((codecs.BOM_UTF8, *_WIDE_MARKS))
+        self._given: str | None = None if marked else source.options.get("encoding")
+        self._codec = self._given
+        """None while the file has been ASCII, which says nothing about the rest."""
+        has_zeros = head.count(0) * 100 > len(head)
+        if head.startswith(_WIDE_MARKS) or (has_zeros and self._given in (None, "utf-16", "utf-32")):
+            self._codec = _detect(_WIDE_SAMPLE.findall(head)[0], _WIDE)
+            # Almost any bytes decode as UTF-16, but damaged ones lose their line ends by it.
+            sign = "[\r\n]" if b"\n" in head else "[\t-~]"
+            if not self._codec or not (marked or re.search(sign, head.decode(self._codec, "ignore"))):
+                raise source.error(_ZERO_BYTES)
+        elif self._given in ("utf-16", "utf-32"):
+            self._codec = f"{self._given}-le"
 
     def _raw(self) -> Iterator[bytes]:
-        if self._held is not None:
-            yield from self._held
-            return
-        held: list[bytes] = []
         with self.source.open() as file:
             size = min(_FIRST_BYTES, self.source.block_bytes)
             # Ending on a line end saves copying a block to join it with the rest of its last line.
             while data := file.read(size) + file.readline(size):
-                held.append(data if len(held) < 2 else b"")
+                for _ in range(3):  # Else a sample could end within a UTF-8 sequence.
+                    data += file.read(1) if b"\x80" <= file.peek(1)[:1] < b"\xc0" else b""
                 yield data
                 size = self.source.block_bytes
-        self._held = held if len(held) <= 2 else None
 
-    def _encoding(self) -> tuple[int, str]:
-        """The length of the byte order mark, and the codec. A mark wins over `encoding`, which serves many files."""
-        pieces = self._raw()
-        head = next(pieces, b"")
-        for magic, what in _NOT_TEXT.items():
-            if head.startswith(magic):
-                raise self.source.error(f"this is not text, but {what}.")
-        for mark, codec in _MARKS.items():
-            if head.startswith(mark):
-                return len(mark), codec
-        given, wide = self.source.options.get("encoding"), _wide_codec(head[:4096])
-        if given in ("utf-16", "utf-32"):
-            return 0, wide or f"{given}-le"
-        if given or wide:
-            return 0, given or wide or ""
-        decoder = codecs.getincrementaldecoder("utf-8")()
-        if all(_is_utf8(decoder, data) for data in chain([head], pieces, [b""])):
-            return 0, "utf-8"
-        self._assume_western()
-        return 0, "cp1252"
-
-    def _assume_western(self) -> None:
-        """Western text has its accented letters one or two at a time, and they do not pair up as UTF-8."""
-        for data in self._raw():
-            if not data.decode("utf-8", "ignore").isascii() or re.search(rb"[\x80-\xff]{4}", data):
-                for _ in self._decoded("utf-8", 0):
-                    pass
-        self.source.note(f"not UTF-8, so read as Windows-1252. If letters look wrong, set {setting(encoding='...')}.")
-
-    def _decoded(self, codec: str, start: int) -> Iterator[bytes]:
-        decoder = codecs.getincrementaldecoder(codec)()
-        for index, raw in enumerate(chain(self._raw(), [b""])):
-            data = raw if index else raw[start:]
-            if codec == "utf-8" and data and data.isascii() and not decoder.getstate()[0]:
+    def _decoded(self) -> Iterator[bytes]:
+        decoder = None
+        for index, data in enumerate(chain(self._raw(), [b""])):
+            unsure = not self._given and self._codec in (None, "cp1252") and not data.isascii()
+            if unsure and (sample := _NARROW_SAMPLE.search(data)):
+                self._codec = self._codec or _detect(sample[0], _NARROW)
+                if not self._codec or (self._codec == "cp1252" and not _is_western(data)):
+                    raise self._undecodable(index, data, sample.start(), "UTF-8 or Western text")
+                if self._codec == "cp1252":
+                    fix = setting(encoding="...")
+                    self.source.note(f"not UTF-8, so read as Windows-1252. If letters look wrong, set {fix}.")
+            if not self._codec:
                 yield data
                 continue
+            decoder = decoder or codecs.getincrementaldecoder(self._codec)()
             try:
-                yield decoder.decode(data, final=not raw).encode()
+                yield decoder.decode(data, final=not data).encode()
             except UnicodeDecodeError as error:
-                lines = sum(earlier.count(b"\n") for _, earlier in zip(range(index), self._raw(), strict=False))
-                raise self.source.error(
-                    f"the bytes {error.object[error.start : error.end + 3]!r} are not {codec}. Name the file's "
-                    f"encoding, as in {setting(encoding='cp1251')}, or save all of it as UTF-8.",
-                    lines + error.object.count(b"\n", 0, error.start) + 1,
-                ) from None
+                raise self._undecodable(index, error.object, error.start, self._codec) from None
+
+    def _undecodable(self, index: int, data: bytes, start: int, codec: str) -> DataError:
+        return self.source.error(
+            f"the bytes {data[start : start + 4]!r} are not {codec.replace('_', '-')}. Name the file's "
+            f"encoding, as in {setting(encoding='cp1251')}, or save all of it as UTF-8.",
+            1 + sum(earlier.count(b"\n") for earlier in chain(islice(self._raw(), index), [data[:start]])),
+        )
 
     def pieces(self) -> Iterator[bytes]:
         """Pieces that end between characters, but maybe within a line."""
         returns = b""
-        for piece in self._decoded(self._codec, self._start):
+        for piece in self._decoded():
             if b"\0" in piece:
-                raise self.source.error(
-                    "it holds zero bytes, so it is damaged or not text. Pass format='bytes' for whole files, "
-                    f"or name its encoding, as in {setting(encoding='utf-16')}."
-                )
+                raise self.source.error(_ZERO_BYTES)
             data, returns = returns + piece, b""
             if b"\r" in data:
                 body = data.rstrip(b"\r")
@@ -147,24 +129,20 @@ class Text:
                 yield data
 
     def blocks(self, skip_lines: int = 0) -> Iterator[bytes]:
-        """Whole lines. The last may lack its line end."""
-        footer = self.source.options.get("skip_footer")
-        for block in _without_footer(self._whole_lines(), footer) if footer else self._whole_lines():
-            rest = block
+        """Whole lines, less those that `skip_footer` leaves out. The last may lack its line end."""
+        rest = b""
+        for piece, following in pairwise(chain(self.pieces(), [b""])):
+            data = rest + piece
+            data = data if following else data.removesuffix(b"\x1a")  # The end-of-file mark of DOS.
+            end = data.rfind(b"\n") + 1 if following else len(data)
+            for _ in range(self.source.options.get("skip_footer", 0)):
+                end = data[:end].rstrip().rfind(b"\n") + 1
+            block, rest = data[:end], data[end:]
             if skip_lines:
-                lines = block.split(b"\n", skip_lines)
-                rest = lines[-1] if len(lines) > skip_lines else b""
-                skip_lines -= len(lines) - 1
-            if b"\xef" in rest:  # Files that were joined keep their byte order marks.
-                rest = rest.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
-            if rest:
-                yield rest
-
-    def _whole_lines(self) -> Iterator[bytes]:
-        pieces = self.pieces()
-        data = next(pieces, b"")
-        for following in pieces:
-            if end := data.rfind(b"\n") + 1:
-                yield data[:end]
-            data = data[end:] + following
-        yield data.removesuffix(b"\x1a")  # The end-of-file mark of DOS.
+                *skipped, block = block.split(b"\n", skip_lines)
+                block = block if len(skipped) == skip_lines else b""
+                skip_lines -= len(skipped)
+            if b"\xef" in block:  # Files that were joined keep their byte order marks.
+                block = block.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
+            if block:
+                yield block

@@ -1,25 +1,76 @@
-"""JSON Lines, and the other ways to save records as JSON: one array, or indented objects one after another."""
+"""JSON Lines, and the other ways to save records as JSON: one array, or indented objects one after another.
+
+A key's kind is one value that stands for all of its values in the file: None if there are none, and a string if no
+other type keeps them all.
+"""
 
 from __future__ import annotations
 
+import codecs
 import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from functools import reduce
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.json
 
 from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.rows.readers import json_kinds
+from airflow_provider_rayxla.rows.readers.conversions import EXACT_IN_FLOAT, magnitude
 from airflow_provider_rayxla.rows.readers.decoding import Text
-from airflow_provider_rayxla.rows.readers.json_kinds import Kind
 from airflow_provider_rayxla.rows.readers.source import Source, shown
 
-_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a\x1e]*")
+_SEPARATOR = re.compile(r"[\s,\ufeff\x1a\x1e]*")
 _UNFINISHED = 16
 """A record that is only cut off by the end of a piece fails within this many characters of it, or in a string."""
+
+
+def _widened(kind: Any, value: Any) -> Any:
+    """The kind that also holds `value`, which may be a kind itself."""
+    if value is None:
+        return kind
+    kind = type(value)() if kind is None else kind
+    types = {type(kind), type(value)}
+    if types == {dict}:
+        return kind | {key: _widened(kind.get(key), item) for key, item in value.items()}
+    if types == {list}:
+        return [reduce(_widened, value, kind[0] if kind else None)]
+    if types == {int}:
+        return max(kind, value, key=abs) if -(2**63) <= value < 2**63 else ""
+    if types == {int, float}:
+        return 0.0 if abs(kind if type(kind) is int else value) <= EXACT_IN_FLOAT else ""
+    return kind if len(types) == 1 else ""
+
+
+def _kind_of(array: pa.Array) -> Any:
+    """Raises ValueError where Arrow may have rounded a whole number."""
+    if pa.types.is_struct(array.type):
+        return {field.name: _kind_of(child) for field, child in zip(array.type, array.flatten(), strict=True)}
+    if pa.types.is_list(array.type):
+        return [_kind_of(array.flatten())]
+    if pa.types.is_integer(array.type):
+        return min(magnitude(array), 2**63 - 1)
+    if pa.types.is_floating(array.type) and magnitude(array) >= EXACT_IN_FLOAT:
+        raise ValueError("maybe rounded")
+    # Arrow takes some strings for timestamps, but JSON says that they are strings.
+    return {pa.null(): None, pa.bool_(): False, pa.float64(): 0.0}.get(array.type, "")
+
+
+def _conformed(value: Any, kind: Any, source: Source, key: str = "") -> Any:
+    if value is None or kind == {}:  # Parquet cannot store a struct without fields.
+        return None
+    if isinstance(kind, dict):
+        return {name: _conformed(item, kind[name], source, key or name) for name, item in value.items()}
+    if isinstance(kind, list):
+        return [_conformed(item, kind[0], source, key) for item in value]
+    if isinstance(kind, str) and not isinstance(value, str):
+        source.note(f"{key!r} holds values that no one type keeps, so they are text, written as JSON.")
+        return json.dumps(value, ensure_ascii=False)
+    return value
 
 
 def _object(pairs: list[tuple[str, Any]]) -> Json:
@@ -33,123 +84,86 @@ def _object(pairs: list[tuple[str, Any]]) -> Json:
 _DECODER = json.JSONDecoder(object_pairs_hook=_object)
 
 
-class _Scanner:
-    """Objects from text that comes in pieces, whether or not brackets enclose them."""
+def _record(text: str, start: int, *, final: bool) -> tuple[Json, int] | None:
+    """The object at `start` and its end, or None if it goes on in the next piece."""
+    if text[start] != "{":
+        raise ValueError(shown(text[start : start + 80].partition("\n")[0]) + " is not a JSON object")
+    try:
+        return _DECODER.raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        if not final and (error.pos > len(text) - _UNFINISHED or error.msg.startswith("Unterminated")):
+            return None
+        excerpt = shown(text[max(start, error.pos - 30) : error.pos + 25])
+        raise ValueError(f"this record is cut off or not valid JSON ({error.msg}: {excerpt})") from None
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        self.text, self.line, self.in_array = "", 1, False
 
-    def _error(self, cause: str, position: int) -> Exception:
-        return self.source.error(cause, self.line + self.text.count("\n", 0, position))
-
-    def _record(self, start: int, *, final: bool) -> tuple[Json, int] | None:
-        """The object at `start` and its end, or None if it goes on in the next piece."""
-        if self.text[start] != "{":
-            excerpt = shown(self.text[start : start + 80].partition("\n")[0])
-            raise self._error(f"{excerpt} is not a JSON object. Each row must be one, or pass format='text'.", start)
-        try:
-            return _DECODER.raw_decode(self.text, start)
-        except json.JSONDecodeError as error:
-            if not final and (error.pos > len(self.text) - _UNFINISHED or error.msg.startswith("Unterminated")):
-                return None
-            excerpt = shown(self.text[max(start, error.pos - 30) : error.pos + 25])
-            cause = (
-                f"this record is cut off or not valid JSON ({error.msg}: {excerpt}). Mend it, or pass format='text'."
-            )
-            raise self._error(cause, start) from None
-        except (ValueError, RecursionError) as error:
-            raise self._error(f"{error}. Mend this record.", start) from None
-
-    def feed(self, piece: str, *, final: bool) -> Iterator[list[Json]]:
-        """The records that this piece completes, in lists of bounded size."""
-        self.text += piece
-        records: list[Json] = []
-        position = listed = 0
-        while (gap := _BETWEEN_RECORDS.match(self.text, position)) and (position := gap.end()) < len(self.text):
-            if self.text[position] == ("]" if self.in_array else "["):
-                self.in_array, position = not self.in_array, position + 1
+def _by_python(source: Source) -> Iterator[list[Json]]:
+    """The records of each piece, whether or not brackets enclose them."""
+    # As Python objects, records take many times the room of their text.
+    pieces = Text(replace(source, block_bytes=source.block_bytes // 8)).pieces()
+    text, line, in_array = "", 1, False
+    for piece in chain(pieces, [b""]):
+        text, position, records = text + piece.decode(), 0, []
+        while (gap := _SEPARATOR.match(text, position)) and (position := gap.end()) < len(text):
+            if text[position] == ("]" if in_array else "["):
+                in_array, position = not in_array, position + 1
                 continue
-            if (found := self._record(position, final=final)) is None:
+            try:
+                found = _record(text, position, final=not piece)
+            except (ValueError, RecursionError) as error:
+                line += text.count("\n", 0, position)
+                raise source.error(f"{error}. Mend it, or pass format='text'.", line) from None
+            if found is None:
                 break
             records.append(found[0])
             position = found[1]
-            # As Python objects, records take many times the room of their text.
-            if position - listed > self.source.block_bytes // 4:
-                yield records
-                records, listed = [], position
-        if final and self.in_array:
-            raise self._error("the array is never closed, so the file is cut off. Write it again.", position)
-        self.text, self.line = self.text[position:], self.line + self.text.count("\n", 0, position)
-        if records:
-            yield records
+        text, line = text[position:], line + text.count("\n", 0, position)
+        yield records
+    if in_array:
+        raise source.error("the array is never closed, so the file is cut off. Write it again.", line)
 
 
-def _scanned(text: Text) -> Iterator[list[Json]]:
-    scanner = _Scanner(text.source)
-    for piece in text.pieces():
-        yield from scanner.feed(piece.decode(), final=False)
-    yield from scanner.feed("", final=True)
+def _by_arrow(source: Source, schema: pa.Schema | None = None) -> Iterator[pa.Table]:
+    text = Text(source)
+    if not next(text.pieces(), b"").removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
+        raise ValueError("not lines")  # An array may be one line of any length.
+    for block in text.blocks():
+        if not block.isspace():
+            table = pyarrow.json.read_json(
+                pa.BufferReader(block),
+                pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
+                pyarrow.json.ParseOptions(explicit_schema=schema),
+            )
+            table.validate(full=True)  # Some releases build broken arrays from lists of nulls.
+            yield table
 
 
-def _by_arrow(block: bytes, schema: pa.Schema | None = None) -> pa.Table:
-    table = pyarrow.json.read_json(
-        pa.BufferReader(block),
-        pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
-        pyarrow.json.ParseOptions(explicit_schema=schema),
-    )
-    table.validate(full=True)  # Some releases build broken arrays from lists of nulls.
-    return table
-
-
-def _arrow_survey(text: Text) -> tuple[Kind, list[pa.Table]] | None:
-    """The records' kind and, of a small file, its tables. None if Arrow cannot read the file exactly."""
-    kind: Kind = {}
-    held: list[pa.Table] = []
-    if not next(text.pieces(), b"").lstrip().startswith(b"{"):
-        return None
-    with suppress(ValueError, pa.ArrowException):
-        for number, block in enumerate(_filled(text)):
-            table = _by_arrow(block)
-            kinds = {name: json_kinds.of_array(table[name].combine_chunks()) for name in table.column_names}
-            kind = json_kinds.merge(kind, kinds)
-            held = [*held, table] if number < 2 else []
-        return None if json_kinds.is_mixed(kind) else (kind, held)
-    return None
-
-
-def _filled(text: Text) -> Iterator[bytes]:
-    return (block for block in text.blocks() if not block.isspace())
-
-
-def _schema(source: Source, kind: Kind) -> pa.Schema:
-    assert isinstance(kind, dict)
-    for key, item in kind.items():
-        if json_kinds.is_mixed(item):
-            source.note(f"{key!r} holds values that no one type keeps, so they are text, written as JSON.")
-    return pa.schema((key, json_kinds.arrow_type(item)) for key, item in kind.items())
+def _schema(kind: Json, source: Source) -> pa.Schema:
+    return pa.Table.from_pylist([_conformed(kind, kind, source) or {}]).schema
 
 
 def read_json(source: Source) -> Iterator[pa.Table]:
-    text = Text(source)
+    """Arrow reads the lines that it can read exactly, and Python's parser the rest."""
+    kind: Json = {}
+    held: list[pa.Table] = []
     done = 0
-    if surveyed := _arrow_survey(text):
-        kind, held = surveyed
-        schema = _schema(source, kind)
-        with suppress(pa.ArrowException):  # Its releases differ in what they take with a given schema.
+    try:
+        for number, table in enumerate(_by_arrow(source)):
+            kind = _widened(kind, {name: _kind_of(table[name].combine_chunks()) for name in table.column_names})
+            held = [*held, table] if number < 2 else []
+    except (ValueError, pa.ArrowException):
+        kind = reduce(_widened, chain.from_iterable(_by_python(source)), {})
+    else:
+        schema = _schema(kind, source)
+        with suppress(ValueError, pa.ArrowException):  # It refuses a number where the schema has a string.
             same = held and all(table.schema == schema for table in held)
-            for table in [pa.concat_tables(held)] if same else (_by_arrow(block, schema) for block in _filled(text)):
+            for table in [pa.concat_tables(held)] if same else _by_arrow(source, schema):
                 done += len(table)
                 yield table
             return
-    else:
-        kind = {}
-        for records in _scanned(text):
-            kind = json_kinds.merge(kind, json_kinds.of_values(records))
-        schema = _schema(source, kind)
-    for records in _scanned(text) if len(schema) else ():
-        rows, done = [json_kinds.conformed(record, kind) for record in records[done:]], max(0, done - len(records))
+    for records in _by_python(source) if kind else ():
+        rows, done = [_conformed(record, kind, source) for record in records[done:]], max(0, done - len(records))
         try:
-            yield pa.Table.from_pylist(rows, schema)
+            yield pa.Table.from_pylist(rows, _schema(kind, source))
         except UnicodeEncodeError as error:
             raise source.error(f"{shown(error.object)} holds half of a surrogate pair. Mend that value.") from None

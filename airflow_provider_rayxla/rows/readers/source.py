@@ -48,7 +48,7 @@ class Source:
             return file.read(2) == _GZIP
 
     @contextmanager
-    def open(self) -> Iterator[io.BufferedIOBase]:
+    def open(self) -> Iterator[io.BufferedReader | gzip.GzipFile]:
         """The content, unpacked if it is gzip."""
         with self.path.open("rb") as file:
             if not file.peek(2).startswith(_GZIP):
