@@ -7,7 +7,17 @@ from typing import Any
 
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.models import checkpoints
+from airflow_provider_rayxla.usercode import loading
+
+
+class Checkpoint(checkpoints.Checkpoint):
+    def load_model(self) -> Any:
+        """The model on the CPU, in evaluation mode, built from the code and arguments that it was trained with.
+
+        This runs the archived code, so open only checkpoints from a store that you trust.
+        """
+        return loading.load_model(self)
 
 
 def open_dataset(dataset_uri: str | Mapping[str, Any], *, aws_conn_id: str | None = None) -> Dataset:

@@ -17,12 +17,14 @@ from airflow_provider_rayxla.local.airflow import AirflowInstance
 from airflow_provider_rayxla.local.isolation import GUARDS, is_foreign
 from airflow_provider_rayxla.local.ray import RayCluster
 from airflow_provider_rayxla.local.s3 import S3Server
+from airflow_provider_rayxla.protocol.codec import to_json
+from airflow_provider_rayxla.protocol.task import Record, TaskRef, Watch
 from airflow_provider_rayxla.store.backends.storage import Storage
 
 CODE = Path(__file__).parent / "code"
 # `make bench` installs astro-provider-ray here, apart from the environment, since it too registers the type `ray`.
 ASTRO = Path(__file__).parents[1] / ".tools" / "astro"
-TASK = {"dag_id": "bench", "run_id": "", "task_id": "task", "map_index": -1, "try_number": 1}
+TASK = TaskRef("bench", "", "task")
 
 
 class Quiet:
@@ -109,12 +111,11 @@ class Bench(ExitStack):
         with AirflowInstance(self.folder / uuid.uuid4().hex[:6], CODE.with_name("dags"), env=env) as airflow:
             yield airflow
 
-    def _finish(self, watch, submit):
+    def _finish(self, watch, submission):
         from airflow_provider_rayxla.execution.task_instance import open_job
         from airflow_provider_rayxla.execution.watcher import Watcher
 
         job = open_job(watch, Quiet())
-        submission = submit(job)
         job.submit(submission.request, submission.archives)
         watcher = Watcher(watch, job, Quiet())
         while (outcome := watcher.poll()) is None:
@@ -123,27 +124,21 @@ class Bench(ExitStack):
 
     def operator(self, kind, **arguments):
         """An operator's whole work, from planning to the result."""
-        from airflow_provider_rayxla.execution.task_try import Record
-        from airflow_provider_rayxla.execution.watcher import Watch
         from airflow_provider_rayxla.jobs.packaging.environment import Environment
 
         operator = kind(task_id="task", **arguments)
-        attempt = SimpleNamespace(task=TASK, record=Record(0), earlier=None, log=Quiet())
-        plan = operator.plan(attempt, Environment.of(CODE, ".", operator.runtime_env or {}))
-        watch = Watch(uuid.uuid4().hex, "ray_default", TASK, time.time(), startup_timeout=600, **plan.watch)
-        return plan.ready or self._finish(watch, lambda job: plan.prepare(job, watch))
+        task_try = SimpleNamespace(task=TASK, record=Record(0), context={}, earlier_error=lambda: None)
+        plan = operator.plan(task_try, Environment.of(CODE, ".", operator.runtime_env or {}))
+        watch = operator.watch(TASK, plan, None)
+        return to_json(plan.ready) if plan.ready else self._finish(watch, operator.submission(plan, watch))
 
     def script(self, *command):
         """A hand-written script from `code/`, as a Ray job that is submitted and watched the same way."""
-        from airflow_provider_rayxla.execution.watcher import Watch
         from airflow_provider_rayxla.jobs.packaging.environment import Environment
 
         watch = Watch(uuid.uuid4().hex, "ray_default", TASK, time.time())
-        environment, variables = Environment.of(CODE, ".", {}), {"AWS_ENDPOINT_URL": self.s3.endpoint}
-        entrypoint = shlex.join(["python", *map(str, command)])
-        self._finish(
-            watch, lambda job: environment.submission(entrypoint, watch, variables=variables, with_package=False)
-        )
+        environment = Environment.of(CODE, ".", {"env_vars": {"AWS_ENDPOINT_URL": self.s3.endpoint}})
+        self._finish(watch, environment.command_job(shlex.join(["python", *map(str, command)]), watch))
 
     def process(self, *command, **variables):
         """A script from `code/` in a process of its own. Returns the JSON on its last line."""

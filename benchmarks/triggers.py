@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 from airflow_provider_rayxla.local import stack
+from airflow_provider_rayxla.protocol.progress import Progress
 from airflow_provider_rayxla.store.job_files import JobFiles
 from airflow_provider_rayxla.store.root import Store
 from benchmarks.harness import report
@@ -37,7 +38,7 @@ def report_progress(store, until):
     step = 0
     while not until():
         step += 1
-        JobFiles(store, f"t{step % TASKS}").write_progress({"phase": "training", "step": step, "curves": CURVES})
+        JobFiles(store, f"t{step % TASKS}").write_progress(Progress(phase="training", step=step, curves=CURVES))
         time.sleep(REPORT_SECONDS / TASKS)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_rayxla.operators.base import BaseRayOperator
+from airflow_provider_rayxla.operators.job import BaseEntrypointOperator
 from airflow_provider_rayxla.operators.store_base import BaseDeviceOperator, BaseStoreJobOperator, UsesStore
 from airflow_provider_rayxla.protocol import errors
 from tests.support.arguments import OPERATORS, own_arguments
@@ -39,7 +40,7 @@ def as_written(default):
 def test_the_reference_has_exactly_the_operators_arguments_and_defaults(operator):
     title = f"`{getattr(operator, 'custom_operator_name', operator.__name__)}`"
     titles = [title, *(name for name, base in SHARED.items() if issubclass(operator, base))]
-    if hasattr(operator, "wanted_resources"):
+    if issubclass(operator, BaseEntrypointOperator):
         titles.append("`RayJobOperator` and `@task.ray`")
     rows = re.findall(r"^\| `(\w+)` \|([^|]*)\|", "".join(REFERENCE[name] for name in titles), re.M)
     arguments = own_arguments(operator)

@@ -4,25 +4,17 @@ from __future__ import annotations
 
 import signal
 import sys
+from dataclasses import is_dataclass
 from importlib import import_module
 
 from airflow_provider_rayxla.cluster.runtime.driver import Driver
+from airflow_provider_rayxla.protocol.codec import to_json
 from airflow_provider_rayxla.protocol.errors import RayXLAError
 from airflow_provider_rayxla.protocol.job import EXIT_CONFIGURATION
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.job_files import JobFiles
 from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.usercode import building
-
-# By kind, the module whose `run(driver)` returns the job's result. Each needs other libraries.
-_KINDS = {
-    "preprocess": "preprocess.job",
-    "train": "train.job",
-    "evaluate": "evaluate.job",
-    "predict": "predict.job",
-    "check": "check.job",
-    "function": "function.job",
-}
 
 
 def main(root: str, job_id: str) -> None:
@@ -42,7 +34,8 @@ def main(root: str, job_id: str) -> None:
             ray.init()
             # Ray's handler raises SystemExit, which would be reported as the job's own failure.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        driver.succeed(import_module(f"{__package__}.{_KINDS[driver.spec.kind]}").run(driver))
+        result = import_module(f"{__package__}.{driver.spec.kind}.job").run(driver)
+        driver.succeed(to_json(result) if is_dataclass(result) else result)
     except BaseException as error:
         driver.fail(error)
 

@@ -5,23 +5,22 @@ from __future__ import annotations
 import argparse
 import signal
 import time
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from airflow_provider_rayxla.devices import get_device
-from airflow_provider_rayxla.execution.decision import new_name
 from airflow_provider_rayxla.execution.task_instance import open_job
-from airflow_provider_rayxla.execution.watcher import Watch, Watcher
+from airflow_provider_rayxla.execution.watcher import Watcher
 from airflow_provider_rayxla.hooks.store import StoreConnection
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
-from airflow_provider_rayxla.planning.arguments import as_dict, as_int, optional_int, optional_text
-from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.planning.arguments import Arguments, as_dict, as_int, as_text, unset
+from airflow_provider_rayxla.protocol.check import CheckResult, CheckSpec
+from airflow_provider_rayxla.protocol.codec import from_json
 from airflow_provider_rayxla.protocol.errors import RayXLAError
-from airflow_provider_rayxla.protocol.job import JobSpec
 from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.protocol.task import TaskRef, Watch
 
-_TASK = {"dag_id": "rayxla", "run_id": "", "task_id": "check", "map_index": -1, "try_number": 1}
+_TASK = TaskRef("rayxla", "", "check")
 _ORPHAN_SECONDS = 300
 _STALL_SECONDS = 1800
 
@@ -46,19 +45,23 @@ class _Console:
         return None
 
 
-def _run(options: argparse.Namespace) -> Json:
-    shape = get_device(options.device).complete(
-        Shape(
-            device=options.device,
-            num_workers=as_int("--num-workers", options.num_workers),
-            devices_per_worker=optional_int("--devices-per-worker", options.devices_per_worker),
-            strategy=options.strategy,
-            scaling_kwargs=as_dict("--scaling-kwargs", options.scaling_kwargs),
-        )
+def _shape(options: argparse.Namespace) -> Shape:
+    shape = Shape(
+        device=options.device,
+        num_workers=as_int("--num-workers", options.num_workers),
+        devices_per_worker=None
+        if unset(count := options.devices_per_worker)
+        else as_int("--devices-per-worker", count),
+        strategy=options.strategy,
+        scaling_kwargs=as_dict("--scaling-kwargs", options.scaling_kwargs),
     )
-    connection = StoreConnection(optional_text("--aws-conn-id", options.aws_conn_id))
+    return get_device(shape.device).complete(shape)
+
+
+def _run(options: argparse.Namespace, shape: Shape) -> CheckResult:
+    connection = StoreConnection(Arguments(options).optional("aws_conn_id", as_text))
     watch = Watch(
-        job_id=new_name(_TASK),
+        job_id=_TASK.new_name(),
         ray_conn_id=options.conn_id,
         task=_TASK,
         submitted_at=time.time(),
@@ -71,14 +74,9 @@ def _run(options: argparse.Namespace) -> Json:
     job = open_job(watch, console)
     assert job.files is not None
     print(f"Ray {job.client.ray_version()} at {job.client.dashboard.url}. Store: {watch.store}", flush=True)
-    limits = {
-        "startup_timeout": options.startup_timeout,
-        "orphan_timeout": _ORPHAN_SECONDS,
-        "stall_timeout": _STALL_SECONDS,
-    }
-    spec = JobSpec("check", job.job_id, {"shape": asdict(shape)}, **limits)
     environment = Environment.of(Path.cwd(), None, as_dict("--runtime-env", options.runtime_env))
-    submission = environment.store_job(spec, job.files, watch, connection.job_environment(options.forward_credentials))
+    variables = connection.job_environment(options.forward_credentials)
+    submission = environment.store_job(job.files.store, CheckSpec(shape), watch, variables, [], _STALL_SECONDS)
     watcher = Watcher(watch, job, console)
     try:
         job.submit(submission.request, submission.archives)
@@ -87,22 +85,21 @@ def _run(options: argparse.Namespace) -> Json:
     except KeyboardInterrupt:
         job.stop("the check was interrupted", 60)
         raise
-    return {**job.conclude(outcome), **asdict(shape)}
+    return from_json(CheckResult, job.conclude(outcome))
 
 
 def main(options: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        result = _run(options)
+        shape = _shape(options)
+        result = _run(options, shape)
     except RayXLAError as error:
         print(f"FAIL: {type(error).__name__}: {error}")
         return 1
     except KeyboardInterrupt:
         return 130
-    print(
-        "Trained {steps} steps with {strategy} on {num_workers} {device} worker(s) of {devices_per_worker} device(s).\n"
-        "Gradients met {gradient_path}. Largest difference from a single process: {difference:.1e}.\nPASS".format(
-            **result
-        )
-    )
+    workers = f"{shape.num_workers} {shape.device} worker(s) of {shape.devices_per_worker} device(s)"
+    print(f"Trained {result.steps} steps with {shape.strategy} on {workers}.")
+    print(f"Gradients met {result.gradient_path}. Largest difference from a single process: {result.difference:.1e}.")
+    print("PASS")
     return 0

@@ -6,7 +6,7 @@ import argparse
 from datetime import UTC, datetime
 
 from airflow_provider_rayxla.hooks.store import StoreConnection
-from airflow_provider_rayxla.planning.arguments import optional_text
+from airflow_provider_rayxla.planning.arguments import Arguments, as_text
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError
 from airflow_provider_rayxla.store.models.aliases import Alias, Version
 
@@ -19,7 +19,7 @@ def _line(entry: Version) -> str:
 
 def main(options: argparse.Namespace) -> int:
     try:
-        store = StoreConnection(optional_text("--aws-conn-id", options.aws_conn_id)).open(options.store)
+        store = StoreConnection(Arguments(options).optional("aws_conn_id", as_text)).open(options.store)
         aliases = [alias for alias in Alias.all(store) if options.model in (None, alias.model_name, str(alias))]
         if options.model and not aliases:
             raise ConfigurationError(f"{store.root} has no model {options.model!r}.")

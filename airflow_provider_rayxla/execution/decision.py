@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import re
-import secrets
 from dataclasses import dataclass
 from enum import Enum
-
-from airflow_provider_rayxla.protocol.codec import Json, digest
 
 
 class Found(Enum):
@@ -37,12 +33,11 @@ class Earlier:
 
 @dataclass(frozen=True)
 class Decision:
-    """`stop_first`: confirm that the earlier job ended. `start_over`: its work was delivered; do not build on it."""
+    """`stop_first`: confirm that the earlier job ended."""
 
     action: Action
     reason: str
     stop_first: bool = False
-    start_over: bool = False
 
 
 def decide(earlier: Earlier | None) -> Decision:
@@ -54,17 +49,10 @@ def decide(earlier: Earlier | None) -> Decision:
             return Decision(Action.TAKE_RESULT, "the earlier job succeeded")
         reason = "the task was cleared after it succeeded" if earlier.same_arguments else changed
         # A job that has written its result may still be on its way out.
-        return Decision(Action.SUBMIT, reason, stop_first=True, start_over=earlier.returned)
+        return Decision(Action.SUBMIT, reason, stop_first=True)
     if earlier.found is not Found.RUNNING:
         reason = f"the earlier job {earlier.found.value}"
-        return Decision(Action.SUBMIT, reason, stop_first=True, start_over=earlier.returned)
+        return Decision(Action.SUBMIT, reason, stop_first=True)
     if earlier.same_arguments and not earlier.cleared:
         return Decision(Action.ATTACH, "the earlier job still runs")
     return Decision(Action.SUBMIT, "the task was cleared" if earlier.cleared else changed, stop_first=True)
-
-
-def new_name(task: Json) -> str:
-    """A name for a job or a run that no other task instance, try or Airflow ever makes. Short and plain, for Ray."""
-    readable = [re.sub(r"[^A-Za-z0-9_]+", "-", task[key])[:24].strip("-") for key in ("dag_id", "task_id")]
-    instance = digest([task[key] for key in ("dag_id", "run_id", "task_id", "map_index")])[:8]
-    return "-".join(filter(None, [*readable, instance, f"try{task['try_number']}", secrets.token_hex(4)]))

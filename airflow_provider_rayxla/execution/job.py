@@ -9,13 +9,16 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from airflow_provider_rayxla.execution.decision import Found
 from airflow_provider_rayxla.jobs.client import JobInfo, JobsClient
+from airflow_provider_rayxla.jobs.logs import Log
 from airflow_provider_rayxla.jobs.packaging.archives import Archive
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ClusterUnreachableError, JobFailedError, RayXLAError, StoreError
+from airflow_provider_rayxla.protocol.job import JobResult
+from airflow_provider_rayxla.protocol.task import Outcome
 from airflow_provider_rayxla.store.job_files import JobFiles
 
 T = TypeVar("T")
@@ -31,12 +34,6 @@ _END_SUPERVISOR = (
     "name = common.JOB_ACTOR_NAME_TEMPLATE.format(job_id=sys.argv[1]); "
     "ray.kill(ray.get_actor(name, namespace=common.SUPERVISOR_ACTOR_RAY_NAMESPACE))"
 )
-
-
-class Log(Protocol):
-    def info(self, message: str, /, *args: Any) -> Any: ...
-
-    def warning(self, message: str, /, *args: Any) -> Any: ...
 
 
 def patiently(action: Callable[[], T], log: Log, seconds: float = OUTAGE_SECONDS) -> T:
@@ -94,14 +91,14 @@ class Job:
 
         return patiently(look, self.log)
 
-    def conclude(self, outcome: Json) -> Any:
+    def conclude(self, outcome: Outcome) -> Any:
         """The job's result, or its error raised, from the outcome that a `Watcher` gave."""
-        if outcome["succeeded"]:
-            stored = self.files.result() if self.files else {"value": None}
+        if outcome.succeeded:
+            stored = self.files.result() if self.files else JobResult(None)
             if stored is None:
                 raise JobFailedError(f"The result of job {self.job_id} has gone from the store.")
-            return stored["value"]
-        error = RayXLAError.from_json(outcome["error"]) if outcome["error"] else self.files and self.files.error()
+            return stored.value
+        error = RayXLAError.from_json(outcome.error) if outcome.error else self.files and self.files.error()
         raise error or JobFailedError(f"Job {self.job_id} failed.")
 
     def stop(self, reason: str, seconds: float = OUTAGE_SECONDS) -> None:

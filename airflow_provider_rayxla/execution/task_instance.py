@@ -7,22 +7,30 @@ from typing import Any
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from airflow.sdk.execution_time.xcom import XCom
 
-from airflow_provider_rayxla.execution.job import Job, Log
-from airflow_provider_rayxla.execution.watcher import Watch, Watcher
+from airflow_provider_rayxla.execution.job import Job
+from airflow_provider_rayxla.execution.watcher import Watcher
 from airflow_provider_rayxla.hooks.ray import RayHook
 from airflow_provider_rayxla.hooks.store import StoreConnection
-from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.jobs.logs import Log
+from airflow_provider_rayxla.protocol.task import TaskRef, Watch
 from airflow_provider_rayxla.store.job_files import JobFiles
 
+URL_KEY = "rayxla_job_url"
 # In these states the task instance, or a later try of it, still answers for the job.
 _ATTENDED = ("running", "deferred", "up_for_retry")
+
+
+def describe_task(context: Any) -> TaskRef:
+    ti, run = context["ti"], context["dag_run"]
+    when, index = run.logical_date or run.run_after, -1 if ti.map_index is None else ti.map_index
+    return TaskRef(ti.dag_id, ti.run_id, ti.task_id, index, ti.try_number, when.isoformat() if when else None)
 
 
 class TaskNotes:
     """A task instance's XCom and state. A trigger has no `ti` object for these, so both modes use the SDK's runtime."""
 
-    def __init__(self, task: Json) -> None:
-        self._where = {key: task[key] for key in ("dag_id", "run_id", "task_id", "map_index")}
+    def __init__(self, task: TaskRef) -> None:
+        self._where = {key: getattr(task, key) for key in ("dag_id", "run_id", "task_id", "map_index")}
 
     def get(self, key: str) -> Any:
         return XCom.get_one(key=key, **self._where)

@@ -4,62 +4,39 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from airflow.sdk.exceptions import AirflowTaskTimeout
 
 from airflow_provider_rayxla.execution.decision import Action, Decision, Earlier, Found, decide
-from airflow_provider_rayxla.execution.job import OUTAGE_SECONDS, Job, Log
-from airflow_provider_rayxla.execution.task_instance import TaskNotes, open_job, stop_if_abandoned
-from airflow_provider_rayxla.execution.watcher import CURSOR_KEY, Watch, Watcher
+from airflow_provider_rayxla.execution.job import OUTAGE_SECONDS, Job
+from airflow_provider_rayxla.execution.task_instance import (
+    URL_KEY,
+    TaskNotes,
+    describe_task,
+    open_job,
+    stop_if_abandoned,
+)
+from airflow_provider_rayxla.execution.watcher import CURSOR_KEY, Watcher
+from airflow_provider_rayxla.jobs.logs import Log
 from airflow_provider_rayxla.jobs.packaging.environment import Submission
-from airflow_provider_rayxla.links.job import RayJobLink
-from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.errors import JobStoppedError, RayXLAError
+from airflow_provider_rayxla.protocol.task import Outcome, Record, Watch
 
 _RECORD_KEY = "rayxla_job"
 _KILL_SECONDS = 30
 _BRIEF_SECONDS = 15
 
 
-@dataclass
-class Record:
-    """What a task instance remembers across tries and clears.
-
-    `memo` belongs to the operator. `pins` holds resolved aliases, and is forgotten on a Clear.
-    """
-
-    max_tries: int
-    watch: Json | None = None
-    fingerprint: str = ""
-    returned: bool = False
-    stopping: bool = False
-    memo: Json = field(default_factory=dict)
-    pins: Json = field(default_factory=dict)
-    pinned_at: int | None = None
-
-
-def describe_task(context: Any) -> Json:
-    ti, run = context["ti"], context["dag_run"]
-    when = run.logical_date or run.run_after
-    return {
-        "dag_id": ti.dag_id,
-        "run_id": ti.run_id,
-        "task_id": ti.task_id,
-        "map_index": -1 if ti.map_index is None else ti.map_index,
-        "try_number": ti.try_number,
-        "logical_date": when.isoformat() if when else None,
-    }
-
-
-class Attempt:
+class TaskTry:
     def __init__(self, context: Any, log: Log) -> None:
         self.context, self.log = context, log
         self.task = describe_task(context)
         self.notes = TaskNotes(self.task)
         max_tries = context["ti"].max_tries
-        self.record = Record(**(context["task_state_store"].get(_RECORD_KEY) or {"max_tries": max_tries}))
+        self.record = from_json(Record, context["task_state_store"].get(_RECORD_KEY) or {"max_tries": max_tries})
         # A Clear raises max_tries; an automatic retry leaves it alone.
         self.cleared = self.record.max_tries != max_tries
         if self.record.pinned_at != max_tries:
@@ -67,15 +44,17 @@ class Attempt:
         self.decision = decide(None)
         self.earlier: Job | None = None
         self._current: tuple[Watch, Job] | None = None
-        if self.record.watch:
-            watch = Watch(**self.record.watch)
+        if watch := self.record.watch:
             self.earlier = open_job(watch, log)
             self._current = watch, self.earlier
         self._abandoned = threading.Event()
         self._killers: list[threading.Thread] = []
 
     def save(self) -> None:
-        self.context["task_state_store"].set(_RECORD_KEY, asdict(self.record))
+        self.context["task_state_store"].set(_RECORD_KEY, to_json(self.record))
+
+    def earlier_error(self) -> RayXLAError | None:
+        return self.earlier.files.error() if self.earlier and self.earlier.files and not self.record.returned else None
 
     def settle_earlier(self, fingerprint: str, *, result_usable: bool = True) -> Decision:
         """Decide about the earlier job. If this try will not use it, it is gone when this returns."""
@@ -102,23 +81,26 @@ class Attempt:
                 raise
             self.log.warning("[rayxla] The cluster did not confirm that the earlier job is gone: %s", error)
 
-    def start(self, watch: Watch, fingerprint: str, prepare: Callable[[Job], Submission]) -> tuple[Watch, Job]:
+    def start(
+        self, watch: Watch, fingerprint: str, memo: Json, prepare: Callable[[Watch], Submission]
+    ) -> tuple[Watch, Job]:
         """Carry out the decision. `watch` describes the job that this try would submit."""
         submitting = self.decision.action is Action.SUBMIT
         if not submitting and self.record.watch:
-            watch = replace(watch, job_id=self.record.watch["job_id"], submitted_at=self.record.watch["submitted_at"])
+            watch = replace(watch, job_id=self.record.watch.job_id, submitted_at=self.record.watch.submitted_at)
         job = open_job(watch, self.log)
-        submission = prepare(job) if submitting else None
+        submission = prepare(watch) if submitting else None
         if submission:
             self.record.returned = self.record.stopping = False
+            self.record.memo = memo
         # Recorded before it is submitted: a try that dies in between leaves an id with no job, never the reverse.
-        self.record.watch, self.record.fingerprint = asdict(watch), fingerprint
+        self.record.watch, self.record.fingerprint = watch, fingerprint
         # Only now has a Clear been acted on. A try that ends earlier must leave it for the next one to see.
         self.record.max_tries = self.context["ti"].max_tries
         self.save()
         self._current = watch, job
         url = job.client.dashboard.job_url(job.job_id)
-        self.notes.set(RayJobLink().xcom_key, url)
+        self.notes.set(URL_KEY, url)
         self.notes.set("job_id", job.job_id)
         # Airflow logs an error for a key that is read before it exists.
         self.notes.set(CURSOR_KEY, {})
@@ -132,11 +114,11 @@ class Attempt:
         self._end_if_abandoned()
         return watch, job
 
-    def reopen(self, watch: Json) -> Job:
+    def reopen(self, watch: Watch) -> Job:
         """The job that a trigger watched. The record names it too, unless it expired during a long deferral."""
-        return self.earlier or open_job(Watch(**watch), self.log)
+        return self.earlier or open_job(watch, self.log)
 
-    def wait(self, watch: Watch, job: Job) -> Json:
+    def wait(self, watch: Watch, job: Job) -> Outcome:
         watcher = Watcher(watch, job, self.notes)
         while (outcome := watcher.poll()) is None:
             self._abandoned.wait(watcher.delay())

@@ -5,45 +5,24 @@ from __future__ import annotations
 import math
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import replace
 from typing import Any, Protocol
 
 from airflow_provider_rayxla.execution.job import OUTAGE_SECONDS, Job
 from airflow_provider_rayxla.jobs.client import JobInfo
 from airflow_provider_rayxla.jobs.logs import Cursor, follow
 from airflow_provider_rayxla.protocol import errors
-from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.codec import from_json, to_json
 from airflow_provider_rayxla.protocol.job import EXIT_CONFIGURATION, EXIT_DEADLINE
+from airflow_provider_rayxla.protocol.progress import WAITING, Progress
 from airflow_provider_rayxla.protocol.shape import describe_resources
+from airflow_provider_rayxla.protocol.task import Outcome, Watch
 
 PROGRESS_KEY = "rayxla_progress"
 CURSOR_KEY = "rayxla_log_cursor"
 _NOTICE_SECONDS = 60
 _PUBLISH_SECONDS = 30
 _STOP_SECONDS = 60
-# Fields of the progress whose change alone is no news.
-_CLOCKS = dict.fromkeys(("updated_at", "advanced_at"))
-
-
-@dataclass(frozen=True)
-class Watch:
-    """All that is needed to watch a job from any process. It is kept in Airflow's database, so it holds no secret.
-
-    `submitted_at` and `deadline` are epoch seconds. A job that is not `owned` is never stopped.
-    """
-
-    job_id: str
-    ray_conn_id: str
-    task: Json
-    submitted_at: float
-    store: str | None = None
-    aws_conn_id: str | None = None
-    deadline: float | None = None
-    poll_interval: float | None = None
-    startup_timeout: float | None = None
-    orphan_timeout: float = 3600
-    owned: bool = True
-    wants: dict[str, float] = field(default_factory=dict)
 
 
 class Notes(Protocol):
@@ -54,12 +33,12 @@ class Notes(Protocol):
     def set(self, key: str, value: Any) -> None: ...
 
 
-def _failed(error: errors.RayXLAError | None) -> Json:
-    """Without an error, the job's own is in the store. It stays there, so that it is logged once."""
-    return {"succeeded": False, "error": error.to_json() if error else None}
+def _failed(error: errors.RayXLAError) -> Outcome:
+    return Outcome(succeeded=False, error=error.to_json())
 
 
-_SUCCEEDED: Json = {"succeeded": True, "error": None}
+def _without_clocks(progress: Progress) -> Progress:
+    return replace(progress, updated_at=None, advanced_at=None)
 
 
 def explain(info: JobInfo | None, watch: Watch) -> errors.RayXLAError:
@@ -89,8 +68,8 @@ class Watcher:
         self.watch, self.job, self.notes = watch, job, notes
         self._cursor: Cursor | None = None
         self._group: str | None = None
-        self._progress: Json = {}
-        self._published: Json = {}
+        self._progress: Progress | None = None
+        self._published = Progress()
         self._last_contact = time.monotonic()
         self._done_at: dict[str, float] = {}
 
@@ -102,8 +81,8 @@ class Watcher:
             delay = min(delay, max(0.1, self.watch.deadline - now))
         return min(delay, self.watch.orphan_timeout / 4)
 
-    def poll(self) -> Json | None:
-        """Look once. Returns the outcome, as JSON for a trigger's event, or None while the job goes on."""
+    def poll(self) -> Outcome | None:
+        """Look once. Returns the outcome, or None while the job goes on."""
         try:
             outcome = self._look()
         except errors.RayXLAError as error:
@@ -125,7 +104,7 @@ class Watcher:
         if self._progress:
             self._publish(None)
 
-    def _look(self) -> Json | None:
+    def _look(self) -> Outcome | None:
         self._exchange_with_store()
         try:
             info = self.job.client.job(self.job.job_id)
@@ -143,16 +122,16 @@ class Watcher:
             self._relay_output(info)
         if ended:
             if self.job.files is None and info and info.status == "SUCCEEDED":
-                return _SUCCEEDED
+                return Outcome(succeeded=True)
             return self._stored_outcome() or _failed(explain(info, self.watch))
         self._last_contact = time.monotonic()
         return self._while_pending(info) if info and info.status == "PENDING" else None
 
-    def _stored_outcome(self) -> Json | None:
+    def _stored_outcome(self) -> Outcome | None:
         files = self.job.files
         if files and files.result():
-            return _SUCCEEDED
-        return _failed(None) if files and files.error() else None
+            return Outcome(succeeded=True)
+        return Outcome(succeeded=False) if files and files.error() else None
 
     def _exchange_with_store(self) -> None:
         if self.job.files is None:
@@ -160,7 +139,7 @@ class Watcher:
         try:
             if self._is_due("lease", min(60, self.watch.orphan_timeout / 8)):
                 self.job.files.renew_lease(self.watch.deadline)
-            progress = self.job.files.progress() or {}
+            progress = self.job.files.progress()
         except errors.StoreError as error:
             self._done_at.pop("lease", None)
             self._notice("store", f"{error}. Still watching.")
@@ -169,7 +148,7 @@ class Watcher:
             # A job that reports is alive, whatever the dashboard does.
             self._progress, self._last_contact = progress, time.monotonic()
 
-    def _while_pending(self, info: JobInfo) -> Json | None:
+    def _while_pending(self, info: JobInfo) -> Outcome | None:
         waited = time.time() - self.watch.submitted_at
         timed_out = self.watch.startup_timeout is not None and waited > self.watch.startup_timeout
         if not timed_out and (waited < 5 or not self._is_due("pending", _NOTICE_SECONDS)):
@@ -187,7 +166,7 @@ class Watcher:
         self._say(f"[rayxla] The job has not started after {waited:.0f} s. {text}")
         return None
 
-    def _give_up(self, error: errors.RayXLAError) -> Json:
+    def _give_up(self, error: errors.RayXLAError) -> Outcome:
         self._enter_group(None)
         if self.watch.owned:
             try:
@@ -198,22 +177,23 @@ class Watcher:
 
     def _phase(self, info: JobInfo | None) -> str:
         if info and info.status == "PENDING":
-            return "waiting for resources" if self.watch.wants else "installing"
-        return str(self._progress.get("phase", "starting" if self.job.files else "running"))
+            return WAITING if self.watch.wants else "installing"
+        return self._progress.phase if self._progress else "starting" if self.job.files else "running"
 
     def _publish(self, info: JobInfo | None) -> None:
         """Copy the job's progress to where the UI and downstream tasks can read it."""
         if self.job.files is None:
             return
         # Until the job reports, the watcher's own clock shows that someone is looking.
-        progress = {"job_id": self.job.job_id, "updated_at": time.time(), **self._progress, "phase": self._phase(info)}
-        moved = {**progress, **_CLOCKS} != {**self._published, **_CLOCKS}
+        reported = self._progress or Progress(updated_at=time.time())
+        progress = replace(reported, job_id=self.job.job_id, phase=self._phase(info))
+        moved = _without_clocks(progress) != _without_clocks(self._published)
         if progress == self._published or not (self._is_due("publish", _PUBLISH_SECONDS) or moved):
             return
         try:
-            if progress.get("checkpoint_uri") != self._published.get("checkpoint_uri"):
-                self.notes.set("checkpoint_uri", progress.get("checkpoint_uri"))
-            self.notes.set(PROGRESS_KEY, progress)
+            if progress.checkpoint_uri != self._published.checkpoint_uri:
+                self.notes.set("checkpoint_uri", progress.checkpoint_uri)
+            self.notes.set(PROGRESS_KEY, to_json(progress))
             self._published = progress
         except Exception as error:
             self._notice("notes", f"Could not record progress in XCom: {error}")
@@ -224,14 +204,14 @@ class Watcher:
         try:
             if self._cursor is None:
                 saved = self.notes.get(CURSOR_KEY) or {}
-                self._cursor = Cursor(**saved.get(info.job_id, {}))
+                self._cursor = from_json(Cursor, saved.get(info.job_id, {}))
             lines = follow(lambda n, most: self.job.client.log_tail(info, n, most), self._cursor, final=info.ended)
             for line in lines:
                 # Our own calm lines stay in view; the rest folds away under the phase that printed it.
                 self._enter_group(None if line.startswith("[rayxla] ") else self._phase(info))
                 self.job.log.info("%s", line.replace("::group::", ": :group::").replace("::endgroup::", ""))
             if lines:
-                self.notes.set(CURSOR_KEY, {info.job_id: asdict(self._cursor)})
+                self.notes.set(CURSOR_KEY, {info.job_id: to_json(self._cursor)})
         except Exception as error:
             self._notice("logs", f"Could not fetch the job's output: {error}")
 

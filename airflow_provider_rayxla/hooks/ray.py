@@ -4,24 +4,20 @@ from __future__ import annotations
 
 import json
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from airflow.sdk import BaseHook
 from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow.sdk.log import mask_secret
 
 from airflow_provider_rayxla.jobs.address import Dashboard, dashboard_url
+from airflow_provider_rayxla.jobs.client import JobsClient
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError
-
-if TYPE_CHECKING:
-    from airflow_provider_rayxla.jobs.client import JobsClient
 
 
 @lru_cache(maxsize=32)
 def _shared_client(dashboard: Dashboard) -> JobsClient:
     """Hundreds of triggers watch one cluster through one pool of connections."""
-    from airflow_provider_rayxla.jobs.client import JobsClient
-
     return JobsClient(dashboard)
 
 

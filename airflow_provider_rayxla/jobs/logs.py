@@ -6,6 +6,7 @@ import re
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 _WINDOWS = (200, 1_000, 5_000)
 _MOST_BYTES = 4 << 20
@@ -16,6 +17,12 @@ _ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
 _UNFINISHED_BAR = re.compile(r"(?<!\d)\d{1,2}%\s*\|.*\||\[\d+:\d+(<[^\]]*)?,\s*[\d.?]+\s*(\w+/s|s/\w+)")
 
 Tail = Callable[[int, int], bytes | None]
+
+
+class Log(Protocol):
+    def info(self, message: str, /, *args: Any) -> Any: ...
+
+    def warning(self, message: str, /, *args: Any) -> Any: ...
 
 
 @dataclass

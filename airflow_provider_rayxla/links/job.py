@@ -6,6 +6,9 @@ from typing import Any
 
 from airflow.sdk import BaseOperatorLink
 
+from airflow_provider_rayxla.execution.task_instance import URL_KEY, TaskNotes
+from airflow_provider_rayxla.protocol.task import TaskRef
+
 
 class RayJobLink(BaseOperatorLink):
     """The operator pushes the URL under `xcom_key` when it submits, so the link is there while the job runs."""
@@ -14,10 +17,8 @@ class RayJobLink(BaseOperatorLink):
 
     @property
     def xcom_key(self) -> str:
-        return "rayxla_job_url"
+        return URL_KEY
 
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
-        from airflow_provider_rayxla.execution.task_instance import TaskNotes
-
-        where = {key: getattr(ti_key, key) for key in ("dag_id", "run_id", "task_id", "map_index")}
-        return str(TaskNotes(where).get(self.xcom_key) or "")
+        task = TaskRef(ti_key.dag_id, ti_key.run_id, ti_key.task_id, ti_key.map_index)
+        return str(TaskNotes(task).get(URL_KEY) or "")

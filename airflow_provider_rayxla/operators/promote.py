@@ -5,22 +5,34 @@ from __future__ import annotations
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
 
 from airflow.sdk import AssetAlias
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_provider_rayxla.assets import model_asset
 from airflow_provider_rayxla.execution.failures import as_task_failure
+from airflow_provider_rayxla.execution.task_instance import describe_task
 from airflow_provider_rayxla.operators.store_base import BaseStoreOperator
-from airflow_provider_rayxla.planning import arguments
-from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.planning.arguments import (
+    Arguments,
+    as_bool,
+    as_choice,
+    as_int,
+    as_number,
+    as_text,
+    literal,
+    unset,
+)
+from airflow_provider_rayxla.protocol.codec import Json, digest, to_json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, RejectedError
-
-if TYPE_CHECKING:
-    from airflow_provider_rayxla.store.models.aliases import Alias, Version
-    from airflow_provider_rayxla.store.models.promotion import Measured, Rules
+from airflow_provider_rayxla.store.models import promotion
+from airflow_provider_rayxla.store.models.aliases import Alias, Version
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint, plain_metrics
+from airflow_provider_rayxla.store.models.promotion import Measured, Rules
+from airflow_provider_rayxla.store.models.runs import pin
 
 # Outlets are fixed when a DAG is parsed, and model_name may be a template. An asset alias names the asset at run time.
 _OUTLET = AssetAlias("rayxla-models")
@@ -39,17 +51,10 @@ class BaseAliasOperator(BaseStoreOperator):
         self.outlets = [*self.outlets, _OUTLET]
 
     def open_alias(self) -> Alias:
-        from airflow_provider_rayxla.store.models.aliases import Alias
-
-        return Alias(
-            self.open_store(), arguments.as_text("model_name", self.model_name), arguments.as_text("alias", self.alias)
-        )
+        return Alias(self.open_store(), as_text("model_name", self.model_name), as_text("alias", self.alias))
 
     def move(self, context: Any, alias: Alias, wish: object, decide: Callable[[Sequence[Version]], Version]) -> Json:
         """Append what `decide` gives, unless an earlier try with the same `wish` has done so, and emit the event."""
-        from airflow_provider_rayxla.execution.task_try import describe_task
-        from airflow_provider_rayxla.store.models.runs import pin
-
         state, max_tries = context["task_state_store"], context["ti"].max_tries
         record = state.get(_TOKEN_KEY) or {"secret": secrets.token_hex(8)}
         cleared = record.get("max_tries", max_tries) != max_tries
@@ -64,11 +69,11 @@ class BaseAliasOperator(BaseStoreOperator):
                 return own[-1]
             entry = decide(history)
             pin(alias.store.storage, entry.checkpoint_uri)
-            return replace(entry, token=token, created_at=time.time(), airflow=describe_task(context))
+            return replace(entry, token=token, created_at=time.time(), airflow=to_json(describe_task(context)))
 
         entry = alias.append(once)
         self.log.info("[rayxla] %s is at version %s: %s", alias, entry.version, entry.checkpoint_uri)
-        extra = {key: value for key, value in asdict(entry).items() if key not in ("token", "parent")}
+        extra = {key: value for key, value in to_json(entry).items() if key not in ("token", "parent")}
         context["outlet_events"][_OUTLET].add(
             model_asset(alias.model_name, alias.name),
             extra={**extra, "model_name": alias.model_name, "alias": alias.name},
@@ -117,7 +122,7 @@ class PromoteCheckpointOperator(BaseAliasOperator):
 
     def execute(self, context: Any) -> Json:
         with as_task_failure(context):
-            skips = arguments.as_choice("on_reject", self.on_reject, ("skip", "fail")) == "skip"
+            skips = as_choice("on_reject", self.on_reject, ("skip", "fail")) == "skip"
             try:
                 return self._promote(context)
             except RejectedError as rejection:
@@ -128,15 +133,12 @@ class PromoteCheckpointOperator(BaseAliasOperator):
                 raise
 
     def _promote(self, context: Any) -> Json:
-        from airflow_provider_rayxla.store.models import promotion
-        from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
-
-        alias, rules, given = self.open_alias(), self._rules(), arguments.literal(self.candidate)
+        alias, rules, given = self.open_alias(), self._rules(), literal(self.candidate)
         results = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
         best = promotion.best_of([_measured("candidate", result) for result in results], rules)
-        trained_by = Checkpoint.open(alias.store.storage, best.checkpoint_uri).metadata.get("airflow", {})
-        best = replace(best, logical_date=trained_by.get("logical_date"))
-        baseline = None if arguments.unset(self.baseline) else _measured("baseline", self.baseline, may_be_empty=True)
+        trained_by = Checkpoint.open(alias.store.storage, best.checkpoint_uri).record
+        best = replace(best, logical_date=trained_by.airflow.logical_date if trained_by else None)
+        baseline = None if unset(self.baseline) else _measured("baseline", self.baseline, may_be_empty=True)
 
         def decide(history: Sequence[Version]) -> Version:
             entry, numbers = promotion.promote(history, best, baseline, rules)
@@ -147,24 +149,19 @@ class PromoteCheckpointOperator(BaseAliasOperator):
         return self.move(context, alias, best.checkpoint_uri, decide)
 
     def _rules(self) -> Rules:
-        from airflow_provider_rayxla.store.models.promotion import Rules
-
         return Rules(
-            metric=arguments.as_text("metric", self.metric),
-            metric_mode=arguments.as_choice("metric_mode", self.metric_mode, ("min", "max")),
-            min_improvement=arguments.as_number("min_improvement", self.min_improvement),
-            threshold=None if arguments.unset(self.threshold) else arguments.as_number("threshold", self.threshold),
-            allow_older=arguments.as_bool("allow_older", self.allow_older),
-            release_hold=arguments.as_bool("release_hold", self.release_hold),
+            metric=as_text("metric", self.metric),
+            metric_mode=as_choice("metric_mode", self.metric_mode, ("min", "max")),
+            min_improvement=as_number("min_improvement", self.min_improvement),
+            threshold=Arguments(self).optional("threshold", as_number),
+            allow_older=as_bool("allow_older", self.allow_older),
+            release_hold=as_bool("release_hold", self.release_hold),
         )
 
 
 def _measured(name: str, value: Any, *, may_be_empty: bool = False) -> Measured:
     """A training result has no `split`: its metrics are those of its own training and validation."""
-    from airflow_provider_rayxla.store.models.checkpoints import plain_metrics
-    from airflow_provider_rayxla.store.models.promotion import Measured
-
-    result = arguments.literal(value)
+    result = literal(value)
     if not isinstance(result, Mapping) or "metrics" not in result or not (may_be_empty or result.get("checkpoint_uri")):
         raise ConfigurationError(
             f"{name} is {repr(result)[:200]}, but must be the whole result of a training or an evaluation task."
@@ -188,16 +185,7 @@ class RollbackModelOperator(BaseAliasOperator):
         self.hold = hold
 
     def execute(self, context: Any) -> Json:
-        from airflow_provider_rayxla.store.models.promotion import roll_back
-
         with as_task_failure(context):
-            to_version, hold = (
-                arguments.optional_int("to_version", self.to_version),
-                arguments.as_bool("hold", self.hold),
-            )
-            return self.move(
-                context,
-                self.open_alias(),
-                [to_version, hold],
-                lambda history: roll_back(history, to_version, hold=hold),
-            )
+            version, hold = Arguments(self).optional("to_version", as_int), as_bool("hold", self.hold)
+            decide = partial(promotion.roll_back, to_version=version, hold=hold)
+            return self.move(context, self.open_alias(), [version, hold], decide)

@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
 from airflow.sdk import Asset, BaseOperator
 
-from airflow_provider_rayxla.operators.base import BaseRayOperator, Duration, Plan
-from airflow_provider_rayxla.planning import arguments
-from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.protocol.job import JobSpec
-from airflow_provider_rayxla.protocol.shape import Shape
-
-if TYPE_CHECKING:
-    from airflow_provider_rayxla.execution.job import Job
-    from airflow_provider_rayxla.execution.task_try import Attempt
-    from airflow_provider_rayxla.execution.watcher import Watch
-    from airflow_provider_rayxla.hooks.store import StoreConnection
-    from airflow_provider_rayxla.jobs.packaging.environment import Environment, Submission
-    from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.execution.task_try import TaskTry
+from airflow_provider_rayxla.hooks.store import StoreConnection
+from airflow_provider_rayxla.jobs.packaging.environment import Environment, Submission
+from airflow_provider_rayxla.operators.base import BaseRayOperator, Duration
+from airflow_provider_rayxla.planning.arguments import Arguments, as_bool, as_names, as_seconds, as_text
+from airflow_provider_rayxla.planning.plan import Inputs, Plan
+from airflow_provider_rayxla.protocol.codec import Json, from_json
+from airflow_provider_rayxla.protocol.task import TaskRef, Watch
+from airflow_provider_rayxla.store.backends.storage import in_parallel
+from airflow_provider_rayxla.store.root import Store
 
 Code = str | Callable[..., Any]
 
@@ -37,12 +35,10 @@ class UsesStore:
 
     @cached_property
     def store_connection(self) -> StoreConnection:
-        from airflow_provider_rayxla.hooks.store import StoreConnection
-
-        return StoreConnection(arguments.optional_text("aws_conn_id", self.aws_conn_id))
+        return StoreConnection(Arguments(self).optional("aws_conn_id", as_text))
 
     def open_store(self) -> Store:
-        return self.store_connection.open(arguments.optional_text("store", self.store))
+        return self.store_connection.open(Arguments(self).optional("store", as_text))
 
     def returning(self: Any, context: Any, result: Json) -> Json:
         """Push each key of the result singly, and give the result to the events of the task's own outlets."""
@@ -68,6 +64,10 @@ class BaseStoreOperator(UsesStore, BaseOperator):
 
 
 class BaseStoreJobOperator(UsesStore, BaseRayOperator):
+    """A job that talks to its task through the store. A subclass names its `planner` and its `result_type`."""
+
+    planner: Callable[[Inputs], Plan]
+    result_type: ClassVar[type]
     template_fields: Sequence[str] = (
         *BaseRayOperator.template_fields,
         *("store", "aws_conn_id", "forward_credentials", "imports", "orphan_timeout"),
@@ -90,54 +90,36 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
         self.imports = imports
         self.orphan_timeout = orphan_timeout
 
-    def reference(self, environment: Environment, name: str) -> str | None:
-        """The argument `name` as a checked `module:attribute`, or None if it is not set."""
-        value = getattr(self, name)
-        if arguments.unset(value):
-            return None
-        return environment.locate(arguments.as_reference(name, value), name, callable(value))
+    def plan_job(self, inputs: Inputs, context: Any) -> Plan:
+        return self.planner(inputs)
 
-    def job_plan(
-        self,
-        kind: str,
-        environment: Environment,
-        identity: Json,
-        params: Callable[[], Json],
-        *,
-        stall_timeout: float | None = None,
-        more_imports: Sequence[str] = (),
-        wants: dict[str, float] | None = None,
-        **options: Any,
-    ) -> Plan:
-        """The plan for a job of `kind`. `params` is called only if the job is submitted, so it may upload."""
+    def plan(self, task_try: TaskTry, environment: Environment) -> Plan:
+        given, store, record = Arguments(self), self.open_store(), task_try.record
+        inputs = Inputs(given, environment, store, task_try.task, record, self.log, task_try.earlier_error())
+        plan = self.plan_job(inputs, task_try.context)
+        imports = list(dict.fromkeys([*plan.imports, *given.read("imports", as_names)]))
+        return replace(plan, identity={**plan.identity, "imports": imports, "store": store.root}, imports=imports)
+
+    def watch(self, task: TaskRef, plan: Plan, deadline: float | None) -> Watch:
+        return replace(
+            super().watch(task, plan, deadline),
+            store=self.open_store().root,
+            aws_conn_id=self.store_connection.aws_conn_id,
+            orphan_timeout=Arguments(self).read("orphan_timeout", as_seconds),
+        )
+
+    def submission(self, plan: Plan, watch: Watch) -> Submission:
+        assert plan.spec is not None
         store = self.open_store()
-        imports = list(dict.fromkeys([*more_imports, *arguments.as_names("imports", self.imports)]))
-        orphan_timeout = arguments.as_seconds("orphan_timeout", self.orphan_timeout)
-        forward = arguments.as_bool("forward_credentials", self.forward_credentials)
+        variables = self.store_connection.job_environment(Arguments(self).read("forward_credentials", as_bool))
+        for note in plan.notes:
+            self.log.info("[rayxla] %s", note)
+        in_parallel(lambda uri: store.put(uri, plan.uploads[uri]), plan.uploads, threads=8)
+        return plan.environment.store_job(store, plan.spec, watch, variables, plan.imports, plan.stall_timeout)
 
-        def prepare(job: Job, watch: Watch) -> Submission:
-            assert job.files is not None and watch.startup_timeout is not None
-            spec = JobSpec(
-                kind=kind,
-                job_id=job.job_id,
-                params=params(),
-                imports=imports,
-                startup_timeout=watch.startup_timeout,
-                orphan_timeout=orphan_timeout,
-                stall_timeout=stall_timeout,
-            )
-            return environment.store_job(spec, job.files, watch, self.store_connection.job_environment(forward))
-
-        watch = {
-            "store": store.root,
-            "aws_conn_id": self.store_connection.aws_conn_id,
-            "orphan_timeout": orphan_timeout,
-            "wants": wants or {},
-        }
-        return Plan({**identity, "imports": imports, "store": store.root}, prepare, watch=watch, **options)
-
-    def finish(self, attempt: Attempt, value: Any, job_id: str | None) -> Any:
-        return self.returning(attempt.context, {**value, "job_id": job_id})
+    def finish(self, context: Any, value: Any, job_id: str | None) -> Any:
+        self.log.info("[rayxla] %s", from_json(self.result_type, value))
+        return self.returning(context, {**value, "job_id": job_id})
 
 
 class BaseDeviceOperator(BaseStoreJobOperator):
@@ -167,20 +149,5 @@ class BaseDeviceOperator(BaseStoreJobOperator):
         self.scaling_kwargs = scaling_kwargs
         self.stall_timeout = stall_timeout
 
-    def shape(self, strategy: str = "ddp") -> Shape:
-        """The workers to ask for. A combination that cannot work is refused here, before any job starts."""
-        from airflow_provider_rayxla.devices import get_device
-
-        resources = arguments.as_dict("resources_per_worker", self.resources_per_worker)
-        shape = Shape(
-            device=arguments.as_text("device", self.device),
-            num_workers=arguments.as_int("num_workers", self.num_workers),
-            devices_per_worker=arguments.optional_int("devices_per_worker", self.devices_per_worker),
-            strategy=strategy,
-            resources_per_worker={
-                name: arguments.as_number(f"resources_per_worker[{name!r}]", amount, minimum=0)
-                for name, amount in resources.items()
-            },
-            scaling_kwargs=arguments.as_dict("scaling_kwargs", self.scaling_kwargs),
-        )
-        return get_device(shape.device).complete(shape)
+    def plan_job(self, inputs: Inputs, context: Any) -> Plan:
+        return replace(self.planner(inputs), stall_timeout=inputs.given.optional("stall_timeout", as_seconds))

@@ -8,16 +8,39 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, timedelta
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
 
+P = ParamSpec("P")
+T = TypeVar("T")
+Converter = Callable[Concatenate[str, Any, P], T]
+
 _REFERENCE = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*(\.\w+)*")
 _DURATION = re.compile(r"(?:(\d+) days?, )?(\d+):(\d\d):(\d\d(?:\.\d+)?)")
+
+
+class Arguments:
+    """The attributes of an operator, or of a command's options, converted under their own names."""
+
+    def __init__(self, holder: object) -> None:
+        self._holder = holder
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._holder, name)
+
+    def has(self, name: str) -> bool:
+        return not unset(self[name])
+
+    def read(self, name: str, convert: Converter[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return convert(name, self[name], *args, **kwargs)
+
+    def optional(self, name: str, convert: Converter[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
+        return convert(name, self[name], *args, **kwargs) if self.has(name) else None
 
 
 def _refuse(name: str, value: Any, wanted: str) -> ConfigurationError:
@@ -52,10 +75,6 @@ def as_int(name: str, value: Any, minimum: int = 1) -> int:
     raise _refuse(name, value, f"a whole number of at least {minimum}")
 
 
-def optional_int(name: str, value: Any, minimum: int = 1) -> int | None:
-    return None if unset(value) else as_int(name, value, minimum)
-
-
 def as_bool(name: str, value: Any) -> bool:
     meaning = {"true": True, "1": True, "false": False, "0": False}.get(str(value).strip().lower())
     if meaning is None:
@@ -76,18 +95,10 @@ def as_seconds(name: str, value: Any) -> float:
     raise _refuse(name, value, "a positive timedelta or number of seconds")
 
 
-def optional_seconds(name: str, value: Any) -> float | None:
-    return None if unset(value) else as_seconds(name, value)
-
-
 def as_text(name: str, value: Any) -> str:
     if unset(value) or not isinstance(value, str | os.PathLike):
         raise _refuse(name, value, "a string that is not empty")
     return str(value)
-
-
-def optional_text(name: str, value: Any) -> str | None:
-    return None if unset(value) else as_text(name, value)
 
 
 def as_choice(name: str, value: Any, choices: Sequence[str]) -> str:

@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from airflow_provider_rayxla.execution.task_try import Attempt
 from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.planning.plan import Inputs
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
 from airflow_provider_rayxla.store.backends.storage import check_uri
 from airflow_provider_rayxla.store.datasets import states
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.models.aliases import Alias
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.root import Store
 
 _WITHOUT = {
     "warm_start": "does not exist yet, so this is a cold start",
@@ -22,51 +21,42 @@ _WITHOUT = {
 }
 
 
-def resolve_dataset(store: Store, value: Any) -> Dataset | None:
-    if arguments.unset(value):
+def resolve_dataset(inputs: Inputs) -> Dataset | None:
+    if not inputs.given.has("dataset"):
         return None
-    uri = check_uri(arguments.as_uri("dataset", value, "dataset_uri"), "dataset")
-    store.mark_used(uri)
-    return Dataset.open(store.storage, uri)
+    uri = check_uri(inputs.given.read("dataset", arguments.as_uri, "dataset_uri"), "dataset")
+    inputs.store.mark_used(uri)
+    return Dataset.open(inputs.store.storage, uri)
 
 
-def _follow(attempt: Attempt, alias: Alias, name: str, *, missing_ok: bool) -> str | None:
+def _follow(inputs: Inputs, alias: Alias, name: str, *, missing_ok: bool) -> str | None:
     """Resolved once, so that an automatic retry is the same job even if the alias has moved."""
-    pins = attempt.record.pins
+    pins = inputs.record.pins
     if str(alias) not in pins or (pins[str(alias)] is None and not missing_ok):
         current = alias.current()
         pins[str(alias)] = current.checkpoint_uri if current else None
-        attempt.save()
-    uri: str | None = pins[str(alias)]
+    uri = pins[str(alias)]
     if uri is None and not missing_ok:
         near = did_you_mean(str(alias), map(str, Alias.all(alias.store)))
         raise ConfigurationError(f"{name} is {alias}, but nothing was promoted to it in {alias.store.root}.{near}")
-    attempt.log.info("[rayxla] %s is %s, which %s.", name, alias, f"names {uri}" if uri else _WITHOUT[name])
+    inputs.log.info("[rayxla] %s is %s, which %s.", name, alias, f"names {uri}" if uri else _WITHOUT[name])
     return uri
 
 
-def resolve_checkpoint(attempt: Attempt, store: Store, name: str, value: Any, *, missing_ok: bool) -> Checkpoint | None:
-    """None if the argument is not set, or, with `missing_ok`, names an alias that does not exist yet."""
-    if arguments.unset(value):
-        return None
+def resolve_checkpoint(inputs: Inputs, name: str, value: Any, *, missing_ok: bool) -> Checkpoint | None:
+    """None only with `missing_ok`, for an alias that does not exist yet."""
     text = arguments.as_uri(name, value, "checkpoint_uri")
-    alias = Alias.parse(store, text)
-    uri = _follow(attempt, alias, name, missing_ok=missing_ok) if alias else check_uri(text, name)
+    alias = Alias.parse(inputs.store, text)
+    uri = _follow(inputs, alias, name, missing_ok=missing_ok) if alias else check_uri(text, name)
     if uri is None:
         return None
-    store.mark_used(uri)
-    return Checkpoint.open(store.storage, uri)
+    inputs.store.mark_used(uri)
+    return Checkpoint.open(inputs.store.storage, uri)
 
 
-def required_checkpoint(attempt: Attempt, store: Store, value: Any, *, missing_ok: bool) -> Checkpoint | None:
-    """As `resolve_checkpoint`, but an upstream task that returned nothing is an error even with `missing_ok`."""
-    text = arguments.as_uri("checkpoint", value, "checkpoint_uri")
-    return resolve_checkpoint(attempt, store, "checkpoint", text, missing_ok=missing_ok)
-
-
-def resolve_state(attempt: Attempt, store: Store, value: Any, *, can_fit: bool) -> str | None:
+def resolve_state(inputs: Inputs, *, can_fit: bool) -> str | None:
     """The state that `state_from` names, copied into this store if it is in another."""
-    value = arguments.literal(value)
+    store, value = inputs.store, arguments.literal(inputs.given["state_from"])
     if arguments.unset(value):
         return None
     if isinstance(value, Mapping):
@@ -78,8 +68,8 @@ def resolve_state(attempt: Attempt, store: Store, value: Any, *, can_fit: bool) 
         uri = name
     elif name.endswith(".json"):
         uri = Dataset.open(store.storage, name).state_uri
-    elif checkpoint := resolve_checkpoint(attempt, store, "state_from", name, missing_ok=can_fit):
-        uri = checkpoint.metadata.get("state_uri")
+    elif checkpoint := resolve_checkpoint(inputs, "state_from", name, missing_ok=can_fit):
+        uri = checkpoint.record.state_uri if checkpoint.record else None
     else:
         return None
     if uri is None:

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.protocol.dataset import SourceFile
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError, name_some
-from airflow_provider_rayxla.store.backends.storage import in_parallel
-from airflow_provider_rayxla.store.datasets.sources import SourceFile, list_sources
+from airflow_provider_rayxla.store.datasets.sources import list_sources
 from airflow_provider_rayxla.store.root import Store
 
 
@@ -26,11 +26,11 @@ def _json_default(value: Any) -> Any:
 
 
 class Sources:
-    """Lists sources at once, and uploads those that only this worker has when a job is to read them."""
+    """Lists sources. `uploads` gathers those that only this worker has, by the URI where a job will read them."""
 
     def __init__(self, store: Store, base: Path, *, missing_ok: bool = False) -> None:
         self.store, self.base, self.missing_ok = store, base, missing_ok
-        self._in_memory: dict[str, bytes] = {}
+        self.uploads: dict[str, bytes | Path] = {}
 
     def files(self, source: Any) -> list[SourceFile]:
         """The files of one split."""
@@ -50,7 +50,9 @@ class Sources:
             )
         if not items and not self.missing_ok:
             raise SourceError("source is an empty list. If that is expected, pass missing_ok=True.")
-        return list_sources(self.store, map(os.fspath, items), self.base, missing_ok=self.missing_ok)
+        files = list_sources(self.store, map(os.fspath, items), self.base, missing_ok=self.missing_ok)
+        self.uploads.update({file.uri: Path(file.name) for file in files if file.uploaded})
+        return files
 
     def by_split(self, source: Mapping[str, Any]) -> dict[str, list[SourceFile]]:
         listed = {str(split): self.files(patterns) for split, patterns in source.items()}
@@ -67,14 +69,5 @@ class Sources:
         checksum = hashlib.sha256(data).hexdigest()
         file_name = f"{name}-{checksum[:8]}.{format}"
         uri = self.store.upload_uri(checksum, file_name)
-        self._in_memory[uri] = data
+        self.uploads[uri] = data
         return SourceFile(file_name, uri, len(data), checksum, format)
-
-    def upload(self, files: Sequence[SourceFile]) -> None:
-        def one(file: SourceFile) -> None:
-            if file.uri in self._in_memory:
-                self.store.storage.write(file.uri, self._in_memory[file.uri])
-            else:
-                self.store.put_file(Path(file.name), file.uri)
-
-        in_parallel(one, [file for file in files if file.uploaded], threads=8)

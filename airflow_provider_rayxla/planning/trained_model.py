@@ -4,26 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from airflow_provider_rayxla.jobs.packaging.archives import Archive
-from airflow_provider_rayxla.jobs.packaging.environment import Environment
 from airflow_provider_rayxla.planning import arguments
-from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.planning.plan import Inputs
+from airflow_provider_rayxla.planning.preprocess import in_environment
+from airflow_provider_rayxla.protocol.codec import to_json
+from airflow_provider_rayxla.protocol.dataset import WHOLE, Recipe, Request, SourceFile
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, name_some
 from airflow_provider_rayxla.protocol.shape import Shape
-from airflow_provider_rayxla.protocol.train import ModelSpec
 from airflow_provider_rayxla.store.backends.storage import in_parallel
 from airflow_provider_rayxla.store.datasets.cache import Cache
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.datasets.parts import Build
-from airflow_provider_rayxla.store.datasets.recipes import WHOLE, Recipe, Request, describe_environment
-from airflow_provider_rayxla.store.datasets.sources import SourceFile
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.node_cache import read_code
-from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.usercode.loading import model_record
 
 
 @dataclass(frozen=True)
@@ -33,39 +29,34 @@ class Rows:
     dataset: Dataset | None = None
     request: Request | None = None
 
-    def to_json(self) -> Json:
-        return {"dataset_uri": self.dataset and self.dataset.uri, "request": self.request and asdict(self.request)}
+    @property
+    def uri(self) -> str | None:
+        return self.dataset.uri if self.dataset else None
 
 
 class TrainedModel:
-    def __init__(self, store: Store, checkpoint: Checkpoint, given: Environment) -> None:
-        self.store, self.checkpoint, self.metadata = store, checkpoint, model_record(checkpoint)
-        self.spec = ModelSpec(**{field.name: self.metadata[field.name] for field in fields(ModelSpec)})
-        self.recipe = Recipe.from_json(self.metadata["recipe"]) if self.metadata["recipe"] else None
-        code = self.metadata["code_uri"]
-        self.environment = Environment(
-            given.base,
-            {**self.metadata["runtime_env"], **given.runtime_env},
-            stored=Archive(read_code(store.storage, code)) if code else None,
+    def __init__(self, inputs: Inputs, checkpoint: Checkpoint) -> None:
+        self.store, self.given, self.record = inputs.store, inputs.given, checkpoint.own_record()
+        self.recipe, code = self.record.recipe, self.record.code_uri
+        self.environment = replace(
+            inputs.environment,
+            runtime_env={**self.record.runtime_env, **inputs.environment.runtime_env},
+            files={},
+            stored=Archive(read_code(self.store.storage, code)) if code else None,
         )
 
-    def batch_size(self, given: Any, shape: Shape) -> int:
-        workers = shape.num_workers
-        size = arguments.optional_int("global_batch_size", given)
+    def batch_size(self, shape: Shape) -> int:
+        workers, size = shape.num_workers, self.given.optional("global_batch_size", arguments.as_int)
         if size is not None and size % workers:
             raise ConfigurationError(f"global_batch_size={size} does not divide evenly over {workers} workers.")
-        return size or math.ceil((self.metadata["global_batch_size"] or 32) / workers) * workers
+        return size or math.ceil((self.record.global_batch_size or 32) / workers) * workers
 
     def rows_of(self, dataset: Dataset, splits: Sequence[str], carried: Sequence[str] = ()) -> Rows:
         """The dataset itself if the model was trained on such rows, else its rows prepared the model's way."""
-        theirs = Recipe.from_json(dataset.manifest["recipe"])
+        theirs = dataset.record.recipe
         if not carried and (self.recipe is None or self.recipe.preparation == theirs.preparation):
             return Rows(dataset)
-        sources = {
-            group: [SourceFile(**file) for file in files]
-            for group, files in dataset.manifest["sources"].items()
-            if group in (WHOLE, *splits)
-        }
+        sources = {group: files for group, files in dataset.record.sources.items() if group in (WHOLE, *splits)}
         return self.prepare(theirs, sources, carried)
 
     def prepare(
@@ -78,7 +69,7 @@ class TrainedModel:
     ) -> Rows:
         trained = (self.recipe or reading).preparation
         # The key says what really runs: today's environment, which must still hold the transform's variables.
-        preparation = replace(trained, **describe_environment(self.environment.runtime_env))
+        preparation = in_environment(trained, self.environment.runtime_env)
         if missing := [name for name, value in trained.variables.items() if preparation.variables.get(name) != value]:
             raise ConfigurationError(
                 f"The model's transform ran with {name_some(missing)} in runtime_env['env_vars'], whose values are not "
@@ -112,14 +103,14 @@ class TrainedModel:
 
     def leak_warning(self, dataset: Dataset, split: str) -> str | None:
         """Why rows of this split may have been trained on, if they may."""
-        theirs = Recipe.from_json(dataset.manifest["recipe"])
+        theirs = dataset.record.recipe
         if self.recipe is None or split == "train":
             return None
         if theirs.splitting != self.recipe.splitting:
-            rules = (asdict(recipe.splitting) for recipe in (theirs, self.recipe))
+            rules = (to_json(recipe.splitting) for recipe in (theirs, self.recipe))
             return "The dataset's split rules, {}, differ from the checkpoint's, {}".format(*rules)
-        if theirs.splitting.splits or not self.store.storage.stat(self.metadata["dataset_uri"]):
+        if theirs.splitting.splits or not (uri := self.record.dataset_uri) or not self.store.storage.stat(uri):
             return None
-        trained = Dataset.open(self.store.storage, self.metadata["dataset_uri"]).manifest["sources"].get("train", [])
-        seen = {file["name"] for file in trained} & {file["name"] for file in dataset.manifest["sources"][split]}
+        trained = Dataset.open(self.store.storage, uri).record.sources.get("train", [])
+        seen = {file.name for file in trained} & {file.name for file in dataset.record.sources[split]}
         return f"The checkpoint's training split had {name_some(sorted(seen), 3)}" if seen else None

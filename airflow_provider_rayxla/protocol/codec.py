@@ -4,9 +4,39 @@ from __future__ import annotations
 
 import hashlib
 import json
-from typing import Any
+from collections.abc import Callable
+from dataclasses import asdict, fields, is_dataclass
+from functools import cache
+from types import UnionType
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 Json = dict[str, Any]
+T = TypeVar("T")
+
+
+def to_json(message: Any) -> Json:
+    return asdict(message)
+
+
+def from_json(kind: type[T], data: Json) -> T:
+    """Fields that `kind` lacks are ignored, so that a release can read what a later one wrote."""
+    return _decoder(kind)(data)  # type: ignore[no-any-return, arg-type]
+
+
+@cache
+def _decoder(hint: Any) -> Callable[[Any], Any]:
+    if isinstance(hint, type) and is_dataclass(hint):
+        hints = get_type_hints(hint)
+        known = {field.name: _decoder(hints[field.name]) for field in fields(hint)}
+        return lambda data: hint(**{name: known[name](value) for name, value in data.items() if name in known})
+    origin, inner = get_origin(hint), [_decoder(argument) for argument in get_args(hint)]
+    if origin is UnionType:
+        return lambda data: None if data is None else inner[0](data)
+    if origin is list:
+        return lambda data: [inner[0](item) for item in data]
+    if origin is dict:
+        return lambda data: {key: inner[1](item) for key, item in data.items()}
+    return lambda data: data
 
 
 def digest(value: object) -> str:

@@ -3,27 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
+from airflow_provider_rayxla.protocol.checkpoint import Metrics
 from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.protocol.shape import Shape
 
 
 @dataclass(frozen=True)
-class ModelSpec:
-    """How to build a model and its batches. Checkpoints record it, so that it outlives the DAG that wrote it."""
-
-    model: str
-    model_kwargs: Json = field(default_factory=dict)
-    object_args: dict[str, Json] = field(default_factory=dict)
-    collate: str | None = None
-    collate_kwargs: Json = field(default_factory=dict)
-    datamodule: str | None = None
-    datamodule_kwargs: Json = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class TrainSpec:
-    """A training run, with every alias resolved to a URI."""
+    """A training run, with every alias resolved to a URI. A new field belongs in `store/keys.py` too."""
+
+    kind: ClassVar[str] = "train"
 
     run_uri: str
     shape: Shape
@@ -44,6 +36,18 @@ class TrainSpec:
     start_etag: str | None = None
     reuse_key: str | None = None
 
-    @classmethod
-    def from_json(cls, data: Json) -> TrainSpec:
-        return cls(**{**data, "shape": Shape(**data["shape"]), "model": ModelSpec(**data["model"])})
+
+@dataclass(frozen=True)
+class TrainResult:
+    checkpoint_uri: str
+    last_checkpoint_uri: str
+    metrics: Metrics
+    epoch: int
+    step: int
+    resumed_from_step: int | None
+    run_uri: str
+    dataset_uri: str | None
+
+    def __str__(self) -> str:
+        metrics = ", ".join(f"{name} {number:.4g}" for name, number in self.metrics.items() if number is not None)
+        return f"Trained. The checkpoint of step {self.step} has {metrics or 'no metrics'}: {self.checkpoint_uri}"

@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.dataset import Column
 from airflow_provider_rayxla.protocol.errors import DataError
 from airflow_provider_rayxla.rows.arrays import is_tensor_type, to_arrow, to_numpy
 
@@ -140,7 +140,7 @@ def _nulls(column: pa.Array) -> int:
     return int(column.null_count) + inner
 
 
-def describe(table: pa.Table) -> dict[str, Json]:
+def describe(table: pa.Table) -> dict[str, Column]:
     return {
         field.name: {"type": str(field.type), "tensor": is_tensor_type(field.type), "nulls": _nulls(table[field.name])}
         for field in table.schema

@@ -10,10 +10,10 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from airflow_provider_rayxla.protocol.dataset import CARRIED
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
 from airflow_provider_rayxla.rows.arrays import is_tensor_type, to_numpy
 from airflow_provider_rayxla.rows.columns import from_batch
-from airflow_provider_rayxla.store.datasets.recipes import CARRIED
 
 
 def _claimed_origins(result: Any, rows_out: int, rows_in: int) -> NDArray[np.int64] | None:

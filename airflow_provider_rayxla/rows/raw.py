@@ -11,11 +11,11 @@ from pathlib import Path
 import pyarrow as pa
 
 from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.protocol.dataset import WHOLE, Recipe, SourceFile
 from airflow_provider_rayxla.rows.readers import read_file
 from airflow_provider_rayxla.rows.splits import split_rows
+from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.datasets import sources
-from airflow_provider_rayxla.store.datasets.recipes import WHOLE, Recipe
-from airflow_provider_rayxla.store.datasets.sources import SourceFile
 from airflow_provider_rayxla.store.root import Store
 
 _DOWNLOADS_AHEAD = 8
@@ -51,7 +51,7 @@ class RawReader:
         key = frozenset(names)
         if key not in self._orders:
             # Not the state's: a refit must not change the order, and the fit itself comes before any state.
-            recipe_key = self.recipe.with_state(None).key(self.store)
+            recipe_key = keys.recipe_key(self.store, self.recipe.with_state(None))
             uri = self.store.uri("index", "columns", f"{digest([recipe_key, sorted(names)])}.json")
             first = None if self.store.create(uri, "columns", {"order": names}) else self.store.read(uri, "columns")
             self._orders[key] = first["order"] if first else names

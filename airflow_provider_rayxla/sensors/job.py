@@ -6,20 +6,21 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from airflow.sdk import BaseSensorOperator
 from airflow.sdk.exceptions import AirflowSensorTimeout
 
 from airflow_provider_rayxla.execution.failures import as_task_failure
+from airflow_provider_rayxla.execution.task_instance import URL_KEY, describe_task, open_watcher
+from airflow_provider_rayxla.execution.watcher import CURSOR_KEY, Watcher
 from airflow_provider_rayxla.links.job import RayJobLink
 from airflow_provider_rayxla.operators.base import wants_deferral
 from airflow_provider_rayxla.planning import arguments
-from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.codec import Json, from_json
 from airflow_provider_rayxla.protocol.errors import DeadlineError, JobFailedError, RayXLAError
-
-if TYPE_CHECKING:
-    from airflow_provider_rayxla.execution.watcher import Watcher
+from airflow_provider_rayxla.protocol.task import Event, Watch
+from airflow_provider_rayxla.triggers.job import RayJobTrigger
 
 
 class RayJobSensor(BaseSensorOperator):
@@ -44,23 +45,13 @@ class RayJobSensor(BaseSensorOperator):
         self._watcher: Watcher | None = None
 
     def _open(self, context: Any) -> Watcher:
-        from airflow_provider_rayxla.execution.task_instance import open_watcher
-        from airflow_provider_rayxla.execution.task_try import describe_task
-        from airflow_provider_rayxla.execution.watcher import CURSOR_KEY, Watch
-
         if self._watcher is None:
             job_id = arguments.as_uri("job_id", self.job_id, "job_id")
-            watch = Watch(
-                job_id,
-                self.ray_conn_id,
-                describe_task(context),
-                time.time(),
-                poll_interval=self.poke_interval,
-                owned=False,
-            )
+            task = describe_task(context)
+            watch = Watch(job_id, self.ray_conn_id, task, time.time(), poll_interval=self.poke_interval, owned=False)
             self._watcher = open_watcher(watch, self.log)
             self._watcher.notes.set(CURSOR_KEY, {})
-            self._watcher.notes.set(RayJobLink().xcom_key, self._watcher.job.client.dashboard.job_url(job_id))
+            self._watcher.notes.set(URL_KEY, self._watcher.job.client.dashboard.job_url(job_id))
         return self._watcher
 
     def poke(self, context: Any) -> bool:
@@ -74,18 +65,18 @@ class RayJobSensor(BaseSensorOperator):
         if not self.deferrable:
             super().execute(context)
             return
-        from airflow_provider_rayxla.triggers.job import RayJobTrigger
-
         limit = min(self.timeout, self.execution_timeout.total_seconds() if self.execution_timeout else self.timeout)
         with as_task_failure(context):
             watch = replace(self._open(context).watch, deadline=time.time() + limit)
         self.defer(trigger=RayJobTrigger.of(watch), method_name="execute_complete")
 
     def execute_complete(self, context: Any, event: Json) -> None:
-        if event["outcome"]["succeeded"]:
+        fired = from_json(Event, event)
+        # With no store to hold it, a failure's error is in the outcome.
+        if fired.outcome.error is None:
             return
-        error = RayXLAError.from_json(event["outcome"]["error"])
+        error = RayXLAError.from_json(fired.outcome.error)
         if isinstance(error, DeadlineError):
-            raise AirflowSensorTimeout(f"Job {event['watch']['job_id']} has not ended within the sensor's timeout.")
+            raise AirflowSensorTimeout(f"Job {fired.watch.job_id} has not ended within the sensor's timeout.")
         with as_task_failure(context, final=JobFailedError):
             raise error

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import time
-from dataclasses import asdict
+from typing import TypeVar
 
-from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.errors import RayXLAError, StoreError
-from airflow_provider_rayxla.protocol.job import JobSpec
+from airflow_provider_rayxla.protocol.job import JobResult, JobSpec, Lease
+from airflow_provider_rayxla.protocol.progress import Progress
 from airflow_provider_rayxla.store.root import Store
+
+T = TypeVar("T")
 
 
 class JobFiles:
@@ -24,24 +27,26 @@ class JobFiles:
     def _read(self, kind: str) -> Json | None:
         return self.store.read(self.store.uri("jobs", self.job_id, f"{kind}.json"), kind)
 
+    def _message(self, kind: str, message_type: type[T]) -> T | None:
+        body = self._read(kind)
+        return None if body is None else from_json(message_type, body)
+
     def write_spec(self, spec: JobSpec) -> None:
-        self._write("spec", asdict(spec))
+        self._write("spec", to_json(spec))
 
     def spec(self) -> JobSpec:
-        body = self._read("spec")
-        if body is None:
-            raise StoreError(
-                f"The store {self.store.root} has no spec for job {self.job_id}. "
-                "Airflow and the cluster must see the same store: check the endpoint, or the mount."
-            )
-        return JobSpec(**body)
+        if spec := self._message("spec", JobSpec):
+            return spec
+        raise StoreError(
+            f"The store {self.store.root} has no spec for job {self.job_id}. "
+            "Airflow and the cluster must see the same store: check the endpoint, or the mount."
+        )
 
     def renew_lease(self, deadline: float | None) -> None:
-        """Say that a task still watches. The job looks for a change, so the two clocks need not agree."""
-        self._write("lease", {"renewed_at": time.time(), "deadline": deadline})
+        self._write("lease", to_json(Lease(time.time(), deadline)))
 
-    def lease(self) -> Json | None:
-        return self._read("lease")
+    def lease(self) -> Lease | None:
+        return self._message("lease", Lease)
 
     def request_stop(self, reason: str) -> None:
         """Tell the job to end. Unlike Ray's stop, this reaches a job that is yet to start or lost its head."""
@@ -51,18 +56,17 @@ class JobFiles:
         body = self._read("stop")
         return body["reason"] if body else None
 
-    def write_progress(self, progress: Json) -> None:
-        self._write("progress", progress)
+    def write_progress(self, progress: Progress) -> None:
+        self._write("progress", to_json(progress))
 
-    def progress(self) -> Json | None:
-        return self._read("progress")
+    def progress(self) -> Progress | None:
+        return self._message("progress", Progress)
 
     def write_result(self, value: object) -> None:
-        self._write("result", {"value": value})
+        self._write("result", to_json(JobResult(value)))
 
-    def result(self) -> Json | None:
-        """`{"value": ...}` once the job has succeeded. The value itself may be null."""
-        return self._read("result")
+    def result(self) -> JobResult | None:
+        return self._message("result", JobResult)
 
     def write_error(self, error: RayXLAError) -> None:
         self._write("error", error.to_json())

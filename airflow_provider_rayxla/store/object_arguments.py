@@ -7,8 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, RayXLAError, SourceError
+from airflow_provider_rayxla.protocol.model import ObjectArgument
 from airflow_provider_rayxla.store.backends.base import Entry, file_sha256
 from airflow_provider_rayxla.store.backends.storage import Storage, check_uri, in_parallel, is_s3
 from airflow_provider_rayxla.store.datasets import states
@@ -17,11 +18,8 @@ from airflow_provider_rayxla.store.root import Store
 TENSOR_SUFFIXES = (".pt", ".pth", ".safetensors")
 
 
-def stage(store: Store, base: Path, name: str, uri: str) -> Json:
-    """On the Airflow side: pin what an argument is now, and upload it if only this worker can see it.
-
-    The record has the `uri`, its `size`, and a `version` that changes whenever the content does.
-    """
+def stage(store: Store, base: Path, name: str, uri: str) -> ObjectArgument:
+    """On the Airflow side: pin what an argument is now, and upload it if only this worker can see it."""
     local = "://" not in uri.removeprefix("file://") and not uri.startswith(f"{store.root}/")
     uri = (
         _upload(store, base / uri.removeprefix("file://"), name) if local else check_uri(uri, f"object_args[{name!r}]")
@@ -46,12 +44,12 @@ def version_of(store: Store, uri: str, entries: dict[str, Entry]) -> str:
 
 def _upload(store: Store, path: Path, name: str) -> str:
     if path.is_file():
-        return store.put_file(path)
+        return store.put(store.upload_uri(file_sha256(path), path.name), path)
     files = {file.relative_to(path).as_posix(): file for file in sorted(path.rglob("*")) if file.is_file()}
     if not files:
         raise ConfigurationError(f"object_args[{name!r}] is {path}, but the Airflow worker has no file there.")
     folder = store.upload_uri(digest({key: file_sha256(file) for key, file in files.items()}), "")
-    in_parallel(lambda key: store.put_file(files[key], folder + key), files, threads=4)
+    in_parallel(lambda key: store.put(folder + key, files[key]), files, threads=4)
     return folder
 
 
@@ -79,7 +77,7 @@ def fetch(storage: Storage, uri: str, target: Path, entries: dict[str, Entry]) -
     return digest(sums) if uri.endswith("/") else sums[""]
 
 
-def check_unchanged(name: str, record: Json, checksum: str | None) -> None:
+def check_unchanged(name: str, record: ObjectArgument, checksum: str | None) -> None:
     if checksum != record["sha256"]:
         raise DataError(
             f"The object argument {name!r} at {record['uri']} {'has changed' if checksum else 'is gone'} since the "

@@ -10,7 +10,6 @@ from typing import Any
 
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import FormatError, NewerFormatError
-from airflow_provider_rayxla.store.backends.base import file_sha256
 from airflow_provider_rayxla.store.backends.storage import Storage, check_uri
 from airflow_provider_rayxla.store.usage import MARKS, unit_of
 
@@ -103,22 +102,16 @@ class Store:
 
     def put_bytes(self, folder: str, data: bytes, suffix: str) -> str:
         """Store content under its own checksum, once."""
-        uri = self.content_uri(folder, data, suffix)
-        if not self._holds(uri, len(data)):
-            self.storage.write(uri, data)
-        return uri
+        return self.put(self.content_uri(folder, data, suffix), data)
 
     def upload_uri(self, sha256: str, name: str) -> str:
         """Where a file from the Airflow worker goes. It keeps its name, which tells readers its type."""
         return self.uri("uploads", sha256[:32], name)
 
-    def put_file(self, path: Path, uri: str | None = None) -> str:
-        uri = uri or self.upload_uri(file_sha256(path), path.name)
-        if not self._holds(uri, path.stat().st_size):
-            self.storage.upload(path, uri)
-        return uri
-
-    def _holds(self, uri: str, size: int) -> bool:
+    def put(self, uri: str, content: bytes | Path) -> str:
+        """Store content at a URI that is made from its checksum, unless it is there."""
         self.mark_used(uri)
         entry = self.storage.stat(uri)
-        return entry is not None and entry.size == size
+        if entry is None or entry.size != (content.stat().st_size if isinstance(content, Path) else len(content)):
+            self.storage.upload(content, uri) if isinstance(content, Path) else self.storage.write(uri, content)
+        return uri

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import asyncio
-import gc
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from dataclasses import asdict
-from functools import cache
 from typing import Any
 
 from airflow.sdk import conf
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_provider_rayxla.execution.task_instance import open_job, open_watcher, stop_if_abandoned
-from airflow_provider_rayxla.execution.watcher import Watch, Watcher
-from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.execution.watcher import Watcher
+from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.task import Watch
 from airflow_provider_rayxla.triggers.threads import Threads
 
 # Apart, so that polls which hang cannot keep a job from being stopped.
@@ -29,13 +27,6 @@ _LONGEST_SETTLE_SECONDS = 60
 _CONNECT_ATTEMPTS = 10
 
 
-@cache
-def _exempt_from_collection(loaded: str) -> None:
-    """Once for each thing `loaded`. A full collection stops the event loop while it walks every module, which takes
-    over 200 ms in a triggerer."""
-    gc.freeze()
-
-
 class RayJobTrigger(BaseTrigger):
     """Fires once with the outcome of the job, at `not_before` at the earliest. `watch` is a `Watch` as a dict."""
 
@@ -43,9 +34,9 @@ class RayJobTrigger(BaseTrigger):
     def of(cls, watch: Watch) -> RayJobTrigger:
         # A worker can take one heartbeat to report that the deferring process has exited. If the task is queued again
         # by then, the scheduler takes that report for the new process's, and fails the task.
-        return cls(asdict(watch), time.time() + conf.getfloat("workers", "min_heartbeat_interval") + _SETTLE_SECONDS)
+        return cls(to_json(watch), time.time() + conf.getfloat("workers", "min_heartbeat_interval") + _SETTLE_SECONDS)
 
-    def __init__(self, watch: Json, not_before: float = 0) -> None:
+    def __init__(self, watch: Json, not_before: float = 0, **of_a_later_release: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.watch = watch
         self.not_before = not_before
@@ -55,26 +46,24 @@ class RayJobTrigger(BaseTrigger):
         return f"{type(self).__module__}.{type(self).__name__}", {"watch": self.watch, "not_before": self.not_before}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        _exempt_from_collection("Airflow")
         watcher = await self._connect()
         while (outcome := await _POLLS.run(watcher.poll)) is None:
-            _exempt_from_collection("boto3, by the first poll")
             await asyncio.sleep(watcher.delay())
         self._fired = True
         await asyncio.sleep(min(self.not_before - time.time(), _LONGEST_SETTLE_SECONDS))
-        yield TriggerEvent({"watch": self.watch, "outcome": outcome})
+        yield TriggerEvent({"watch": self.watch, "outcome": to_json(outcome)})
 
     async def _connect(self) -> Watcher:
         # A connection that was there a moment ago can look missing while Airflow's database is busy.
         for attempt in range(1, _CONNECT_ATTEMPTS):
             try:
-                return await _POLLS.run(open_watcher, Watch(**self.watch), self.log)
+                return await _POLLS.run(open_watcher, from_json(Watch, self.watch), self.log)
             except ConfigurationError:
                 await asyncio.sleep(attempt)
-        return await _POLLS.run(open_watcher, Watch(**self.watch), self.log)
+        return await _POLLS.run(open_watcher, from_json(Watch, self.watch), self.log)
 
     async def on_kill(self) -> None:
-        watch = Watch(**self.watch)
+        watch = from_json(Watch, self.watch)
         if not watch.owned or self._fired:
             return
         stop = _STOPS.run(lambda: stop_if_abandoned(watch, open_job(watch, self.log), _STOP_SECONDS))

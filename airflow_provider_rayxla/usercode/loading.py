@@ -1,24 +1,24 @@
-"""Building a model from a checkpoint. The one module of `store` that uses torch, and only once it is called."""
+"""Building a model from a checkpoint. It imports torch only once it is called."""
 
 from __future__ import annotations
 
 import pickle
 import sys
 import tempfile
+import types
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import invalidate_caches
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.protocol.errors import ConfigurationError, FormatError
+from airflow_provider_rayxla.protocol.errors import FormatError
+from airflow_provider_rayxla.protocol.model import ObjectArgument
 from airflow_provider_rayxla.store import node_cache, object_arguments
 from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.usercode import building
-
-if TYPE_CHECKING:
-    from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 
 # What schedulers and callbacks keep in their state, beside torch's own types.
 _PLAIN_DATA = {
@@ -61,8 +61,6 @@ def read_checkpoint(path: Path, uri: str) -> Json:
 
 def _read_with_stand_ins(path: Path, uri: str) -> Any:
     """Stock checkpoints often hold arbitrary objects among their hyperparameters, which training does not need."""
-    import types
-
     import torch
 
     class StandIn(dict[Any, Any]):
@@ -119,7 +117,7 @@ def _is_module(path: Path) -> bool:
     return path.suffix == ".py" or (path.is_dir() and any(path.glob("*.py")))
 
 
-def _fetch_argument(storage: Storage, name: str, record: Json, scratch: Path) -> Any:
+def _fetch_argument(storage: Storage, name: str, record: ObjectArgument, scratch: Path) -> Any:
     uri = record["uri"]
 
     def download(target: Path) -> None:
@@ -134,15 +132,6 @@ def _fetch_argument(storage: Storage, name: str, record: Json, scratch: Path) ->
     return object_arguments.decode(uri, scratch / f"argument-{name}", read_tensors)
 
 
-def model_record(checkpoint: Checkpoint) -> Json:
-    if not checkpoint.metadata:
-        raise ConfigurationError(
-            f"{checkpoint.uri} has no metadata beside it, so its model's class is unknown. "
-            "Use a checkpoint that RayXLATrainOperator wrote, or load it with MyModel.load_from_checkpoint."
-        )
-    return checkpoint.metadata
-
-
 def load_weights(model: Any, content: Json) -> Any:
     """As Lightning's `load_from_checkpoint` does it, for a model that is already built."""
     model.configure_model()
@@ -152,14 +141,13 @@ def load_weights(model: Any, content: Json) -> Any:
 
 
 def load_model(checkpoint: Checkpoint) -> Any:
-    metadata, storage = model_record(checkpoint), checkpoint.storage
-    folder = node_cache.unpacked_code(storage, metadata["code_uri"]) if metadata["code_uri"] else None
+    metadata, storage = checkpoint.own_record(), checkpoint.storage
+    folder = node_cache.unpacked_code(storage, metadata.code_uri) if metadata.code_uri else None
     with tempfile.TemporaryDirectory() as scratch, importable(folder):
-        building.import_all(metadata["imports"])
+        building.import_all(metadata.imports)
         objects = {
-            name: _fetch_argument(storage, name, record, Path(scratch))
-            for name, record in metadata["object_args"].items()
+            name: _fetch_argument(storage, name, record, Path(scratch)) for name, record in metadata.object_args.items()
         }
-        model = building.build(metadata["model"], {**metadata["model_kwargs"], **objects}, "model")
+        model = building.build(metadata.model, {**metadata.model_kwargs, **objects}, "model")
         content = read_checkpoint(checkpoint.download(Path(scratch, "model.ckpt")), checkpoint.uri)
         return load_weights(model, content).eval()

@@ -7,7 +7,7 @@ import time
 
 from one_worker import training_of
 
-from airflow_provider_rayxla.protocol.train import ModelSpec
+from airflow_provider_rayxla.protocol.model import ModelSpec
 
 
 def main(root, rounds):

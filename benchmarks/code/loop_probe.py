@@ -37,7 +37,7 @@ def defer(store, probe_file=None):
     from airflow.models import TaskInstance, Trigger
     from airflow.utils.session import create_session
 
-    from airflow_provider_rayxla.execution.watcher import Watch
+    from airflow_provider_rayxla.protocol.task import Watch
     from airflow_provider_rayxla.triggers.job import RayJobTrigger
 
     with create_session() as session:

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from airflow_provider_rayxla.devices.base import Group, Worker
 from airflow_provider_rayxla.protocol.job import JobSpec
 from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.protocol.task import TaskRef
 from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.xla import process
 
@@ -19,4 +20,4 @@ def training_of(root, model, progress, **trainer_kwargs):
 
     spec = TrainSpec(f"{root}/runs/r", Shape("xla-cpu"), model, 0, trainer_kwargs=trainer_kwargs)
     link = SimpleNamespace(rank=0, update=progress.update, **dict.fromkeys(("say", "tick", "fail"), lambda *_: None))
-    return Training(link, Payload(root, JobSpec("train", "job", {}), spec, {}))
+    return Training(link, Payload(root, JobSpec("train", "job", {}, TaskRef("bench", "", "task")), spec, {}))

@@ -1,12 +1,9 @@
 import random
-import re
 from dataclasses import dataclass
 
 import pytest
 
-from airflow_provider_rayxla.execution.decision import Action, Earlier, Found, decide, new_name
-
-TASK = {"dag_id": "d", "run_id": "r", "task_id": "t", "map_index": -1, "try_number": 1}
+from airflow_provider_rayxla.execution.decision import Action, Earlier, Found, decide
 
 
 @pytest.mark.parametrize(
@@ -24,7 +21,7 @@ def test_what_retry_and_clear_mean(found, returned, on_retry, after_clear):
     assert decide(Earlier(found, True, True, returned)).action is after_clear
     for cleared in (False, True):
         changed = decide(Earlier(found, False, cleared, returned))
-        assert (changed.action, changed.stop_first, changed.start_over) == (Action.SUBMIT, True, returned)
+        assert (changed.action, changed.stop_first) == (Action.SUBMIT, True)
 
 
 @dataclass
@@ -69,12 +66,3 @@ def one_try(jobs, arguments, cleared, dies_early):
     assert last.found is (Found.RUNNING if decision.action is Action.ATTACH else Found.SUCCEEDED)
     assert not (cleared and (last.returned or decision.action is Action.ATTACH)), "a Clear had no effect"
     last.returned |= decision.action is Action.TAKE_RESULT and not dies_early
-
-
-def test_a_name_is_short_plain_and_never_made_twice():
-    odd = {**TASK, "dag_id": "données." * 30, "run_id": "manual__2026-01-01T00:00:00+00:00 $(x)"}
-
-    assert re.fullmatch(r"[\w-]{20,80}", new_name(odd), re.ASCII)
-    assert new_name(TASK) != new_name(TASK)
-    variants = [TASK, *({**TASK, key: 2} for key in ("run_id", "map_index", "try_number"))]
-    assert len({new_name(task).rpartition("-")[0] for task in variants}) == 4

@@ -1,6 +1,5 @@
 """A model always sees data prepared as it was in its training."""
 
-from dataclasses import asdict
 from pathlib import Path
 
 import pandas as pd
@@ -9,28 +8,22 @@ import pytest
 
 from airflow_provider_rayxla.errors import ConfigurationError, DataError
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
+from airflow_provider_rayxla.planning.plan import Inputs
 from airflow_provider_rayxla.planning.trained_model import TrainedModel
-from airflow_provider_rayxla.protocol.train import ModelSpec
+from airflow_provider_rayxla.protocol.dataset import CARRIED
 from airflow_provider_rayxla.rows import columns
 from airflow_provider_rayxla.rows.keep_columns import carry
-from airflow_provider_rayxla.store.datasets.recipes import CARRIED
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
+from tests.support.checkpoints import metadata
 from tests.support.data import points, write_files
 
 SPLITS = {"train": 0.5, "test": 0.5}
 
 
 def trained_on(dataset, runtime_env=None):
-    metadata = {
-        **asdict(ModelSpec("m:M")),
-        "recipe": dataset.manifest["recipe"],
-        "dataset_uri": dataset.uri,
-        "code_uri": None,
-        "runtime_env": {},
-    }
-    return TrainedModel(
-        dataset.store, Checkpoint(dataset.store.storage, "", metadata), Environment(Path(), runtime_env or {})
-    )
+    record = metadata(recipe=dataset.record.recipe, dataset_uri=dataset.uri)
+    inputs = Inputs(None, Environment(Path(), runtime_env or {}), dataset.store, None, None, None)
+    return TrainedModel(inputs, Checkpoint(dataset.store.storage, "", record))
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 import torch
 
+from airflow_provider_rayxla.opening import Checkpoint
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from tests.support import data
 from tests.support.interpreters import THIS_PACKAGE, python_without
 from tests.support.tasks import Task

@@ -1,13 +1,11 @@
 """Promotion and rollback through the real scheduler. Their rules are in tests/store/models/test_promotion.py."""
 
-from pathlib import Path
-
 import pytest
 
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.aliases import Alias
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.root import Store
+from tests.support.checkpoints import publish
 from tests.support.tasks import Task
 
 
@@ -15,7 +13,7 @@ from tests.support.tasks import Task
 def scored(s3, store):
     def result(score):
         uri = f"{store}/runs/r/checkpoints/0001-000001-step-{score}.ckpt"
-        Checkpoint.publish(Store(Storage(s3.client), store), Path(__file__), uri, {"step": score})
+        publish(Store(Storage(s3.client), store), uri, step=score)
         return {"checkpoint_uri": uri, "metrics": {"score": score}, "dataset_uri": "d", "split": "test"}
 
     return result

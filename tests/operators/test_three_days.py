@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 import torch
 
+from airflow_provider_rayxla.opening import Checkpoint
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from tests.support import data
 from tests.support.tasks import Task
 from tests.support.waiting import wait_for

@@ -12,9 +12,9 @@ import torch
 from safetensors.torch import save
 
 from airflow_provider_rayxla.errors import DataError
+from airflow_provider_rayxla.opening import Checkpoint
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets import states
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.models.runs import Run
 from airflow_provider_rayxla.store.root import Store
 from tests.support import data

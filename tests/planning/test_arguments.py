@@ -1,12 +1,14 @@
 """Templates give text; the operators and the cluster turn it back."""
 
 from datetime import timedelta
+from types import SimpleNamespace
 
 import lightning
 import pytest
 
 from airflow_provider_rayxla.errors import ConfigurationError
 from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.planning.arguments import Arguments
 from airflow_provider_rayxla.usercode import building
 
 
@@ -14,7 +16,11 @@ from airflow_provider_rayxla.usercode import building
     ("convert", "given", "expected"),
     [
         (arguments.as_int, "4", 4),
-        (arguments.optional_int, "None", None),
+        (
+            lambda name, value: Arguments(SimpleNamespace(**{name: value})).optional(name, arguments.as_int),
+            "None",
+            None,
+        ),
         (arguments.as_bool, "False", False),
         (arguments.as_seconds, "1 day, 0:01:30", 86490),
         (arguments.as_seconds, timedelta(minutes=2), 120),

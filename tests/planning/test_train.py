@@ -1,26 +1,23 @@
 """What the training operator decides before any job: refusals, and whether a run resumes."""
 
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from airflow_provider_rayxla import RayXLATrainOperator
 from airflow_provider_rayxla.errors import ConfigurationError, DivergedError, StallError
-from airflow_provider_rayxla.execution.decision import Action, Decision
-from airflow_provider_rayxla.execution.task_try import Record
-from airflow_provider_rayxla.execution.watcher import Watch
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
+from airflow_provider_rayxla.protocol.task import Record
+from airflow_provider_rayxla.protocol.train import TrainResult
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.job_files import JobFiles
 from airflow_provider_rayxla.store.models.aliases import Alias
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.models.promotion import Measured, Rules, promote
 from airflow_provider_rayxla.store.models.runs import FinishedRuns
 from airflow_provider_rayxla.store.root import Store
+from tests.support.checkpoints import publish
 from tests.support.datasets import make_dataset
-from tests.support.preprocessing import TASK, recording
+from tests.support.planning import files_of, logged, plan_of, recording
 from tests.user_code import models
 
 
@@ -44,23 +41,18 @@ class Tries:
 
     def checkpoint(self, name, state):
         uri = self.store.uri("runs", "old", name)
-        return Checkpoint.publish(self.store, Path(__file__), uri, {"state_uri": self.store.uri("states", state)}).uri
+        return publish(self.store, uri, state_uri=self.store.uri("states", state))
 
     def __call__(self, start_over=False, **arguments):
         operator = recording(RayXLATrainOperator)(
             task_id="t", store=self.store.root, aws_conn_id=None, **{**self.defaults, **arguments}
         )
-        earlier, decision = SimpleNamespace(files=self.files), Decision(Action.SUBMIT, "", start_over=start_over)
-        attempt = SimpleNamespace(
-            task=TASK, record=self.record, earlier=earlier, decision=decision, log=operator.log, save=lambda: None
-        )
-        self.plan = operator.plan(attempt, Environment.of(Path(models.__file__).parent, ".", {}))
-        self.files = JobFiles(self.store, str(id(operator)) + str(np.random.rand()))
-        if self.plan.ready is None:
-            job = SimpleNamespace(files=self.files, job_id=self.files.job_id)
-            self.plan.prepare(job, Watch(job.job_id, "", TASK, 0, startup_timeout=1))
-        self.log = "\n".join(call.args[0] % call.args[1:] for call in operator.log.info.call_args_list)
-        return self.plan.ready or self.files.spec().params
+        self.record.returned, environment = start_over, Environment.of(Path(models.__file__).parent, ".", {})
+        plan = plan_of(operator, environment, self.record, self.files and self.files.error())
+        if plan.ready is None:
+            self.files, self.record.memo = files_of(operator, plan), plan.memo
+        self.log = logged(operator)
+        return plan.ready or self.files.spec().params
 
 
 @pytest.fixture
@@ -151,7 +143,7 @@ def test_a_missing_alias_is_a_cold_start_and_stays_pinned_across_retries(tries):
 
 def test_skip_if_unchanged_needs_the_same_data_and_arguments_and_the_checkpoint(tries):
     spec, uri = tries(), tries.checkpoint("a.ckpt", "a")
-    result = {"run_uri": spec["run_uri"], "checkpoint_uri": uri, "last_checkpoint_uri": uri}
+    result = TrainResult(uri, uri, {}, 0, 1, None, spec["run_uri"], None)
     FinishedRuns(tries.store).add(spec["reuse_key"], result)
 
     assert tries(skip_if_unchanged=True) == result

@@ -7,16 +7,19 @@ from pathlib import Path
 
 import pytest
 
+from airflow_provider_rayxla.protocol.dataset import Function, Preparation, Recipe
 from airflow_provider_rayxla.protocol.job import JobSpec
+from airflow_provider_rayxla.protocol.progress import Progress
+from airflow_provider_rayxla.protocol.task import TaskRef
 from airflow_provider_rayxla.store import pruning
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets import parts
 from airflow_provider_rayxla.store.job_files import JobFiles
 from airflow_provider_rayxla.store.models import runs
 from airflow_provider_rayxla.store.models.aliases import Alias
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.models.promotion import Measured, Rules, promote
 from airflow_provider_rayxla.store.root import Store
+from tests.support.checkpoints import publish
 from tests.support.data import points, write_files
 
 DAY = 86400
@@ -40,7 +43,7 @@ def files(store):
 
 def checkpoint(store, run, step, **metadata):
     uri = runs.Run(store, store.uri("runs", run)).checkpoint_uri(1, step, step)
-    return Checkpoint.publish(store, Path(__file__), uri, metadata).uri
+    return publish(store, uri, **metadata)
 
 
 def test_a_hit_keeps_its_dataset_and_the_shards_that_it_shares_stay_reusable(local, preprocess, raw):
@@ -65,14 +68,14 @@ def test_what_an_alias_and_its_history_need_stays_and_the_rest_of_their_runs_goe
     needs = [
         local.put_bytes("code", b"a", ".zip"),
         local.put_bytes("states", b"b", ".state"),
-        local.put_file(Path(__file__)),
+        local.put(local.upload_uri("0" * 32, "file"), Path(__file__)),
     ]
     transform = local.put_bytes("code", b"c", ".zip")
     metadata = {
         "code_uri": needs[0],
         "state_uri": needs[1],
         "object_args": {"x": {"uri": needs[2]}},
-        "recipe": {"t": transform},
+        "recipe": Recipe(preparation=Preparation(Function("t:t", code_uri=transform))),
     }
     promoted = [checkpoint(local, "one", 1, **metadata), checkpoint(local, "two", 1)]
     checkpoint(local, "one", 2, code_uri=local.put_bytes("code", b"unused", ".zip"))
@@ -96,10 +99,15 @@ def test_what_a_running_job_uses_stays_until_it_has_ended(local, preprocess, raw
     used = {result["dataset_uri"], *preprocess.open(result).files(), checkpoint(local, "r", 1)}
     job = JobFiles(local, "running")
     job.write_spec(
-        JobSpec("train", "running", {"dataset_uri": result["dataset_uri"], "run_uri": local.uri("runs", "r")})
+        JobSpec(
+            "train",
+            "running",
+            {"dataset_uri": result["dataset_uri"], "run_uri": local.uri("runs", "r")},
+            TaskRef("d", "r", "t"),
+        )
     )
     age(local)
-    job.write_progress({})
+    job.write_progress(Progress())
     os.utime(local.uri("jobs", "running", "progress.json"), (time.time() - 60,) * 2)
 
     pruning.prune(local, 1)

@@ -12,22 +12,22 @@ import torch
 
 from airflow_provider_rayxla import RayXLATrainOperator
 from airflow_provider_rayxla.errors import NewerFormatError, StoreError
-from airflow_provider_rayxla.execution.decision import Action, Decision
-from airflow_provider_rayxla.execution.task_try import Record
-from airflow_provider_rayxla.execution.watcher import Watch
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
+from airflow_provider_rayxla.opening import Checkpoint
+from airflow_provider_rayxla.protocol.codec import from_json
+from airflow_provider_rayxla.protocol.task import Record
 from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.job_files import JobFiles
 from airflow_provider_rayxla.store.models.aliases import Alias
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.models.promotion import roll_back
 from airflow_provider_rayxla.store.models.runs import Run
 from airflow_provider_rayxla.store.pruning import prune
 from airflow_provider_rayxla.store.root import FORMAT_VERSION, Store
 from tests.support import data
-from tests.support.preprocessing import Preprocessor, recording
+from tests.support.planning import files_of, plan_of, recording
+from tests.support.preprocessing import Preprocessor
 from tests.support.training import work
 
 SAMPLES = sorted(Path(__file__).parent.glob("v*"))
@@ -113,23 +113,20 @@ def _resume(environment, code, *arguments):
 
 
 def test_a_retry_resumes_its_unfinished_run_to_the_weights_of_the_finished_one(old, s3, groups, tmp_path):
-    record = Record(**old.unfinished)
-    watch, files = Watch(**record.watch), JobFiles(old.store, "retry")
+    record = from_json(Record, old.unfinished)
+    error = JobFiles(old.store, record.watch.job_id).error()
     operator = recording(RayXLATrainOperator)(
         task_id="task", store=old.store.root, aws_conn_id=None, device="xla-cpu", **old.arguments["train"]
     )
     operator.store_connection.storage = old.storage
-    earlier, decision = SimpleNamespace(files=JobFiles(old.store, watch.job_id)), Decision(Action.SUBMIT, "")
-    attempt = SimpleNamespace(task=watch.task, record=record, earlier=earlier, decision=decision, log=operator.log)
-    plan = operator.plan(attempt, Environment.of(tmp_path, "code", {}))
-    plan.prepare(SimpleNamespace(files=files, job_id="retry"), watch)
+    files = files_of(operator, plan_of(operator, Environment.of(tmp_path, "code", {}), record, error))
     job, state = files.spec(), {"state": Dataset.open(old.storage, old.dataset["dataset_uri"]).state}
 
     (result,) = groups("ddp-1-worker")[1].run(
-        _resume, s3.env, str(tmp_path / "code"), old.store.root, TrainSpec.from_json(job.params), job.code_uri, state
+        _resume, s3.env, str(tmp_path / "code"), old.store.root, from_json(TrainSpec, job.params), job.code_uri, state
     )
 
-    assert earlier.files.error().message.startswith("InterruptedError")
+    assert error.message.startswith("InterruptedError")
     assert (result["run_uri"], result["resumed_from_step"]) == (old.unfinished["memo"]["run_uri"], 2)
     resumed, finished = (weights_of(old.storage, run["last_checkpoint_uri"], tmp_path) for run in (result, old.trained))
     # Not bit for bit, since another processor wrote the sample.
@@ -155,7 +152,7 @@ def test_a_store_of_a_newer_format_is_refused_and_left_as_it_is(old, s3, tmp_pat
     before = documents()
     for use in (
         lambda: Dataset.open(old.storage, old.dataset["dataset_uri"]),
-        lambda: Dataset(old.store, "", {"state_uri": str(tmp_path / "newer.state")}).state,
+        lambda: Dataset(old.store, "", SimpleNamespace(state_uri=str(tmp_path / "newer.state"))).state,
         lambda: Checkpoint.open(old.storage, old.trained["checkpoint_uri"]),
         lambda: list(Run(old.store, old.unfinished["memo"]["run_uri"]).checkpoints()),
         lambda: Alias(old.store, "line", "production").append(lambda history: roll_back(history, 2, hold=False)),

@@ -14,14 +14,12 @@ import pyarrow as pa
 from airflow_provider_rayxla import RayPreprocessOperator
 from airflow_provider_rayxla.cluster.preprocess import job
 from airflow_provider_rayxla.cluster.runtime import tasks
-from airflow_provider_rayxla.execution.watcher import Watch
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
+from airflow_provider_rayxla.protocol.codec import to_json
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.store.job_files import JobFiles
 from airflow_provider_rayxla.store.node_cache import unpacked_code
-
-TASK = {"dag_id": "d", "run_id": "r", "task_id": "t", "map_index": -1, "try_number": 1}
+from tests.support.planning import files_of, logged, plan_of, recording
 
 
 class _Rows:
@@ -66,11 +64,6 @@ def in_process_tasks(store):
     return stack
 
 
-def recording(operator):
-    """The operator's class, with a log whose calls a test can read."""
-    return type(operator.__name__, (operator,), {"log": mock.Mock()})
-
-
 class Preprocessor:
     def __init__(self, s3, store, folder):
         self.storage, self.folder = Storage(s3.client), folder
@@ -80,26 +73,22 @@ class Preprocessor:
     def plan(self, task_id="t", **arguments):
         operator = recording(RayPreprocessOperator)(task_id=task_id, **{**self.defaults, **arguments})
         operator.store_connection.storage = self.storage
-        attempt = SimpleNamespace(task={**TASK, "task_id": task_id}, record=SimpleNamespace(pins={}), log=operator.log)
         environment = Environment.of(
             self.folder, "code" if (self.folder / "code").exists() else None, operator.runtime_env or {}
         )
-        return operator, operator.plan(attempt, environment), attempt
+        return operator, plan_of(operator, environment)
 
     def submit(self, **arguments):
         """A function that runs the job, so that a test can change the world in between."""
-        operator, plan, attempt = self.plan(**arguments)
+        operator, plan = self.plan(**arguments)
         if plan.ready:
-            return lambda: {**plan.ready, "job": False}
-        store = operator.open_store()
-        files = JobFiles(store, "job")
-        plan.prepare(SimpleNamespace(files=files, job_id="job"), Watch("job", "", attempt.task, 0, startup_timeout=1))
-        self.log = "\n".join(call.args[0] % call.args[1:] for call in operator.log.info.call_args_list)
-        spec = files.spec()
+            return lambda: {**to_json(plan.ready), "job": False}
+        store, spec = operator.open_store(), files_of(operator, plan).spec()
+        self.log = logged(operator)
 
         def run():
             with job_code(store, spec.code_uri), in_process_tasks(store):
-                return {**job.run(_driver(store, spec)), "job": True}
+                return {**to_json(job.run(_driver(store, spec))), "job": True}
 
         return run
 

@@ -5,9 +5,13 @@ from dataclasses import replace
 
 import torch
 
+from airflow_provider_rayxla.protocol.codec import to_json
 from airflow_provider_rayxla.protocol.job import JobSpec
+from airflow_provider_rayxla.protocol.model import ModelSpec
+from airflow_provider_rayxla.protocol.progress import Progress
 from airflow_provider_rayxla.protocol.shape import Shape
-from airflow_provider_rayxla.protocol.train import ModelSpec, TrainSpec
+from airflow_provider_rayxla.protocol.task import TaskRef
+from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.runs import Run
 from airflow_provider_rayxla.store.root import Store
@@ -42,7 +46,7 @@ def work(root, spec, code_uri, object_args=None):
     from airflow_provider_rayxla.xla import process
 
     weights = spec.warm_start and read_checkpoint(spec.warm_start, "")["state_dict"]
-    job = JobSpec("train", uuid.uuid4().hex, {}, code_uri=code_uri, task={"dag_id": "d", "run_id": "r"})
+    job = JobSpec("train", uuid.uuid4().hex, {}, TaskRef("d", "r", "t"), code_uri=code_uri)
     link = RecordingLink(process.current().rank)
     training = Training(link, Payload(root, job, spec, object_args or {}, weights))
     try:
@@ -51,7 +55,11 @@ def work(root, spec, code_uri, object_args=None):
     finally:
         if training.publisher:
             training.publisher._queue.join()
-    return {**(result or {}), "said": "\n".join(link.said), "progress": link.progress}
+    return {
+        **(to_json(result) if result else {}),
+        "said": "\n".join(link.said),
+        "progress": to_json(Progress(**link.progress)),
+    }
 
 
 class Trainings:

@@ -2,7 +2,6 @@
 
 import re
 import time
-from pathlib import Path
 from urllib.parse import urlencode
 
 import httpx
@@ -10,9 +9,9 @@ import pytest
 from playwright.sync_api import expect
 
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.root import Store
 from tests.support import data
+from tests.support.checkpoints import publish
 from tests.support.tasks import Task
 from tests.support.waiting import wait_for
 from tests.user_code.models import MARKUP
@@ -158,7 +157,7 @@ def test_models_show_their_history_to_those_who_may_see_it_and_to_nobody_else(vi
 
     def promote(score, **more):
         uri = f"{store}/runs/r/checkpoints/0001-000001-step-{score}.ckpt"
-        Checkpoint.publish(Store(Storage(s3.client), store), Path(__file__), uri, {})
+        publish(Store(Storage(s3.client), store), uri)
         candidate = {"checkpoint_uri": uri, "metrics": {"score": score, MARKUP: 1}, "dataset_uri": "d", "split": "test"}
         return Task(airflow, "PromoteCheckpointOperator", store=store, model_name=name, candidate=candidate, **more)
 

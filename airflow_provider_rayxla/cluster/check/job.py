@@ -10,9 +10,10 @@ from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
 from airflow_provider_rayxla.cluster.runtime.workers import Workers
 from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.devices.versions import installed
-from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.check import CheckResult, CheckSpec
+from airflow_provider_rayxla.protocol.codec import Json, from_json
 from airflow_provider_rayxla.protocol.errors import RayXLAError, StoreAccessError, name_some
-from airflow_provider_rayxla.protocol.shape import Shape, describe_resources
+from airflow_provider_rayxla.protocol.shape import describe_resources
 from airflow_provider_rayxla.store.backends.storage import Storage
 
 
@@ -27,8 +28,8 @@ def _inspect(packages: tuple[str, ...], probe_uri: str) -> Json:
     return {"versions": installed((*packages, "boto3", "pyarrow", "pandas")), "problem": problem}
 
 
-def run(driver: Driver) -> Json:
-    shape = Shape(**driver.spec.params["shape"])
+def run(driver: Driver) -> CheckResult:
+    shape = from_json(CheckSpec, driver.spec.params).shape
     workers = Workers(driver, shape, max_failures=0)
     nodes = [node for node in ray.nodes() if node["Alive"]]
     probes = [driver.store.uri("jobs", driver.spec.job_id, f"probe-{secrets.token_hex(4)}") for _ in nodes]
@@ -53,4 +54,5 @@ def run(driver: Driver) -> Json:
     driver.store.storage.delete(probes)
     if failed:
         raise StoreAccessError(f"The store {driver.store.root} cannot be used from {name_some(failed)}.")
-    return dict(workers.run(f"{__package__}.worker", shape))
+    result: CheckResult = workers.run(f"{__package__}.worker", shape)
+    return result

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.cluster.trainer.builders import build_trainer
-from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.check import CheckResult
 from airflow_provider_rayxla.protocol.errors import ReplicaError
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.xla import control, process
@@ -47,7 +47,7 @@ def _reference(batches: Tensor) -> Tensor:
     return model.weight.detach()
 
 
-def work(link: Link, shape: Shape) -> Json:
+def work(link: Link, shape: Shape) -> CheckResult:
     place = process.current()
     own = 16 * place.group.devices_per_worker
     batches = torch.randn(_STEPS, own * place.world_size, _WIDTH, generator=torch.Generator().manual_seed(0))
@@ -60,4 +60,4 @@ def work(link: Link, shape: Shape) -> Json:
     differences = [value for value in control.gather("comparing weights", found) if value is not None]
     if not all(difference <= _TOLERANCE for difference in differences):
         raise ReplicaError(f"The weights differ from a single process's: {control.describe(differences)}.")
-    return {"steps": _STEPS, "difference": max(differences), "gradient_path": place.gradient_path.value}
+    return CheckResult(_STEPS, max(differences), place.gradient_path.value)

@@ -21,7 +21,7 @@ def count_rows(batch: Any) -> int:
         raise ConfigurationError("A batch holds no tensor, so its rows cannot be counted.") from None
 
 
-def can_deal(loader: Any) -> bool:
+def can_shard(loader: Any) -> bool:
     """False for a loader that may share itself out already."""
     if not isinstance(loader, DataLoader) or has_iterable_dataset(loader):
         return False
@@ -29,7 +29,7 @@ def can_deal(loader: Any) -> bool:
     return not any(isinstance(sampler, DistributedSampler) for sampler in samplers)
 
 
-class Dealt:
+class ShardedLoader:
     """Whole batches, dealt out in turn. A rank left out in the last round gets a filler, with no rows to count."""
 
     def __init__(self, loader: Any, world: int, rank: int) -> None:

@@ -18,7 +18,7 @@ import torch
 from airflow_provider_rayxla.cluster.feed import order, rows
 from airflow_provider_rayxla.cluster.feed.rows import Columns
 from airflow_provider_rayxla.cluster.feed.shard_cache import ShardCache
-from airflow_provider_rayxla.protocol.train import ModelSpec
+from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.usercode import building
 

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from airflow_provider_rayxla.store.datasets.dataset import Shard
+from airflow_provider_rayxla.protocol.dataset import Shard
 
 Indices = NDArray[np.int64]
 Rows = tuple[Indices, Indices]

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from airflow_provider_rayxla.cluster.feed.order import Indices, Stretch
 from airflow_provider_rayxla.cluster.feed.shard_cache import OpenShard, ShardCache
+from airflow_provider_rayxla.protocol.dataset import Shard
 from airflow_provider_rayxla.rows.arrays import to_numpy
-from airflow_provider_rayxla.store.datasets.dataset import Shard
 
 Columns = dict[str, NDArray[Any]]
 

@@ -13,9 +13,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from airflow_provider_rayxla.cluster.preprocess.shard_reader import read_shard
+from airflow_provider_rayxla.protocol.dataset import Shard
 from airflow_provider_rayxla.rows.arrays import is_tensor_type, to_numpy
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.datasets.dataset import Shard
 from airflow_provider_rayxla.store.node_cache import cache_folder, locked
 
 LIMIT_VARIABLE = "RAYXLA_FEED_CACHE_BYTES"

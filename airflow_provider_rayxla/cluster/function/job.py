@@ -11,7 +11,9 @@ from types import ModuleType
 from typing import Any
 
 from airflow_provider_rayxla.cluster.runtime.driver import Driver
+from airflow_provider_rayxla.protocol.codec import from_json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.function import FunctionSpec
 from airflow_provider_rayxla.usercode import building
 
 
@@ -22,20 +24,18 @@ def _plain(value: Any) -> Any:
 
 
 def run(driver: Driver) -> Any:
-    call = driver.spec.params
+    call = from_json(FunctionSpec, driver.spec.params)
     building.import_all(driver.spec.imports)
     # As `__main__`, so that Ray pickles what the function defines by value and its workers need not import it.
     module = ModuleType("__main__")
-    filename = f"<task {call['name']}>.py"
-    linecache.cache[filename] = (len(call["source"]), None, call["source"].splitlines(keepends=True), filename)
-    exec(compile(call["source"], filename, "exec"), module.__dict__)
+    filename = f"<task {call.name}>.py"
+    linecache.cache[filename] = (len(call.source), None, call.source.splitlines(keepends=True), filename)
+    exec(compile(call.source, filename, "exec"), module.__dict__)
     sys.argv[1:] = []
     driver.update(phase="running")
-    result = getattr(module, call["name"])(*call["args"], **call["kwargs"])
+    result = getattr(module, call.name)(*call.args, **call.kwargs)
     result = asyncio.run(result) if inspect.iscoroutine(result) else result
     try:
         return json.loads(json.dumps(result, allow_nan=False, default=_plain))
     except (TypeError, ValueError) as error:
-        raise ConfigurationError(
-            f"{call['name']} must return JSON, but {error}. Store it, and return its URI."
-        ) from None
+        raise ConfigurationError(f"{call.name} must return JSON, but {error}. Store it, and return its URI.") from None

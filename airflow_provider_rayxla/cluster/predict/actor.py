@@ -19,12 +19,12 @@ from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
 from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.devices.base import Group, Worker
 from airflow_provider_rayxla.devices.versions import installed
+from airflow_provider_rayxla.protocol.dataset import CARRIED, Shard
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.predict import PredictSpec
 from airflow_provider_rayxla.rows import columns
 from airflow_provider_rayxla.rows.arrays import to_numpy
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.datasets.dataset import Shard
-from airflow_provider_rayxla.store.datasets.recipes import CARRIED
 from airflow_provider_rayxla.usercode import building
 from airflow_provider_rayxla.xla import process
 
@@ -53,13 +53,13 @@ def _named(outputs: Any, rows: int) -> dict[str, Any]:
 class Predictor:
     """Each actor is a group of one. It starts on its first call, since Ray Data retries a constructor that fails."""
 
-    def __init__(self, payload: Payload, inputs: list[str], pieces: list[Piece], board: Any) -> None:
+    def __init__(self, payload: Payload[PredictSpec], inputs: list[str], pieces: list[Piece], mailbox: Any) -> None:
         self.payload, self.inputs, self.pieces, self.storage = payload, inputs, pieces, Storage()
-        self.link = Link(board, os.getpid())
+        self.link = Link(mailbox, os.getpid())
 
     @cached_property
     def _model(self) -> tuple[Any, Any]:
-        shape, host = self.payload.shape, ray.util.get_node_ip_address()
+        shape, host = self.payload.spec.shape, ray.util.get_node_ip_address()
         device = get_device(shape.device)
         worker = Worker(
             0,
@@ -81,7 +81,7 @@ class Predictor:
             from airflow_provider_rayxla.cluster.feed.loaders import Batching, make_collate
             from airflow_provider_rayxla.cluster.predict.session import Session
 
-        batching = Batching(self.payload.metadata["seed"], 0, make_collate(self.payload.model))
+        batching = Batching(self.payload.metadata.seed, 0, make_collate(self.payload.spec.model))
         return Session(self.payload, self.storage), batching
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
@@ -90,11 +90,11 @@ class Predictor:
 
     def _stage(self, shard: Shard, start: int, stop: int, uri: str) -> int:
         table = read_shard(self.storage, shard).slice(start, stop - start)
-        size = self.payload.params["global_batch_size"] // self.payload.shape.num_workers
+        size = self.payload.spec.global_batch_size // self.payload.spec.shape.num_workers
         parts = [self._predict(table.slice(at, size), size, start + at) for at in range(0, len(table), size)]
         schema = columns.common_schema((("a batch", part.schema) for part in parts), optional_columns=False)
         output = pa.concat_tables(columns.conform(part, schema) for part in parts)
-        for name in reversed(self.payload.params["keep_columns"]):
+        for name in reversed(self.payload.spec.keep_columns):
             if name in output.column_names:
                 raise ConfigurationError(f"{name!r} is both in keep_columns and returned by predict_step.")
             output = output.add_column(0, name, table[CARRIED + name if CARRIED + name in table.column_names else name])

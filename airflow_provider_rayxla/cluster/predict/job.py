@@ -14,24 +14,25 @@ from airflow_provider_rayxla.cluster.runtime.driver import Driver
 from airflow_provider_rayxla.cluster.runtime.workers import Workers
 from airflow_provider_rayxla.cluster.trainer import model_inputs
 from airflow_provider_rayxla.devices import get_device
-from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.codec import from_json
+from airflow_provider_rayxla.protocol.dataset import CARRIED
 from airflow_provider_rayxla.protocol.errors import JobFailedError
+from airflow_provider_rayxla.protocol.predict import PredictResult, PredictSpec
 from airflow_provider_rayxla.rows import columns
 from airflow_provider_rayxla.store.backends.storage import Storage, in_parallel
 from airflow_provider_rayxla.store.datasets.batch_checks import check_tensors
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.store.datasets.recipes import CARRIED
 
 # S3 cannot rename a folder, so only a single object appears whole or not at all.
 FILE_NAME = "predictions.parquet"
 
 
-def _inputs(dataset: Dataset, payload: model_inputs.Payload) -> list[str]:
+def _inputs(dataset: Dataset, payload: model_inputs.Payload[PredictSpec]) -> list[str]:
     """The columns that the model gets. Without `collate`, kept text and a label that is not known yet are left out."""
     facts = {name: column for name, column in dataset.columns.items() if not name.startswith(CARRIED)}
-    if payload.model.collate:
+    if payload.spec.model.collate:
         return list(facts)
-    kept = payload.params["keep_columns"]
+    kept = payload.spec.keep_columns
     names = [n for n, c in facts.items() if c["type"] != "null" and (n not in kept or c["tensor"])]
     check_tensors(dataset, (*(dataset.columns.keys() - names), *kept))
     return names
@@ -60,16 +61,16 @@ def _publish(storage: Storage, staged: list[str], uri: str, driver: Driver) -> N
         storage.upload(Path(folder, FILE_NAME), uri)
 
 
-def run(driver: Driver) -> Json:
-    params, storage = driver.spec.params, driver.store.storage
-    dataset = model_inputs.prepared_dataset(driver)
+def run(driver: Driver) -> PredictResult:
+    spec, storage = from_json(PredictSpec, driver.spec.params), driver.store.storage
+    dataset = model_inputs.prepared_dataset(driver, spec)
     assert dataset is not None
-    total, uri = sum(map(dataset.rows, dataset.splits)), f"{params['output']}/{FILE_NAME}"
-    result = {"predictions_uri": params["output"], "rows": total, "checkpoint_uri": params["checkpoint_uri"]}
+    total, uri = sum(map(dataset.rows, dataset.splits)), f"{spec.output}/{FILE_NAME}"
+    result = PredictResult(spec.output, total, spec.checkpoint_uri)
     if storage.stat(uri):
         return result
-    payload = model_inputs.payload(driver, params["checkpoint_uri"], dataset)
-    shape = payload.shape
+    payload = model_inputs.payload(driver, spec, dataset)
+    shape = spec.shape
     pieces, workers = _pieces(driver, dataset, shape.num_workers), Workers(driver, shape)
     resources = dict(get_device(shape.device).scaling(shape)["resources_per_worker"])
     options = {
@@ -82,7 +83,7 @@ def run(driver: Driver) -> Json:
     workers.expect()
     staged = tasks.on_actors(
         Predictor,
-        (payload, _inputs(dataset, payload), pieces, workers.board),
+        (payload, _inputs(dataset, payload), pieces, workers.mailbox),
         len(pieces),
         shape.num_workers,
         resources=resources,

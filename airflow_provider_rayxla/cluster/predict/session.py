@@ -15,6 +15,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from airflow_provider_rayxla.cluster.train.starting_point import SafeCheckpointIO, local_copy
 from airflow_provider_rayxla.cluster.trainer import builders
 from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
+from airflow_provider_rayxla.protocol.predict import PredictSpec
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
@@ -35,19 +36,19 @@ class _Inbox:
 
 
 class Session(Callback):
-    def __init__(self, payload: Payload, storage: Storage) -> None:
+    def __init__(self, payload: Payload[PredictSpec], storage: Storage) -> None:
         self._inbox = _Inbox()
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._path = local_copy(Checkpoint(storage, payload.checkpoint_uri, payload.metadata), payload.job_id)
+        self._path = local_copy(Checkpoint(storage, payload.spec.checkpoint_uri, payload.metadata), payload.job_id)
         threading.Thread(target=self._serve, args=(payload,), daemon=True).start()
 
-    def _serve(self, payload: Payload) -> None:
+    def _serve(self, payload: Payload[PredictSpec]) -> None:
         try:
-            lightning.seed_everything(payload.metadata["seed"], verbose=False)
-            model = builders.build_model(payload.model, payload.objects)
+            lightning.seed_everything(payload.metadata.seed, verbose=False)
+            model = builders.build_model(payload.spec.model, payload.objects)
             xla = process.current().device.xla
             trainer = builders.build_trainer(payload.trainer_kwargs(xla=xla), "ddp" if xla else None, [self])
-            trainer.strategy.checkpoint_io = SafeCheckpointIO(payload.checkpoint_uri)
+            trainer.strategy.checkpoint_io = SafeCheckpointIO(payload.spec.checkpoint_uri)
             trainer.predict(model, self._inbox, return_predictions=False, ckpt_path=self._path)
         except BaseException as error:
             self._outbox.put(error)

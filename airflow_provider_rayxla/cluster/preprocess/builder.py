@@ -14,6 +14,7 @@ import pyarrow as pa
 from airflow_provider_rayxla.cluster.preprocess.shard_reader import read_shard
 from airflow_provider_rayxla.cluster.preprocess.shard_writer import ShardWriter
 from airflow_provider_rayxla.cluster.runtime.failures import typed
+from airflow_provider_rayxla.protocol.dataset import Reading, Recipe, SourceFile
 from airflow_provider_rayxla.protocol.errors import DataError
 from airflow_provider_rayxla.rows import columns
 from airflow_provider_rayxla.rows.keep_columns import carry
@@ -22,8 +23,6 @@ from airflow_provider_rayxla.rows.readers import format_of
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.datasets.cache import RecipeCache
 from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartFile
-from airflow_provider_rayxla.store.datasets.recipes import Reading, Recipe
-from airflow_provider_rayxla.store.datasets.sources import SourceFile
 from airflow_provider_rayxla.store.datasets.states import decode_state
 from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.usercode import building

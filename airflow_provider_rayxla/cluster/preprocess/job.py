@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
 from functools import cache, partial
 from typing import Any
 
@@ -16,8 +15,10 @@ from airflow_provider_rayxla.cluster.preprocess import shard_writer
 from airflow_provider_rayxla.cluster.preprocess.builder import Builder, has_optional_columns
 from airflow_provider_rayxla.cluster.runtime import tasks
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
-from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
+from airflow_provider_rayxla.protocol.dataset import WHOLE, Recipe, Request, SourceFile
 from airflow_provider_rayxla.protocol.errors import name_some
+from airflow_provider_rayxla.protocol.preprocess import PreprocessResult, PreprocessSpec
 from airflow_provider_rayxla.rows import columns
 from airflow_provider_rayxla.rows.raw import RawReader
 from airflow_provider_rayxla.store.backends.storage import in_parallel
@@ -32,8 +33,6 @@ from airflow_provider_rayxla.store.datasets.cache import (
 )
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartShard, plan
-from airflow_provider_rayxla.store.datasets.recipes import WHOLE, Recipe, Request
-from airflow_provider_rayxla.store.datasets.sources import SourceFile
 from airflow_provider_rayxla.usercode import building
 
 _REPORT_SECONDS = 30
@@ -41,7 +40,7 @@ _REPORT_SECONDS = 30
 
 @cache
 def _builder(root: str, recipe: str, archived: bool) -> Builder:
-    return Builder(tasks.worker_store(root), Recipe.from_json(json.loads(recipe)), archived=archived)
+    return Builder(tasks.worker_store(root), from_json(Recipe, json.loads(recipe)), archived=archived)
 
 
 def _build(root: str, recipe: str, archived: bool, refreshed_at: float, build: Build) -> Part:
@@ -129,7 +128,7 @@ class Preprocessing:
         self.driver.update(phase="preprocessing", done=0, total=total, unit="files", reused=len(request.files) - total)
         say(f"Processing {total} files, and reusing {len(request.files) - total}.")
         refreshed_at = time.time() if request.refresh else 0
-        build = partial(_build, self.store.root, json.dumps(asdict(request.recipe)), self.archived, refreshed_at)
+        build = partial(_build, self.store.root, json.dumps(to_json(request.recipe)), self.archived, refreshed_at)
         said, read, kept = time.monotonic(), 0, 0
         for index, part in tasks.each(build, [item for _, _, item in slots], **self._options):
             items, at, built = slots[index]
@@ -171,9 +170,10 @@ class Preprocessing:
         return {split: [wide.get(shard.uri, shard) for shard in listed] for split, listed in found.items()}
 
 
-def run(driver: Driver) -> Json:
-    request = Request.from_json(driver.spec.params["request"])
-    driver.update(cache_reason=driver.spec.params["reason"])
-    dataset, processed = Preprocessing(driver).dataset(request, driver.spec.params["earlier_state"])
+def run(driver: Driver) -> PreprocessResult:
+    spec = from_json(PreprocessSpec, driver.spec.params)
+    request = spec.request
+    driver.update(cache_reason=spec.reason)
+    dataset, processed = Preprocessing(driver).dataset(request, spec.earlier_state)
     Cache(driver.store).remember(driver.spec.task, request, dataset)
     return describe_result(dataset, len(request.files), processed)

@@ -8,9 +8,10 @@ from contextlib import suppress
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from airflow_provider_rayxla.protocol.dataset import Shard
 from airflow_provider_rayxla.protocol.errors import StoreError
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.datasets.dataset import Shard, damaged_shard
+from airflow_provider_rayxla.store.datasets.dataset import damaged_shard
 
 
 def read_shard(storage: Storage, shard: Shard) -> pa.Table:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import asdict
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from airflow_provider_rayxla.cluster.preprocess.shard_reader import read_shard
-from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.protocol.codec import digest, from_json, to_json
 from airflow_provider_rayxla.rows import columns
 from airflow_provider_rayxla.store.datasets.cache import RecipeCache, read_entry
 from airflow_provider_rayxla.store.datasets.parts import PartShard
@@ -36,14 +35,14 @@ def _widened_uri(cache: RecipeCache, shard: PartShard, schema: str) -> str:
 
 def find_widened(cache: RecipeCache, shard: PartShard, schema: str) -> PartShard | None:
     body = read_entry(cache.store, _widened_uri(cache, shard, schema), "shard")
-    return PartShard(**{key: value for key, value in body.items() if key != "original"}) if body else None
+    return from_json(PartShard, body) if body else None
 
 
 def widen(cache: RecipeCache, shard: PartShard, schema: str) -> PartShard:
     """A copy of a shard in the schema of its dataset. Readers such as DuckDB force all files into the first one's."""
     table = columns.conform(read_shard(cache.store.storage, shard), columns.decode_schema(schema))
     widened = write_shard(cache, table)
-    cache.store.write(_widened_uri(cache, shard, schema), "shard", {**asdict(widened), "original": shard.uri})
+    cache.store.write(_widened_uri(cache, shard, schema), "shard", {**to_json(widened), "original": shard.uri})
     return widened
 
 

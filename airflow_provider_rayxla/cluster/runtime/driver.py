@@ -8,16 +8,15 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from airflow_provider_rayxla.cluster.runtime.failures import root_cause
 from airflow_provider_rayxla.protocol import errors
-from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.protocol.job import JobSpec
+from airflow_provider_rayxla.protocol.job import JobSpec, Lease
+from airflow_provider_rayxla.protocol.progress import WAITING, Progress, takes_fields_of
 from airflow_provider_rayxla.protocol.shape import describe_resources
 from airflow_provider_rayxla.store.job_files import JobFiles
-
-WAITING = "waiting for resources"
 
 _TICK = 0.5
 _WRITE_SECONDS = 2.0
@@ -42,13 +41,13 @@ class Driver:
         self.files, self.spec, self.store = files, spec, files.store
         self.describe_stall: Callable[[], str] = lambda: ""
         self.started_at = time.time()
-        self._progress: Json = {"kind": spec.kind, "phase": "starting", "started_at": self.started_at}
+        self._progress = Progress(job_id=spec.job_id, kind=spec.kind, started_at=self.started_at)
         self._lock = threading.Lock()
         self._writing = threading.Lock()
         self._ending = threading.Lock()
         self._changed = True
         self._wanted: Mapping[str, float] = {}
-        self._lease: Json | None = None
+        self._lease: Lease | None = None
         self._phase_at = self._advanced_at = self._leased_at = self._noticed_at = self._counted_at = time.monotonic()
 
     def start(self) -> None:
@@ -61,14 +60,15 @@ class Driver:
 
     @property
     def phase(self) -> str:
-        return str(self._progress["phase"])
+        return self._progress.phase
 
+    @takes_fields_of(Progress)
     def update(self, **fields: Any) -> None:
         with self._lock:
-            if fields.get("phase", self._progress["phase"]) != self._progress["phase"]:
+            if fields.get("phase", self.phase) != self.phase:
                 self._phase_at = self._advanced_at = time.monotonic()
-                self._progress["detail"] = None
-            self._progress.update(fields)
+                fields.setdefault("detail", None)
+            self._progress = replace(self._progress, **fields)
             self._changed = True
 
     def advanced(self) -> None:
@@ -98,7 +98,7 @@ class Driver:
         self._ending.acquire()
         if code:
             threading.Timer(_FAILURE_SECONDS, os._exit, [code]).start()
-        self.update(phase=phase, ended_at=time.time(), failed_in=self._progress["phase"] if code else None)
+        self.update(phase=phase, ended_at=time.time(), failed_in=self.phase if code else None)
         # A result is worth waiting out an outage for. A failure is not worth holding the workers for.
         deadline = time.monotonic() + (0 if code else _FINAL_WRITE_SECONDS)
         while True:
@@ -122,7 +122,7 @@ class Driver:
         with self._writing:
             with self._lock:
                 now, still = time.time(), time.monotonic() - self._advanced_at
-                progress, self._changed = {**self._progress, "updated_at": now, "advanced_at": now - still}, False
+                progress, self._changed = replace(self._progress, updated_at=now, advanced_at=now - still), False
             self.files.write_progress(progress)
 
     def _read_orders(self) -> None:
@@ -152,8 +152,8 @@ class Driver:
                 self.fail(error)
 
     def _overdue(self, now: float) -> errors.RayXLAError | None:
-        spec, phase = self.spec, self._progress["phase"]
-        if self._lease and self._lease["deadline"] and time.time() > self._lease["deadline"]:
+        spec, phase = self.spec, self.phase
+        if self._lease and self._lease.deadline and time.time() > self._lease.deadline:
             return errors.DeadlineError(f"Job {spec.job_id} ended itself at the task's execution_timeout.")
         if now - self._leased_at > spec.orphan_timeout:
             return errors.OrphanedError(
@@ -184,8 +184,8 @@ class Driver:
                 f"No workers after {self.spec.startup_timeout:g} s (startup_timeout). {text}."
             )
         with self._lock:
-            if self.phase == WAITING and self._progress["detail"] != f"{text}.":
-                self._progress["detail"], self._changed = f"{text}.", True
+            if self.phase == WAITING and self._progress.detail != f"{text}.":
+                self._progress, self._changed = replace(self._progress, detail=f"{text}."), True
         if now - self._noticed_at >= _NOTICE_SECONDS:
             self._noticed_at = now
             say(f"Waiting for resources. {text}.")

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import ray
 
 from airflow_provider_rayxla.protocol.errors import RayXLAError
+from airflow_provider_rayxla.protocol.progress import Progress, takes_fields_of
 from airflow_provider_rayxla.usercode.building import is_users
 
 _HEARTBEAT_SECONDS = 1.0
@@ -18,7 +19,7 @@ _HEARTBEAT_SECONDS = 1.0
 Message = tuple[int, str, Any]
 
 
-class Board:
+class Mailbox:
     def __init__(self) -> None:
         self._messages: list[Message] = []
 
@@ -33,8 +34,8 @@ class Board:
 class Link:
     """One worker's end. Nothing here waits for the device, and only `finish` and `fail` wait for the driver."""
 
-    def __init__(self, board: Any, rank: int) -> None:
-        self.board, self.rank = board, rank
+    def __init__(self, mailbox: Any, rank: int) -> None:
+        self.mailbox, self.rank = mailbox, rank
         self.step = 0
         self._ticks = 0
         self._thread = threading.get_ident()
@@ -42,13 +43,14 @@ class Link:
         threading.Thread(target=self._beat, daemon=True).start()
 
     def post(self, kind: str, content: Any) -> Any:
-        return self.board.post.remote(self.rank, kind, content)
+        return self.mailbox.post.remote(self.rank, kind, content)
 
     def say(self, text: str) -> None:
         """Rank 0 speaks for all."""
         if self.rank == 0:
             self.post("say", text)
 
+    @takes_fields_of(Progress)
     def update(self, **fields: Any) -> None:
         if self.rank == 0:
             self.post("update", fields)

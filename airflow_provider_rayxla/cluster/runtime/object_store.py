@@ -15,8 +15,8 @@ import numpy as np
 import ray
 
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
-from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError
+from airflow_provider_rayxla.protocol.model import ObjectArgument
 from airflow_provider_rayxla.store import node_cache, object_arguments
 from airflow_provider_rayxla.store.backends.base import format_bytes
 from airflow_provider_rayxla.usercode.loading import read_tensors
@@ -106,10 +106,12 @@ def _put_folder(folder: Path, checksum: str) -> Any:
     return ray.put(_Folder(checksum, files))
 
 
-def load_arguments(driver: Driver, records: dict[str, Json]) -> tuple[dict[str, Any], dict[str, Json]]:
+def load_arguments(
+    driver: Driver, records: dict[str, ObjectArgument]
+) -> tuple[dict[str, Any], dict[str, ObjectArgument]]:
     """Download each object argument once. Returns the references, and the records with their checksums."""
     check_fits({f"object_args[{name!r}]": record["size"] for name, record in records.items()})
-    storage, references, checked = driver.store.storage, {}, {}
+    storage, references, checked = driver.store.storage, {}, dict(records)
     for name, record in records.items():
         driver.update(phase="loading arguments", detail=f"{name} ({format_bytes(record['size'])})")
         uri, scratch = record["uri"], Path(tempfile.mkdtemp(prefix="rayxla-"))
@@ -126,7 +128,7 @@ def load_arguments(driver: Driver, records: dict[str, Json]) -> tuple[dict[str, 
                 references[name] = put(object_arguments.decode(uri, scratch / "value", read_tensors))
         finally:
             shutil.rmtree(scratch)
-        checked[name] = {**record, "sha256": checksum}
+        checked[name] = {**record, "sha256": str(checksum)}
         driver.advanced()
         say(f"Put {name} ({format_bytes(record['size'])}) in the object store.")
     return references, checked

@@ -14,12 +14,13 @@ import ray
 import ray.train
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-from airflow_provider_rayxla.cluster.runtime.driver import WAITING, Driver, say
+from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
 from airflow_provider_rayxla.cluster.runtime.failures import is_peer_gone, root_cause
-from airflow_provider_rayxla.cluster.runtime.mailbox import Board, Link, Message
+from airflow_provider_rayxla.cluster.runtime.mailbox import Link, Mailbox, Message
 from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, JobFailedError, RayXLAError, name_some
+from airflow_provider_rayxla.protocol.progress import WAITING
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.usercode import building
 from airflow_provider_rayxla.xla import process
@@ -30,7 +31,7 @@ _COLLECT_SECONDS = 0.5
 
 def _work(config: Json) -> None:
     """What each worker runs. `config` holds only references and names, since Ray unpickles it before the backend."""
-    link = Link(config["board"], process.current().rank)
+    link = Link(config["mailbox"], process.current().rank)
     try:
         process.start()
         building.import_all(config["imports"])
@@ -48,12 +49,12 @@ def _work(config: Json) -> None:
 
 
 class _LossReporter(ray.train.UserCallback):
-    def __init__(self, board: Any) -> None:
-        self.board = board
+    def __init__(self, mailbox: Any) -> None:
+        self.mailbox = mailbox
 
     def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
         cause = root_cause(ray.train.WorkerGroupError("", worker_exceptions))
-        self.board.post.remote(-1, "lost", cause.to_json())
+        self.mailbox.post.remote(-1, "lost", cause.to_json())
 
 
 class _Trainer(DataParallelTrainer):
@@ -91,8 +92,8 @@ class Workers:
         self.driver, self.shape, self.max_failures = driver, shape, max_failures
         self.scaling = scaling_config(shape)
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        self.board: Any = (
-            ray.remote(Board).options(num_cpus=0, label_selector=here, max_restarts=-1, max_task_retries=-1).remote()
+        self.mailbox: Any = (
+            ray.remote(Mailbox).options(num_cpus=0, label_selector=here, max_restarts=-1, max_task_retries=-1).remote()
         )
         self._positions: dict[int, Json] = {}
         self._results: list[Any] = []
@@ -102,7 +103,7 @@ class Workers:
         driver.update(device=shape.device, num_workers=shape.num_workers, devices_per_worker=shape.devices_per_worker)
 
     def expect(self) -> None:
-        """Wait for workers under `startup_timeout`, and from then on relay what they post to the board."""
+        """Wait for workers under `startup_timeout`, and from then on relay what they post to the mailbox."""
         self.driver.wait_for(self.scaling.total_resources)
         threading.Thread(target=self._relay, daemon=True).start()
 
@@ -117,7 +118,7 @@ class Workers:
             scaling=self.shape.scaling_kwargs,
         )
         config = {
-            "board": self.board,
+            "mailbox": self.mailbox,
             "module": module,
             "payload": ray.put(payload),
             "imports": self.driver.spec.imports,
@@ -134,7 +135,7 @@ class Workers:
                     name=self.driver.spec.job_id,
                     storage_path=folder,
                     failure_config=ray.train.FailureConfig(max_failures=self.max_failures),
-                    callbacks=[_LossReporter(self.board)],  # type: ignore[list-item]
+                    callbacks=[_LossReporter(self.mailbox)],  # type: ignore[list-item]
                 ),
             ).fit()
         self._collect()
@@ -152,7 +153,7 @@ class Workers:
 
     def _collect(self) -> None:
         with self._collecting:
-            messages: list[Message] = ray.get(self.board.collect.remote())
+            messages: list[Message] = ray.get(self.mailbox.collect.remote())
             for rank, kind, content in messages:
                 getattr(self, f"_on_{kind}")(rank, content)
 

@@ -8,18 +8,19 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Saved
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import DivergedError, StoreError
 from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.store.models import runs
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.models.runs import Run, Saved
+from airflow_provider_rayxla.store.models.runs import Run
 
 _UPLOAD_PAUSES = (1, 2, 5, 10, 20, 40, 60, 60, 60, 60)
 # XCom learns of a new best checkpoint a little late. The old one must outlast that, in case the task is marked done.
@@ -46,7 +47,7 @@ class Publisher:
         run: Run,
         attempt: int,
         spec: TrainSpec,
-        provenance: Json,
+        provenance: CheckpointMetadata,
         ledger: list[Saved],
         on_published: Callable[[list[Saved]], None],
         on_error: Callable[[BaseException], Any],
@@ -98,14 +99,17 @@ class Publisher:
         score = pending.metrics.get(self.spec.monitor) if self.spec.monitor else None
         ledger = [*self.ledger, Saved(uri, pending.step, pending.epoch, score, pending.epoch_end, pending.resumable)]
         kept = runs.to_keep(ledger, self.spec.keep_checkpoints, self.spec.metric_mode)
-        metadata = {
-            **self.provenance,
-            **{
-                key: getattr(pending, key) for key in ("metrics", "step", "epoch", "epoch_end", "resumable", "finished")
-            },
-            "created_at": time.time(),
-            "ledger": [asdict(saved) for saved in kept],
-        }
+        metadata = replace(
+            self.provenance,
+            metrics=pending.metrics,
+            step=pending.step,
+            epoch=pending.epoch,
+            epoch_end=pending.epoch_end,
+            resumable=pending.resumable,
+            finished=pending.finished,
+            created_at=time.time(),
+            ledger=kept,
+        )
         with tempfile.TemporaryDirectory(prefix="rayxla-") as folder:
             torch.save(pending.content, Path(folder, "model.ckpt"))
             pending.content.clear()
@@ -115,7 +119,7 @@ class Publisher:
         self._on_published(kept)
         self._remove_dropped(_GRACE_SECONDS)
 
-    def _upload(self, path: Path, uri: str, metadata: Json) -> None:
+    def _upload(self, path: Path, uri: str, metadata: CheckpointMetadata) -> None:
         for pause in (*_UPLOAD_PAUSES, None):
             try:
                 self.run.check_current(self.attempt)

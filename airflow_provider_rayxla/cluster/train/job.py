@@ -5,19 +5,21 @@ from __future__ import annotations
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_rayxla.cluster.references import check_modules
 from airflow_provider_rayxla.cluster.runtime import object_store
 from airflow_provider_rayxla.cluster.runtime.driver import Driver
 from airflow_provider_rayxla.cluster.runtime.workers import Workers
-from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.codec import from_json
 from airflow_provider_rayxla.protocol.errors import StoreError
 from airflow_provider_rayxla.protocol.job import JobSpec
-from airflow_provider_rayxla.protocol.train import TrainSpec
+from airflow_provider_rayxla.protocol.model import ModelSpec
+from airflow_provider_rayxla.protocol.train import TrainResult, TrainSpec
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.models.runs import FinishedRuns, Run
+from airflow_provider_rayxla.usercode.building import no_such_module
 from airflow_provider_rayxla.usercode.loading import read_checkpoint
 
 
@@ -33,6 +35,14 @@ class Payload:
     started_at: float = 0
 
 
+def _check_modules(model: ModelSpec) -> None:
+    """Catch a mistyped module before any worker is asked for, and without importing it."""
+    for argument in ("model", "collate", "datamodule"):
+        reference = getattr(model, argument)
+        if reference and find_spec(top := reference.partition(":")[0].partition(".")[0]) is None:
+            raise no_such_module(top, argument)
+
+
 def _warm_weights(driver: Driver, uri: str) -> Any:
     driver.update(phase="loading arguments", detail="warm_start")
     with tempfile.TemporaryDirectory(prefix="rayxla-") as folder:
@@ -42,14 +52,14 @@ def _warm_weights(driver: Driver, uri: str) -> Any:
     return object_store.put(weights)
 
 
-def run(driver: Driver) -> Json:
-    spec = TrainSpec.from_json(driver.spec.params)
+def run(driver: Driver) -> TrainResult:
+    spec = from_json(TrainSpec, driver.spec.params)
     driver.update(
         dataset_uri=spec.dataset_uri, run_uri=spec.run_uri, monitor=spec.monitor, strategy=spec.shape.strategy
     )
     # A retry shows its run's curves from the start, not only once it has workers again.
     driver.update(**Run(driver.store, spec.run_uri).curves() or {})
-    check_modules(spec.model)
+    _check_modules(spec.model)
     workers = Workers(driver, spec.shape, spec.max_failures)
     references, records = object_store.load_arguments(driver, spec.model.object_args)
     payload = Payload(
@@ -60,7 +70,7 @@ def run(driver: Driver) -> Json:
         warm_weights=_warm_weights(driver, spec.warm_start) if spec.warm_start else None,
         started_at=driver.started_at,
     )
-    result = dict(workers.run(f"{__package__}.worker", payload))
+    result: TrainResult = workers.run(f"{__package__}.worker", payload)
     if spec.reuse_key:
         # Only a later `skip_if_unchanged` misses this. The result itself waits out an outage.
         with suppress(StoreError):

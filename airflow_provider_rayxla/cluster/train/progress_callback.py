@@ -19,6 +19,7 @@ from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.cluster.train.history import History
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import DivergedError
+from airflow_provider_rayxla.protocol.progress import Progress
 
 _REPORT_SECONDS = 2.0
 _LINE_SECONDS = 30.0
@@ -28,6 +29,7 @@ _MOST_UNREAD = 200
 # The newest losses stay unread, because their steps may still be running.
 _IN_FLIGHT = 2
 _NON_FINITE_BATCHES = 25
+_REPORTED = ("step", "total_steps", "epoch", "total_epochs", "rows_per_second", "seconds_left", "seconds", "xla")
 
 
 class Reporting(Callback):
@@ -136,7 +138,7 @@ class Reporting(Callback):
             self._pace.append((now, self._batches, trainer.global_step))
         self._note_xla(trainer)
         progress = self._progress(trainer)
-        self.link.update(phase=phase, **progress, **self.history.view())
+        self.link.update(phase=phase, **{name: getattr(progress, name) for name in _REPORTED}, **self.history.view())
         if now - self._said_at >= _LINE_SECONDS and "loss" in self.history.latest:
             self._said_at = now
             self.link.say(_line(progress, self.history.latest))
@@ -150,7 +152,7 @@ class Reporting(Callback):
         if self._xla.get("warning") and not warned:
             self.link.say(f"WARNING: {self._xla['warning']}")
 
-    def _progress(self, trainer: Trainer) -> Json:
+    def _progress(self, trainer: Trainer) -> Progress:
         (then, batches, steps), now = self._pace[0], time.monotonic()
         total, step = _total_steps(trainer), trainer.global_step
         moved = now > then and step > steps
@@ -159,18 +161,17 @@ class Reporting(Callback):
         seconds["compiling"] = min(self._xla.get("compile_seconds", 0), seconds.get("steps", 0))
         seconds["steps"] = seconds.get("steps", 0) - seconds["compiling"]
         epochs = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else None
-        return {
-            "step": step,
-            "total_steps": total,
-            "epoch": self._epoch,
-            "total_epochs": epochs,
-            "rows_per_second": round((self._batches - batches) * (self.batch_rows or 0) / (now - then))
-            if moved
-            else None,
-            "seconds_left": round(max(0, total - step) * (now - then) / (step - steps)) if total and moved else None,
-            "seconds": {name: round(value, 1) for name, value in seconds.items()},
-            "xla": self._xla or None,
-        }
+        rows = (self._batches - batches) * (self.batch_rows or 0)
+        return Progress(
+            step=step,
+            total_steps=total,
+            epoch=self._epoch,
+            total_epochs=epochs,
+            rows_per_second=round(rows / (now - then)) if moved else None,
+            seconds_left=round(max(0, total - step) * (now - then) / (step - steps)) if total and moved else None,
+            seconds={name: round(value, 1) for name, value in seconds.items()},
+            xla=self._xla or None,
+        )
 
     def summary(self) -> str:
         seconds = ", ".join(f"{name} {value:.0f} s" for name, value in self.seconds.items())
@@ -190,17 +191,17 @@ def _total_steps(trainer: Trainer) -> int | None:
     return min(limits, default=None)
 
 
-def _line(progress: Json, latest: Mapping[str, float | None]) -> str:
+def _line(progress: Progress, latest: Mapping[str, float | None]) -> str:
     def of(total: int | None) -> str:
         return f"/{total}" if total else ""
 
     parts = [
-        f"Epoch {progress['epoch'] + 1}{of(progress['total_epochs'])}",
-        f"step {progress['step']}{of(progress['total_steps'])}",
+        f"Epoch {(progress.epoch or 0) + 1}{of(progress.total_epochs)}",
+        f"step {progress.step}{of(progress.total_steps)}",
         *(f"{name} {'NaN' if value is None else format(value, '.4g')}" for name, value in list(latest.items())[:4]),
     ]
-    if progress["rows_per_second"]:
-        parts.append(f"{progress['rows_per_second']:,} rows/s")
-    if progress["seconds_left"]:
-        parts.append(f"{timedelta(seconds=progress['seconds_left'])} left")
+    if progress.rows_per_second:
+        parts.append(f"{progress.rows_per_second:,} rows/s")
+    if progress.seconds_left:
+        parts.append(f"{timedelta(seconds=progress.seconds_left)} left")
     return ", ".join(parts)

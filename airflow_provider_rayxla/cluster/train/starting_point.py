@@ -10,12 +10,13 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import TorchCheckpointIO
 
+from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Saved
 from airflow_provider_rayxla.protocol.codec import Json, digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DamagedCheckpointError, name_some
 from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.models.runs import Run, Saved
+from airflow_provider_rayxla.store.models.runs import Run
 from airflow_provider_rayxla.usercode.loading import read_checkpoint
 
 Say = Callable[[str], None]
@@ -26,7 +27,7 @@ class Start:
     """`own`: the checkpoint is this run's, and `ledger` lists what the run had kept by then."""
 
     uri: str | None = None
-    metadata: Json = field(default_factory=dict)
+    metadata: CheckpointMetadata | None = None
     own: bool = False
     ledger: list[Saved] = field(default_factory=list)
 
@@ -47,21 +48,21 @@ def choose(run: Run, spec: TrainSpec, job_id: str, say: Say) -> Start:
         try:
             if isinstance(checkpoint, str):
                 raise DamagedCheckpointError(f"The metadata of {checkpoint} is damaged.")
-            if not checkpoint.metadata["resumable"]:
-                say(f"Passing over step {checkpoint.metadata['step']}: this loader resumes only at an epoch's end.")
+            metadata = checkpoint.own_record()
+            if not metadata.resumable:
+                say(f"Passing over step {metadata.step}: this loader resumes only at an epoch's end.")
                 continue
             local_copy(checkpoint, job_id)
         except DamagedCheckpointError as error:
             say(f"WARNING: {error} Falling back to the checkpoint before it.")
             damaged.add(checkpoint if isinstance(checkpoint, str) else checkpoint.uri)
             continue
-        ledger = [Saved(**saved) for saved in checkpoint.metadata["ledger"]]
-        present = [saved for saved in ledger if saved.uri not in damaged and storage.stat(saved.uri)]
-        if checkpoint.metadata["monitor"] != spec.monitor:
+        present = [saved for saved in metadata.ledger if saved.uri not in damaged and storage.stat(saved.uri)]
+        if metadata.monitor != spec.monitor:
             metrics = (Checkpoint.open(storage, saved.uri).metadata.get("metrics", {}) for saved in present)
             present = [replace(saved, score=own.get(spec.monitor)) for saved, own in zip(present, metrics, strict=True)]
-        return Start(checkpoint.uri, checkpoint.metadata, True, present)
-    return Start(resume_from, Checkpoint.open(storage, resume_from).metadata) if resume_from else Start()
+        return Start(checkpoint.uri, metadata, True, present)
+    return Start(resume_from, Checkpoint.open(storage, resume_from).record) if resume_from else Start()
 
 
 class SafeCheckpointIO(TorchCheckpointIO):

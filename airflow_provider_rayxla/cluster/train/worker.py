@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -24,15 +23,16 @@ from airflow_provider_rayxla.cluster.train.resume_callback import Resuming
 from airflow_provider_rayxla.cluster.trainer import builders, internals
 from airflow_provider_rayxla.cluster.trainer.metric_weights import EveryRowOnce, evaluation_feed
 from airflow_provider_rayxla.devices.versions import installed
-from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Saved
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, JobStoppedError
+from airflow_provider_rayxla.protocol.train import TrainResult
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.job_files import JobFiles
 from airflow_provider_rayxla.store.models import runs
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.models.runs import Run, Saved
+from airflow_provider_rayxla.store.models.runs import Run
 from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.usercode import building
 from airflow_provider_rayxla.xla import control, process
@@ -51,7 +51,7 @@ class Training:
         self.history: History | None = None
         self.publisher: Publisher | None = None
 
-    def train(self) -> Json | None:
+    def train(self) -> TrainResult | None:
         spec = self.spec
         lightning.seed_everything(spec.seed, workers=True, verbose=False)
         model = builders.build_model(spec.model, self.payload.objects)
@@ -102,7 +102,7 @@ class Training:
             raise JobStoppedError(f"Job {job.job_id} was stopped: {reason}.")
         attempt = self.run.claim_attempt(job.job_id)
         start = starting_point.choose(self.run, self.spec, job.job_id, self.link.say)
-        if start.own and start.metadata["code_uri"] != job.code_uri:
+        if start.own and start.metadata and start.metadata.code_uri != job.code_uri:
             self.link.say("WARNING: The code in working_dir changed since the checkpoint. Resuming with the new code.")
         self.history = History(self.run, attempt)
         self.publisher = Publisher(
@@ -119,25 +119,32 @@ class Training:
             best = runs.best(ledger, self.spec.metric_mode)
             shown = [saved for saved in ledger if saved == best or saved in ledger[-_SHOWN_CHECKPOINTS:]]
             self.link.tick()
-            self.link.update(checkpoint_uri=best.uri, checkpoints=[asdict(saved) for saved in shown])
+            self.link.update(checkpoint_uri=best.uri, checkpoints=shown)
 
-    def _provenance(self) -> Json:
+    def _provenance(self) -> CheckpointMetadata:
         spec, job, dataset = self.spec, self.payload.job, self.dataset
         packages = installed(("torch", "lightning", "torch-xla", "torchmetrics", "numpy"))
-        return {
-            **asdict(spec.model),
-            **{
-                key: getattr(spec, key)
-                for key in ("run_uri", "dataset_uri", "global_batch_size", "seed", "trainer_kwargs")
-            },
-            **{key: getattr(spec, key) for key in ("monitor", "metric_mode", "warm_start", "resume_from")},
-            **{key: getattr(job, key) for key in ("job_id", "code_uri", "imports", "runtime_env")},
-            "state_uri": dataset and dataset.state_uri,
-            "recipe": dataset and dataset.manifest["recipe"],
-            "workers": asdict(spec.shape),
-            "versions": {**packages, "airflow-provider-rayxla": __version__},
-            "airflow": job.task,
-        }
+        return CheckpointMetadata(
+            **vars(spec.model),
+            run_uri=spec.run_uri,
+            dataset_uri=spec.dataset_uri,
+            global_batch_size=spec.global_batch_size,
+            seed=spec.seed,
+            trainer_kwargs=spec.trainer_kwargs,
+            monitor=spec.monitor,
+            metric_mode=spec.metric_mode,
+            warm_start=spec.warm_start,
+            resume_from=spec.resume_from,
+            job_id=job.job_id,
+            code_uri=job.code_uri,
+            imports=job.imports,
+            runtime_env=job.runtime_env,
+            state_uri=dataset.state_uri if dataset else None,
+            recipe=dataset.record.recipe if dataset else None,
+            workers=spec.shape,
+            versions={**packages, "airflow-provider-rayxla": __version__},
+            airflow=job.task,
+        )
 
     def _start_fresh(self, trainer: Trainer, model: LightningModule, fit: Any) -> None:
         if uri := self.spec.warm_start:
@@ -150,18 +157,18 @@ class Training:
         path = starting_point.local_copy(
             Checkpoint(self.store.storage, start.uri, start.metadata), self.payload.job.job_id
         )
-        step = start.metadata.get("step")
+        step = start.metadata.step if start.metadata else None
         try:
             self.link.say(f"Resuming from {'' if step is None else f'step {step}, '}{start.uri}")
             reader = trainer.strategy.checkpoint_io = starting_point.SafeCheckpointIO(start.uri)
             # A run that early stopping had ended only needs its result reported.
-            if not (start.own and start.metadata["finished"]):
+            if not (start.own and start.metadata and start.metadata.finished):
                 fit(ckpt_path=path)
         finally:
             node_cache.release(path.parent)
-        return reader.step if step is None else int(step)
+        return reader.step if step is None else step
 
-    def _finish(self, trainer: Trainer, reporting: Reporting, resumed_from: int | None) -> Json | None:
+    def _finish(self, trainer: Trainer, reporting: Reporting, resumed_from: int | None) -> TrainResult | None:
         if self.publisher is None or self.history is None:
             return None
         if trainer.global_step:
@@ -178,17 +185,17 @@ class Training:
         if self.spec.monitor and best.score is None:
             self.link.say(f"WARNING: No checkpoint has a finite {self.spec.monitor}, so the last one is returned.")
         self.link.say(reporting.summary())
-        return {
-            "checkpoint_uri": best.uri,
-            "last_checkpoint_uri": ledger[-1].uri,
-            "metrics": Checkpoint.open(self.store.storage, best.uri).metadata["metrics"],
-            "epoch": best.epoch,
-            "step": best.step,
-            "resumed_from_step": resumed_from,
-            "run_uri": self.run.uri,
-            "dataset_uri": self.spec.dataset_uri,
-        }
+        return TrainResult(
+            checkpoint_uri=best.uri,
+            last_checkpoint_uri=ledger[-1].uri,
+            metrics=Checkpoint.open(self.store.storage, best.uri).own_record().metrics,
+            epoch=best.epoch,
+            step=best.step,
+            resumed_from_step=resumed_from,
+            run_uri=self.run.uri,
+            dataset_uri=self.spec.dataset_uri,
+        )
 
 
-def work(link: Link, payload: Payload) -> Json | None:
+def work(link: Link, payload: Payload) -> TrainResult | None:
     return Training(link, payload).train()

@@ -18,7 +18,7 @@ from airflow_provider_rayxla.cluster.runtime import object_store
 from airflow_provider_rayxla.cluster.trainer import internals
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
-from airflow_provider_rayxla.protocol.train import ModelSpec
+from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.usercode import building
 from airflow_provider_rayxla.xla import process

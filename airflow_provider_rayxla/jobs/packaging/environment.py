@@ -5,21 +5,23 @@ from __future__ import annotations
 import json
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from airflow_provider_rayxla.execution.watcher import Watch
 from airflow_provider_rayxla.jobs.packaging import import_graph
 from airflow_provider_rayxla.jobs.packaging.archives import Archive, cluster_side, list_code
-from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.codec import Json, to_json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
-from airflow_provider_rayxla.protocol.job import JobSpec
+from airflow_provider_rayxla.protocol.job import JobSpec, Spec
+from airflow_provider_rayxla.protocol.task import Watch
 from airflow_provider_rayxla.store.job_files import JobFiles
+from airflow_provider_rayxla.store.root import Store
 
 # Linux limits one argument and one variable to 128 KiB, and Ray passes the entrypoint and runtime_env as such.
 _MOST_REQUEST_BYTES = 120_000
 
+_RUN = "exec python -m airflow_provider_rayxla.cluster"
 _JOB_VARIABLES = {
     "RAY_DATA_DISABLE_PROGRESS_BARS": "1",
     # Ray Train would move its workers out of working_dir, where relative paths in the user's code point.
@@ -93,9 +95,6 @@ class Environment:
     def archive(self) -> Archive | None:
         return self.stored or (Archive.of(self.files) if self.files else None)
 
-    def narrowed_to(self, files: Mapping[str, Path]) -> Environment:
-        return replace(self, files=files)
-
     def locate(self, reference: str, argument: str, was_object: bool) -> str:
         """Check a `module:attribute`, and name an object's module as the cluster will: from `working_dir`."""
         module, _, attribute = reference.partition(":")
@@ -107,7 +106,7 @@ class Environment:
         import_graph.check_reference(self.files, reference, argument)
         return reference
 
-    def submission(
+    def _submission(
         self, entrypoint: str, watch: Watch, *, variables: Mapping[str, str], with_package: bool
     ) -> Submission:
         runtime_env = dict(self.runtime_env)
@@ -123,7 +122,7 @@ class Environment:
             # Ray's own limit of ten minutes for installing would undercut ours.
             setup = {"setup_timeout_seconds": max(600, int(watch.startup_timeout))}
             runtime_env["config"] = {**setup, **runtime_env.get("config", {})}
-        metadata = {f"airflow_{key}": str(value) for key, value in watch.task.items() if value is not None}
+        metadata = {f"airflow_{key}": str(value) for key, value in to_json(watch.task).items() if value is not None}
         for name, value in (("entrypoint", entrypoint), ("runtime_env", runtime_env)):
             if len(json.dumps(value)) > _MOST_REQUEST_BYTES:
                 raise ConfigurationError(f"{name} is larger than the 120 KB that Ray can pass on. Put data in a file.")
@@ -135,14 +134,39 @@ class Environment:
         }
         return Submission(request, archives)
 
-    def store_job(self, spec: JobSpec, files: JobFiles, watch: Watch, variables: Mapping[str, str]) -> Submission:
+    def command_job(self, command: str, watch: Watch) -> Submission:
+        if watch.deadline is None:
+            return self._submission(command, watch, variables={}, with_package=False)
+        # With no store there is no lease, so the deadline is all that ends the job when Airflow cannot.
+        timed = f"{_RUN}.runtime.deadline {shlex.join([str(watch.deadline), command])}"
+        return self._submission(timed, watch, variables={}, with_package=True)
+
+    def store_job(
+        self,
+        store: Store,
+        spec: Spec,
+        watch: Watch,
+        variables: Mapping[str, str],
+        imports: list[str],
+        stall_timeout: float | None,
+    ) -> Submission:
         """Write a job's spec, code and first lease to the store. The job is told only where to find them."""
-        code_uri = files.store.put_bytes("code", self.archive.data, ".zip") if self.archive else None
-        # Variables often hold secrets, and checkpoints keep the rest of the environment for good.
-        recorded = {key: value for key, value in self.runtime_env.items() if key != "env_vars"}
-        files.write_spec(replace(spec, code_uri=code_uri, runtime_env=recorded, task=watch.task))
-        files.renew_lease(watch.deadline)
-        entrypoint = shlex.join(
-            ["exec", "python", "-m", "airflow_provider_rayxla.cluster", files.store.root, spec.job_id]
+        assert watch.startup_timeout is not None
+        job = JobSpec(
+            kind=spec.kind,
+            job_id=watch.job_id,
+            params=to_json(spec),
+            task=watch.task,
+            imports=imports,
+            # Variables often hold secrets, and checkpoints keep the rest of the environment for good.
+            runtime_env={key: value for key, value in self.runtime_env.items() if key != "env_vars"},
+            code_uri=store.put_bytes("code", self.archive.data, ".zip") if self.archive else None,
+            startup_timeout=watch.startup_timeout,
+            orphan_timeout=watch.orphan_timeout,
+            stall_timeout=stall_timeout,
         )
-        return self.submission(entrypoint, watch, variables={**_JOB_VARIABLES, **variables}, with_package=True)
+        files = JobFiles(store, watch.job_id)
+        files.write_spec(job)
+        files.renew_lease(watch.deadline)
+        entrypoint = f"{_RUN} {shlex.join([store.root, watch.job_id])}"
+        return self._submission(entrypoint, watch, variables={**_JOB_VARIABLES, **variables}, with_package=True)

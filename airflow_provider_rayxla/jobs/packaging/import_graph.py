@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import ast
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
+from airflow_provider_rayxla.store.backends.base import file_sha256
 
 # Code that uses one of these can reach modules that no import statement names.
 _DYNAMIC_NAMES = {"__import__", "exec", "eval"}
@@ -105,4 +105,4 @@ def reachable(files: Mapping[str, Path], modules: Iterable[str]) -> dict[str, Pa
 
 
 def checksums(files: Mapping[str, Path]) -> dict[str, str]:
-    return {name: hashlib.sha256(path.read_bytes()).hexdigest()[:32] for name, path in sorted(files.items())}
+    return {name: file_sha256(path)[:32] for name, path in sorted(files.items())}

@@ -48,11 +48,8 @@ class Backend(Protocol):
 
 
 def file_sha256(path: Path) -> str:
-    checksum = hashlib.sha256()
     with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            checksum.update(block)
-    return checksum.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def format_bytes(size: float) -> str:

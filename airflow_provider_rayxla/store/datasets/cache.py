@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import asdict
-from typing import Any
 
-from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.protocol.codec import Json, digest, from_json, to_json
+from airflow_provider_rayxla.protocol.dataset import WHOLE, Column, Manifest, Recipe, Request, Shard
 from airflow_provider_rayxla.protocol.errors import DataError, FormatError, name_some
+from airflow_provider_rayxla.protocol.preprocess import PreprocessResult
+from airflow_provider_rayxla.protocol.task import TaskRef
+from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.backends.storage import in_parallel
-from airflow_provider_rayxla.store.datasets.dataset import Dataset, Shard
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartShard, plan
-from airflow_provider_rayxla.store.datasets.recipes import WHOLE, Recipe, Request
 from airflow_provider_rayxla.store.root import Store
 
 Planned = dict[str, list[Part | Build]]
@@ -31,7 +32,7 @@ class RecipeCache:
 
     def __init__(self, store: Store, recipe: Recipe) -> None:
         self.store, self.recipe = store, recipe
-        self.folder = store.uri("cache", recipe.key(store))
+        self.folder = store.uri("cache", keys.recipe_key(store, recipe))
 
     def shard_uri(self, checksum: str) -> str:
         return f"{self.folder}/shards/{checksum[:32]}.parquet"
@@ -46,11 +47,12 @@ class RecipeCache:
         uris = [entry.uri for entry in self.store.storage.list(f"{self.folder}/parts/")]
         bodies = in_parallel(lambda uri: read_entry(self.store, uri, "part"), uris)
         intact = self.intact()
-        parts = [(part, all(map(intact, part.all_shards))) for part in map(Part.from_json, filter(None, bodies))]
+        found = [from_json(Part, body) for body in bodies if body]
+        parts = [(part, all(map(intact, part.all_shards))) for part in found]
         return [part for part, whole in parts if whole], [part for part, whole in parts if not whole]
 
     def add_part(self, part: Part) -> None:
-        self.store.publish(f"{self.folder}/parts", "part", asdict(part))
+        self.store.publish(f"{self.folder}/parts", "part", to_json(part))
 
 
 class Cache:
@@ -71,11 +73,13 @@ class Cache:
 
     def with_known_state(self, request: Request) -> Request:
         """The request with its `fit` replaced by the state, if that very fit has been done."""
-        known = self._follow("states", request.fit_key(self.store)) if request.fit and not request.refresh else None
+        known = (
+            self._follow("states", keys.fit_key(self.store, request)) if request.fit and not request.refresh else None
+        )
         return request.fitted(known) if known else request
 
     def add_state(self, request: Request, state_uri: str) -> None:
-        self._point("states", request.fit_key(self.store), state_uri)
+        self._point("states", keys.fit_key(self.store, request), state_uri)
 
     def lookup(self, request: Request) -> Dataset | None:
         """The dataset for a request, if no job is needed for it."""
@@ -85,7 +89,7 @@ class Cache:
         cache = RecipeCache(self.store, request.recipe)
         uri = self._follow("datasets", self._dataset_key(cache, request))
         if uri and (manifest := read_entry(self.store, uri, "dataset")):
-            dataset, intact = Dataset(self.store, uri, manifest), cache.intact()
+            dataset, intact = Dataset(self.store, uri, from_json(Manifest, manifest)), cache.intact()
             if all(intact(shard) for split in dataset.splits for shard in dataset.shards(split)):
                 return dataset
         planned = self.plan(request)
@@ -98,7 +102,7 @@ class Cache:
     def _dataset_key(self, cache: RecipeCache, request: Request) -> str:
         # A refresh outdates every dataset that was put together from this recipe before it.
         refresh = read_entry(self.store, f"{cache.folder}/refresh.json", "refresh")
-        return digest([request.key(self.store), refresh])
+        return digest([keys.request_key(self.store, request), refresh])
 
     def note_refresh(self, recipe: Recipe, at: float) -> None:
         self.store.write(f"{RecipeCache(self.store, recipe).folder}/refresh.json", "refresh", {"at": at})
@@ -118,34 +122,26 @@ class Cache:
             )
         every = [shard for listed in shards.values() for shard in listed]
         columns = {
-            name: {**facts, "nulls": sum(shard.columns[name]["nulls"] for shard in every)}
-            for name, facts in every[0].columns.items()
+            name: Column(type=c["type"], tensor=c["tensor"], nulls=sum(shard.columns[name]["nulls"] for shard in every))
+            for name, c in every[0].columns.items()
         }
-        manifest: dict[str, Any] = {
-            "recipe": asdict(request.recipe),
-            "state_uri": request.recipe.preparation.state_uri,
-            "sources": {group: [asdict(file) for file in files] for group, files in request.sources.items()},
-            "columns": columns,
-            "splits": {
-                split: [asdict(Shard(s.uri, s.rows, s.size, s.decoded_size)) for s in listed]
-                for split, listed in shards.items()
-            },
-        }
-        uri = self.store.publish(self.store.uri("datasets"), "dataset", manifest)
+        splits = {split: [Shard(s.uri, s.rows, s.size, s.decoded_size) for s in own] for split, own in shards.items()}
+        manifest = Manifest(request.recipe, request.recipe.preparation.state_uri, request.sources, columns, splits)
+        uri = self.store.publish(self.store.uri("datasets"), "dataset", to_json(manifest))
         self._point("datasets", self._dataset_key(RecipeCache(self.store, request.recipe), request), uri)
         return Dataset(self.store, uri, manifest)
 
-    def _history_uri(self, task: Json) -> str:
-        return self._pointer("tasks", digest([task["dag_id"], task["task_id"], task["map_index"]]))
+    def _history_uri(self, task: TaskRef) -> str:
+        return self._pointer("tasks", digest([task.dag_id, task.task_id, task.map_index]))
 
-    def last_request(self, task: Json) -> tuple[Request | None, str | None]:
+    def last_request(self, task: TaskRef) -> tuple[Request | None, str | None]:
         """What a task asked for when it last made a dataset, and that dataset's state. Used to explain misses only."""
         body = read_entry(self.store, self._history_uri(task), "request")
-        return (Request.from_json(body["request"]), body["state_uri"]) if body else (None, None)
+        return (from_json(Request, body["request"]), body["state_uri"]) if body else (None, None)
 
-    def remember(self, task: Json, request: Request, dataset: Dataset) -> None:
+    def remember(self, task: TaskRef, request: Request, dataset: Dataset) -> None:
         self.store.write(
-            self._history_uri(task), "request", {"request": asdict(request), "state_uri": dataset.state_uri}
+            self._history_uri(task), "request", {"request": to_json(request), "state_uri": dataset.state_uri}
         )
 
 
@@ -157,12 +153,7 @@ def shards_by_split(request: Request, planned: Planned) -> Shards:
     return {split: [s for part in listed for s in part.shards.get(WHOLE, [])] for split, listed in parts.items()}
 
 
-def describe_result(dataset: Dataset, files: int, processed: int) -> Json:
-    return {
-        "dataset_uri": dataset.uri,
-        "state_uri": dataset.state_uri,
-        "cache": "miss" if processed == files else "partial",
-        "rows_by_split": {split: dataset.rows(split) for split in dataset.splits},
-        "files_processed": processed,
-        "files_reused": files - processed,
-    }
+def describe_result(dataset: Dataset, files: int, processed: int) -> PreprocessResult:
+    rows = {split: dataset.rows(split) for split in dataset.splits}
+    cache = "miss" if processed == files else "partial"
+    return PreprocessResult(dataset.uri, dataset.state_uri, cache, rows, processed, files - processed)

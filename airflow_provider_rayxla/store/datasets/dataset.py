@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import io
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
+from airflow_provider_rayxla.protocol.dataset import Column, Manifest, Shard
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError
 from airflow_provider_rayxla.store.backends.storage import Storage, in_parallel
 from airflow_provider_rayxla.store.datasets.states import decode_state
@@ -16,23 +16,13 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
-@dataclass(frozen=True)
-class Shard:
-    """One Parquet file, named by its checksum. `size` is its bytes in the store, `decoded_size` in memory."""
-
-    uri: str
-    rows: int
-    size: int
-    decoded_size: int
-
-
 class Dataset:
     """What `RayPreprocessOperator` made. It never changes."""
 
-    def __init__(self, store: Store, uri: str, manifest: Json) -> None:
+    def __init__(self, store: Store, uri: str, record: Manifest) -> None:
         self.store = store
         self.uri = uri
-        self.manifest = manifest
+        self.record = record
 
     @classmethod
     def open(cls, storage: Storage, uri: str) -> Dataset:
@@ -43,21 +33,23 @@ class Dataset:
                 f"There is no dataset at {uri!r}. Pass the result of a RayPreprocessOperator; "
                 "if the dataset was pruned, run that task again."
             )
-        return cls(store, uri, manifest)
+        return cls(store, uri, from_json(Manifest, manifest))
+
+    @property
+    def manifest(self) -> Json:
+        return to_json(self.record)
 
     @property
     def splits(self) -> list[str]:
-        return list(self.manifest["splits"])
+        return list(self.record.splits)
 
     @property
-    def columns(self) -> dict[str, Json]:
-        """By name: the Arrow `type`, the count of `nulls`, and whether values of that type make a `tensor`."""
-        return dict(self.manifest["columns"])
+    def columns(self) -> dict[str, Column]:
+        return dict(self.record.columns)
 
     @property
     def state_uri(self) -> str | None:
-        uri: str | None = self.manifest["state_uri"]
-        return uri
+        return self.record.state_uri
 
     @property
     def state(self) -> Any:
@@ -65,9 +57,9 @@ class Dataset:
         return decode_state(self.store.storage.read(self.state_uri), self.state_uri) if self.state_uri else None
 
     def shards(self, split: str) -> list[Shard]:
-        if split not in self.manifest["splits"]:
+        if split not in self.record.splits:
             raise ConfigurationError(f"The dataset has no split {split!r}; it has {self.splits}. See {self.uri}.")
-        return [Shard(**shard) for shard in self.manifest["splits"][split]]
+        return list(self.record.splits[split])
 
     def files(self, split: str = "train") -> list[str]:
         """The URIs of a split's Parquet files, in the order of their sources."""

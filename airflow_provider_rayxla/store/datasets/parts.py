@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.store.datasets.dataset import Shard
-from airflow_provider_rayxla.store.datasets.sources import SourceFile
+from airflow_provider_rayxla.protocol.dataset import Column, Shard, SourceFile
 
 # Files are grouped into builds of this many source bytes: enough builds to share out, and no needlessly tiny shards.
 _SMALLEST_BUILD = 1 << 20
@@ -23,7 +21,7 @@ class PartShard(Shard):
     """`schema` is Arrow's serialized form in base64. `columns` is what a dataset's manifest says of it."""
 
     schema: str
-    columns: dict[str, Json]
+    columns: dict[str, Column]
 
 
 @dataclass(frozen=True)
@@ -49,11 +47,6 @@ class Part:
     files: list[PartFile]
     shards: dict[str, list[PartShard]]
     schemas: list[str] = field(default_factory=list)
-
-    @classmethod
-    def from_json(cls, data: Json) -> Part:
-        shards = {split: [PartShard(**shard) for shard in listed] for split, listed in data["shards"].items()}
-        return cls([PartFile(**file) for file in data["files"]], shards, data["schemas"])
 
     @property
     def all_shards(self) -> list[PartShard]:

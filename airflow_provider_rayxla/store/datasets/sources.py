@@ -4,38 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
-from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.protocol.dataset import SourceFile
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError
 from airflow_provider_rayxla.store.backends.base import Entry, file_sha256
 from airflow_provider_rayxla.store.backends.storage import Storage, check_uri, in_parallel, is_s3
 from airflow_provider_rayxla.store.root import Store
 
 _WILDCARD = re.compile(r"\*\*/|\*\*|\*|\?|\[!?[^\]/]+\]")
-
-
-@dataclass(frozen=True)
-class SourceFile:
-    """`name` is where the user has the file, and `uri` where the cluster reads it: an upload, unless it is in S3.
-
-    `version` is the ETag of an S3 object, or the SHA-256 of anything else. `format` overrides the operator's.
-    """
-
-    name: str
-    uri: str
-    size: int
-    version: str
-    format: str | None = None
-
-    @property
-    def id(self) -> str:
-        return digest([self.name, self.size, self.version])
-
-    @property
-    def uploaded(self) -> bool:
-        return self.uri != self.name
 
 
 def _regex(pattern: str) -> re.Pattern[str]:

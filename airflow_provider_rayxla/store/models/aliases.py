@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
-from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError
 from airflow_provider_rayxla.store.backends.storage import in_parallel
 from airflow_provider_rayxla.store.root import Store
@@ -79,7 +79,7 @@ class Alias:
         body = self.store.read(self._uri(version), "alias")
         if body is None:
             raise StoreError(f"Version {version} of {self} is missing from {self.folder}. Restore it from a backup.")
-        return Version(**body)
+        return from_json(Version, body)
 
     def current(self) -> Version | None:
         return self._read(count) if (count := self._count()) else None
@@ -95,6 +95,6 @@ class Alias:
         for _ in range(_RACES):
             history = self.history()
             entry = decide(history)
-            if entry.version <= len(history) or self.store.create(self._uri(entry.version), "alias", asdict(entry)):
+            if entry.version <= len(history) or self.store.create(self._uri(entry.version), "alias", to_json(entry)):
                 return entry
         raise StoreError(f"{self} kept changing while it was being written. Run the task again.")

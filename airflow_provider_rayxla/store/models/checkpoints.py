@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
+from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DamagedCheckpointError
 from airflow_provider_rayxla.store.backends.base import file_sha256
 from airflow_provider_rayxla.store.backends.storage import Storage
@@ -34,39 +36,52 @@ def plain_metrics(metrics: Mapping[str, Any]) -> dict[str, float | None]:
 
 
 class Checkpoint:
-    """A `.ckpt` file. `metadata` is empty for one that this provider did not write."""
+    """A `.ckpt` file. One that this provider did not write has no `record`."""
 
-    def __init__(self, storage: Storage, uri: str, metadata: Json) -> None:
+    def __init__(self, storage: Storage, uri: str, record: CheckpointMetadata | None) -> None:
         self.storage = storage
         self.uri = uri
-        self.metadata = metadata
+        self.record = record
 
     @classmethod
-    def find(cls, storage: Storage, uri: str) -> Checkpoint | None:
+    def find(cls, storage: Storage, uri: str) -> Self | None:
         if storage.stat(uri) is None:
             return None
         store = Store.containing(storage, uri, "runs")
-        return cls(storage, uri, (store and store.read(uri + METADATA_SUFFIX, "checkpoint")) or {})
+        body = store.read(uri + METADATA_SUFFIX, "checkpoint") if store else None
+        return cls(storage, uri, from_json(CheckpointMetadata, body) if body else None)
 
     @classmethod
-    def open(cls, storage: Storage, uri: str) -> Checkpoint:
+    def open(cls, storage: Storage, uri: str) -> Self:
         checkpoint = cls.find(storage, uri)
         if checkpoint is None:
             raise ConfigurationError(f"There is no checkpoint at {uri}. Pass a training task's `checkpoint_uri`.")
         return checkpoint
 
     @classmethod
-    def publish(cls, store: Store, path: Path, uri: str, metadata: Json) -> Checkpoint:
+    def publish(cls, store: Store, path: Path, uri: str, record: CheckpointMetadata) -> Self:
         """Upload a file and then its metadata. Until that is there, no run takes the file for a checkpoint."""
-        metadata = {**metadata, "size": path.stat().st_size, "sha256": file_sha256(path)}
+        record = replace(record, size=path.stat().st_size, sha256=file_sha256(path))
         store.storage.upload(path, uri)
-        store.write(uri + METADATA_SUFFIX, "checkpoint", metadata)
-        return cls(store.storage, uri, metadata)
+        store.write(uri + METADATA_SUFFIX, "checkpoint", to_json(record))
+        return cls(store.storage, uri, record)
+
+    def own_record(self) -> CheckpointMetadata:
+        if self.record is None:
+            raise ConfigurationError(
+                f"{self.uri} has no metadata beside it, so its model's class is unknown. "
+                "Use a checkpoint that RayXLATrainOperator wrote, or load it with MyModel.load_from_checkpoint."
+            )
+        return self.record
+
+    @property
+    def metadata(self) -> Json:
+        return to_json(self.record) if self.record else {}
 
     @property
     def state(self) -> Any:
         """The fitted state of the dataset that the model was trained on, or None."""
-        uri = self.metadata.get("state_uri")
+        uri = self.record.state_uri if self.record else None
         return decode_state(self.storage.read(uri), uri) if uri else None
 
     def download(self, path: str | Path) -> Path:
@@ -78,19 +93,10 @@ class Checkpoint:
         draft = target.with_name(f".{target.name}.partial")
         try:
             self.storage.download(self.uri, draft)
-            if "sha256" in self.metadata and file_sha256(draft) != self.metadata["sha256"]:
+            if self.record and file_sha256(draft) != self.record.sha256:
                 raise DamagedCheckpointError(f"The checkpoint {self.uri} is damaged: its checksum does not match.")
             return draft.replace(target)
         except FileNotFoundError:
             raise DamagedCheckpointError(f"The checkpoint {self.uri} is gone.") from None
         finally:
             draft.unlink(missing_ok=True)
-
-    def load_model(self) -> Any:
-        """The model on the CPU, in evaluation mode, built from the code and arguments that it was trained with.
-
-        This runs the archived code, so open only checkpoints from a store that you trust.
-        """
-        from airflow_provider_rayxla.usercode.loading import load_model
-
-        return load_model(self)

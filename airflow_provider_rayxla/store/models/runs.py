@@ -4,27 +4,15 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
-from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Saved
+from airflow_provider_rayxla.protocol.codec import Json, digest, from_json, to_json
 from airflow_provider_rayxla.protocol.errors import FormatError, JobStoppedError
-from airflow_provider_rayxla.protocol.train import TrainSpec
+from airflow_provider_rayxla.protocol.train import TrainResult, TrainSpec
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.cache import read_entry
 from airflow_provider_rayxla.store.models.checkpoints import METADATA_SUFFIX, Checkpoint
 from airflow_provider_rayxla.store.root import Store
-
-
-@dataclass(frozen=True)
-class Saved:
-    """A checkpoint in a run's ledger. `score` is the monitored metric, if it was measured on these very weights."""
-
-    uri: str
-    step: int
-    epoch: int
-    score: float | None
-    epoch_end: bool
-    resumable: bool = True
 
 
 def best(ledger: Sequence[Saved], mode: str) -> Saved:
@@ -79,7 +67,7 @@ def _pin_uri(checkpoint_uri: str) -> str:
 def pin(storage: Storage, checkpoint_uri: str) -> None:
     """Before an alias names a checkpoint: keep its run, should that be continued, and a pruning from removing it."""
     store = Store.containing(storage, checkpoint_uri, "runs")
-    if store and Checkpoint.open(storage, checkpoint_uri).metadata:
+    if store and Checkpoint.open(storage, checkpoint_uri).record:
         store.mark_used(checkpoint_uri)
         store.write(_pin_uri(checkpoint_uri), "pin", {})
     Checkpoint.open(storage, checkpoint_uri)
@@ -91,16 +79,17 @@ class FinishedRuns:
     def __init__(self, store: Store) -> None:
         self.store = store
 
-    def add(self, key: str, result: Json) -> None:
-        self.store.write(self.store.uri("index", "runs", f"{key}.json"), "finished", result)
+    def add(self, key: str, result: TrainResult) -> None:
+        self.store.write(self.store.uri("index", "runs", f"{key}.json"), "finished", to_json(result))
 
-    def find(self, key: str) -> Json | None:
-        result = read_entry(self.store, self.store.uri("index", "runs", f"{key}.json"), "finished")
-        if result is None:
+    def find(self, key: str) -> TrainResult | None:
+        body = read_entry(self.store, self.store.uri("index", "runs", f"{key}.json"), "finished")
+        if body is None:
             return None
-        self.store.mark_used(result["run_uri"])
-        found = (Checkpoint.find(self.store.storage, result[key]) for key in ("checkpoint_uri", "last_checkpoint_uri"))
-        return result if all(checkpoint and checkpoint.metadata for checkpoint in found) else None
+        result = from_json(TrainResult, body)
+        self.store.mark_used(result.run_uri)
+        found = (Checkpoint.find(self.store.storage, u) for u in (result.checkpoint_uri, result.last_checkpoint_uri))
+        return result if all(checkpoint and checkpoint.record for checkpoint in found) else None
 
 
 class Run:
@@ -137,7 +126,7 @@ class Run:
             file = uri.removesuffix(METADATA_SUFFIX)
             try:
                 if metadata := self.store.read(uri, "checkpoint"):
-                    yield Checkpoint(self.store.storage, file, metadata)
+                    yield Checkpoint(self.store.storage, file, from_json(CheckpointMetadata, metadata))
             except FormatError:
                 yield file
 

@@ -3,8 +3,10 @@ from unittest import mock
 import pytest
 
 from airflow_provider_rayxla import open_checkpoint
+from airflow_provider_rayxla.protocol.codec import to_json
+from airflow_provider_rayxla.protocol.evaluate import EvaluateResult, EvaluateSpec
+from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.protocol.shape import Shape
-from airflow_provider_rayxla.protocol.train import ModelSpec
 from tests.support.data import points
 from tests.support.datasets import make_dataset
 from tests.user_code.features import encode
@@ -15,10 +17,10 @@ def evaluate(uri, dataset_uri, strategy, **model):
     from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
     from airflow_provider_rayxla.xla import process
 
-    params = {"asked": {"split": "test"}, "global_batch_size": 4, "datamodule_code_uri": None}
-    spec, shape = ModelSpec("odd_models:Counting", {"sync_dist": False}, **model), Shape("", strategy=strategy)
-    payload = Payload("", "job", [], uri, open_checkpoint(uri).metadata, spec, {}, shape, dataset_uri, params)
-    return work(mock.Mock(rank=process.current().rank), payload)
+    built, shape = ModelSpec("odd_models:Counting", {"sync_dist": False}, **model), Shape("", strategy=strategy)
+    spec = EvaluateSpec(uri, built, shape, 4, dataset_uri, None, EvaluateResult(uri, dataset_uri, "test"), None)
+    payload = Payload("", "job", [], spec, open_checkpoint(uri).record, {})
+    return to_json(work(mock.Mock(rank=process.current().rank), payload))
 
 
 @pytest.mark.parametrize("model", [{}, {"datamodule": "odd_models:FromFiles"}], ids=["feed", "datamodule"])

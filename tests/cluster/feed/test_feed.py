@@ -11,9 +11,9 @@ from airflow_provider_rayxla.cluster.feed import order
 from airflow_provider_rayxla.cluster.feed.loaders import Batching, EvaluationFeed, TrainingFeed
 from airflow_provider_rayxla.cluster.feed.shard_cache import LIMIT_VARIABLE
 from airflow_provider_rayxla.errors import ConfigurationError, DataError, StoreError
+from airflow_provider_rayxla.protocol.dataset import Shard
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.store.datasets import batch_checks
-from airflow_provider_rayxla.store.datasets.dataset import Shard
 from airflow_provider_rayxla.store.node_cache import FOLDER_VARIABLE
 from tests.support.datasets import make_dataset
 

@@ -9,8 +9,9 @@ import torch
 from airflow_provider_rayxla import open_checkpoint
 from airflow_provider_rayxla.cluster.train import checkpoint_publisher
 from airflow_provider_rayxla.errors import ConfigurationError, JobStoppedError, StoreError
+from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.protocol.shape import Shape
-from airflow_provider_rayxla.protocol.train import ModelSpec, TrainSpec
+from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.checkpoints import plain_metrics
 from airflow_provider_rayxla.store.models.runs import Run

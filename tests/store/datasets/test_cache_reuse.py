@@ -10,9 +10,9 @@ import pytest
 
 from airflow_provider_rayxla.cluster.preprocess import shard_writer
 from airflow_provider_rayxla.errors import DataError, SourceError, UserCodeError
+from airflow_provider_rayxla.protocol.dataset import SourceFile
 from airflow_provider_rayxla.store.datasets import parts
 from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartFile, plan
-from airflow_provider_rayxla.store.datasets.sources import SourceFile
 from tests.support.data import points, write_files
 
 

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import pytest
 
+from airflow_provider_rayxla.protocol.checkpoint import Saved
 from airflow_provider_rayxla.store.models.curves import Curves
-from airflow_provider_rayxla.store.models.runs import Saved
 
 
 def test_a_million_steps_are_thinned_as_they_come_and_keep_their_spikes():

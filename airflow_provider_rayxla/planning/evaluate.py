@@ -1,0 +1,81 @@
+"""Planning an evaluation."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from airflow_provider_rayxla.devices import get_device
+from airflow_provider_rayxla.planning.arguments import Arguments, as_bool, as_dict, as_text
+from airflow_provider_rayxla.planning.plan import Inputs, Plan
+from airflow_provider_rayxla.planning.references import resolve_checkpoint, resolve_dataset
+from airflow_provider_rayxla.planning.resources import worker_shape
+from airflow_provider_rayxla.planning.trained_model import Rows, TrainedModel
+from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError
+from airflow_provider_rayxla.protocol.evaluate import EvaluateResult, EvaluateSpec
+from airflow_provider_rayxla.protocol.model import ModelSpec
+from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.store import keys
+from airflow_provider_rayxla.store.datasets.batch_checks import check_tensors
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
+
+
+def plan(inputs: Inputs) -> Plan:
+    given, split = inputs.given, inputs.given.read("split", as_text)
+    missing_ok = given.read("missing_ok", as_bool)
+    checkpoint = resolve_checkpoint(inputs, "checkpoint", given["checkpoint"], missing_ok=missing_ok)
+    dataset = resolve_dataset(inputs)
+    asked = EvaluateResult(checkpoint.uri if checkpoint else None, dataset.uri if dataset else None, split)
+    named = {"checkpoint_uri": asked.checkpoint_uri, "dataset_uri": asked.dataset_uri, "split": split}
+    if checkpoint is None:
+        return Plan(named, inputs.environment, ready=asked)
+    trained = TrainedModel(inputs, checkpoint)
+    model, shape = _model(inputs, trained.record.model_spec), _shape(given, trained.record.workers)
+    rows, size = _rows(inputs, trained, model, dataset, split), trained.batch_size(shape)
+    if dataset is None and model.datamodule:
+        named["datamodule"] = f"{model.datamodule} with arguments {digest(model.datamodule_kwargs)[:12]}"
+        asked = replace(asked, datamodule=named["datamodule"])
+    uploads: dict[str, bytes | Path] = {}
+    code_uri = None
+    if given.has("datamodule") and (code := inputs.environment.archive):
+        code_uri = inputs.store.content_uri("code", code.data, ".zip")
+        uploads[code_uri] = code.data
+    spec = EvaluateSpec(checkpoint.uri, model, shape, size, rows.uri, rows.request, asked, code_uri)
+    identity = {"asked": named, **keys.of_model(model, shape, size)}
+    return Plan(identity, trained.environment, spec, imports=trained.record.imports, uploads=uploads)
+
+
+def _model(inputs: Inputs, model: ModelSpec) -> ModelSpec:
+    datamodule, kwargs = inputs.reference("datamodule"), inputs.given.read("datamodule_kwargs", as_dict)
+    if datamodule:
+        return replace(model, datamodule=datamodule, datamodule_kwargs=kwargs)
+    if kwargs and not model.datamodule:
+        raise ConfigurationError("datamodule_kwargs is given, but neither this task nor the model has a datamodule.")
+    return replace(model, datamodule_kwargs={**model.datamodule_kwargs, **kwargs})
+
+
+def _shape(given: Arguments, trained_on: Shape) -> Shape:
+    """A model that needed FSDP to train is sharded here too, where these workers can do that."""
+    shape = worker_shape(given)
+    sharded = trained_on.strategy == "fsdp" and get_device(shape.device).xla
+    return worker_shape(given, "fsdp") if sharded and (shape.devices_per_worker or 1) > 1 else shape
+
+
+def _rows(inputs: Inputs, trained: TrainedModel, model: ModelSpec, dataset: Dataset | None, split: str) -> Rows:
+    if (model.datamodule or dataset is None) and split not in ("test", "val"):
+        raise ConfigurationError(f"split is {split!r}, but a DataModule has loaders for 'test' and 'val' only.")
+    if dataset is None:
+        if trained.record.recipe and not inputs.given.has("datamodule"):
+            raise ConfigurationError("dataset is needed: the model was trained on one, and has no data of its own.")
+        return Rows()
+    if not dataset.rows(split):
+        raise DataError(f"The split {split!r} of {dataset.uri} has no rows to evaluate.")
+    if warning := trained.leak_warning(dataset, split):
+        inputs.log.warning("[rayxla] %s, so rows of %r may have been trained on.", warning, split)
+    rows = trained.rows_of(dataset, dataset.splits if model.datamodule else [split])
+    if rows.dataset is not dataset:
+        inputs.log.info("[rayxla] The dataset was made with another transform or state. The model's own are used.")
+    if rows.dataset and not (model.datamodule or model.collate):
+        check_tensors(rows.dataset)
+    return rows

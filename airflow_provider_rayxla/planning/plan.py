@@ -1,0 +1,56 @@
+"""What planning is given, and what it gives back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from airflow_provider_rayxla.jobs.logs import Log
+from airflow_provider_rayxla.jobs.packaging.environment import Environment
+from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.planning.arguments import Arguments
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import RayXLAError
+from airflow_provider_rayxla.protocol.job import Spec
+from airflow_provider_rayxla.protocol.task import Record, TaskRef
+from airflow_provider_rayxla.store.root import Store
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """One try's view of the world. Planning changes only `record.pins`. `earlier_error` ended the last job."""
+
+    given: Arguments
+    environment: Environment
+    store: Store
+    task: TaskRef
+    record: Record
+    log: Log
+    earlier_error: RayXLAError | None = None
+
+    def reference(self, name: str) -> str | None:
+        """The argument `name` as a checked `module:attribute`, or None if it is not set."""
+        reference = self.given.optional(name, arguments.as_reference)
+        return reference and self.environment.locate(reference, name, callable(self.given[name]))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a try wants done. `identity` decides whether an earlier job is the same job."""
+
+    identity: Json
+    environment: Environment
+    # One of the three: a job that talks through the store, a shell command, or a result that needs no job.
+    spec: Spec | None = None
+    command: str | None = None
+    ready: object | None = None
+    # False if an earlier job's result is known to be out of date.
+    result_usable: bool = True
+    wait: bool = True
+    wants: dict[str, float] = field(default_factory=dict)
+    imports: list[str] = field(default_factory=list)
+    stall_timeout: float | None = None
+    # Only if a job is submitted: contents to store by URI, lines for the log, and the record's new memo.
+    uploads: dict[str, bytes | Path] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    memo: Json = field(default_factory=dict)

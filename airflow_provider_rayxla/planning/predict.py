@@ -1,0 +1,51 @@
+"""Planning a batch prediction."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from airflow_provider_rayxla.planning.arguments import as_names, as_text
+from airflow_provider_rayxla.planning.plan import Inputs, Plan
+from airflow_provider_rayxla.planning.references import resolve_checkpoint, resolve_dataset
+from airflow_provider_rayxla.planning.resources import worker_shape
+from airflow_provider_rayxla.planning.sources import Sources
+from airflow_provider_rayxla.planning.trained_model import TrainedModel
+from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.protocol.dataset import Recipe, Splitting
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.predict import PredictSpec
+from airflow_provider_rayxla.store import keys
+from airflow_provider_rayxla.store.backends.storage import check_uri
+
+
+def plan(inputs: Inputs) -> Plan:
+    given, store = inputs.given, inputs.store
+    if given.has("source") == given.has("dataset"):
+        raise ConfigurationError("Give either source (raw files) or dataset (a preprocessing task's result).")
+    shape, keep = worker_shape(given), given.read("keep_columns", as_names)
+    checkpoint = resolve_checkpoint(inputs, "checkpoint", given["checkpoint"], missing_ok=False)
+    assert checkpoint is not None
+    trained, sources = TrainedModel(inputs, checkpoint), Sources(store, inputs.environment.base)
+    record, size = trained.record, trained.batch_size(shape)
+    files = sources.files(given["source"]) if given.has("source") else []
+    if dataset := resolve_dataset(inputs):
+        # A transform may have changed a kept column's values, so only an untransformed one is taken as it is.
+        raw = not any(recipe and recipe.preparation.transform for recipe in (record.recipe, dataset.record.recipe))
+        rows = trained.rows_of(dataset, dataset.splits, () if raw and set(keep) <= set(dataset.columns) else keep)
+    else:
+        reading = replace(record.recipe or Recipe(), splitting=Splitting())
+        rows = trained.prepare(reading, {"predict": files}, keep, listed_now=True)
+    prefix = check_uri(given.optional("output_prefix", as_text) or store.uri("predictions"), "output_prefix")
+    identity = {
+        **keys.of_model(record.model_spec, shape, size),
+        "checkpoint_uri": checkpoint.uri,
+        "keep_columns": keep,
+        "rows": dataset.uri if dataset else [file.id for file in files],
+        "prefix": prefix,
+    }
+    # A retry of the same work writes to the same folder, so that it cannot leave two.
+    memo = inputs.record.memo
+    if inputs.record.returned or memo.get("identity") != digest(identity):
+        memo = {"identity": digest(identity), "output": f"{prefix.rstrip('/')}/{inputs.task.new_name()}"}
+    spec = PredictSpec(checkpoint.uri, record.model_spec, shape, size, rows.uri, rows.request, keep, memo["output"])
+    return Plan(identity, trained.environment, spec, imports=record.imports, uploads=sources.uploads, memo=memo)

@@ -1,0 +1,179 @@
+"""Planning a training job."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from airflow_provider_rayxla.devices import get_device
+from airflow_provider_rayxla.planning.arguments import (
+    Arguments,
+    as_bool,
+    as_choice,
+    as_dict,
+    as_int,
+    as_names,
+    as_seconds,
+    as_text,
+    is_duration,
+)
+from airflow_provider_rayxla.planning.object_arguments import stage_arguments
+from airflow_provider_rayxla.planning.plan import Inputs, Plan
+from airflow_provider_rayxla.planning.references import resolve_checkpoint, resolve_dataset
+from airflow_provider_rayxla.planning.resources import worker_shape
+from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, DivergedError
+from airflow_provider_rayxla.protocol.model import ModelSpec
+from airflow_provider_rayxla.protocol.train import TrainResult, TrainSpec
+from airflow_provider_rayxla.store import keys
+from airflow_provider_rayxla.store.datasets import batch_checks
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.store.models.runs import FinishedRuns, definition_of, why_start_clean
+
+_CHOSEN_ELSEWHERE = {
+    "accelerator": "device",
+    "devices": "devices_per_worker",
+    "num_nodes": "num_workers",
+    "strategy": "strategy",
+}
+_XLA_PRECISIONS = ("32-true", "32", "bf16-mixed", "bf16", "bf16-true")
+
+
+def plan(inputs: Inputs) -> Plan:
+    store, environment, spec = inputs.store, inputs.environment, _spec(inputs)
+    identity, code = keys.of_training(spec), environment.archive and environment.archive.package_name
+    key = digest([store.relative(identity), code, environment.runtime_env, inputs.given.read("imports", as_names)])
+    reason = _why_new_run(inputs, spec)
+    if result := _finished(inputs, spec, key):
+        return Plan(identity, environment, ready=result)
+    if reason:
+        memo = {"run_uri": store.uri("runs", inputs.task.new_name()), "definition": definition_of(spec)}
+        note = f"Training starts clean: {reason}."
+    else:
+        memo = dict(inputs.record.memo)
+        note = f"Training continues the run {memo['run_uri']}."
+    # A run that resumes under edited code is the result of neither version.
+    mixed = memo.setdefault("reuse_key", key) != key
+    spec = replace(spec, run_uri=str(memo["run_uri"]), reuse_key=None if mixed else key)
+    return Plan(identity, environment, spec, notes=[note], memo=memo)
+
+
+def _finished(inputs: Inputs, spec: TrainSpec, key: str) -> TrainResult | None:
+    if not inputs.given.read("skip_if_unchanged", as_bool):
+        return None
+    if spec.dataset_uri is None:
+        raise ConfigurationError("skip_if_unchanged needs a dataset: what a DataModule reads cannot be seen to change.")
+    if result := FinishedRuns(inputs.store).find(key):
+        inputs.log.info("[rayxla] Data, code and arguments are those of %s, so no job is needed.", result.run_uri)
+    return result
+
+
+def _why_new_run(inputs: Inputs, spec: TrainSpec) -> str | None:
+    """None if the job resumes from the checkpoints of the task instance's run."""
+    memo, resumes = inputs.record.memo, inputs.given.read("resume_on_retry", as_bool)
+    if not memo.get("run_uri", "").startswith(inputs.store.uri("")):
+        return "this task has not trained in this DAG run before"
+    if inputs.record.returned:
+        return "the earlier run finished and returned its result"
+    if not resumes:
+        return "resume_on_retry=False"
+    if isinstance(inputs.earlier_error, DivergedError):
+        return "the loss diverged"
+    return why_start_clean(memo["definition"], definition_of(spec))
+
+
+def _spec(inputs: Inputs) -> TrainSpec:
+    given = inputs.given
+    dataset, timed = resolve_dataset(inputs), is_duration(given["checkpoint_every"])
+    spec = TrainSpec(
+        run_uri="",
+        shape=worker_shape(given, given.read("strategy", as_choice, ("ddp", "fsdp"))),
+        model=_model(inputs),
+        seed=given.read("seed", as_int, minimum=0),
+        dataset_uri=dataset.uri if dataset else None,
+        global_batch_size=given.optional("global_batch_size", as_int),
+        shuffle=given.read("shuffle", as_bool),
+        trainer_kwargs=given.read("trainer_kwargs", as_dict),
+        monitor=given.optional("monitor", as_text),
+        metric_mode=given.read("metric_mode", as_choice, ("min", "max")),
+        checkpoint_steps=None if timed else given.optional("checkpoint_every", as_int),
+        checkpoint_seconds=given.read("checkpoint_every", as_seconds) if timed else None,
+        keep_checkpoints=given.read("keep_checkpoints", as_int),
+        max_failures=given.read("max_failures", as_int, minimum=0),
+    )
+    if spec.seed >= 2**32:
+        raise ConfigurationError(f"seed is {spec.seed}, but must be below 2**32.")
+    _check_trainer_kwargs(spec)
+    spec = _with_starting_point(inputs, spec, dataset)
+    _check_feed(spec, dataset)
+    return spec
+
+
+def _model(inputs: Inputs) -> ModelSpec:
+    given, model = inputs.given, inputs.reference("model")
+    if model is None:
+        raise ConfigurationError("model is not set. Name a LightningModule as 'module:Class'.")
+    model_kwargs, object_args = stage_arguments(inputs)
+    for name in ("collate", "datamodule"):
+        if given.read(f"{name}_kwargs", as_dict) and not given.has(name):
+            raise ConfigurationError(f"{name}_kwargs is given, but no {name}.")
+    return ModelSpec(
+        model=model,
+        model_kwargs=model_kwargs,
+        object_args=object_args,
+        collate=inputs.reference("collate"),
+        collate_kwargs=given.read("collate_kwargs", as_dict),
+        datamodule=inputs.reference("datamodule"),
+        datamodule_kwargs=given.read("datamodule_kwargs", as_dict),
+    )
+
+
+def _check_trainer_kwargs(spec: TrainSpec) -> None:
+    for key in spec.trainer_kwargs.keys() & _CHOSEN_ELSEWHERE.keys():
+        raise ConfigurationError(f"trainer_kwargs sets {key!r}. Use the operator's {_CHOSEN_ELSEWHERE[key]}= instead.")
+    precision = spec.trainer_kwargs.get("precision")
+    if get_device(spec.shape.device).xla and str(precision or 32) not in _XLA_PRECISIONS:
+        raise ConfigurationError(f"precision={precision!r} does not run on XLA. Use 32-true, bf16-mixed or bf16-true.")
+
+
+def _with_starting_point(inputs: Inputs, spec: TrainSpec, dataset: Dataset | None) -> TrainSpec:
+    given, warm = inputs.given, inputs.given.has("warm_start")
+    if warm and given.has("resume_from"):
+        raise ConfigurationError("warm_start and resume_from are both given. Take the weights only, or the full state.")
+    name = "warm_start" if warm else "resume_from"
+    checkpoint = resolve_checkpoint(inputs, name, given[name], missing_ok=warm) if given.has(name) else None
+    if checkpoint is None:
+        return spec
+    spec = replace(spec, warm_start=checkpoint.uri) if warm else replace(spec, resume_from=checkpoint.uri)
+    if checkpoint.record is None:
+        # Unlike ours, a stock checkpoint may be overwritten.
+        entry = inputs.store.storage.stat(checkpoint.uri)
+        return replace(spec, start_etag=entry.etag if entry else None)
+    if dataset and checkpoint.record.state_uri:
+        _check_state(given, name, checkpoint.record.state_uri, dataset.state_uri or "no state")
+    return spec
+
+
+def _check_state(given: Arguments, name: str, theirs: str, ours: str) -> None:
+    # States are named by their content, so the names can be compared across stores.
+    if theirs.rpartition("/")[2] != ours.rpartition("/")[2] and not given.read("allow_state_change", as_bool):
+        raise ConfigurationError(
+            f"{name} was trained under another fitted state than the dataset's ({theirs}, not {ours}), so the "
+            "same weights would stand for other values. Give the preprocessing task state_from= that "
+            "checkpoint, or pass allow_state_change=True."
+        )
+
+
+def _check_feed(spec: TrainSpec, dataset: Dataset | None) -> None:
+    if dataset is None or spec.model.datamodule:
+        for name, value in (("global_batch_size", spec.global_batch_size), ("collate", spec.model.collate)):
+            if value is not None:
+                raise ConfigurationError(
+                    f"{name} would have no effect: it applies to a `dataset` that is fed without a `datamodule`."
+                )
+        return
+    if spec.global_batch_size is None:
+        raise ConfigurationError("global_batch_size is needed with a dataset. It is the sum over all workers.")
+    batch_checks.check_batch_size(spec.global_batch_size, spec.shape)
+    batch_checks.check_training_rows(dataset, spec.global_batch_size)
+    if spec.model.collate is None:
+        batch_checks.check_tensors(dataset)

@@ -1,0 +1,63 @@
+"""The metadata beside a checkpoint."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, fields
+
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.dataset import Recipe
+from airflow_provider_rayxla.protocol.model import ModelSpec
+from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.protocol.task import TaskRef
+
+Metrics = dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint in a run's ledger. `score` is the monitored metric, if it was measured on these very weights."""
+
+    uri: str
+    step: int
+    epoch: int
+    score: float | None
+    epoch_end: bool
+    resumable: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointMetadata(ModelSpec):
+    # The same for all checkpoints of an attempt.
+    run_uri: str
+    dataset_uri: str | None
+    global_batch_size: int | None
+    seed: int
+    trainer_kwargs: Json
+    monitor: str | None
+    metric_mode: str
+    warm_start: str | None
+    resume_from: str | None
+    job_id: str
+    code_uri: str | None
+    imports: list[str]
+    runtime_env: Json
+    state_uri: str | None
+    recipe: Recipe | None
+    workers: Shape
+    versions: dict[str, str | None]
+    airflow: TaskRef
+    # This checkpoint's own. `finished`: early stopping ended the run here. `ledger`: what the run had kept by then.
+    metrics: Metrics = field(default_factory=dict)
+    step: int = 0
+    epoch: int = 0
+    epoch_end: bool = False
+    resumable: bool = True
+    finished: bool = False
+    created_at: float = 0
+    ledger: list[Saved] = field(default_factory=list)
+    size: int = 0
+    sha256: str = ""
+
+    @property
+    def model_spec(self) -> ModelSpec:
+        return ModelSpec(**{field.name: getattr(self, field.name) for field in fields(ModelSpec)})

@@ -1,0 +1,140 @@
+"""What a dataset is made from, which is everything that can change a row, and the manifest of what was made."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import TypedDict
+
+from airflow_provider_rayxla.protocol.codec import Json, digest
+
+# Raise it with every change that makes the same file give other rows or other splits.
+READER_VERSION = 1
+
+# The key of rows that no hash assigns to a split: they go wherever their file is listed.
+WHOLE = "*"
+
+# The prefix of a column that is carried along for prediction's `keep_columns`, and that no model sees.
+CARRIED = "rayxla.keep."
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    """`name` is where the user has the file, and `uri` where the cluster reads it: an upload, unless it is in S3.
+
+    `version` is the ETag of an S3 object, or the SHA-256 of anything else. `format` overrides the operator's.
+    """
+
+    name: str
+    uri: str
+    size: int
+    version: str
+    format: str | None = None
+
+    @property
+    def id(self) -> str:
+        return digest([self.name, self.size, self.version])
+
+    @property
+    def uploaded(self) -> bool:
+        return self.uri != self.name
+
+
+@dataclass(frozen=True)
+class Reading:
+    format: str | None = None
+    read_options: Json = field(default_factory=dict)
+    reader_version: int = READER_VERSION
+
+
+@dataclass(frozen=True)
+class Splitting:
+    splits: dict[str, float] | None = None
+    split_hash_by: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Function:
+    """A user's function with what it depends on. `code` has a checksum per file, archived at `code_uri`.
+
+    `kwargs_order` stands for the order of the keys inside `kwargs`, which a function may go by and `digest` ignores.
+    """
+
+    reference: str
+    kwargs: Json = field(default_factory=dict)
+    code: dict[str, str] = field(default_factory=dict)
+    code_uri: str | None = None
+    kwargs_order: str = ""
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """What turns raw rows into a model's input. `variables` has a checksum of each value, since some are secret."""
+
+    transform: Function | None = None
+    batch_format: str = "pandas"
+    state_uri: str | None = None
+    imports: list[str] = field(default_factory=list)
+    runtime_env: Json = field(default_factory=dict)
+    variables: dict[str, str] = field(default_factory=dict)
+    cache_version: str | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A new field belongs in `store/keys.py` too, or the cache cannot see it change."""
+
+    reading: Reading = Reading()
+    splitting: Splitting = Splitting()
+    preparation: Preparation = Preparation()
+    carried: list[str] = field(default_factory=list)
+
+    def with_state(self, state_uri: str | None) -> Recipe:
+        return replace(self, preparation=replace(self.preparation, state_uri=state_uri))
+
+
+@dataclass(frozen=True)
+class Request:
+    """A recipe and its sources by split, or under `WHOLE` when a hash splits them. `fit` supplies the state."""
+
+    recipe: Recipe
+    sources: dict[str, list[SourceFile]]
+    fit: Function | None = None
+    refresh: bool = False
+
+    @property
+    def files(self) -> list[SourceFile]:
+        return [file for files in self.sources.values() for file in files]
+
+    @property
+    def training_files(self) -> list[SourceFile]:
+        return self.sources.get(WHOLE) or self.sources.get("train", [])
+
+    def fitted(self, state_uri: str) -> Request:
+        return replace(self, recipe=self.recipe.with_state(state_uri), fit=None)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One Parquet file, named by its checksum. `size` is its bytes in the store, `decoded_size` in memory."""
+
+    uri: str
+    rows: int
+    size: int
+    decoded_size: int
+
+
+class Column(TypedDict):
+    """Its Arrow `type`, whether values of that type make a `tensor`, and the count of its `nulls`."""
+
+    type: str
+    tensor: bool
+    nulls: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    recipe: Recipe
+    state_uri: str | None
+    sources: dict[str, list[SourceFile]]
+    columns: dict[str, Column]
+    splits: dict[str, list[Shard]]

@@ -1,0 +1,44 @@
+"""How to build a model and its batches."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NotRequired, TypedDict
+
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.dataset import Request
+from airflow_provider_rayxla.protocol.shape import Shape
+
+
+class ObjectArgument(TypedDict):
+    """A file or folder for the model. `version` changes with its content. The job that reads it adds `sha256`."""
+
+    uri: str
+    size: int
+    version: str
+    sha256: NotRequired[str]
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Checkpoints record it, so that it outlives the DAG that wrote it."""
+
+    model: str
+    model_kwargs: Json = field(default_factory=dict)
+    object_args: dict[str, ObjectArgument] = field(default_factory=dict)
+    collate: str | None = None
+    collate_kwargs: Json = field(default_factory=dict)
+    datamodule: str | None = None
+    datamodule_kwargs: Json = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TrainedModelSpec:
+    """A checkpoint to run. `rows` is the URI of a dataset that is ready; else the job makes one from `request`."""
+
+    checkpoint_uri: str
+    model: ModelSpec
+    shape: Shape
+    global_batch_size: int
+    rows: str | None
+    request: Request | None

@@ -1,0 +1,34 @@
+"""The preprocessing job."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from airflow_provider_rayxla.protocol.dataset import Request
+
+
+@dataclass(frozen=True)
+class PreprocessSpec:
+    """`reason` says why the cache missed, and `earlier_state` is the state of the task's last dataset."""
+
+    kind: ClassVar[str] = "preprocess"
+
+    request: Request
+    reason: str
+    earlier_state: str | None
+
+
+@dataclass(frozen=True)
+class PreprocessResult:
+    dataset_uri: str
+    state_uri: str | None
+    cache: str
+    rows_by_split: dict[str, int]
+    files_processed: int
+    files_reused: int
+
+    def __str__(self) -> str:
+        rows = ", ".join(f"{count:,} {split}" for split, count in self.rows_by_split.items())
+        files = f"{self.files_processed} files processed, {self.files_reused} reused"
+        return f"Cache {self.cache}: {files}. Rows: {rows}. Dataset: {self.dataset_uri}"

@@ -1,0 +1,64 @@
+"""A job's report on itself, which the UI shows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Concatenate, ParamSpec
+
+from airflow_provider_rayxla.protocol.checkpoint import Saved
+from airflow_provider_rayxla.protocol.codec import Json
+
+P = ParamSpec("P")
+
+WAITING = "waiting for resources"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """None where a field does not apply, or is not known yet. Times are epoch seconds."""
+
+    job_id: str | None = None
+    kind: str | None = None
+    phase: str = "starting"
+    detail: str | None = None
+    failed_in: str | None = None
+    started_at: float | None = None
+    updated_at: float | None = None
+    advanced_at: float | None = None
+    ended_at: float | None = None
+    done: int | None = None
+    total: int | None = None
+    unit: str | None = None
+    # Preprocessing. Pruning spares the objects that a running job `uses`.
+    reused: int | None = None
+    cache_reason: str | None = None
+    uses: list[str | None] | None = None
+    # Jobs that run a model. `checkpoint` is the one that evaluation or prediction was given.
+    device: str | None = None
+    num_workers: int | None = None
+    devices_per_worker: int | None = None
+    dataset_uri: str | None = None
+    checkpoint: str | None = None
+    # Training. `checkpoint_uri` is the best so far, and `seconds` says where the time went.
+    run_uri: str | None = None
+    strategy: str | None = None
+    monitor: str | None = None
+    step: int | None = None
+    total_steps: int | None = None
+    epoch: int | None = None
+    total_epochs: int | None = None
+    rows_per_second: int | None = None
+    seconds_left: int | None = None
+    seconds: dict[str, float] | None = None
+    xla: Json | None = None
+    curves: Json | None = None
+    curves_omitted: int | None = None
+    marks: dict[str, list[int]] | None = None
+    checkpoint_uri: str | None = None
+    checkpoints: list[Saved] | None = None
+
+
+def takes_fields_of(kind: Callable[P, object]) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
+    """Has mypy check a method's `**fields` as it checks a call of `kind`."""
+    return lambda method: method

@@ -1,0 +1,81 @@
+"""What Airflow's database keeps about a task's job. Workers and triggerers of different releases share it."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from dataclasses import dataclass, field
+
+from airflow_provider_rayxla.protocol.codec import Json, digest
+
+
+@dataclass(frozen=True)
+class TaskRef:
+    """One try of a task instance."""
+
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int = -1
+    try_number: int = 1
+    logical_date: str | None = None
+
+    def new_name(self) -> str:
+        """A name for a job or a run that no other task instance, try or Airflow makes. Short and plain, for Ray."""
+        readable = [re.sub(r"[^A-Za-z0-9_]+", "-", name)[:24].strip("-") for name in (self.dag_id, self.task_id)]
+        instance = digest([self.dag_id, self.run_id, self.task_id, self.map_index])[:8]
+        return "-".join(filter(None, [*readable, instance, f"try{self.try_number}", secrets.token_hex(4)]))
+
+
+@dataclass(frozen=True)
+class Watch:
+    """All that is needed to watch a job from any process. It holds no secret.
+
+    `submitted_at` and `deadline` are epoch seconds. A job that is not `owned` is never stopped.
+    """
+
+    job_id: str
+    ray_conn_id: str
+    task: TaskRef
+    submitted_at: float
+    store: str | None = None
+    aws_conn_id: str | None = None
+    deadline: float | None = None
+    poll_interval: float | None = None
+    startup_timeout: float | None = None
+    orphan_timeout: float = 3600
+    owned: bool = True
+    wants: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a watch ended. A failure with no `error` has the job's own in the store, so that it is logged once."""
+
+    succeeded: bool
+    error: Json | None = None
+
+
+@dataclass(frozen=True)
+class Event:
+    """What a trigger hands back to its task."""
+
+    watch: Watch
+    outcome: Outcome
+
+
+@dataclass
+class Record:
+    """What a task instance remembers across tries and clears.
+
+    `memo` belongs to the kind of job. `pins` holds resolved aliases, and is forgotten on a Clear.
+    """
+
+    max_tries: int
+    watch: Watch | None = None
+    fingerprint: str = ""
+    returned: bool = False
+    stopping: bool = False
+    memo: Json = field(default_factory=dict)
+    pins: dict[str, str | None] = field(default_factory=dict)
+    pinned_at: int | None = None

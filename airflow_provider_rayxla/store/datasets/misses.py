@@ -1,0 +1,47 @@
+"""Recipes compared: why the cache does not have a dataset."""
+
+from __future__ import annotations
+
+from airflow_provider_rayxla.protocol.codec import Json, to_json
+from airflow_provider_rayxla.protocol.dataset import Function, Recipe, Request
+from airflow_provider_rayxla.protocol.errors import name_some
+
+
+def _function_changes(name: str, old: Function | None, new: Function | None) -> list[str]:
+    if old is None or new is None or old.reference != new.reference:
+        return [name] if old != new else []
+    edited = sorted(file for file in {*old.code, *new.code} if old.code.get(file) != new.code.get(file))
+    return [f"{name}_kwargs"] * (old.kwargs_order != new.kwargs_order) + [
+        f"the code of {name} ({name_some(edited)})"
+    ] * bool(edited)
+
+
+def _sections(recipe: Recipe) -> list[Json]:
+    return [to_json(section) for section in (recipe.reading, recipe.splitting, recipe.preparation)]
+
+
+def explain_miss(old: Request | None, new: Request) -> str:
+    """Why the dataset that a task made last time will not do."""
+    if new.refresh:
+        return "refresh=True"
+    if old is None:
+        return "this task has not made a dataset in this store before"
+    names = {"state_uri": "the fitted state", "variables": "runtime_env's env_vars", "reader_version": "the reader"}
+    before, after = (
+        {key: value for part in _sections(request.recipe) for key, value in part.items() if key != "transform"}
+        for request in (old, new)
+    )
+    changed = [names.get(key, key) for key in after if before[key] != after[key]]
+    changed += _function_changes("transform", old.recipe.preparation.transform, new.recipe.preparation.transform)
+    changed += _function_changes("fit", old.fit, new.fit)
+    reasons = [f"changed: {', '.join(changed)}"] if changed else []
+    was, now = ({file.name: file.id for file in request.files} for request in (old, new))
+    for what, files in (
+        ("new", [name for name in now if name not in was]),
+        ("changed", [name for name in now if was.get(name, now[name]) != now[name]]),
+        ("removed", [name for name in was if name not in now]),
+    ):
+        reasons += [f"{len(files)} {what} ({name_some(files, 3)})"] if files else []
+    if not reasons and old.sources != new.sources:
+        reasons.append("files moved between splits, or changed their order")
+    return "; ".join(reasons) or "cached shards are missing or damaged, or the last try did not finish"

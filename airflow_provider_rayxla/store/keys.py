@@ -1,0 +1,108 @@
+"""What is hashed into the keys of cached data, finished runs and running jobs.
+
+It is written out here, so that renaming or adding a dataclass field empties nobody's cache. Never change a name on
+the left of a colon, and add an entry only where its value is not the default. tests/released pins the keys.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.protocol.dataset import Function, Recipe, Request
+from airflow_provider_rayxla.protocol.model import ModelSpec
+from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.protocol.train import TrainSpec
+from airflow_provider_rayxla.store.root import Store
+
+
+def _of_function(function: Function | None) -> Json | None:
+    if function is None:
+        return None
+    return {
+        "reference": function.reference,
+        "kwargs": function.kwargs,
+        "kwargs_order": function.kwargs_order,
+        "code": function.code,
+        "code_uri": function.code_uri,
+    }
+
+
+def recipe_key(store: Store, recipe: Recipe) -> str:
+    reading, splitting, preparation = recipe.reading, recipe.splitting, recipe.preparation
+    hashed = {
+        "reading": {
+            "format": reading.format,
+            "read_options": reading.read_options,
+            "reader_version": reading.reader_version,
+        },
+        "splitting": {"splits": splitting.splits, "split_hash_by": splitting.split_hash_by},
+        "preparation": {
+            "transform": _of_function(preparation.transform),
+            "batch_format": preparation.batch_format,
+            "state_uri": preparation.state_uri,
+            "imports": preparation.imports,
+            "runtime_env": preparation.runtime_env,
+            "variables": preparation.variables,
+            "cache_version": preparation.cache_version,
+        },
+        "carried": recipe.carried,
+    }
+    return digest(store.relative(hashed))
+
+
+def request_key(store: Store, request: Request) -> str:
+    sources = {split: [file.id for file in files] for split, files in request.sources.items()}
+    return digest([recipe_key(store, request.recipe), sources, store.relative(_of_function(request.fit))])
+
+
+def fit_key(store: Store, request: Request) -> str:
+    """What the state depends on. The transform is not part of it, nor are the other splits' files."""
+    recipe = replace(request.recipe, preparation=replace(request.recipe.preparation, transform=None, batch_format=""))
+    return request_key(store, replace(request, recipe=recipe, sources={"train": request.training_files}))
+
+
+def of_model(model: ModelSpec, shape: Shape, global_batch_size: int | None) -> Json:
+    """The part that the identities of training, evaluation and prediction share."""
+    return {
+        "model": {
+            "model": model.model,
+            "model_kwargs": model.model_kwargs,
+            "object_args": model.object_args,
+            "collate": model.collate,
+            "collate_kwargs": model.collate_kwargs,
+            "datamodule": model.datamodule,
+            "datamodule_kwargs": model.datamodule_kwargs,
+        },
+        "shape": {
+            "device": shape.device,
+            "num_workers": shape.num_workers,
+            "devices_per_worker": shape.devices_per_worker,
+            "strategy": shape.strategy,
+            "resources_per_worker": shape.resources_per_worker,
+            "scaling_kwargs": shape.scaling_kwargs,
+        },
+        "global_batch_size": global_batch_size,
+    }
+
+
+def of_training(spec: TrainSpec) -> Json:
+    """What makes two training jobs the same, whichever run they write to."""
+    return {
+        **of_model(spec.model, spec.shape, spec.global_batch_size),
+        "seed": spec.seed,
+        "dataset_uri": spec.dataset_uri,
+        "shuffle": spec.shuffle,
+        "trainer_kwargs": spec.trainer_kwargs,
+        "monitor": spec.monitor,
+        "metric_mode": spec.metric_mode,
+        "checkpoint_steps": spec.checkpoint_steps,
+        "checkpoint_seconds": spec.checkpoint_seconds,
+        "keep_checkpoints": spec.keep_checkpoints,
+        "warm_start": spec.warm_start,
+        "resume_from": spec.resume_from,
+        "max_failures": spec.max_failures,
+        "start_etag": spec.start_etag,
+        "run_uri": "",
+        "reuse_key": None,
+    }

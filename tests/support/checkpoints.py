@@ -1,0 +1,20 @@
+"""Checkpoints that no training wrote, for tests of what only reads their metadata."""
+
+from dataclasses import MISSING, fields
+from pathlib import Path
+
+from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
+from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.protocol.task import TaskRef
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
+
+
+def metadata(**given):
+    needed = {f.name: None for f in fields(CheckpointMetadata) if f.default is f.default_factory is MISSING}
+    plain = {"model": "m:M", "imports": [], "workers": Shape("cpu"), "airflow": TaskRef("d", "r", "t")}
+    empty = {name: {} for name in ("trainer_kwargs", "runtime_env", "versions")}
+    return CheckpointMetadata(**{**needed, **plain, **empty, **given})
+
+
+def publish(store, uri, **given):
+    return Checkpoint.publish(store, Path(__file__), uri, metadata(**given)).uri

@@ -1,0 +1,29 @@
+"""An operator's planning, and what it writes for its job, with no Airflow and no Ray."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+from airflow_provider_rayxla.protocol.task import Record, TaskRef
+from airflow_provider_rayxla.store.job_files import JobFiles
+
+
+def recording(operator):
+    """The operator's class, with a log whose calls `logged` reads."""
+    return type(operator.__name__, (operator,), {"log": mock.Mock()})
+
+
+def logged(operator):
+    calls = (call for call in operator.log.method_calls if call[0] in ("info", "warning"))
+    return "\n".join(call.args[0] % call.args[1:] for call in calls)
+
+
+def plan_of(operator, environment, record=None, earlier_error=None):
+    task = TaskRef("d", "r", operator.task_id)
+    task_try = SimpleNamespace(task=task, record=record or Record(0), context={}, earlier_error=lambda: earlier_error)
+    return operator.plan(task_try, environment)
+
+
+def files_of(operator, plan):
+    watch = operator.watch(TaskRef("d", "r", operator.task_id), plan, None)
+    operator.submission(plan, watch)
+    return JobFiles(operator.open_store(), watch.job_id)
