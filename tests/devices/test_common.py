@@ -35,8 +35,8 @@ def test_the_users_resources_are_added_to_the_devices(name):
     device = get_device(name)
     shape = device.complete(Shape(name, resources_per_worker={"CPU": 6, "disk": 2}))
     total = ScalingConfig(**device.scaling(shape)).total_resources
-    assert (total["CPU"], total["disk"]) == (6, 2)
-    assert device.resource is None or total[device.resource] >= 1
+    own = ScalingConfig(**device.scaling(device.complete(Shape(name)))).total_resources
+    assert total == {**own, "CPU": 6, "disk": 2}
 
 
 @pytest.mark.parametrize("name", DEVICES)

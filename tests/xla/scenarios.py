@@ -33,11 +33,20 @@ def fit(strategy, module, **options):
 
 
 def measure(strategy):
-    model, run = build(strategy, modules.Measured), trainer(strategy, num_sanity_val_steps=2)
+    """The eager reference also gives the loss of each row of the last training batch."""
+    losses = []
+
+    class RowLosses(lightning.Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            losses[:] = [module.loss([column[[row]] for column in batch]).item() for row in range(len(batch[0]))]
+
+    model = build(strategy, modules.Measured)
+    run = trainer(strategy, num_sanity_val_steps=2, callbacks=[] if strategy else [RowLosses()])
     run.fit(model, modules.Data())
     fitted = {name: value.item() for name, value in run.callback_metrics.items()}
     return {
         "fit": fitted,
+        "last_losses": torch.tensor(losses),
         "validate": run.validate(model, modules.Data(), verbose=False)[0],
         "test": run.test(model, modules.Data(), verbose=False)[0],
         "predict": torch.cat(run.predict(model, modules.Data())),

@@ -51,8 +51,15 @@ def test_every_layout_of_workers_and_devices_gives_the_same_weights(groups, shap
     )
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
-@pytest.mark.parametrize("shape", MAIN)
+@pytest.mark.parametrize(
+    ("shape", "precision"),
+    [
+        ("ddp-2-workers", "bf16-mixed"),
+        ("fsdp-4-devices", "bf16-true"),
+        pytest.param("ddp-2-workers", "bf16-true", marks=pytest.mark.long),
+        pytest.param("fsdp-4-devices", "bf16-mixed", marks=pytest.mark.long),
+    ],
+)
 def test_bf16_stays_within_two_hundredths_and_really_multiplies_in_bf16(groups, shape, precision):
     strategy, ranks = groups(shape)
 
@@ -78,11 +85,11 @@ def test_metrics_and_predictions_equal_the_eager_reference(groups, shape):
     results = ranks.run(scenarios.measure, strategy)
 
     for rank, result in enumerate(results):
-        assert result["fit"].pop("own") == pytest.approx(expected["fit"]["own"], abs=1e-5) or ranks.world > 1
-        for stage in ("fit", "validate", "test"):
-            # Without sync_dist, a value stays the rank's own.
-            wanted = {name: value for name, value in {**expected[stage], "rank": rank}.items() if name != "own"}
-            assert result[stage] == pytest.approx(wanted, abs=1e-5)
+        # Without sync_dist, a value stays the rank's own.
+        own_loss = expected["last_losses"][rank :: ranks.world].mean().item()
+        assert result["fit"] == pytest.approx({**expected["fit"], "rank": rank, "own": own_loss}, abs=1e-5)
+        for stage in ("validate", "test"):
+            assert result[stage] == pytest.approx({**expected[stage], "rank": rank}, abs=1e-5)
         assert_all_close([result["predict"]], expected["predict"][rank :: ranks.world])
 
 

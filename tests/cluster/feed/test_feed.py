@@ -130,7 +130,7 @@ def test_a_dataset_larger_than_the_cache_streams_through_it(dataset, node_folder
         most = max(most, len(list(node_folder.glob("*.arrow"))))
 
     assert len(seen) == 133 * 24
-    assert most < 16
+    assert 0 < most < 16
 
 
 def test_collate_runs_off_the_training_thread_with_randomness_that_a_resume_repeats(dataset):
