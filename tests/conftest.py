@@ -13,11 +13,12 @@ from airflow_provider_rayxla.local.ray import RayCluster
 from airflow_provider_rayxla.local.s3 import S3Server
 from tests.support import data
 from tests.support.interpreters import AIRFLOW, THIS_PACKAGE, UNUSED_BUT_IMPORTED, python_without
-from tests.support.ranks import SHAPES, Ranks
+from tests.support.ranks import QUICK_COMPILER, SHAPES, Ranks
 
 SHARED_SERVICES = {"ray_cluster", "airflow"}
-# Where the machine forbids bytecode, every task and every process of a job would compile this package again.
-KEEP_BYTECODE = {"PYTHONDONTWRITEBYTECODE": ""}
+# The lifecycle's tests mostly wait and have time limits to meet, so they run beside the ranks, which yield the CPU.
+# Then come the tests with services of their own, and those that share a lane's. The short ones even out the end.
+STAGES = ["lifecycle", "ranks", "own", "shared", "plain"]
 
 
 def pytest_configure(config):
@@ -27,6 +28,8 @@ def pytest_configure(config):
     for name in list(os.environ):
         if is_foreign(name) and not name.startswith("PYTEST_"):
             del os.environ[name]
+    # Without bytecode, every task and every process of a job would compile this package again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     os.environ.update(
         GUARDS,
         # Once torch-xla may not ask Google's metadata host, every Trainer needs a type that it can parse.
@@ -42,19 +45,21 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """A group stays in one lane, and the lanes take the groups in the order of `STAGES`."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(group := _group_of(item)))
-        if group != "plain" or "groups" in item.fixturenames:
+        stage = _stage_of(item)
+        item.add_marker(pytest.mark.xdist_group(stage if stage in STAGES[:2] else f"{stage}-{item.path.stem}"))
+        if stage != "plain":
             item.add_marker(pytest.mark.slow)
-    # The lifecycle's tests have time limits to meet, and so come before the other lane starts stacks of its own.
-    items.sort(key=lambda item: item.path.parent.name != "execution")
+    items.sort(key=lambda item: STAGES.index(_stage_of(item)))
 
 
-def _group_of(item):
-    """A group stays in one process. Those with a stack of their own go to whichever lane is free."""
+def _stage_of(item):
     if SHARED_SERVICES.intersection(item.fixturenames):
-        return "shared"
-    return item.path.stem if item.get_closest_marker("services") else "plain"
+        return "lifecycle" if item.path.parent.name == "execution" else "shared"
+    if item.get_closest_marker("services"):
+        return "own"
+    return "ranks" if "groups" in item.fixturenames else "plain"
 
 
 @pytest.fixture(scope="session")
@@ -74,7 +79,7 @@ def ray_cluster(s3, tmp_path_factory):
     """A cluster as users have it, on which neither Airflow nor this package can be imported."""
     python = python_without(tmp_path_factory.mktemp("bare-python"), *AIRFLOW, *THIS_PACKAGE, *UNUSED_BUT_IMPORTED)
     # The watcher is one more process for every job to start. The demo, the examples and the drill run with it.
-    env = {**s3.credentials_env, **KEEP_BYTECODE, "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
+    env = {**s3.credentials_env, **QUICK_COMPILER, "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
     with RayCluster(tmp_path_factory.mktemp("ray"), env=env, python=python) as cluster:
         yield cluster
 
@@ -85,7 +90,6 @@ def airflow(s3, ray_cluster, tmp_path_factory):
     tests = Path(__file__).parent
     settings = {
         **stack.AIRFLOW_ENV,
-        **KEEP_BYTECODE,
         "AIRFLOW__SCHEDULER__ALLOWED_RUN_ID_PATTERN": ".*",
         "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "True",
         "AIRFLOW__CORE__TEST_CONNECTION": "Enabled",
@@ -116,9 +120,9 @@ def raw(s3):
     return put
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def groups():
-    """`groups(shape)` gives a strategy's name and ranks, which start on first use and serve a module's tests."""
+    """`groups(shape)` gives a strategy's name and ranks, which start on first use and serve all later tests."""
     started = {}
 
     def get(shape):

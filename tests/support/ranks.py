@@ -24,6 +24,12 @@ SHAPES = {
     "fsdp-2-workers-of-2": ("fsdp", "xla-cpu", 2, 2),
     "cpu-2-workers": ("ddp", "cpu", 2, 1),
 }
+# Imported once, by the process that all ranks are forked from. None of these imports torch-xla, which must wait for
+# a rank's variables.
+PRELOADED = ["lightning", "ray.train.lightning", "torch._dynamo"]
+# For models this small, XLA's optimizer takes a third of the time and gains none. The tests' cluster has the same
+# setting, since its results are compared with the ranks' bit for bit.
+QUICK_COMPILER = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
 
 
 class RankError(Exception):
@@ -33,17 +39,19 @@ class RankError(Exception):
 
 
 def _serve(pipe, device, rank, world, devices, environment, run_id):
+    import torch
     from ray import cloudpickle
 
+    assert "torch_xla" not in sys.modules
     # The other lane's tests have time limits to meet.
     os.nice(10)
-    os.environ.update(environment, OMP_NUM_THREADS="1")
+    os.environ.update(QUICK_COMPILER | environment, OMP_NUM_THREADS="1")
+    torch.set_num_threads(1)
     sys.path.insert(0, str(USER_CODE))
     workers = tuple(Worker(index, local_rank=index) for index in range(world))
     process.assign(device, Group(workers, devices_per_worker=devices, run_id=run_id), rank)
     if not process.start().device.xla:
         import ray.train.torch
-        import torch
 
         # Ray's own strategy asks its worker for the device, and there is none here.
         ray.train.torch.get_device = lambda: torch.device("cpu")
@@ -64,7 +72,8 @@ class Ranks:
 
     def start(self):
         device, world, devices, environment = self.settings
-        context, run_id = multiprocessing.get_context("spawn"), uuid.uuid4().hex
+        context, run_id = multiprocessing.get_context("forkserver"), uuid.uuid4().hex
+        context.set_forkserver_preload(PRELOADED)
         for rank in range(world):
             ours, theirs = context.Pipe()
             member = context.Process(target=_serve, args=(theirs, device, rank, world, devices, environment, run_id))
