@@ -114,7 +114,14 @@ def a_task_is_running(processes, output):
     return "-> running" in output
 
 
-@pytest.mark.parametrize(("moment", "number"), [(ray_is_starting, signal.SIGTERM), (a_task_is_running, signal.SIGINT)])
+@pytest.mark.parametrize(
+    ("moment", "number"),
+    [
+        (ray_is_starting, signal.SIGTERM),
+        (ray_is_starting, signal.SIGINT),
+        pytest.param(a_task_is_running, signal.SIGINT, marks=pytest.mark.long),
+    ],
+)
 def test_an_interrupted_demo_leaves_nothing(tmp_path, moment, number):
     with running(COMMAND, tmp_path) as (demo, output):
 

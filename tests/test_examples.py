@@ -1,4 +1,4 @@
-"""Every example but the flights retrain, which tests/test_demo.py runs. They share one stack, and run side by side."""
+"""The examples and the tutorial. The long tests run them on one stack; tests/test_demo.py runs the flights retrain."""
 
 import io
 import json
@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from airflow.dag_processing.dagbag import DagBag
 from PIL import Image
 
 from airflow_provider_rayxla.local import flights
@@ -20,17 +21,37 @@ from airflow_provider_rayxla.store.backends.storage import Storage
 from tests.support import data
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.services
-
 CPU = {"device": "cpu"}
 TUTORIAL = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text()
 
 
 @pytest.fixture(scope="module")
-def stack(tmp_path_factory):
-    """With the examples, and beside them the files that the tutorial has its reader write."""
+def dags(tmp_path_factory):
+    """The examples, and beside them the files that the tutorial has its reader write."""
     dags = shutil.copytree(flights.examples_folder(), tmp_path_factory.mktemp("dags"), dirs_exist_ok=True)
-    data.write_files(dags, dict(re.findall(r"`dags_examples/(\S+\.py)`:\n\n```python\n(.*?)```", TUTORIAL, re.S)))
+    written = re.findall(r"`dags_examples/(\S+\.py)`:\n\n```python\n(.*?)```", TUTORIAL, re.S)
+    return data.write_files(dags, dict(written))
+
+
+def test_every_example_is_a_dag_and_has_the_code_that_it_names(dags):
+    bag = DagBag(dags)
+    tasks = [task for dag in bag.dags.values() for task in dag.tasks]
+    arguments = [task.dag.default_args | getattr(task, "partial_kwargs", vars(task)) for task in tasks]
+    named = [
+        (given["working_dir"], *given[name].split(":"))
+        for given, name in product(arguments, ("fit", "transform", "model", "collate"))
+        if given.get(name)
+    ]
+
+    assert bag.import_errors == {}
+    assert set(bag.dags) == {file.stem for file in dags.glob("*.py")} > {"retrain_flights", "retrain_air_time"}
+    assert {folder for folder, _, _ in named} == {file.parent.name for file in dags.glob("*/*.py")}
+    for folder, module, name in named:
+        assert name in re.findall(r"^(?:def|class) (\w+)", (dags / folder / f"{module}.py").read_text(), re.M)
+
+
+@pytest.fixture(scope="module")
+def stack(dags, tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("examples"), dags) as running:
         flights.upload(running.s3)
         yield running
@@ -54,6 +75,8 @@ class Run:
         return self.airflow.xcom(*self.key, task_id, map_index=map_index)
 
 
+@pytest.mark.long
+@pytest.mark.services
 def test_the_rolling_window_and_the_image_classifier(stack, january):
     for day in (3, 4, 5, 7, 8, 9, 10):
         data.put(stack.s3, f"s3://raw/daily/date=2013-01-{day:02}/flights.csv", january[january.day == day])
@@ -73,6 +96,8 @@ def test_the_rolling_window_and_the_image_classifier(stack, january):
     assert images.result("train")["metrics"]["val_accuracy"] > 0.9
 
 
+@pytest.mark.long
+@pytest.mark.services
 def test_the_tutorial_ends_with_a_promoted_model(stack):
     run = Run(stack, "retrain_air_time", CPU)
 
@@ -80,6 +105,8 @@ def test_the_tutorial_ends_with_a_promoted_model(stack):
     assert run.result("new")["metrics"]["minutes_off"] < 12
 
 
+@pytest.mark.long
+@pytest.mark.services
 def test_sweep_approval_prediction_rollback_and_pruning(stack, january):
     sweep = Run(stack, "sweep", CPU)
     runs = [sweep.result("train", index) for index in (0, 1)]
@@ -93,7 +120,8 @@ def test_sweep_approval_prediction_rollback_and_pruning(stack, january):
         "the question",
         300,
     )
-    assert "test_auc" in stack.airflow.api.get(path).json().get("body", "") or approval.result("promote")
+    assert stack.airflow.run_state(*approval.key) == "running", approval.result("promote")
+    assert "test_auc" in stack.airflow.api.get(path).json()["body"]
     stack.airflow.api.patch(path, json={"chosen_options": ["Approve"]}).raise_for_status()
     assert approval.result("promote")["checkpoint_uri"] == best["checkpoint_uri"]
 
@@ -111,6 +139,8 @@ def test_sweep_approval_prediction_rollback_and_pruning(stack, january):
     assert "delay@production: version 2, on hold" in listing.stdout and "delay@staging: version 1" in listing.stdout
 
 
+@pytest.mark.long
+@pytest.mark.services
 def test_fine_tuning_a_pretrained_model_with_fsdp(stack):
     from huggingface_hub import hf_hub_download
 

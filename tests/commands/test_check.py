@@ -15,7 +15,10 @@ def check(airflow, *arguments):
 
 @pytest.mark.parametrize(
     ("device", "more", "path"),
-    [("xla-cpu", ["--strategy", "fsdp"], "on the host"), ("cpu", [], "in PyTorch's own DDP")],
+    [
+        ("xla-cpu", ["--strategy", "fsdp"], "on the host"),
+        pytest.param("cpu", [], "in PyTorch's own DDP", marks=pytest.mark.long),
+    ],
 )
 def test_a_sound_cluster_passes(airflow, device, more, path):
     code, output = check(airflow, "--device", device, "--num-workers", "2", *more)

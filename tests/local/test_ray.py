@@ -10,6 +10,7 @@ from tests.support.processes import alive, working_in
 from tests.support.waiting import wait_for
 
 
+@pytest.mark.long
 @pytest.mark.services
 def test_a_killed_cluster_loses_its_jobs_and_comes_back_at_the_same_address(tmp_path):
     with RayCluster(tmp_path) as cluster:
