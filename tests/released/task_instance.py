@@ -21,11 +21,11 @@ def through_database(value):
 class TaskInstance:
     """One try. `state` is its task state store, which outlives tries, and `folder` is where its DAG file would be."""
 
-    def __init__(self, folder, run_id, state=(), *, dag_id="daily", task_id="task", map_index=-1, try_number=1):
+    def __init__(self, folder, run_id, state=(), **names):
         self.state, self.xcom = through_database(dict(state)), {}
-        names = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "map_index": map_index}
+        names = {"dag_id": "daily", "task_id": "task", "map_index": -1, "try_number": 1, "max_tries": 1, **names}
         self.context = {
-            "ti": SimpleNamespace(**names, try_number=try_number, max_tries=1, xcom_push=self._push),
+            "ti": SimpleNamespace(**names, run_id=run_id, xcom_push=self._push),
             "dag": SimpleNamespace(fileloc=str(folder / "dag.py")),
             "dag_run": SimpleNamespace(logical_date=datetime(2030, 1, 1, tzinfo=UTC)),
             "ds": "2030-01-01",
@@ -96,6 +96,7 @@ class _JobsAPI(BaseHTTPRequestHandler):
         else:
             request = json.loads(self._body())
             self.server.ray.requests.append(request)
+            self.server.ray.overlaps += [job for job, status in self.server.ray.statuses.items() if status == "RUNNING"]
             self.server.ray.statuses[request["submission_id"]] = "RUNNING"
         self._reply({})
 
@@ -105,10 +106,13 @@ class _JobsAPI(BaseHTTPRequestHandler):
 
 @contextmanager
 def idle_ray():
-    """A dashboard that notes the `packages` and `requests` it gets. Its jobs do nothing, and keep their `statuses`."""
+    """A dashboard that notes the `packages` and `requests` it gets. Its jobs do nothing, and keep their `statuses`.
+
+    `overlaps` has each job that still ran when another was submitted.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _JobsAPI) as server:
         url = f"http://127.0.0.1:{server.server_port}"
-        server.ray = SimpleNamespace(url=url, token=None, statuses={}, requests=[], packages={})
+        server.ray = SimpleNamespace(url=url, token=None, statuses={}, requests=[], overlaps=[], packages={})
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server.ray
