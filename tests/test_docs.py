@@ -1,5 +1,6 @@
 """The manual against the code. The tutorial is run in test_examples.py."""
 
+import ast
 import re
 from datetime import timedelta
 from pathlib import Path
@@ -13,6 +14,7 @@ from airflow_provider_rayxla.protocol import errors
 from tests.support.arguments import OPERATORS, own_arguments
 
 ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "airflow_provider_rayxla"
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 SHARED = {
     "All that run a job": BaseRayOperator,
@@ -33,7 +35,7 @@ REFERENCE = sections(ROOT / "docs" / "operators.md")
 def as_written(default):
     if isinstance(default, timedelta):
         return f"{default.total_seconds() / 60:g} minutes"
-    return "" if default is None else f"`{default}`"
+    return f"`{default}`"
 
 
 @pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.__name__)
@@ -50,6 +52,31 @@ def test_the_reference_has_exactly_the_operators_arguments_and_defaults(operator
         for name, parameter in arguments.items()
     }
     assert set(arguments) - set(operator.template_fields) <= {"deferrable", "poke_interval"}
+
+
+def test_the_reference_has_no_blank_cell():
+    rows = [line for text in REFERENCE.values() for line in text.splitlines() if line.startswith("|")]
+
+    assert rows
+    assert [row for row in rows if not re.fullmatch(r"(\| *[^|\s][^|]*){3}\|", row)] == []
+
+
+def test_the_examples_pass_only_arguments_that_the_operators_have():
+    known = {operator.__name__: {"task_id", *own_arguments(operator)} for operator in OPERATORS}
+    examples = [code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
+    calls = [node for code in examples for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Call)]
+    passed = {(ast.unparse(call.func).split(".")[-1], keyword.arg) for call in calls for keyword in call.keywords}
+
+    assert ("RayXLATrainOperator", "model") in passed
+    assert {(name, argument) for name, argument in passed if name in known and argument not in known[name]} == set()
+
+
+def test_the_contributors_map_has_every_package_and_no_path_that_is_gone():
+    named = set(re.findall(r"`([\w/.]+(?:/|\.py|\.md))`", (ROOT / "CONTRIBUTING.md").read_text()))
+    packages = {f"{file.parent.relative_to(PACKAGE).as_posix()}/" for file in PACKAGE.glob("*/**/__init__.py")}
+
+    assert packages - named == set()
+    assert [path for path in named if not ((PACKAGE / path).exists() or (ROOT / path).exists())] == []
 
 
 def test_the_page_for_those_on_call_has_every_error_and_whether_it_is_retried():

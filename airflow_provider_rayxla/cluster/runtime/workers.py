@@ -63,6 +63,7 @@ class _Trainer(DataParallelTrainer):
 
     # Private, since no setting leaves them out. If the names change, the helpers start again and nothing else does.
     def _create_default_callbacks(self) -> list[Any]:
+        # The preemption watcher stays: Ray uses it to tell a preempted node from a failure.
         needless = ("DatasetsCallback", "PlacementGroupCleanerCallback")
         return [hook for hook in super()._create_default_callbacks() if type(hook).__name__ not in needless]
 
