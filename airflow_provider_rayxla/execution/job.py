@@ -15,6 +15,7 @@ from airflow_provider_rayxla.execution.decision import Found
 from airflow_provider_rayxla.jobs.client import JobInfo, JobsClient
 from airflow_provider_rayxla.jobs.logs import Log
 from airflow_provider_rayxla.jobs.packaging.archives import Archive
+from airflow_provider_rayxla.protocol.clock import Clock
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ClusterUnreachableError, JobFailedError, RayXLAError, StoreError
 from airflow_provider_rayxla.protocol.job import JobResult
@@ -36,21 +37,6 @@ _END_SUPERVISOR = (
 )
 
 
-def patiently(action: Callable[[], T], log: Log, seconds: float = OUTAGE_SECONDS) -> T:
-    """Repeat `action` while the dashboard is unreachable."""
-    started, pause = time.monotonic(), 0.0
-    while True:
-        try:
-            return action()
-        except ClusterUnreachableError as error:
-            if time.monotonic() - started > seconds:
-                raise
-            if not pause:
-                log.warning("[rayxla] %s. Trying again for up to %.0f s.", error, seconds)
-            pause = min(pause + 0.5, 5)
-            time.sleep(pause)
-
-
 @dataclass(frozen=True)
 class Job:
     """One job on one cluster. `files` is None for a job that has no store."""
@@ -59,6 +45,7 @@ class Job:
     client: JobsClient
     files: JobFiles | None
     log: Log
+    clock: Clock = time
 
     def submit(self, request: Json, archives: Sequence[Archive], seconds: float = OUTAGE_SECONDS) -> None:
         """Ray takes an id once, so asking whether it has ours settles every doubt about a lost request or reply."""
@@ -73,7 +60,7 @@ class Job:
                     if self.client.job(self.job_id) is None:
                         raise
 
-        patiently(attempt, self.log, seconds)
+        self._patiently(attempt, seconds)
 
     def find(self) -> Found:
         """What became of the job. Raises if that cannot be known: guessing could start a second one."""
@@ -89,7 +76,7 @@ class Job:
             succeeded = self.files.result() if self.files else info and info.status == "SUCCEEDED"
             return Found.SUCCEEDED if succeeded else Found.ENDED
 
-        return patiently(look, self.log)
+        return self._patiently(look)
 
     def conclude(self, outcome: Outcome) -> Any:
         """The job's result, or its error raised, from the outcome that a `Watcher` gave."""
@@ -107,24 +94,38 @@ class Job:
         request = threading.Thread(target=self._request_stop, args=(reason,), daemon=True)
         request.start()
         request.join(1)
-        deadline = time.monotonic() + seconds
+        deadline = self.clock.monotonic() + seconds
         announced = False
-        cancel_at = time.monotonic() + _PENDING_SECONDS
-        while (info := patiently(self._ask_to_stop, self.log, deadline - time.monotonic())) and not info.ended:
+        cancel_at = self.clock.monotonic() + _PENDING_SECONDS
+        while (info := self._patiently(self._ask_to_stop, deadline - self.clock.monotonic())) and not info.ended:
             if not announced:
                 self.log.info("[rayxla] Stopping job %s: %s.", self.job_id, reason)
                 announced = True
-            if info.status == "PENDING" and time.monotonic() > cancel_at:
+            if info.status == "PENDING" and self.clock.monotonic() > cancel_at:
                 cancel_at = math.inf
-                self._cancel_pending(deadline - time.monotonic())
-            if time.monotonic() > deadline:
+                self._cancel_pending(deadline - self.clock.monotonic())
+            if self.clock.monotonic() > deadline:
                 raise ClusterUnreachableError(f"Job {self.job_id} is still {info.status} after it was told to stop.")
-            time.sleep(0.25)
+            self.clock.sleep(0.25)
         if info and info.driver_id:
-            self._await_actors(info.driver_id, min(deadline, time.monotonic() + _ACTOR_SECONDS))
-        request.join(max(0, min(10, deadline - time.monotonic())))
+            self._await_actors(info.driver_id, min(deadline, self.clock.monotonic() + _ACTOR_SECONDS))
+        request.join(max(0, min(10, deadline - self.clock.monotonic())))
         if announced:
             self.log.info("[rayxla] Job %s has stopped.", self.job_id)
+
+    def _patiently(self, action: Callable[[], T], seconds: float = OUTAGE_SECONDS) -> T:
+        """Repeat `action` while the dashboard is unreachable."""
+        started, pause = self.clock.monotonic(), 0.0
+        while True:
+            try:
+                return action()
+            except ClusterUnreachableError as error:
+                if self.clock.monotonic() - started > seconds:
+                    raise
+                if not pause:
+                    self.log.warning("[rayxla] %s. Trying again for up to %.0f s.", error, seconds)
+                pause = min(pause + 0.5, 5)
+                self.clock.sleep(pause)
 
     def _cancel_pending(self, seconds: float) -> None:
         """Ray's stop is a call to the job's supervisor, which a pending job does not have yet. It would stay in the
@@ -150,9 +151,9 @@ class Job:
     def _await_actors(self, driver_id: str, deadline: float) -> None:
         try:
             while alive := self.client.live_actors(driver_id):
-                if time.monotonic() > deadline:
+                if self.clock.monotonic() > deadline:
                     break
-                time.sleep(0.25)
+                self.clock.sleep(0.25)
         except (RayXLAError, TypeError, KeyError) as error:
             # A gateway may expose the Jobs API alone. The driver is gone, and Ray ends a driver's actors with it.
             self.log.warning("[rayxla] Could not list the workers of job %s: %s", self.job_id, error)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from dataclasses import replace
+from threading import Event, Thread
 from typing import Any
 
 from airflow.sdk.exceptions import AirflowTaskTimeout
@@ -47,8 +47,8 @@ class TaskTry:
         if watch := self.record.watch:
             self.earlier = open_job(watch, log)
             self._current = watch, self.earlier
-        self._abandoned = threading.Event()
-        self._killers: list[threading.Thread] = []
+        self._abandoned = Event()
+        self._killers: list[Thread] = []
 
     def save(self) -> None:
         self.context["task_state_store"].set(_RECORD_KEY, to_json(self.record))
@@ -143,7 +143,7 @@ class TaskTry:
 
     def on_kill(self) -> None:
         # This runs in a signal handler, maybe in the middle of a request to Airflow whose lock the work needs too.
-        self._killers.append(threading.Thread(target=self._stop_if_abandoned))
+        self._killers.append(Thread(target=self._stop_if_abandoned))
         self._killers[-1].start()
 
     def _stop_if_abandoned(self) -> None:

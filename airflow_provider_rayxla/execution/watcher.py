@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
@@ -41,7 +40,7 @@ def _without_clocks(progress: Progress) -> Progress:
     return replace(progress, updated_at=None, advanced_at=None)
 
 
-def explain(info: JobInfo | None, watch: Watch) -> errors.RayXLAError:
+def explain(info: JobInfo | None, watch: Watch, now: float) -> errors.RayXLAError:
     """Why a job ended, from what Ray knows. An exit code has our meaning only where our own code chose it."""
     job_id = watch.job_id
     if info is None:
@@ -51,7 +50,7 @@ def explain(info: JobInfo | None, watch: Watch) -> errors.RayXLAError:
     if info.status == "SUCCEEDED":
         return errors.JobFailedError(f"Job {job_id} exited without writing its result to the store.")
     detail = "\n".join(info.message.strip().splitlines()[-20:])[-4000:]
-    if info.exit_code == EXIT_DEADLINE and watch.owned and time.time() > (watch.deadline or math.inf) - 60:
+    if info.exit_code == EXIT_DEADLINE and watch.owned and now > (watch.deadline or math.inf) - 60:
         return errors.DeadlineError(f"Job {job_id} ended itself at the task's execution_timeout.")
     if info.exit_code == EXIT_CONFIGURATION and watch.store:
         return errors.ConfigurationError(f"Job {job_id} could not start. Its last lines:", traceback=detail)
@@ -65,17 +64,17 @@ def explain(info: JobInfo | None, watch: Watch) -> errors.RayXLAError:
 
 class Watcher:
     def __init__(self, watch: Watch, job: Job, notes: Notes) -> None:
-        self.watch, self.job, self.notes = watch, job, notes
+        self.watch, self.job, self.notes, self.clock = watch, job, notes, job.clock
         self._cursor: Cursor | None = None
         self._group: str | None = None
         self._progress: Progress | None = None
         self._published = Progress()
-        self._last_contact = time.monotonic()
+        self._last_contact = self.clock.monotonic()
         self._done_at: dict[str, float] = {}
 
     def delay(self) -> float:
         """Seconds until the next poll: short while a job is young, since most failures and small jobs end early."""
-        now = time.time()
+        now = self.clock.time()
         delay = self.watch.poll_interval or min(10, max(1, (now - self.watch.submitted_at) / 30))
         if self.watch.deadline is not None:
             delay = min(delay, max(0.1, self.watch.deadline - now))
@@ -86,13 +85,13 @@ class Watcher:
         try:
             outcome = self._look()
         except errors.RayXLAError as error:
-            if error.retryable and time.monotonic() - self._last_contact < OUTAGE_SECONDS:
+            if error.retryable and self.clock.monotonic() - self._last_contact < OUTAGE_SECONDS:
                 self._notice("outage", f"{error}. Job {self.job.job_id} is left running; still watching.")
                 outcome = None
             else:
                 # After an outage the next try looks for the job again. After a refusal there is no next try.
                 outcome = _failed(error) if error.retryable else self._give_up(error)
-        if outcome is None and self.watch.deadline is not None and time.time() >= self.watch.deadline:
+        if outcome is None and self.watch.deadline is not None and self.clock.time() >= self.watch.deadline:
             outcome = self._give_up(errors.DeadlineError(f"Job {self.job.job_id} ran past the task's time limit."))
         if outcome is not None:
             self._enter_group(None)
@@ -123,8 +122,8 @@ class Watcher:
         if ended:
             if self.job.files is None and info and info.status == "SUCCEEDED":
                 return Outcome(succeeded=True)
-            return self._stored_outcome() or _failed(explain(info, self.watch))
-        self._last_contact = time.monotonic()
+            return self._stored_outcome() or _failed(explain(info, self.watch, self.clock.time()))
+        self._last_contact = self.clock.monotonic()
         return self._while_pending(info) if info and info.status == "PENDING" else None
 
     def _stored_outcome(self) -> Outcome | None:
@@ -146,10 +145,10 @@ class Watcher:
             return
         if progress != self._progress:
             # A job that reports is alive, whatever the dashboard does.
-            self._progress, self._last_contact = progress, time.monotonic()
+            self._progress, self._last_contact = progress, self.clock.monotonic()
 
     def _while_pending(self, info: JobInfo) -> Outcome | None:
-        waited = time.time() - self.watch.submitted_at
+        waited = self.clock.time() - self.watch.submitted_at
         timed_out = self.watch.startup_timeout is not None and waited > self.watch.startup_timeout
         if not timed_out and (waited < 5 or not self._is_due("pending", _NOTICE_SECONDS)):
             return None
@@ -185,7 +184,7 @@ class Watcher:
         if self.job.files is None:
             return
         # Until the job reports, the watcher's own clock shows that someone is looking.
-        reported = self._progress or Progress(updated_at=time.time())
+        reported = self._progress or Progress(updated_at=self.clock.time())
         progress = replace(reported, job_id=self.job.job_id, phase=self._phase(info))
         moved = _without_clocks(progress) != _without_clocks(self._published)
         if progress == self._published or not (self._is_due("publish", _PUBLISH_SECONDS) or moved):
@@ -233,7 +232,7 @@ class Watcher:
             self.job.log.warning("%s", f"[rayxla] {text}")
 
     def _is_due(self, what: str, every: float) -> bool:
-        now = time.monotonic()
+        now = self.clock.monotonic()
         due = what not in self._done_at or now - self._done_at[what] >= every
         if due:
             self._done_at[what] = now

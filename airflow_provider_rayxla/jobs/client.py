@@ -56,7 +56,7 @@ def _last_line(text: str) -> str:
 class JobsClient:
     """One request per call. `ClusterUnreachableError` means that asking again may help."""
 
-    def __init__(self, dashboard: Dashboard) -> None:
+    def __init__(self, dashboard: Dashboard, transport: httpx.BaseTransport | None = None) -> None:
         self.dashboard = dashboard
         headers = httpx.Headers(dashboard.headers)
         if dashboard.token:
@@ -64,7 +64,11 @@ class JobsClient:
             name = "X-Ray-Authorization" if "Authorization" in headers else "Authorization"
             headers[name] = f"Bearer {dashboard.token}"
         self._http = httpx.Client(
-            base_url=dashboard.url, headers=headers, verify=_tls(dashboard.verify), timeout=_TIMEOUT
+            base_url=dashboard.url,
+            headers=headers,
+            verify=_tls(dashboard.verify),
+            timeout=_TIMEOUT,
+            transport=transport,
         )
 
     @contextmanager

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 from airflow_provider_rayxla.cluster.runtime.failures import root_cause
 from airflow_provider_rayxla.protocol import errors
+from airflow_provider_rayxla.protocol.clock import Clock
 from airflow_provider_rayxla.protocol.job import JobSpec, Lease
 from airflow_provider_rayxla.protocol.progress import WAITING, Progress, takes_fields_of
 from airflow_provider_rayxla.protocol.shape import describe_resources
@@ -37,10 +38,13 @@ def say(text: str) -> None:
 
 
 class Driver:
-    def __init__(self, files: JobFiles, spec: JobSpec) -> None:
+    def __init__(
+        self, files: JobFiles, spec: JobSpec, clock: Clock = time, end_process: Callable[[int], NoReturn] = os._exit
+    ) -> None:
+        self._clock, self._end_process = clock, end_process
         self.files, self.spec, self.store = files, spec, files.store
         self.describe_stall: Callable[[], str] = lambda: ""
-        self.started_at = time.time()
+        self.started_at = clock.time()
         self._progress = Progress(job_id=spec.job_id, kind=spec.kind, started_at=self.started_at)
         self._lock = threading.Lock()
         self._writing = threading.Lock()
@@ -48,7 +52,7 @@ class Driver:
         self._changed = True
         self._wanted: Mapping[str, float] = {}
         self._lease: Lease | None = None
-        self._phase_at = self._advanced_at = self._leased_at = self._noticed_at = self._counted_at = time.monotonic()
+        self._phase_at = self._advanced_at = self._leased_at = self._noticed_at = self._counted_at = clock.monotonic()
 
     def start(self) -> None:
         """Prove that the store can be written before anything costly begins, then keep watch in the background."""
@@ -66,18 +70,18 @@ class Driver:
     def update(self, **fields: Any) -> None:
         with self._lock:
             if fields.get("phase", self.phase) != self.phase:
-                self._phase_at = self._advanced_at = time.monotonic()
+                self._phase_at = self._advanced_at = self._clock.monotonic()
                 fields.setdefault("detail", None)
             self._progress = replace(self._progress, **fields)
             self._changed = True
 
     def advanced(self) -> None:
         """Something moved; the time until `stall_timeout` starts again."""
-        self._advanced_at = time.monotonic()
+        self._advanced_at = self._clock.monotonic()
 
     def wait_for(self, resources: Mapping[str, float]) -> None:
         """Enter the phase that `startup_timeout` limits. Any other phase ends it."""
-        now = time.monotonic()
+        now = self._clock.monotonic()
         self._wanted, self._counted_at, self._noticed_at = resources, now, now - _NOTICE_SECONDS / 2
         self.update(phase=WAITING)
 
@@ -97,31 +101,35 @@ class Driver:
         # The first to come ends the process, and with it Ray ends every actor and task of the job.
         self._ending.acquire()
         if code:
-            threading.Timer(_FAILURE_SECONDS, os._exit, [code]).start()
-        self.update(phase=phase, ended_at=time.time(), failed_in=self.phase if code else None)
+            threading.Thread(target=self._end_regardless, daemon=True).start()
+        self.update(phase=phase, ended_at=self._clock.time(), failed_in=self.phase if code else None)
         # A result is worth waiting out an outage for. A failure is not worth holding the workers for.
-        deadline = time.monotonic() + (0 if code else _FINAL_WRITE_SECONDS)
+        deadline = self._clock.monotonic() + (0 if code else _FINAL_WRITE_SECONDS)
         while True:
             try:
                 self._write_progress()
                 report()
                 break
             except Exception as error:
-                if time.monotonic() > deadline or not isinstance(error, errors.StoreError):
+                if self._clock.monotonic() > deadline or not isinstance(error, errors.StoreError):
                     say(f"The job cannot write its outcome: {error}\n{unreported}")
                     code = 1
                     break
-                time.sleep(1)
-        time.sleep(_LOG_DRAIN_SECONDS)
+                self._clock.sleep(1)
+        self._clock.sleep(_LOG_DRAIN_SECONDS)
         sys.stdout.flush()
         sys.stderr.flush()
-        os._exit(code)
+        self._end_process(code)
+
+    def _end_regardless(self) -> None:
+        self._clock.sleep(_FAILURE_SECONDS)
+        self._end_process(1)
 
     def _write_progress(self) -> None:
         # One write at a time, so that an older state never lands after a newer one.
         with self._writing:
             with self._lock:
-                now, still = time.time(), time.monotonic() - self._advanced_at
+                now, still = self._clock.time(), self._clock.monotonic() - self._advanced_at
                 progress, self._changed = replace(self._progress, updated_at=now, advanced_at=now - still), False
             self.files.write_progress(progress)
 
@@ -130,12 +138,12 @@ class Driver:
             self.fail(errors.JobStoppedError(f"Job {self.spec.job_id} was stopped: {reason}."))
         lease = self.files.lease()
         if lease and lease != self._lease:
-            self._lease, self._leased_at = lease, time.monotonic()
+            self._lease, self._leased_at = lease, self._clock.monotonic()
 
     def _keep_in_touch(self) -> None:
-        written = read = time.monotonic()
+        written = read = self._clock.monotonic()
         while True:
-            now = time.monotonic()
+            now = self._clock.monotonic()
             with suppress(Exception):
                 if now - read >= min(_LEASE_SECONDS, self.spec.orphan_timeout / 8):
                     read = now
@@ -143,17 +151,17 @@ class Driver:
                 if now - written >= (_WRITE_SECONDS if self._changed else _HEARTBEAT_SECONDS):
                     written = now
                     self._write_progress()
-            time.sleep(_TICK)
+            self._clock.sleep(_TICK)
 
     def _keep_time(self) -> None:
         while True:
-            time.sleep(_TICK)
-            if error := self._overdue(time.monotonic()):
+            self._clock.sleep(_TICK)
+            if error := self._overdue(self._clock.monotonic()):
                 self.fail(error)
 
     def _overdue(self, now: float) -> errors.RayXLAError | None:
         spec, phase = self.spec, self.phase
-        if self._lease and self._lease.deadline and time.time() > self._lease.deadline:
+        if self._lease and self._lease.deadline and self._clock.time() > self._lease.deadline:
             return errors.DeadlineError(f"Job {spec.job_id} ended itself at the task's execution_timeout.")
         if now - self._leased_at > spec.orphan_timeout:
             return errors.OrphanedError(

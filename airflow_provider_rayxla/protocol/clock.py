@@ -1,0 +1,13 @@
+"""Time, as the code with time limits sees it."""
+
+from typing import Protocol
+
+
+class Clock(Protocol):
+    """The `time` module, or a test's stand-in for it."""
+
+    def time(self) -> float: ...
+
+    def monotonic(self) -> float: ...
+
+    def sleep(self, seconds: float, /) -> None: ...
