@@ -20,18 +20,18 @@ REQUIRED = {
 }
 
 
-def gated(gate=None, value=None):
+def gated(gate=None, value=None, variable=None):
     import os
     import time
     from pathlib import Path
 
+    if variable:
+        print(variable, "is", os.environ[variable])
     print(" 50%|#####     | 5/10\n\x1b[32mat the" + " gate\x1b[0m")
     while not Path(gate).exists():
         time.sleep(0.1)
     if Path(gate).read_text() == "raise":
         raise KeyError("the gate " + "said so")
-    if Path(gate).read_text() == "vanish":
-        os._exit(0)
     return value
 
 

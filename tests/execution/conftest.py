@@ -25,8 +25,7 @@ def both(airflow, ray_cluster, store, tmp_path):
 
 
 @pytest.fixture
-def proxy(airflow, ray_cluster):
-    """The connection `proxied`, which reaches the dashboard under a path prefix."""
+def proxy(ray_cluster):
+    """The dashboard under a path prefix."""
     with Proxy(ray_cluster.url, prefix="/clusters/a") as running:
-        airflow.add_connection("proxied", conn_type="ray", host=running.url, password=ray_cluster.token)
         yield running

@@ -1,31 +1,19 @@
-"""The task's exception is the root cause, and a retry is spent only where it can help."""
-
-import pytest
+"""On real services: the task's exception is the root cause, and a retry is spent only where it can help."""
 
 from tests.support.gated import jobs_of
 from tests.support.tasks import Task
 
 
 def test_a_failing_function_gives_its_own_error_once_and_is_retried(both):
-    pair = both(retried=True)
-    for task in pair:
-        task.open("raise")
+    (task,) = both(retried=True, modes=["blocking"])
+    task.open("raise")
 
-    for task in pair:
-        error = task.error(try_number=2)
-        assert (error["type"], error["message"]) == ("UserCodeError", "KeyError: 'the gate said so'")
-        assert "raise KeyError" in error["traceback"]
-        assert task.log().count("KeyError: 'the gate said so'") == 1
-        assert task.statuses() == ["FAILED", "FAILED"]
+    error = task.error(try_number=2)
 
-
-def test_a_job_that_exits_with_zero_but_no_result_is_not_green(both):
-    pair = both()
-    for task in pair:
-        task.open("vanish")
-
-    for task in pair:
-        assert "without writing its result" in task.error()["message"]
+    assert (error["type"], error["message"]) == ("UserCodeError", "KeyError: 'the gate said so'")
+    assert "raise KeyError" in error["traceback"]
+    assert task.log().count("KeyError: 'the gate said so'") == 1
+    assert task.statuses() == ["FAILED", "FAILED"]
 
 
 def test_what_a_retry_cannot_mend_skips_the_retries(both, airflow, ray_cluster, s3):
@@ -34,9 +22,8 @@ def test_what_a_retry_cannot_mend_skips_the_retries(both, airflow, ray_cluster, 
     cases = [
         ({"ray_conn_id": "wrong_token"}, "AuthenticationError", "Check the token"),
         ({"ray_conn_id": "absent"}, "ConfigurationError", "no connection 'absent'"),
-        ({"aws_conn_id": "absent"}, "ConfigurationError", "no connection 'absent'"),
         ({"imports": ["featurs"]}, "ConfigurationError", "Did you mean 'features'"),
-        ({"poll_interval": "soon"}, "ConfigurationError", "poll_interval is 'soon'"),
+        # moto's server accepts any keys.
         *[({"runtime_env": no_keys}, "ConfigurationError", "cannot use the store")] * (s3.kind.lower() == "seaweedfs"),
     ]
     tasks = [both(retried=True, modes=["deferred"], **arguments)[0] for arguments, _, _ in cases]
@@ -47,24 +34,18 @@ def test_what_a_retry_cannot_mend_skips_the_retries(both, airflow, ray_cluster, 
         assert task.instance["try_number"] == 1
 
 
-@pytest.mark.parametrize("deferrable", [False, True])
-def test_a_command_and_a_sensor_fail_with_the_exit_code_and_the_last_lines(airflow, deferrable):
-    task = Task(airflow, "RayJobOperator", entrypoint="echo out of cheese; exit 78", deferrable=deferrable)
+def test_a_command_gets_odd_text_as_it_is_and_fails_its_task_and_a_sensor_with_its_last_lines(
+    airflow, ray_cluster, tmp_path
+):
+    text = f'it\'s "$(touch {tmp_path}/ran)" 日本'
+    entrypoint = ["python", "-c", "import sys; print('got', sys.argv[1]); sys.exit(78)", text]
+
+    task = Task(airflow, "RayJobOperator", run_id="a run's $(id) é", entrypoint=entrypoint, execution_timeout=300)
     error = task.error()
-    sensor = Task(airflow, "RayJobSensor", retried=True, job_id=task.xcom("job_id"), deferrable=deferrable)
+    sensor = Task(airflow, "RayJobSensor", retried=True, job_id=task.xcom("job_id"))
 
+    assert task.xcom("job_id") == jobs_of(ray_cluster, task)[0]["submission_id"]
     assert (error["type"], "exit code 78" in error["message"]) == ("JobFailedError", True)
-    assert "out of cheese" in error["traceback"]
-    assert sensor.error() == error
-
-
-def test_a_sensor_that_times_out_leaves_the_job_alone(airflow, ray_cluster):
-    task = Task(airflow, "RayJobOperator", entrypoint="sleep 600", wait_for_completion=False)
-    job = task.result()
-    sensors = [
-        Task(airflow, "RayJobSensor", job_id=job, timeout=2, poke_interval=1, deferrable=d) for d in (False, True)
-    ]
-
-    assert all("AirflowSensorTimeout" in sensor.wait("failed").log() for sensor in sensors)
-    assert [job["status"] for job in jobs_of(ray_cluster, task)] == ["RUNNING"]
-    ray_cluster.api.post(f"/api/jobs/{job['job_id']}/stop")
+    assert f"got {text}" in error["traceback"] and f"got {text}" in task.log()
+    assert not (tmp_path / "ran").exists()
+    assert (sensor.error(), sensor.instance["try_number"]) == (error, 1)

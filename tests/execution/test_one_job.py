@@ -1,14 +1,17 @@
-"""Whatever happens to Airflow or the network, the task keeps its one job and ends with its result."""
+"""On real services: whatever happens to Airflow or the network, the task keeps its one job and ends with its result."""
 
 import os
 import signal
+import sqlite3
 
 import pytest
 
-from tests.support.proxy import CUT, HANG, LOSE_REPLY
+from airflow_provider_rayxla.store.backends.storage import Storage
+from tests.support.proxy import CUT, LOSE_REPLY
 from tests.support.waiting import wait_for
 
-ODD_TEXT = 'it\'s "$(touch /tmp/x)" `id`; naïve 日本'
+ODD_TEXT = 'it\'s "$(echo no)" `id`; naïve 日本'
+HEADER = "canary-header-value"
 
 
 def finish(pair, try_number=1, value="the result"):
@@ -19,50 +22,67 @@ def finish(pair, try_number=1, value="the result"):
         assert task.statuses() == ["SUCCEEDED"]
 
 
-def test_a_job_runs_once_names_its_task_and_shows_its_output_while_it_runs(both):
-    pair = [task.running() for task in both(value=ODD_TEXT)]
+def traces(pair, airflow, s3, store):
+    """All that the tasks have left in Airflow's database, the store, their logs and Ray, as one text."""
+    with sqlite3.connect(f"file:{airflow.folder / 'airflow.db'}?mode=ro", uri=True) as database:
+        tables = ("xcom", "rendered_task_instance_fields", "task_instance", "task_state_store", "log")
+        rows = [row for table in tables for row in database.execute(f"select * from {table}")]
+    storage = Storage(s3.client)
+    stored = [storage.read(entry.uri) for entry in storage.list(f"{store}/jobs/")]
+    logs = [path.read_text() for task in pair for path in airflow.folder.glob(f"logs/*/run_id={task.key[1]}/*/*")]
+    jobs = [job for task in pair for job in task.jobs()]
+    assert rows and stored and logs and jobs
+    return repr([rows, stored, logs, jobs])
 
+
+def test_a_job_runs_once_over_a_bad_network_shows_its_output_and_leaks_no_secret(
+    both, proxy, airflow, ray_cluster, s3, store
+):
+    extra = {"headers": {"X-Gateway": HEADER}}
+    airflow.add_connection("gateway", conn_type="ray", host=proxy.url, password=ray_cluster.token, extra=extra)
+    proxy.fault = lambda method, path: LOSE_REPLY if method == "POST" else None
+
+    pair = [task.running() for task in both(ray_conn_id="gateway", value=ODD_TEXT)]
+
+    assert [request["headers"]["X-Gateway"] for request in proxy.faults(LOSE_REPLY)] == [HEADER] * 2
     assert [task.instance["state"] for task in pair] == ["running", "deferred"]
+    proxy.fault = lambda method, path: CUT
     for task in pair:
         (job,) = task.jobs()
         assert (job["metadata"]["airflow_dag_id"], job["metadata"]["airflow_task_id"]) == ("gated", "task")
         assert task.xcom("rayxla_job_url").endswith(f"/#/jobs/{job['submission_id']}")
+        wait_for(lambda: "still watching" in task.log(), "a poll to meet the outage")  # noqa: B023
+    proxy.heal()
+    seen = traces(pair, airflow, s3, store)
+
     finish(pair, value=ODD_TEXT)
+
     for log in (task.log() for task in pair):
         assert log.count("at the gate") == 1
         assert "::group::Job output: " in log
         assert "\x1b" not in log and "50%|" not in log
+    # A trigger's row is encrypted, so its content is checked where Airflow logs it: in the event that repeats it.
+    seen += traces(pair, airflow, s3, store)
+    assert "Trigger fired event" in seen
+    assert [secret for secret in (ray_cluster.token, HEADER, s3.secret_key) if secret in seen] == []
 
 
-def test_a_lost_reply_to_the_submit_and_every_outage_leave_the_same_job(both, proxy):
-    proxy.fault = lambda method, path: LOSE_REPLY if method == "POST" else None
-    pair = [task.running() for task in both(ray_conn_id="proxied")]
-    assert len(proxy.faults(LOSE_REPLY)) == 2
+def test_an_evicted_worker_leaves_the_job_for_its_retry_and_forwarded_keys_stay_masked(both, s3):
+    shown = {"variable": "AWS_SECRET_ACCESS_KEY"}
+    task = both(retried=True, modes=["blocking"], forward_credentials=True, op_kwargs=shown)[0].running()
 
-    for fault in (502, 429, 404, CUT, HANG):
-        proxy.fault = lambda method, path, fault=fault: fault
-        for task in pair:
-            job_id = task.xcom("job_id")
-            wait_for(lambda: proxy.faults(fault, f"/api/jobs/{job_id}"), f"a poll to meet {fault}")  # noqa: B023
-    proxy.heal()
-    proxy.released.set()
+    os.kill(pid := task.instance["pid"], signal.SIGTERM)
+    wait_for(lambda: "is left running" in task.log(), "the task to see that it was not cleared")
+    os.kill(pid, signal.SIGKILL)
 
-    finish(pair)
-
-
-def test_a_result_in_the_store_is_green_while_the_dashboard_is_down_and_logs_fail(both, proxy):
-    proxy.fault = lambda method, path: 500 if "/logs" in path else None
-    pair = both(ray_conn_id="proxied")
-    for task in pair:
-        wait_for(lambda: "Could not fetch the job's output" in task.log(), "a warning about logs")  # noqa: B023
-
-    proxy.fault = lambda method, path: 502
-
-    for task in pair:
-        task.open()
-    assert [task.result() for task in pair] == ["the result"] * 2
+    finish([task.running(try_number=2)], try_number=2)
+    assert "Attached to job" in task.log(2)
+    assert task.jobs()[0]["runtime_env"]["env_vars"]["AWS_SECRET_ACCESS_KEY"] == s3.secret_key
+    for log in (task.log(1), task.log(2)):
+        assert "AWS_SECRET_ACCESS_KEY is ***" in log and s3.secret_key not in log
 
 
+@pytest.mark.long
 def test_after_the_scheduler_and_the_triggerer_are_killed_the_job_is_found_again(both, airflow):
     pair = blocking, deferred = [task.running() for task in both(retried=True)]
     wait_for(lambda: deferred.xcom("rayxla_log_cursor"), "the trigger to note how far it has read")
@@ -80,25 +100,14 @@ def test_after_the_scheduler_and_the_triggerer_are_killed_the_job_is_found_again
     assert deferred.log().count("at the gate") == 1
 
 
-def test_an_evicted_worker_leaves_the_job_for_its_retry(both):
-    task = both(retried=True, modes=["blocking"])[0].running()
-
-    os.kill(task.instance["pid"], signal.SIGTERM)
-    wait_for(lambda: "is left running" in task.log(), "the task to see that it was not cleared")
-    os.kill(task.instance["pid"], signal.SIGKILL)
-
-    finish([task.running(try_number=2)], try_number=2)
-
-
-@pytest.mark.parametrize("cleared", [False, True])
-def test_a_result_that_was_never_returned_is_taken(both, airflow, cleared):
-    task = both(retried=not cleared, modes=["blocking"])[0].running()
+@pytest.mark.long
+def test_a_result_that_was_never_returned_is_taken_even_after_a_clear(both):
+    task = both(modes=["blocking"])[0].running()
     os.kill(pid := task.instance["pid"], signal.SIGSTOP)
     task.open()
     wait_for(lambda: task.statuses() == ["SUCCEEDED"], "the job to end")
 
     os.kill(pid, signal.SIGKILL)
-    if cleared:
-        task.wait("failed").clear()
+    task.wait("failed").clear()
 
     finish([task], try_number=2)

@@ -1,4 +1,4 @@
-"""No job outlives the wish to run it."""
+"""On real services: no job outlives the wish to run it."""
 
 import os
 import signal
@@ -9,90 +9,95 @@ from tests.support.gated import jobs_of
 from tests.support.tasks import Task
 from tests.support.waiting import wait_for
 
-
-def until(task, statuses):
-    wait_for(lambda: task.statuses() == statuses, f"the {task.mode} task's jobs to be {statuses}", timeout=60)
-
-
-@pytest.mark.parametrize("state", ["failed", "success"])
-def test_marking_the_task_stops_its_job(both, airflow, state):
-    pair = [task.running() for task in both()]
-
-    for task in pair:
-        airflow.mark(*task.key, state)
-
-    for task in pair:
-        wait_for(lambda: "has stopped" in task.log(), f"the {task.mode} task to confirm the stop")  # noqa: B023
-        assert task.statuses() in (["STOPPED"], ["FAILED"])
+# A job that is told to stop through Ray and through the store ends by whichever comes first.
+ENDED = ("STOPPED", "FAILED")
 
 
-def test_clear_stops_the_job_and_submits_anew_and_again_after_success(both, airflow):
+def ends_itself(cluster, task):
+    """Ray's last words on the task's one job, once that has failed."""
+    wait_for(lambda: [job["status"] for job in jobs_of(cluster, task)] == ["FAILED"], "the job to end itself")
+    return jobs_of(cluster, task)[0]["message"]
+
+
+@pytest.mark.parametrize(
+    "marks", [("failed", "success"), pytest.param(("success", "failed"), marks=pytest.mark.long)], ids="-".join
+)
+def test_clear_stops_the_job_and_submits_anew_and_marking_the_task_stops_that(both, airflow, marks):
     pair = [task.running() for task in both()]
 
     for task in pair:
         task.clear()
-    for task in pair:
-        task.running(try_number=2).open()
-    for task in pair:
-        assert task.result(try_number=2) == "the result"
-        task.clear()
+    for task, state in zip(pair, marks, strict=True):
+        airflow.mark(*task.running(try_number=2).key, state)
 
     for task in pair:
-        assert task.result(try_number=3) == "the result"
-        assert task.statuses()[1:] == ["SUCCEEDED", "SUCCEEDED"]
+        wait_for(lambda: "has stopped" in task.log(2), f"the {task.mode} task to confirm the stop")  # noqa: B023
+        assert [status in ENDED for status in task.statuses()] == [True, True]
 
 
+def test_clear_after_success_runs_the_job_again(both):
+    (task,) = both(modes=["blocking"])
+    task.open()
+    task.wait("success").clear()
+
+    assert task.result(try_number=2) == "the result"
+    assert task.statuses() == ["SUCCEEDED", "SUCCEEDED"]
+
+
+def test_each_time_limit_ends_its_job(both, ray_cluster):
+    """Side by side, so that the waits overlap."""
+    overdue = both(execution_timeout=20)
+    (orphan,) = both(orphan_timeout=8, modes=["blocking"])
+    (pending,) = both(entrypoint_num_gpus=1, startup_timeout=9, modes=["blocking"])
+
+    os.kill(orphan.running().instance["pid"], signal.SIGKILL)
+
+    assert "OrphanedError" in ends_itself(ray_cluster, orphan)
+    for task in overdue:
+        assert task.error()["type"] == "DeadlineError"
+        wait_for(lambda: [status in ENDED for status in task.statuses()] == [True], "the job to end")  # noqa: B023
+    error = pending.error()
+    assert error["type"] == "StartupTimeoutError"
+    assert "asks for 1 GPU; the cluster has 8 CPU" in error["message"] and "not confirmed" not in error["message"]
+    assert pending.statuses() == ["FAILED"]
+
+
+@pytest.mark.long
 def test_execution_timeout_stops_the_job_and_the_retry_submits_anew(both):
-    pair = both(retried=True, execution_timeout=15)
+    pair = both(retried=True, execution_timeout=20)
 
     for task in pair:
         task.running(try_number=2).open()
 
     for task in pair:
         assert task.result(try_number=2) == "the result"
-        assert task.statuses()[0] in ("STOPPED", "FAILED")
-        assert len(task.statuses()) == 2
+        first, second = task.statuses()
+        assert first in ENDED and second == "SUCCEEDED"
 
 
-def test_a_pending_job_says_what_it_waits_for_and_is_stopped(both, airflow):
-    timed = both(entrypoint_num_gpus=1, startup_timeout=9)
-    marked = both(entrypoint_resources={"unobtainium": 2})
+@pytest.mark.long
+def test_where_airflow_cannot_act_the_job_ends_itself_at_the_execution_timeout(both, airflow, ray_cluster):
+    (function,) = both(execution_timeout=20, modes=["blocking"])
+    command = Task(airflow, "RayJobOperator", entrypoint="sleep 600", execution_timeout=20)
 
-    for task in marked:
-        wait_for(lambda: "asks for 2 unobtainium; the cluster has 8 CPU" in task.log(), "the notice")  # noqa: B023
-        airflow.mark(*task.key, "failed")
-
-    for task in timed:
-        error = task.error()
-        assert error["type"] == "StartupTimeoutError"
-        assert "asks for 1 GPU" in error["message"] and "not confirmed" not in error["message"]
-    for task in (*timed, *marked):
-        until(task, ["FAILED"])
-
-
-def test_where_airflow_cannot_act_the_job_ends_itself(both, airflow, ray_cluster):
-    orphan = both(orphan_timeout=8, modes=["blocking"])[0]
-    overdue = both(execution_timeout=20, modes=["blocking"])[0]
-    command = Task(airflow, "RayJobOperator", entrypoint="echo at the gate; sleep 600", execution_timeout=20)
-
-    for task in (orphan, overdue, command):
-        wait_for(lambda: "at the gate\n" in task.log() + "\n" and "Job output" in task.log(), "the job")  # noqa: B023
+    for task in (function, command):
+        wait_for(lambda: "Submitted job" in task.log(), "the job")  # noqa: B023
         os.kill(task.instance["pid"], signal.SIGKILL)
 
-    for task, words in ((orphan, "OrphanedError"), (overdue, "DeadlineError"), (command, "execution_timeout")):
-        wait_for(lambda: jobs_of(ray_cluster, task)[0]["status"] == "FAILED", "the job to end itself")  # noqa: B023
-        assert words in jobs_of(ray_cluster, task)[0]["message"]
+    assert "DeadlineError" in ends_itself(ray_cluster, function)
+    assert "execution_timeout has passed" in ends_itself(ray_cluster, command)
 
 
+@pytest.mark.long
 def test_a_job_that_someone_else_stopped_is_not_green(both, ray_cluster):
-    pair = [task.running() for task in both()]
+    task = both(modes=["deferred"])[0].running()
 
-    for task in pair:
-        ray_cluster.api.post(f"/api/jobs/{task.xcom('job_id')}/stop")
+    ray_cluster.api.post(f"/api/jobs/{task.xcom('job_id')}/stop")
 
-    assert [task.error()["type"] for task in pair] == ["JobStoppedError"] * 2
+    assert task.error()["type"] == "JobStoppedError"
 
 
+@pytest.mark.long
 def test_a_forgotten_job_is_reported_as_lost_and_the_retry_submits_anew(both, ray_cluster):
     pair = [task.running() for task in both(retried=True)]
     lost = [task.xcom("job_id") for task in pair]

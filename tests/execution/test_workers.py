@@ -25,6 +25,13 @@ def live_actors(cluster, task):
     return [a["class_name"] for a in actors if a["job_id"] == job and a["state"] == "ALIVE" and not a["is_detached"]]
 
 
+def group_states(cluster, task):
+    groups = cluster.api.get("/api/v0/placement_groups", params={"limit": 10000}).json()["data"]["result"]["result"]
+    job = jobs_of(cluster, task)[0]["job_id"]
+    return {group["state"] for group in groups if group["creator_job_id"] == job}
+
+
+@pytest.mark.long
 def test_a_hung_run_is_ended_and_names_the_rank_that_fell_behind(train):
     error = train("HangsOnRankOne", num_workers=2, stall_timeout=50, deferrable=True).error()
 
@@ -38,16 +45,13 @@ def test_marking_the_task_ends_its_workers_and_frees_their_resources(train, airf
 
     wait_for(lambda: (task.xcom("rayxla_progress") or {}).get("phase") == "training", "the first steps")
     assert "DatasetManager" not in live_actors(ray_cluster, task), "Ray has renamed a callback that we leave out"
+    assert "CREATED" in group_states(ray_cluster, task)
 
     airflow.mark(*task.key, "failed")
 
     wait_for(lambda: "has stopped" in task.log(), "the stop to be confirmed")
     assert live_actors(ray_cluster, task) == []
-
-    def groups():
-        return ray_cluster.api.get("/api/v0/placement_groups").json()["data"]["result"]["result"]
-
-    wait_for(lambda: all(group["state"] == "REMOVED" for group in groups()), "the workers' resources to be freed")
+    wait_for(lambda: group_states(ray_cluster, task) == {"REMOVED"}, "the workers' resources to be freed")
 
 
 def test_mistakes_are_caught_before_training_and_not_retried(train):
@@ -59,6 +63,7 @@ def test_mistakes_are_caught_before_training_and_not_retried(train):
     assert [task.instance["try_number"] for task in (missing, keyword)] == [1, 1]
 
 
+@pytest.mark.long
 def test_a_worker_killed_for_memory_is_called_that(train, airflow, s3, tmp_path):
     import psutil
 
