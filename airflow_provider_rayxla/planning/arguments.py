@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ast
-import json
 import math
 import numbers
 import os
@@ -14,6 +12,7 @@ from datetime import date, timedelta
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.codec import literal as literal
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
 
 P = ParamSpec("P")
@@ -50,15 +49,6 @@ def _refuse(name: str, value: Any, wanted: str) -> ConfigurationError:
 def unset(value: Any) -> bool:
     """True for None, and for what a template makes of it."""
     return value is None or (isinstance(value, str) and value.strip() in ("", "None"))
-
-
-def literal(value: Any) -> Any:
-    """The dict or list that a template rendered as text. Any other value is returned as it is."""
-    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError):
-                return parse(value.strip())
-    return value
 
 
 def as_number(name: str, value: Any, minimum: float = -math.inf) -> float:

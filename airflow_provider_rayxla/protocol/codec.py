@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import hashlib
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, fields, is_dataclass
 from functools import cache
 from types import UnionType
@@ -37,6 +39,15 @@ def _decoder(hint: Any) -> Callable[[Any], Any]:
     if origin is dict:
         return lambda data: {key: inner[1](item) for key, item in data.items()}
     return lambda data: data
+
+
+def literal(value: Any) -> Any:
+    """The dict or list that a template rendered as text. Any other value is returned as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError):
+                return parse(value.strip())
+    return value
 
 
 def digest(value: object) -> str:

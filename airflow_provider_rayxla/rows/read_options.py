@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import ast
 import codecs
 import io
-import json
 import re
+import zoneinfo
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.codec import Json, literal
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
 
 FORMATS = ("parquet", "csv", "tsv", "jsonl", "text", "bytes")
 COLUMN_TYPES = (
-    *("string", "bool", "date", "timestamp", "float32", "float64"),
+    *("string", "large_string", "bool", "date", "date32[day]", "timestamp", "float32", "float64", "null"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 )
+TIMESTAMP_TYPE = re.compile(r"timestamp\[(?P<unit>s|ms|us|ns)(, tz=(?P<zone>[+-]\d\d:\d\d|\w[\w/+-]*))?\]")
+"""As Arrow writes it."""
 _TYPE_ALIASES = {"str": "string", "int": "int64", "float": "float64", "double": "float64", "boolean": "bool"}
 
 # What other libraries call these options.
@@ -35,14 +36,6 @@ _FOREIGN_NAMES = {
 
 class _Wanted(Exception):
     """Holds what the value should have been."""
-
-
-def _literal(value: Any) -> Any:
-    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError):
-                return parse(value.strip())
-    return value
 
 
 def _flag(value: Any) -> bool:
@@ -86,7 +79,7 @@ def _encoding(value: Any) -> str:
 
 
 def _words(value: Any) -> list[str]:
-    value = _literal(value)
+    value = literal(value)
     items = value if isinstance(value, list | tuple) else [value]
     if not all(isinstance(item, str | int | float) for item in items):
         raise _Wanted("a list of strings")
@@ -101,16 +94,23 @@ def _names(value: Any) -> list[str]:
 
 
 def _by_column(value: Any, what: str) -> dict[str, str]:
-    value = _literal(value)
+    value = literal(value)
     if not isinstance(value, Mapping) or not all(isinstance(item, str) for item in (*value, *value.values())):
         raise _Wanted(f"a dict from column name to {what}")
     return dict(value)
 
 
+def _is_type(name: str) -> bool:
+    if time := TIMESTAMP_TYPE.fullmatch(name):
+        return not time["zone"] or time["zone"][0] in "+-" or time["zone"] in zoneinfo.available_timezones()
+    return name in COLUMN_TYPES
+
+
 def _types(value: Any) -> dict[str, str]:
     types = {name: _TYPE_ALIASES.get(kind, kind) for name, kind in _by_column(value, "type name").items()}
-    if odd := [kind for kind in types.values() if kind not in COLUMN_TYPES]:
-        raise _Wanted(f"a dict of types among {', '.join(COLUMN_TYPES)}, and {odd[0]!r} is none of them")
+    if odd := [kind for kind in types.values() if not _is_type(kind)]:
+        known = ", ".join([*COLUMN_TYPES, "timestamp[ms]", "timestamp[us, tz=UTC]"])
+        raise _Wanted(f"a dict of types among {known}, and {odd[0]!r} is none of them")
     return types
 
 

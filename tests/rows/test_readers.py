@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import random
+import re
 import subprocess
 import sys
 import zipfile
@@ -17,7 +18,7 @@ import pytest
 
 from airflow_provider_rayxla.errors import ConfigurationError, DataError
 from airflow_provider_rayxla.rows.read_options import check_read_options
-from airflow_provider_rayxla.rows.readers import read_file, source
+from airflow_provider_rayxla.rows.readers import hive_columns, read_file, source
 
 
 def cases(names, table):
@@ -160,6 +161,79 @@ def test_values_keep_their_meaning(read, content, options, expected):
     same(read(content, **options), expected)
 
 
+@pytest.mark.parametrize("codec", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("value", ["x", "€", "é", "½ ¼", "ÀÉ", "“x”"])
+@pytest.mark.parametrize("line_end", ["\n", "\r"])
+def test_a_few_bytes_are_enough_to_decode(read, codec, value, line_end):
+    same(read(f"a{line_end}{value}".encode(codec)), {"a": [value]})
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+def test_the_first_accent_may_come_late(read, small_blocks, codec, name):
+    table = read(("text\n" + "plain\n" * 3000 + "Köln\n").encode(codec), name)
+    assert table["text"][-1].as_py() == "Köln"
+
+
+@pytest.mark.parametrize("codec", ["utf-8", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("shift", range(4))
+def test_a_sample_may_end_within_a_character(read, small_blocks, codec, shift):
+    line = "x" * (508 + shift) + "😁" * 2000
+    same(read(f"{line}\n".encode(codec), "a.txt"), {"text": [line]})
+
+
+def test_a_byte_order_mark_wins_over_the_encoding(read):
+    for codec in ("utf-8-sig", "utf-16", "utf-32"):
+        same(read(CLEAN.encode(codec), encoding="cp1251"), ROWS)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *("1", "0.5", "true", "x", "", "2024-02-01", "2024-02-01 10:00", "2024-02-01 10:00:00.123456789"),
+        *("2024-02-01T10:00:00+01:00", "2024-02-01T10:00:00.123456789Z"),
+    ],
+)
+def test_a_type_that_was_read_can_be_asked_for_by_its_name(read, value):
+    table = read(f"n,a\n1,{value}")
+    types = {"a": str(table["a"].type)}
+    assert read(f"n,a\n1,{value}", column_types=types).equals(table)
+    assert read(json.dumps({"n": 1, "a": value or None}), "a.jsonl", column_types=types).equals(table)
+    assert read(parquet(table), "a.parquet", column_types=types).equals(table)
+    assert read("n,a\n1,", column_types=types).schema == table.schema
+
+
+def test_a_declared_time_has_its_unit_and_zone(read):
+    column = read("a\n2024-02-01T09:00:00Z", column_types={"a": "timestamp[ms, tz=Europe/Berlin]"})["a"]
+    assert column.type == pa.timestamp("ms", "Europe/Berlin")
+    assert column.to_pylist() == [datetime(2024, 2, 1, 9, tzinfo=UTC)]
+
+
+@pytest.mark.parametrize("extension", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize(
+    "kind, value",
+    [
+        ("timestamp[us, tz=UTC]", datetime(2024, 2, 1, 10)),
+        ("timestamp[us]", datetime(2024, 2, 1, 10, tzinfo=UTC)),
+        ("timestamp[s]", datetime(2024, 2, 1, 10, 0, 0, 500)),
+        ("timestamp[us]", 1706781600),
+        ("date32[day]", datetime(2024, 2, 1, 10)),
+        ("bool", 2),
+        ("int64", 1.5),
+        ("double", "x"),
+        ("null", 7),
+    ],
+)
+def test_a_value_that_the_declared_type_would_change_is_refused(tables, extension, kind, value):
+    content = {
+        "csv": f"n,a\n1,\n2,{value}",
+        "jsonl": '{"a": null}\n' + json.dumps({"a": value}, default=str),
+        "parquet": parquet({"a": [None, value]}),
+    }[extension]
+    with pytest.raises(DataError, match=rf"^s3://raw/a.{extension}.*'{re.escape(str(value))}' in the column 'a' "):
+        tables(content, f"a.{extension}", column_types={"a": kind})
+
+
 def test_times_with_offsets_are_utc(read):
     assert read("a\n2024-02-01T10:00:00+01:00")["a"].to_pylist() == [datetime(2024, 2, 1, 9, tzinfo=UTC)]
 
@@ -188,6 +262,10 @@ def test_times_with_offsets_are_utc(read):
         "no such column": ("a.csv", "price\n1", {"columns": ["prize"]}, ["'prize'", "Did you mean 'price'"]),
         "Cyrillic": ("a.csv", "a\nМосква".encode("cp1251"), {}, ["line 2", "encoding"]),  # noqa: RUF001
         "two encodings": ("a.csv", "a\nö\n".encode() + b"\xf6\n", {}, ["line 3", "encoding"]),
+        "Cyrillic after Western": ("a.csv", b"a\nK\xf6ln\n" + "Москва".encode("cp1251"), {}, ["encoding"]),
+        "UTF-8 after Western": ("a.csv", b"a\n\xf6\n" + "ö\n".encode(), {}, ["encoding"]),
+        "one zero byte": ("a.csv", b"a,b\n1,\x002\n3,45\n", {}, ["zero bytes"]),
+        "sums in padded quotes": ("a.csv", 'a,b\nx,1\n"Total" ,1\n', {}, ["line 3", "skip_footer"]),
         "cut gzip": ("a.csv.gz", gzip.compress(CLEAN.encode())[:-12], {}, ["truncated"]),
         "workbook": ("a.csv", b"PK\x03\x04\x14\0", {}, ["Excel"]),
         "zero bytes": ("a.csv", CLEAN + "\0" * 9, {}, ["zero bytes"]),
@@ -265,6 +343,16 @@ def test_a_late_value_sets_the_type_of_the_whole_file(read, monkeypatch, block_b
     table = read("n;a\n" + f"1234567;{early}\n" * 3000 + f";\n1;{late}\n")
     same(table.take([0, 3000]).select(["a"]), {"a": expected})
     assert len(table) == 3001
+
+
+def test_a_late_padded_value_sets_the_type_of_the_whole_file(read):
+    table = read("n,a\n" + '1234567,"1"\n' * 3000 + '1, "x"\n')
+    same(table.take([0, 2999, 3000]).select(["a"]), {"a": ["1", "1", "x"]})
+
+
+def test_a_late_point_follows_the_files_decimal_comma(read):
+    table = read("n;a\n" + "1234,5;1e3\n" * 3000 + "1;1.234\n")
+    assert table["a"][-1].as_py() == 1234
 
 
 def test_an_error_in_a_late_block_has_its_line(read, small_blocks):
@@ -351,6 +439,12 @@ def test_folders_give_hive_columns(read, extension, content):
     same(read(content, name, hive_columns=False), {"a": [1]})
 
 
+def test_a_name_alone_tells_its_hive_columns():
+    name = "s3://raw/dt=2024-01-01/plain/a%20b=/dt=2024-01-02/x=1.csv"
+    assert hive_columns(name, {}) == {"dt": "2024-01-02", "a b": None}
+    assert hive_columns(name, {"hive_columns": False}) == {}
+
+
 def test_parquet_comes_in_batches_however_well_it_compresses(tables, monkeypatch):
     monkeypatch.setattr(source, "BLOCK_BYTES", 100_000)
     pieces = tables(gzip.compress(parquet({"a": ["x" * 1000] * 2000})), "a.parquet.gz")
@@ -394,6 +488,8 @@ def test_templated_options_are_converted():
         (None, {"encoding": "base64"}, "text encoding"),
         (None, {"columns": ["a", "a"]}, "all differ"),
         (None, {"column_types": {"a": "number"}}, "'number' is none"),
+        (None, {"column_types": {"a": "timestamp[h]"}}, "is none"),
+        (None, {"column_types": {"a": "timestamp[s, tz=Berlin]"}}, "is none"),
         (None, {"date_formats": {"a": "dd/mm/yyyy"}}, "strptime"),
         (None, {"decimal": ",", "thousands": ","}, "must differ"),
         ("parquet", {"delimiter": ";"}, "is for csv, tsv"),

@@ -17,10 +17,10 @@ from airflow_provider_rayxla.rows.readers.delimited import read_delimited
 from airflow_provider_rayxla.rows.readers.json_lines import read_json
 from airflow_provider_rayxla.rows.readers.parquet import read_parquet
 from airflow_provider_rayxla.rows.readers.plain import read_bytes, read_text
-from airflow_provider_rayxla.rows.readers.selection import select
-from airflow_provider_rayxla.rows.readers.source import Source
+from airflow_provider_rayxla.rows.readers.selection import hive_columns, select
+from airflow_provider_rayxla.rows.readers.source import Refusal, Source
 
-__all__ = ["format_of", "read_file"]
+__all__ = ["format_of", "hive_columns", "read_file"]
 
 _READERS: dict[str, Callable[[Source], Iterator[pa.Table]]] = {
     "parquet": read_parquet,
@@ -58,7 +58,10 @@ def read_file(path: Path, name: str, format: str | None, options: Json) -> Itera
     format = format or format_of(name)
     source = Source(path, name, options)
     tables: Iterator[pa.Table] = (table for table in _READERS[format](source) if len(table))
-    for table in tables if format in ("text", "bytes") else select(source, format, tables):
-        count = max(1, math.ceil(table.get_total_buffer_size() / (2 * source.block_bytes)))
-        rows = math.ceil(len(table) / count)
-        yield from (table.slice(start, rows) for start in range(0, len(table), rows))
+    try:
+        for table in tables if format in ("text", "bytes") else select(source, format, tables):
+            count = max(1, math.ceil(table.get_total_buffer_size() / (2 * source.block_bytes)))
+            rows = math.ceil(len(table) / count)
+            yield from (table.slice(start, rows) for start in range(0, len(table), rows))
+    except Refusal as refusal:
+        raise DataError(f"{name}, line {refusal.line}: {refusal}" if refusal.line else f"{name}: {refusal}") from None

@@ -4,131 +4,156 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import cache, partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.rows.readers import conversions, shapes
 from airflow_provider_rayxla.rows.readers.conversions import EXACT_IN_FLOAT
 from airflow_provider_rayxla.rows.readers.shapes import ISO, NUMBERS, ORDERS, Form
-from airflow_provider_rayxla.rows.readers.source import Source, setting, shown
+from airflow_provider_rayxla.rows.readers.source import Refusal, Source, setting, shown
 
+_NULL_MARKS = ("", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "NaN", "\\N")
+# Namibia, North America, a name, an answer: these are missing values only among numbers, flags and dates.
+_NULL_WORDS = ("NA", "na", "nan", "None", "NaT")
+_NULL = pa.scalar(None, pa.string())
 _PROBE = 16
 _SHORT_DATE = re.compile(r"\d\d?([/-])(\d\d?|[A-Za-z]{3})\1\d\d|\d\d\.\d\d\.\d\d")
 _DRESSED = re.compile(r"-?[$€£¥] ?-?\d[\d.,]*|-?\d[\d.,]*( ?[%$€£¥]|-)|\(\d[\d.,]*\)|[\uff10-\uff19][\d\uff0e]*")
 
 
-class Refusal(Exception):
-    """A value that stops the reading. The reader adds where it stands."""
+class ValueRefusal(Refusal):
+    """A value that stops the reading. A reader that can, finds its line."""
 
     def __init__(self, column: str, value: object, complaint: str) -> None:
         super().__init__(f"{shown(str(value))} in the column {column!r} {complaint}")
-        self.column, self.value = column, value
+        self.column, self.value = column, str(value)
+
+
+def null_words(options: Json) -> tuple[str, ...]:
+    """What stands for a missing number, flag or date."""
+    return ("", *map(str.strip, options["null_values"])) if "null_values" in options else _NULL_MARKS + _NULL_WORDS
+
+
+@cache
+def _among(words: tuple[str, ...]) -> pc.SetLookupOptions:
+    return pc.SetLookupOptions(pa.array(words, pa.string()))
+
+
+def _nulled(values: pa.Array, words: tuple[str, ...]) -> pa.Array:
+    missing = pc.is_in(values, options=_among(words))
+    return pc.if_else(missing, _NULL, values) if missing.true_count else values
 
 
 class Column:
-    """Observes all of a file's values, is settled, and then converts them. No readings left means text."""
+    """Observes all of a file's cells, is settled, and then converts them. No readings left means text."""
 
     def __init__(self, name: str, source: Source) -> None:
-        self.name, self.source = name, source
-        self.declared: str | None = source.options.get("column_types", {}).get(name)
-        self.format: str | None = source.options.get("date_formats", {}).get(name)
-        self.thousands: str | None = source.options.get("thousands")
+        self.name, self.source, self.options = name, source, source.options
+        self.declared: str | None = self.options.get("column_types", {}).get(name)
+        self.format: str | None = self.options.get("date_formats", {}).get(name)
+        self.thousands: str | None = self.options.get("thousands")
         self.readings: dict[str, set[Form]] = {reading: set() for reading in self._candidates()}
-        self.empty = True
         self.telling: str | None = None
         """A value that shows which decimal mark the column has, or that it is in doubt."""
         self._first = ""
-        self._has_digits = False
+        self._shapes: set[str] = set()
         self._largest: float = 0
+        self._cleaned: tuple[pa.ChunkedArray, pa.Array] = (None, None)
 
     def _candidates(self) -> Sequence[str]:
-        decimal = self.source.options.get("decimal") or {",": ".", ".": ","}.get(self.thousands or "")
+        decimal = self.options.get("decimal") or {",": ".", ".": ","}.get(self.thousands or "")
         numbers = (decimal,) if decimal else NUMBERS
-        if self.format or self.declared == "string":
+        if self.format or self.declared in ("string", "large_string"):
             return ()
         if self.declared is None:
             return (*numbers, "bool", *ISO, *ORDERS)
-        return {"bool": ("bool",), "date": ISO + ORDERS, "timestamp": ISO + ORDERS}.get(self.declared, numbers)
+        if self.declared in ("bool", "null"):
+            return (self.declared,)
+        return ISO + ORDERS if self.declared.startswith(("date", "timestamp")) else numbers
 
-    def _forms(self, shape: str) -> dict[str, Form]:
-        forms = shapes.forms_of(shape, self.thousands, self.declared is not None)
-        return {reading: form for reading, form in forms.items() if reading in self.readings}
+    @property
+    def is_empty(self) -> bool:
+        return bool(self.readings) and not self._first
 
-    def observe(self, values: pa.Array) -> None:
-        """Narrow the readings by trimmed text with its nulls, or by numbers that Arrow parsed as `native_type`."""
-        if not self.readings or values.null_count == len(values):
+    @property
+    def _has_digits(self) -> bool:
+        """A column of `inf` and `nan` alone holds words."""
+        return any("9" in shape or "0" in shape for shape in self._shapes)
+
+    def _values(self, cells: pa.ChunkedArray) -> pa.Array:
+        """Trimmed, and with nulls. The last are kept, as a small file is converted right after it is observed."""
+        if cells is not self._cleaned[0]:
+            self._cleaned = cells, _nulled(pc.utf8_trim_whitespace(cells.combine_chunks()), null_words(self.options))
+        return self._cleaned[1]
+
+    def observe(self, cells: pa.ChunkedArray) -> None:
+        """Narrow the readings. Numbers that Arrow parsed as `native_type` fit them already."""
+        if not self.readings or cells.type != pa.string():
             return
-        if not pa.types.is_string(values.type):
-            if pa.types.is_integer(values.type):
-                self._largest = max(self._largest, conversions.magnitude(values))
-            return
-        present = values.drop_null() if values.null_count else values
-        probe = present[:_PROBE].to_pylist()
-        self._first = self._first or probe[0]
+        values = self._values(cells)
+        values = values.drop_null() if values.null_count else values
+        probe = values[:_PROBE].to_pylist()
         # Most text shows in the first few values, and its shapes are as many as its rows.
-        if self._narrow(list(dict.fromkeys(map(shapes.shape_of, probe))), present) and len(present) > _PROBE:
-            self._narrow(shapes.shapes_of(present), present)
-        if self.readings:
-            self._check_values(present)
-        self.empty = False
+        self._narrow(probe, probe)
+        if self.readings and len(values) > _PROBE:
+            self._narrow(shapes.one_of_each(values), probe)
+        if probe:
+            self._check(values, probe)
+            self._first = self._first or probe[0]
 
-    def _narrow(self, found: Sequence[str], values: pa.Array) -> bool:
-        for shape in found:
-            forms = self._forms(shape)
-            if not forms:
-                self._become_text(_with_shape(values, shape), values)
-                return False
-            if "." in self.readings and "," in self.readings and forms.get(".") != forms.get(","):
-                decisive = "." not in forms or "," not in forms
-                self.telling = _with_shape(values, shape) if decisive or not self.telling else self.telling
-            self._has_digits = self._has_digits or "9" in shape or "0" in shape
-            self.readings = {name: seen | {forms[name]} for name, seen in self.readings.items() if name in forms}
-        return True
+    def _narrow(self, values: list[str], probe: list[str]) -> None:
+        for value in values:
+            if (shape := shapes.shape_of(value)) in self._shapes:
+                continue
+            self._shapes.add(shape)
+            forms = shapes.forms_of(shape, self.thousands, self.declared is not None)
+            left = {name: seen | {forms[name]} for name, seen in self.readings.items() if name in forms}
+            if not left:
+                self._become_text(value, probe)
+                return
+            differ = "." in self.readings and "," in self.readings and forms.get(".") != forms.get(",")
+            if differ and ("." not in left or "," not in left or not self.telling):
+                self.telling = value
+            self.readings = left
 
-    def _check_values(self, values: pa.Array) -> None:
+    def _check(self, values: pa.Array, probe: list[str]) -> None:
         """What shapes cannot tell: how large a number is, and whether a date is in the calendar."""
         for reading, forms in list(self.readings.items()):
             if reading in NUMBERS and max(form.digits for form in forms) > 15:
-                self._measure(self._plain(values, reading))
+                self._largest = max(self._largest, conversions.largest_whole(self._plain(values, reading)))
             elif reading in ISO or (reading in ORDERS and "iso" not in self.readings):
                 try:
-                    self._as(values, reading)
+                    self._read(values, reading)
                 except ValueError:
                     if len(self.readings) == 1:
-                        self._become_text(self._refused(values, reading), values)
+                        read = partial(self._read, reading=reading)
+                        self._become_text(conversions.first_refused(values, read), probe)
                     self.readings.pop(reading, None)
 
-    def _measure(self, numbers: pa.Array) -> None:
-        whole = numbers.filter(pc.ascii_is_decimal(pc.ascii_ltrim(numbers, "-")))
-        try:
-            self._largest = max(self._largest, min(conversions.magnitude(whole.cast(pa.int64())), 2**63 - 1))
-        except ValueError:
-            self._largest = 2**63
-
-    def _become_text(self, value: str, values: pa.Array) -> None:
+    def _become_text(self, value: str, probe: list[str]) -> None:
         if self.declared:
             raise self._misfit(value)
         self.readings = {}
-        sample = values[:_PROBE].to_pylist()
-        fitting = sum(bool(shapes.forms_of(shapes.shape_of(other), self.thousands, False)) for other in sample)
+        fitting = sum(bool(shapes.forms_of(shapes.shape_of(other), self.thousands, False)) for other in probe)
         if _SHORT_DATE.fullmatch(value):
-            fix = setting(date_formats={self.name: "%d/%m/%y"})
-            self.source.note(f"the column {self.name!r} stays text: {value!r} needs its format, as in {fix}.")
+            fix = f"It needs its format, as in {setting(date_formats={self.name: '%d/%m/%y'})}."
         elif _DRESSED.fullmatch(value):
-            self.source.note(f"the column {self.name!r} is text because of {shown(value)}. A transform can convert it.")
-        elif not self.empty or fitting * 2 > len(sample):
-            fix = (
-                f"For one type in all files, set {setting(column_types={self.name: 'string'})}."
-                if value.isdigit()
-                else f"If that means a missing value, set {setting(null_values=[value[:60]])}."
-            )
-            self.source.note(f"the column {self.name!r} is text because of {shown(value)}. {fix}")
+            fix = "A transform can convert it."
+        elif not self._first and fitting * 2 <= len(probe):
+            return  # It is plainly text.
+        elif value.isdigit():
+            fix = f"For one type in all files, set {setting(column_types={self.name: 'string'})}."
+        else:
+            fix = f"If that means a missing value, set {setting(null_values=[value[:60]])}."
+        self.source.note(f"the column {self.name!r} is text because of {shown(value)}. {fix}")
 
-    def _misfit(self, value: object) -> Refusal:
+    def _misfit(self, value: object) -> ValueRefusal:
         wanted = f"does not fit the format {self.format!r}" if self.format else f"is not {self.declared or 'in range'}"
         fixes = "date_formats" if self.format else "column_types, decimal, date_formats"
-        return Refusal(self.name, value, f"{wanted}. Check {fixes} and null_values in read_options.")
+        return ValueRefusal(self.name, value, f"{wanted}. Check {fixes} and null_values in read_options.")
 
     @property
     def marks(self) -> list[str]:
@@ -138,27 +163,31 @@ class Column:
     @property
     def native_type(self) -> pa.DataType | None:
         """The type as which Arrow may parse further blocks by itself, which is faster than going through text."""
-        reading = next(iter(self.readings), None)
+        reading = next(iter(self.readings), "")
         if self.declared or not self._has_digits or reading not in NUMBERS or len(self.marks) > 1:
             return None
         forms = self.readings[reading]
-        if not all(form.plain for form in forms) or self._largest > EXACT_IN_FLOAT:
+        if not all(form.plain for form in forms) or self._largest >= EXACT_IN_FLOAT:
             return None
-        return pa.float64() if any(form.fraction for form in forms) else pa.int64()
+        if any(form.fraction for form in forms):
+            return None if "," in self.readings else pa.float64()
+        return pa.int64()
 
     def settle(self, decimal: str | None) -> None:
         """Leave one reading or none. `decimal` is the mark that the rest of the file has, if it shows one."""
+        if self.is_empty:
+            return
         if len(self.marks) > 1:
             if decimal is None:
-                either = f"{setting(decimal='.')} or {setting(decimal=',')}"
-                raise Refusal(self.name, self.telling, f"may have a decimal mark or a thousands mark. Set {either}.")
+                fix = f"{setting(decimal='.')} or {setting(decimal=',')}"
+                raise ValueRefusal(self.name, self.telling, f"may have a decimal mark or a thousands mark. Set {fix}.")
             self.readings = {decimal: self.readings[decimal]}
-        if not self.empty and "dmy" in self.readings and "mdy" in self.readings:
+        if "dmy" in self.readings and "mdy" in self.readings:
             dates = setting(date_formats={self.name: min(form.format for form in self.readings["dmy"])})
             text = setting(column_types={self.name: "string"})
-            raise Refusal(self.name, self._first, f"may have the day or the month first. Set {dates} or {text}.")
+            raise ValueRefusal(self.name, self._first, f"may have the day or the month first. Set {dates} or {text}.")
         self.readings = dict(list(self.readings.items())[:1])
-        if not self.declared and not self.empty and any(mark in self.readings for mark in NUMBERS):
+        if not self.declared and any(mark in self.readings for mark in NUMBERS):
             fraction = any(form.fraction for forms in self.readings.values() for form in forms)
             if not self._has_digits:
                 self.readings = {}
@@ -166,35 +195,44 @@ class Column:
                 self.source.note(f"the column {self.name!r} is text, as a number type would round its longest values.")
                 self.readings = {}
 
-    @property
-    def is_text(self) -> bool:
-        return not self.readings and not self.format
-
-    def convert(self, values: pa.Array) -> pa.Array:
-        """For a column that is not text."""
-        if self.empty and not self.format:
-            return pa.nulls(len(values), conversions.arrow_type(self.declared) if self.declared else None)
-        reading = next(iter(self.readings), "")
+    def convert(self, cells: pa.ChunkedArray) -> pa.Array:
+        if cells.type != pa.string():
+            return cells
+        if self.is_empty:
+            return pa.nulls(len(cells), conversions.arrow_type(self.declared or "null"))
+        if not self.readings and not self.format:
+            text = self._text(cells.combine_chunks())
+            return text.cast(self.declared) if self.declared else text
+        values = self._values(cells)
         try:
-            return self._typed(values, reading)
-        except ValueError:
-            raise self._misfit(conversions.first_refused(values, lambda some: self._typed(some, reading))) from None
+            return self._typed(values)
+        except (ValueError, pa.ArrowException):
+            raise self._misfit(conversions.first_refused(values.drop_null(), self._typed)) from None
 
-    def _refused(self, values: pa.Array, reading: str) -> str:
-        return str(conversions.first_refused(values, lambda some: self._as(some, reading)))
+    def _text(self, cells: pa.Array) -> pa.Array:
+        cells = pc.utf8_trim_whitespace(cells) if self.options.get("trim", True) else cells
+        if "null_values" in self.options or self.declared:
+            return _nulled(cells, null_words({"null_values": [], **self.options}))
+        missing = pc.is_in(cells, options=_among(_NULL_MARKS + _NULL_WORDS))
+        if not missing.true_count:
+            return cells
+        for word in sorted(set(cells.filter(missing).unique().to_pylist()).intersection(_NULL_WORDS)):
+            self.source.note(
+                f"kept {word!r} as a value in the text column {self.name!r}. "
+                f"If it means a missing value, set {setting(null_values=[word])}."
+            )
+        return _nulled(cells, _NULL_MARKS)
 
     def _plain(self, values: pa.Array, mark: str) -> pa.Array:
         if all(form.plain for form in self.readings[mark]):
             return values
         return conversions.plain_numbers(values, mark, shapes.group_marks(mark, self.thousands))
 
-    def _typed(self, values: pa.Array, reading: str) -> pa.Array:
-        typed = self._as(values, reading)
-        if self.declared is None or (self.declared == "timestamp" and pa.types.is_timestamp(typed.type)):
-            return typed
-        return typed.cast(conversions.arrow_type(self.declared))
+    def _typed(self, values: pa.Array) -> pa.Array:
+        typed = self._read(values, next(iter(self.readings), ""))
+        return conversions.cast(typed, self.declared) if self.declared else typed
 
-    def _as(self, values: pa.Array, reading: str) -> pa.Array:
+    def _read(self, values: pa.Array, reading: str) -> pa.Array:
         if reading == "bool":
             return conversions.to_bool(values)
         forms = (
@@ -204,8 +242,7 @@ class Column:
         if reading in NUMBERS:
             numbers = self._plain(values, reading)
             if self.declared and "int" in self.declared:
-                whole = pc.replace_substring_regex(numbers, r"\.0*$", "") if fraction else numbers
-                return whole.cast(conversions.arrow_type(self.declared))
+                return (pc.replace_substring_regex(numbers, r"\.0*$", "") if fraction else numbers).cast(self.declared)
             return numbers.cast(pa.float64() if fraction or self.declared else pa.int64())
         if reading in ISO:
             unit = "ns" if max(form.digits for form in forms) > 6 else "us"
@@ -214,20 +251,12 @@ class Column:
         return times if fraction else times.cast(pa.date32())
 
 
-def _with_shape(values: pa.Array, shape: str) -> str:
-    for start in range(0, len(values), 4 * _PROBE):
-        for value in values[start : start + 4 * _PROBE].to_pylist():
-            if shapes.shape_of(value) == shape:
-                return str(value)
-    return shape
-
-
 def settle(columns: Sequence[Column], source: Source, delimiter: str) -> None:
     """A file has one decimal mark, so a column of values like 1.234 follows the columns that leave no doubt."""
     sure = {column.marks[0]: column for column in columns if len(column.marks) == 1}
     doubts = [column.telling or "" for column in columns if len(column.marks) > 1]
     if len(sure) > 1:
-        raise Refusal(
+        raise ValueRefusal(
             sure[","].name,
             sure[","].telling,
             f"suggests decimal commas, but {sure['.'].telling!r} in {sure['.'].name!r} decimal points. "

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from airflow_provider_rayxla.rows.read_options import TIMESTAMP_TYPE
 from airflow_provider_rayxla.rows.readers.shapes import FALSE_WORDS, TRUE_WORDS
 
 EXACT_IN_FLOAT = 2**53
@@ -16,12 +17,45 @@ EXACT_IN_FLOAT = 2**53
 
 def arrow_type(name: str) -> pa.DataType:
     """The type that a name in `column_types` stands for."""
+    if exact := TIMESTAMP_TYPE.fullmatch(name):
+        return pa.timestamp(exact["unit"], exact["zone"])
     return pa.type_for_alias({"date": "date32", "timestamp": "timestamp[us]"}.get(name, name))
+
+
+def cast(values: pa.Array, name: str) -> pa.Array:
+    """Values that have a type, in the one that `column_types` names."""
+    kind = arrow_type(name)
+    if name == "timestamp" and pa.types.is_timestamp(values.type):
+        return values
+    if values.null_count == len(values):
+        return pa.nulls(len(values), kind)
+    # Whoever asks for a float accepts its rounding.
+    result = values.cast(kind, safe=not pa.types.is_floating(kind))
+    # Arrow would take a number for a time, a local time for UTC, any number for a flag and any time for its day.
+    is_exact_time = "[" in name
+    if is_exact_time and (not pa.types.is_temporal(values.type) or _has_zone(values.type) != _has_zone(kind)):
+        raise ValueError("another kind of time")
+    if (is_exact_time or name == "bool") and not result.cast(values.type).equals(values):
+        raise ValueError("changed")
+    return result
+
+
+def _has_zone(kind: pa.DataType) -> bool:
+    return pa.types.is_timestamp(kind) and kind.tz is not None
 
 
 def magnitude(numbers: pa.Array) -> float:
     bounds: dict[str, float | None] = pc.min_max(numbers).as_py()
     return max(abs(bound or 0) for bound in bounds.values())
+
+
+def largest_whole(numbers: pa.Array) -> float:
+    """The largest of the whole numbers in plain text. It is below 2**63 if int64 holds them all."""
+    whole = numbers.filter(pc.ascii_is_decimal(pc.ascii_ltrim(numbers, "-")))
+    try:
+        return min(magnitude(whole.cast(pa.int64())), 2**63 - 1)
+    except ValueError:
+        return 2**63
 
 
 def plain_numbers(values: pa.Array, decimal: str, group_marks: str) -> pa.Array:

@@ -10,8 +10,7 @@ from itertools import chain, islice, pairwise
 
 import charset_normalizer
 
-from airflow_provider_rayxla.protocol.errors import DataError
-from airflow_provider_rayxla.rows.readers.source import Source, setting
+from airflow_provider_rayxla.rows.readers.source import Refusal, Source, setting
 
 # The first piece is small, so that a reader can look at it closely and then take the rest at speed.
 _FIRST_BYTES = 16 << 10
@@ -60,7 +59,7 @@ class Text:
             head = file.read(4096)
         for magic, what in _NOT_TEXT.items():
             if head.startswith(magic):
-                raise source.error(f"this is not text, but {what}.")
+                raise Refusal(f"this is not text, but {what}.")
         # A byte order mark wins over `encoding`, which serves many files.
         marked = head.startswith((codecs.BOM_UTF8, *_WIDE_MARKS))
         self._given: str | None = None if marked else source.options.get("encoding")
@@ -72,7 +71,7 @@ class Text:
             # Almost any bytes decode as UTF-16, but damaged ones lose their line ends by it.
             sign = "[\r\n]" if b"\n" in head else "[\t-~]"
             if not self._codec or not (marked or re.search(sign, head.decode(self._codec, "ignore"))):
-                raise source.error(_ZERO_BYTES)
+                raise Refusal(_ZERO_BYTES)
         elif self._given in ("utf-16", "utf-32"):
             self._codec = f"{self._given}-le"
 
@@ -106,8 +105,8 @@ class Text:
             except UnicodeDecodeError as error:
                 raise self._undecodable(index, error.object, error.start, self._codec) from None
 
-    def _undecodable(self, index: int, data: bytes, start: int, codec: str) -> DataError:
-        return self.source.error(
+    def _undecodable(self, index: int, data: bytes, start: int, codec: str) -> Refusal:
+        return Refusal(
             f"the bytes {data[start : start + 4]!r} are not {codec.replace('_', '-')}. Name the file's "
             f"encoding, as in {setting(encoding='cp1251')}, or save all of it as UTF-8.",
             1 + sum(earlier.count(b"\n") for earlier in chain(islice(self._raw(), index), [data[:start]])),
@@ -118,7 +117,7 @@ class Text:
         returns = b""
         for piece in self._decoded():
             if b"\0" in piece:
-                raise self.source.error(_ZERO_BYTES)
+                raise Refusal(_ZERO_BYTES)
             data, returns = returns + piece, b""
             if b"\r" in data:
                 body = data.rstrip(b"\r")

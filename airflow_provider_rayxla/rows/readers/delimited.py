@@ -5,138 +5,171 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator
-from functools import partial
+from functools import reduce
 from itertools import islice
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_rayxla.rows.readers.cells import Parser
-from airflow_provider_rayxla.rows.readers.column_types import Column, Refusal, settle
+from airflow_provider_rayxla.rows.readers.column_types import Column, ValueRefusal, null_words, settle
+from airflow_provider_rayxla.rows.readers.conversions import EXACT_IN_FLOAT, magnitude
 from airflow_provider_rayxla.rows.readers.decoding import Text
 from airflow_provider_rayxla.rows.readers.layout import Layout, find_layout
 from airflow_provider_rayxla.rows.readers.records import Block
-from airflow_provider_rayxla.rows.readers.source import Source, setting
+from airflow_provider_rayxla.rows.readers.source import Refusal, Source, setting, shown
 
-_NULL_MARKS = ["", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "NaN", "\\N"]
-# Namibia, North America, a name, an answer: these are missing values only among numbers, flags and dates.
-_NULL_WORDS = ["NA", "na", "nan", "None", "NaT"]
-_NULL = pa.scalar(None, pa.string())
 _TOTAL = re.compile(r"\s*((grand )?totals?|sum|summe|gesamt|totale|totaal)\s*:?\s*", re.IGNORECASE)
+_SCAN_BYTES = 128 << 10  # Small enough for the temporary arrays to stay in the processor's cache.
+_ROWS_AT_ONCE = 20_000
 
-_Parsed = dict[int, tuple[pa.Array, pa.Array]]
+_Cells = list[pa.ChunkedArray]
+"""A block's columns: text, or numbers where Arrow could parse them exactly."""
 
 
-def _nulled(values: pa.Array, words: pa.Array) -> pa.Array:
-    missing = pc.is_in(values, words)
-    return pc.if_else(missing, _NULL, values) if missing.true_count else values
+def _has_leading_zeros(data: bytes, delimiter: str) -> bool:
+    """Whether a value may start like 007 or 0x7, both of which Arrow would read as 7."""
+    for start in range(0, len(data), _SCAN_BYTES):
+        window = np.frombuffer(data, np.uint8)[start : start + _SCAN_BYTES + 2]
+        is_delimiter = window == ord(delimiter)
+        # Line ends, tabs, spaces and quotes all come before the comma in ASCII.
+        opens, goes_on = (window <= ord(",")) | is_delimiter, (window >= ord("0")) & ~is_delimiter
+        if (opens[:-2] & (window[1:-1] == ord("0")) & goes_on[2:]).any():
+            return True
+    return data[:1] == b"0" and data[1:2].isalnum()
+
+
+def _are_sound(numbers: _Cells) -> bool:
+    """No row may be blank, since only its text tells it from a row of NAs, and no number too long for a float."""
+    if all(column.null_count for column in numbers) and pc.any(reduce(pc.and_, map(pc.is_null, numbers))).as_py():
+        return False
+    return all(magnitude(column) < EXACT_IN_FLOAT for column in numbers)
+
+
+def _without(columns: _Cells, row: list[str]) -> _Cells:
+    same = pa.scalar(True)
+    for column, cell in zip(columns, row, strict=True):
+        same = pc.and_(same, pc.equal(pc.utf8_trim_whitespace(column), cell))
+        if not pc.any(same).as_py():
+            return columns
+    return [column.filter(pc.invert(same)) for column in columns]
 
 
 class _Reader:
     def __init__(self, text: Text, layout: Layout) -> None:
-        self.text, self.layout, self.source = text, layout, text.source
-        options = self.source.options
-        given = ["", *(word.strip() for word in options["null_values"])] if "null_values" in options else None
-        nulls = given or _NULL_MARKS + _NULL_WORDS
-        self.parser = Parser(self.source, layout, nulls)
-        self.nulls = pa.array(nulls, pa.string())
-        self.text_nulls = pa.array(given or _NULL_MARKS, pa.string())
-        self.declared_text_nulls = pa.array(given or [""], pa.string())
+        self.text, self.layout, self.dialect = text, layout, layout.dialect
+        self.source, self.options = text.source, text.source.options
+        self.skipped = 0
         names = [name or f"column_{index + 1}" for index, name in enumerate(layout.names)]
         # A name that the file lacks is a Hive column or a mistake, and the message for that needs all names.
-        wanted = options["columns"] if set(options.get("columns", [""])) <= set(names) else names
+        wanted = self.options["columns"] if set(self.options.get("columns", [""])) <= set(names) else names
         self.columns = {index: Column(name, self.source) for index, name in enumerate(names) if name in wanted}
-        counts = Counter(column.name for column in self.columns.values())
-        if twice := [name for name, count in counts.items() if count > 1 and name in options.get("columns", names)]:
+        counts = Counter(names)
+        if twice := [name for name in self.options.get("columns", names) if counts[name] > 1]:
             fix = setting(header=True, column_names=["..."])
-            raise self.source.error(f"two columns are named {twice[0]!r}. Name them all with {fix}.", layout.skip_lines)
+            raise Refusal(f"two columns are named {twice[0]!r}. Name them all with {fix}.", layout.skip_lines)
 
     def _blocks(self) -> Iterator[Block]:
-        return self.layout.dialect.blocks(self.text.blocks(self.layout.skip_lines))
+        return self.dialect.blocks(self.text.blocks(self.layout.skip_lines), self.layout.skip_lines + 1)
 
-    def _first_line(self, block_index: int) -> int:
-        """Counted only for an error, as counting lines costs a sixth of parsing them."""
-        earlier = islice(self._blocks(), block_index)
-        return self.layout.skip_lines + 1 + sum(block.data.count(b"\n") for block in earlier)
+    def _cells(self, block: Block) -> _Cells:
+        """Without blank rows and repeated headers."""
+        numbers = {index: kind for index, column in self.columns.items() if (kind := column.native_type)}
+        if block.regular and numbers and not _has_leading_zeros(block.data, self.dialect.delimiter):
+            cells = self._by_arrow(block, numbers)
+            if cells and _are_sound([cells[index] for index in numbers]):
+                return cells
+        cells = (block.regular and self._by_arrow(block, {})) or self._by_splitter(block)
+        cells = _without(cells, [""] * len(cells))
+        # In a file of one column, a value may well equal the name.
+        if 1 < len(cells) == len(self.layout.header):
+            rows, cells = len(cells[0]), _without(cells, self.layout.header)
+            if len(cells[0]) < rows:
+                self.source.note("left out rows that repeat the header.")
+        return cells
 
-    def _native(self) -> dict[int, pa.DataType]:
-        return {index: kind for index, column in self.columns.items() if (kind := column.native_type) is not None}
+    def _by_arrow(self, block: Block, numbers: dict[int, pa.DataType]) -> _Cells | None:
+        types = [numbers.get(index, pa.string()) for index in range(self.layout.width)]
+        cells = self.dialect.parse(block.data, types, null_words(self.options)) or []
+        named, extra = cells[: len(self.layout.names)], cells[len(self.layout.names) :]
+        return None if extra and len(_without(extra, [""] * len(extra))[0]) else named
 
-    def _parsed(self) -> Iterator[_Parsed]:
-        """For each block and column: its cells, and the same trimmed and with nulls unless it is known to be text."""
-        for number, block in enumerate(self._blocks()):
-            cells = self.parser.columns(block, self._native(), partial(self._first_line, number))
-            texts = [i for i, column in self.columns.items() if not column.is_text and cells[i].type == pa.string()]
-            values, rows = {}, len(cells[0])
-            if texts:  # Together, because in a small file it is the number of calls that costs.
-                joined = _nulled(pc.utf8_trim_whitespace(pa.concat_arrays([cells[i] for i in texts])), self.nulls)
-                values = {index: joined.slice(place * rows, rows) for place, index in enumerate(texts)}
-            yield {index: (cells[index], values.get(index, cells[index])) for index in self.columns}
+    def _by_splitter(self, block: Block) -> _Cells:
+        count, rows, chunks = len(self.layout.names), self._rows(block), []
+        while some := list(islice(rows, _ROWS_AT_ONCE)):
+            chunks.append([pa.array(column, pa.string()) for column in zip(*some, strict=True)])
+        return [pa.chunked_array([chunk[index] for chunk in chunks], pa.string()) for index in range(count)]
 
-    def tables(self) -> Iterator[pa.Table]:
-        held: list[_Parsed] = []
-        last: _Parsed = {}
-        for parsed in self._parsed():
-            for index, (_, values) in parsed.items():
-                self.columns[index].observe(values)
-            # A small first block and one more are kept; a longer file is parsed again.
-            held.append(parsed if len(held) < 2 else {})
-            last = parsed if any(len(cells) for cells, _ in parsed.values()) else last
-        if last and "skip_footer" not in self.source.options:
-            self._refuse_totals(last)
-        settle(list(self.columns.values()), self.source, self.layout.dialect.delimiter)
-        if self.parser.skipped:
-            self.source.note(f"left out {self.parser.skipped} row(s) with too few or too many values.")
-        if len(held) > 2:
-            held.clear()
-            yield from map(self._table, self._parsed())
-        elif held:
-            yield pa.concat_tables(map(self._table, held))
+    def _rows(self, block: Block) -> Iterator[list[str]]:
+        count, joined, ragged = len(self.layout.names), self.dialect.delimiter.join, self.options.get("ragged_rows")
+        for line, cells in self.dialect.split(block.data.decode(), block.line):
+            short = len(cells) < count and ragged != "fill"
+            if not short and not any(map(str.strip, cells[count:])):
+                if self.dialect.delimiter == "\t" and "quote" not in self.options:
+                    self._refuse_swallowed_rows(cells, line)
+                yield cells[:count] + [""] * (count - len(cells))
+            elif ragged == "skip":
+                self.skipped += 1
+            else:
+                fill = f"{setting(ragged_rows='fill')} to end such rows with nulls, or " if short else ""
+                raise Refusal(
+                    f"{shown(joined(cells))} has {len(cells)} value(s), but there are {count} column(s): "
+                    f"{shown(joined(self.layout.names))}. If these are wrong, set delimiter or skip_rows. "
+                    f"Else set {fill}{setting(ragged_rows='skip')} to leave them out, or skip_footer for last lines.",
+                    line,
+                )
 
-    def _refuse_totals(self, parsed: _Parsed) -> None:
+    def _refuse_swallowed_rows(self, cells: list[str], line: int) -> None:
+        for cell in cells:
+            if "\n" in cell and cell.count("\t") >= max(1, (len(self.layout.names) - 1) * cell.count("\n")):
+                raise Refusal(
+                    f"the quoted value {shown(cell)} seems to swallow rows. Set {setting(quote=False)} if quotes "
+                    f"are ordinary characters, or {setting(quote=self.dialect.quote)} if it is one value.",
+                    line,
+                )
+
+    def _refuse_totals(self, cells: _Cells) -> None:
         """A spreadsheet's last row of sums would pass for one more example, with extreme values."""
-        row = {index: cells[-1].as_py() for index, (cells, _) in parsed.items()}
+        row = {index: cells[index][-1].as_py() for index in self.columns}
         words = [(index, cell) for index, cell in row.items() if isinstance(cell, str) and re.search(r"[^\W\d]", cell)]
         if len(row) > 1 and len(words) == 1 and _TOTAL.fullmatch(words[0][1]):
             index, word = words[0]
-            if len(parsed[index][0]) > 1 and pc.equal(parsed[index][0], word).true_count == 1:
-                fixes = f"{setting(skip_footer=1)} to leave it out, or {setting(skip_footer=0)} to keep it"
-                raise Refusal(self.columns[index].name, word.strip(), f"seems to start a row of sums. Set {fixes}.")
+            if pc.sum(pc.equal(cells[index], word)).as_py() == 1:
+                fix = f"{setting(skip_footer=1)} to leave it out, or {setting(skip_footer=0)} to keep it"
+                raise ValueRefusal(self.columns[index].name, word.strip(), f"seems to start a row of sums. Set {fix}.")
 
-    def _table(self, parsed: _Parsed) -> pa.Table:
-        arrays = {}
-        for index, (cells, values) in parsed.items():
-            column = self.columns[index]
-            if values.type != pa.string():
-                arrays[column.name] = values
-            elif column.is_text:
-                arrays[column.name] = self._text(column, cells)
-            elif self.layout.names[index] or not column.empty:
-                arrays[column.name] = column.convert(values)
-        return pa.table(arrays)
-
-    def _text(self, column: Column, cells: pa.Array) -> pa.Array:
-        cells = pc.utf8_trim_whitespace(cells) if self.source.options.get("trim", True) else cells
-        if column.declared or "null_values" in self.source.options:
-            return _nulled(cells, self.declared_text_nulls)
-        missing = pc.is_in(cells, self.nulls)
-        if not missing.true_count:
-            return cells
-        for word in sorted(set(cells.filter(missing).unique().to_pylist()).intersection(_NULL_WORDS)):
-            self.source.note(
-                f"kept {word!r} as a value in the text column {column.name!r}. "
-                f"If it means a missing value, set {setting(null_values=[word])}."
-            )
-        return _nulled(cells, self.text_nulls)
-
-    def line_of(self, refusal: Refusal) -> int | None:
-        index = next(index for index, column in self.columns.items() if column.name == refusal.column)
+    def tables(self) -> Iterator[pa.Table]:
+        held: list[_Cells] = []
+        last: _Cells = []
+        rows = 0
         for number, block in enumerate(self._blocks()):
-            if str(refusal.value).encode() in block.data:
-                first_line = partial(self._first_line, number)
-                for line, cells in self.parser.records(block.data, first_line):
+            cells = self._cells(block)
+            for index, column in self.columns.items():
+                column.observe(cells[index])
+            # A small first block and one more are kept; a longer file is parsed again.
+            held = [*held, cells] if number < 2 else []
+            last, rows = cells if len(cells[0]) else last, rows + len(cells[0])
+        if rows > 1 and "skip_footer" not in self.options:
+            self._refuse_totals(last)
+        settle(list(self.columns.values()), self.source, self.dialect.delimiter)
+        if self.skipped:
+            self.source.note(f"left out {self.skipped} row(s) with too few or too many values.")
+        if held:
+            yield pa.concat_tables(map(self._table, held))
+        else:
+            yield from map(self._table, map(self._cells, self._blocks()))
+
+    def _table(self, cells: _Cells) -> pa.Table:
+        kept = (item for item in self.columns.items() if self.layout.names[item[0]] or not item[1].is_empty)
+        return pa.table({column.name: column.convert(cells[index]) for index, column in kept})
+
+    def line_of(self, refusal: ValueRefusal) -> int | None:
+        index = next(index for index, column in self.columns.items() if column.name == refusal.column)
+        for block in self._blocks():
+            if refusal.value.encode() in block.data:
+                for line, cells in self.dialect.split(block.data.decode(), block.line):
                     if index < len(cells) and cells[index].strip() == refusal.value:
-                        return first_line() + line
+                        return line
         return None
 
 
@@ -146,5 +179,5 @@ def read_delimited(source: Source, default_delimiter: str) -> Iterator[pa.Table]
         reader = _Reader(text, layout)
         try:
             yield from reader.tables()
-        except Refusal as refusal:
-            raise source.error(str(refusal), reader.line_of(refusal)) from None
+        except ValueRefusal as refusal:
+            raise Refusal(str(refusal), reader.line_of(refusal)) from None

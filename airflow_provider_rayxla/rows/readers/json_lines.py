@@ -22,7 +22,7 @@ import pyarrow.json
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.rows.readers.conversions import EXACT_IN_FLOAT, magnitude
 from airflow_provider_rayxla.rows.readers.decoding import Text
-from airflow_provider_rayxla.rows.readers.source import Source, shown
+from airflow_provider_rayxla.rows.readers.source import Refusal, Source, shown
 
 _SEPARATOR = re.compile(r"[\s,\ufeff\x1a\x1e]*")
 _UNFINISHED = 16
@@ -31,7 +31,7 @@ _UNFINISHED = 16
 
 def _widened(kind: Any, value: Any) -> Any:
     """The kind that also holds `value`, which may be a kind itself."""
-    if value is None:
+    if value is None or (type(value) is type(kind) and type(kind) in (str, float, bool)):
         return kind
     kind = type(value)() if kind is None else kind
     types = {type(kind), type(value)}
@@ -112,7 +112,7 @@ def _by_python(source: Source) -> Iterator[list[Json]]:
                 found = _record(text, position, final=not piece)
             except (ValueError, RecursionError) as error:
                 line += text.count("\n", 0, position)
-                raise source.error(f"{error}. Mend it, or pass format='text'.", line) from None
+                raise Refusal(f"{error}. Mend it, or pass format='text'.", line) from None
             if found is None:
                 break
             records.append(found[0])
@@ -120,7 +120,7 @@ def _by_python(source: Source) -> Iterator[list[Json]]:
         text, line = text[position:], line + text.count("\n", 0, position)
         yield records
     if in_array:
-        raise source.error("the array is never closed, so the file is cut off. Write it again.", line)
+        raise Refusal("the array is never closed, so the file is cut off. Write it again.", line)
 
 
 def _by_arrow(source: Source, schema: pa.Schema | None = None) -> Iterator[pa.Table]:
@@ -166,4 +166,4 @@ def read_json(source: Source) -> Iterator[pa.Table]:
         try:
             yield pa.Table.from_pylist(rows, _schema(kind, source))
         except UnicodeEncodeError as error:
-            raise source.error(f"{shown(error.object)} holds half of a surrogate pair. Mend that value.") from None
+            raise Refusal(f"{shown(error.object)} holds half of a surrogate pair. Mend that value.") from None

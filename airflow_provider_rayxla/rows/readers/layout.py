@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from airflow_provider_rayxla.rows.readers.decoding import Text
-from airflow_provider_rayxla.rows.readers.records import Dialect, QuoteError, Record
-from airflow_provider_rayxla.rows.readers.source import Source, setting, shown
+from airflow_provider_rayxla.rows.readers.records import Dialect, Record
+from airflow_provider_rayxla.rows.readers.source import Refusal, Source, setting, shown
 
 _SEPARATORS = ",;\t|"
 _RARE_SEPARATORS = " :^~\x01\x1f"
@@ -52,8 +52,8 @@ def _commonest(widths: Iterable[int]) -> tuple[int, int]:
 
 def _sample(dialect: Dialect, head: str) -> list[Record]:
     records: list[Record] = []
-    with suppress(QuoteError):  # It is reported when the rows are read, if this dialect is chosen.
-        records.extend(islice(dialect.split(head), _SAMPLE_RECORDS))
+    with suppress(Refusal):  # It is reported when the rows are read, if this dialect is chosen.
+        records.extend(islice(dialect.split(head, 0), _SAMPLE_RECORDS))
     return records
 
 
@@ -74,7 +74,7 @@ def _dialect(source: Source, head: str, given: str | None, default: str) -> tupl
     best = [mark for mark in marks if scores[mark] == top] if top else [given or default]
     if len(best) > 1 and "\t" not in best and len(samples[best[0]]) > 1:
         fits = " and ".join(map(repr, best))
-        raise source.error(f"{fits} fit equally well as the separator. Choose, as in {setting(delimiter=best[-1])}.")
+        raise Refusal(f"{fits} fit equally well as the separator. Choose, as in {setting(delimiter=best[-1])}.")
     chosen = "\t" if "\t" in best else best[0]
     if not top and not given:
         _check_one_column(source, [record.cells[0].strip() for record in samples[chosen]])
@@ -88,7 +88,7 @@ def _check_one_column(source: Source, lines: Sequence[str]) -> None:
             continue
         # Spaces and colons are at home in names and times, so they count only between other figures.
         if mark not in " :" or (any(map(_is_figure, rows[1])) and not re.search(r"\d:\d\d\b", lines[1])):
-            raise source.error(
+            raise Refusal(
                 f"it reads as the one column {shown(lines[0])}, but {mark!r} seems to separate several. "
                 f"Set {setting(delimiter=mark)}, or {setting(delimiter=',')} if it is one."
             )
@@ -153,10 +153,7 @@ def find_layout(text: Text, default_delimiter: str) -> Layout | None:
         skip, delimiter, head = skip + 1, delimiter or declared[1], head[declared.end() :]
     dialect, records = _dialect(source, head, delimiter, default_delimiter)
     if not records:
-        try:
-            next(dialect.split(head), None)
-        except QuoteError as error:
-            raise source.error(str(error), skip + error.line + 1) from None
+        next(dialect.split(head, skip + 1), None)  # Raises if a faulty quote is why.
         return None
     has_header = options.get("header", "column_names" not in options)
     if has_header and "skip_rows" not in options and (titles := _count_titles(records)):
@@ -173,7 +170,7 @@ def _table(source: Source, dialect: Dialect, records: Sequence[Record], skip: in
     first, rows = records[0], records[has_header:]
     cells = [cell.strip() for cell in first.cells]
     if has_header and "header" not in source.options and _looks_like_data(cells, rows):
-        raise source.error(
+        raise Refusal(
             f"{shown(dialect.delimiter.join(cells))} looks like data, not like column names. "
             f"Set {setting(column_names=['...'])}, or {setting(header=True)} if these are the names.",
             skip + first.line + 1,

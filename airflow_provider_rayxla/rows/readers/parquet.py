@@ -11,7 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from airflow_provider_rayxla.rows.readers.source import Source
+from airflow_provider_rayxla.rows.readers.source import Refusal, Source
 
 _PROBE_ROWS = 256
 _UNNAMED_INDEX = "__index_level_0__"
@@ -31,7 +31,7 @@ def _unpacked(source: Source) -> Iterator[Path]:
 
 def _columns(source: Source, schema: pa.Schema) -> list[str]:
     if twice := [name for name in schema.names if len(schema.get_all_field_indices(name)) > 1]:
-        raise source.error(f"two columns are named {twice[0]!r}. Write the file with distinct names.")
+        raise Refusal(f"two columns are named {twice[0]!r}. Write the file with distinct names.")
     if (wanted := source.options.get("columns")) and set(wanted) <= set(schema.names):
         return list(wanted)
     # pandas stores the row numbers of a filtered frame, so they are in some files of a source and not in others.
@@ -62,6 +62,4 @@ def read_parquet(source: Source) -> Iterator[pa.Table]:
                     yield pa.Table.from_batches([batch]).replace_schema_metadata()
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
             cause = " ".join(str(error).split())
-            raise source.error(
-                f"it is cut off, damaged or not Parquet. Write it again or set format. {cause}"
-            ) from None
+            raise Refusal(f"it is cut off, damaged or not Parquet. Write it again or set format. {cause}") from None

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_rayxla.rows.readers.decoding import Text
-from airflow_provider_rayxla.rows.readers.source import Source
+from airflow_provider_rayxla.rows.readers.source import Refusal, Source
 
 _LARGEST_VALUE = 2**31 - 2
 
@@ -23,5 +23,5 @@ def read_text(source: Source) -> Iterator[pa.Table]:
 
 def read_bytes(source: Source) -> Iterator[pa.Table]:
     if source.path.stat().st_size > _LARGEST_VALUE:
-        raise source.error("format='bytes' puts a file in one value, which holds less than 2 GiB. Split the file.")
+        raise Refusal("format='bytes' puts a file in one value, which holds less than 2 GiB. Split the file.")
     yield pa.table({"path": [source.name], "bytes": pa.array([source.path.read_bytes()], pa.binary())})

@@ -3,74 +3,66 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
-from airflow_provider_rayxla.rows.readers.source import setting, shown
+from airflow_provider_rayxla.rows.readers.source import Refusal, setting, shown
 
 _LONGEST_QUOTED = 64 << 20
 
 
 class Record(NamedTuple):
     line: int
-    """Counted from 0 at the start of the text that was split."""
     cells: list[str]
 
 
-class QuoteError(Exception):
-    def __init__(self, line: int, start: int, text: str, *, unclosed: bool) -> None:
-        fault = "is never closed" if unclosed else "is closed in the middle of its value"
-        fixes = setting(escape="\\") + " if quotes are escaped so, or " + setting(quote=False)
-        super().__init__(f"the quote in {shown(text)} {fault}. Set {fixes} if they are ordinary characters.")
-        self.line, self.start, self.unclosed = line, start, unclosed
-
-
 class Block(NamedTuple):
+    line: int
     data: bytes
     regular: bool
     """Whether Arrow reads its quotes as `Dialect.split` does. Arrow lets a stray quote swallow rows."""
 
 
-@dataclass(frozen=True)
 class Dialect:
-    delimiter: str
-    quote: str = '"'
-    escape: str = ""
+    def __init__(self, delimiter: str, quote: str, escape: str) -> None:
+        self.delimiter, self.quote = delimiter, quote
+        # No text holds a zero byte, so it stands for the quote where there is none.
+        d, q, e = (mark and rf"\x{ord(mark):02x}" for mark in (delimiter, quote or "\0", escape))
+        space, pad = ("", "") if delimiter == " " else (" ", " *")
+        letter = f"[^{q}{e}]|{q}{q}" + (e and f"|{e}.")
+        self._field = re.compile(rf"{pad}{q}((?:[^{q}{e}]++|{letter})*+)({q}{pad})?|[^{d}\n]*+", re.DOTALL)
+        self._escaped = re.compile(f"{q}({q})" + (e and f"|{e}([{q}{e}])"))
+        # Writers of TSV seldom quote, so two stray quotes may pose as a value of many lines. That is not regular.
+        line_end = r"\n" if delimiter == "\t" else ""
+        quoted = {True: f"{q}(?:[^{q}{e}{line_end}]|{q}{q})*{q}", False: f"{pad}{q}(?:{letter})*{q}{pad}"}
+        bare = rf"{pad}(?:[^{q}{d}{space}\n][^{d}\n]*)?"
+        fields = {regular: f"(?:{value}|{bare})" for regular, value in quoted.items()}
+        self._records = {regular: rf"(?s)^(?:(?:{field}{d})*{field}(?:\n|$))*" for regular, field in fields.items()}
+        """For Arrow's regular expressions: the records at the start of a text that are regular, or at least whole."""
 
-    @cached_property
-    def _field(self) -> re.Pattern[str]:
-        delimiter, quote, escape = (re.escape(mark) for mark in (self.delimiter, self.quote, self.escape))
-        pad = "" if self.delimiter == " " else " *+"
-        escaped = f"|{escape}." if escape else ""
-        inside = f"(?:[^{quote}{escape}]++|{quote}{quote}{escaped})*+"
-        return re.compile(f"{pad}{quote}({inside})({quote}{pad})?|[^{delimiter}\n]*+", re.DOTALL)
-
-    def _unquoted(self, value: str) -> str:
-        if not self.escape:
-            return value.replace(self.quote * 2, self.quote)
-        quote, escape = re.escape(self.quote), re.escape(self.escape)
-        return re.sub(f"{quote}({quote})|{escape}([{quote}{escape}])", lambda found: found[1] or found[2], value)
-
-    def _quoted_record(self, text: str, start: int, line: int) -> tuple[list[str], int]:
-        cells, position = [], start
+    def _quoted_record(self, text: str, position: int, line: int) -> tuple[list[str], int]:
+        cells = []
         while found := self._field.match(text, position):
             position, following = found.end(), text[found.end() : found.end() + 1]
             if found[1] is not None and (not found[2] or following not in ("", "\n", self.delimiter)):
-                excerpt = text[found.start() : found.start() + 80].partition("\n")[0]
-                raise QuoteError(line, start, excerpt, unclosed=not found[2])
-            cells.append(found[0] if found[1] is None else self._unquoted(found[1]))
+                value = shown(text[found.start() : found.start() + 80].partition("\n")[0])
+                fault = "is closed in the middle of its value" if found[2] else "is never closed"
+                fixes = setting(escape="\\") + " if quotes are escaped so, or " + setting(quote=False)
+                raise Refusal(f"the quote in {value} {fault}. Set {fixes} if they are ordinary characters.", line)
+            cells.append(found[0] if found[1] is None else self._escaped.sub(lambda pair: pair[0][1], found[1]))
             if following != self.delimiter:
                 break
             position += 1
         return cells, position
 
-    def split(self, text: str) -> Iterator[Record]:
-        """The records that are not blank."""
-        start = line = 0
+    def split(self, text: str, line: int) -> Iterator[Record]:
+        """The records that are not blank. `line` is the number of the text's first line."""
+        start = 0
         while start < len(text):
             end = text.find("\n", start)
             end = len(text) if end < 0 else end
@@ -83,45 +75,40 @@ class Dialect:
             line += text.count("\n", start, end) + 1
             start = end + 1
 
-    def _regular_end(self, data: bytes) -> int | None:
-        """Where the last whole record ends, if every quote opens a value, closes one or is doubled."""
-        if not self.quote or self.quote.encode() not in data:
-            return len(data)
-        if self.escape:
-            return None
-        codes = np.frombuffer(b"\n" + data + b"\n", np.uint8)
-        quotes = np.flatnonzero(codes == ord(self.quote))
-        neighbours = np.concatenate([codes[quotes[::2] - 1], codes[quotes[1::2] + 1]])
-        if neighbours.tobytes().translate(None, f"\n{self.delimiter}{self.quote}".encode()):
-            return None
-        if len(quotes) % 2 == 0 and self.delimiter != "\t":
-            return len(data)
-        ends = np.flatnonzero(codes == ord("\n"))
-        outside = np.searchsorted(quotes, ends) % 2 == 0
-        # Writers of TSV seldom quote, so two stray quotes may pose as a value of many lines. That needs a close look.
-        return None if self.delimiter == "\t" and not outside.all() else min(int(ends[outside][-1]), len(data))
-
-    def _irregular_end(self, data: bytes) -> int:
-        text = data.decode()
-        try:
-            for _ in self.split(text):
-                pass
-        except QuoteError as error:
-            if error.unclosed:
-                return len(text[: error.start].encode())
-        return len(data)
-
-    def blocks(self, lines: Iterable[bytes]) -> Iterator[Block]:
+    def blocks(self, lines: Iterable[bytes], line: int) -> Iterator[Block]:
         """Blocks of whole lines, cut anew so that no quoted value spans two."""
-        rest = b""
+        data = b""
         for more in lines:
-            data = rest + more
-            regular_end = self._regular_end(data)
-            end = self._irregular_end(data) if regular_end is None else regular_end
-            if end:
-                yield Block(data[:end], regular_end is not None)
-            rest = data[end:]
-            if len(rest) > _LONGEST_QUOTED:
+            data += more
+            for regular, records in self._records.items():
+                rest = b""
+                if self.quote and self.quote.encode() in data:
+                    rest = pc.replace_substring_regex(pa.scalar(data), records, "").as_py()
+                if block := data[: len(data) - len(rest)]:
+                    yield Block(line, block, regular)
+                    line += np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))
+                data = rest
+            if len(data) > _LONGEST_QUOTED:
                 break
-        if rest:  # Its quote is still open, so splitting it raises.
-            yield Block(rest, regular=False)
+        if data:  # It starts with a faulty quote, so splitting it raises.
+            yield Block(line, data, regular=False)
+
+    def parse(self, data: bytes, types: Sequence[pa.DataType], nulls: Sequence[str]) -> list[pa.ChunkedArray] | None:
+        """The columns of a regular block, or None if a row or a value does not fit them."""
+        names = [str(index) for index in range(len(types))]
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(data),
+                pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=1 << 20),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self.delimiter,
+                    quote_char=self.quote or False,
+                    newlines_in_values=bool(self.quote) and self.quote.encode() in data,
+                ),
+                pyarrow.csv.ConvertOptions(
+                    column_types=dict(zip(names, types, strict=True)), null_values=nulls, check_utf8=False
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        return list(table.columns)

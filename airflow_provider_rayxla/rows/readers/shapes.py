@@ -24,6 +24,7 @@ FALSE_WORDS = ("false", "f", "no", "n", "0")
 _SPACES = " \u00a0\u202f\u2009"
 _APOSTROPHES = "'\u2019"
 _NINES = bytes.maketrans(b"012345678", b"9" * 9)
+_ZEROS_AND_NINES = bytes.maketrans(b"12345678", b"9" * 8)
 _NOT_FINITE = re.compile(r"[-+]?(inf|infinity|nan)", re.IGNORECASE)
 _IDENTIFIER = re.compile(r"0\d.*|\+\d{8,}|\d+[eE]\d{3,}")
 _ISO = re.compile(r"\d{4}-\d\d-\d\d(?P<time>[T ]\d\d:\d\d(:\d\d(\.\d{1,9})?)?(?P<zone>Z|[-+]\d\d(:?\d\d)?)?)?")
@@ -56,28 +57,20 @@ class Form(NamedTuple):
 
 def shape_of(value: str) -> str:
     data = value.encode()
-    shape = data.translate(_NINES)
-    if b"0" in data[:2]:
-        shape = bytes(old if old == ord("0") else new for old, new in zip(data[:2], shape, strict=False)) + shape[2:]
-    return shape.decode()
+    return (data[:2].translate(_ZEROS_AND_NINES) + data[2:].translate(_NINES)).decode()
 
 
-def shapes_of(values: pa.Array) -> list[str]:
-    """The distinct shapes of the values that are not null."""
-    if len(values) <= 32:
-        return list(dict.fromkeys(shape_of(value) for value in values.to_pylist() if value is not None))
-    values = values.drop_null()
-    if not len(values):
-        return []
+def one_of_each(values: pa.Array) -> list[str]:
+    """The first value of each shape. None may be null or empty."""
     offsets = np.frombuffer(values.buffers()[1], np.int32, len(values) + 1, values.offset * 4)
     data = np.frombuffer(values.buffers()[2], np.uint8)[offsets[0] : offsets[-1]]
     offsets = offsets - offsets[0]
     nines = np.frombuffer(bytearray(data).translate(_NINES), np.uint8)
-    for step in (0, 1):
-        positions = (offsets[:-1] + step)[np.diff(offsets) > step]
-        nines[positions[data[positions] == ord("0")]] = ord("0")
-    shapes = pa.StringArray.from_buffers(len(values), pa.py_buffer(offsets), pa.py_buffer(nines))
-    return list(shapes.unique().to_pylist())
+    firsts = np.concatenate([offsets[:-1], np.minimum(offsets[:-1] + 1, len(data) - 1)])
+    nines[firsts[data[firsts] == ord("0")]] = ord("0")
+    shapes = pa.StringArray.from_buffers(len(values), pa.py_buffer(offsets), pa.py_buffer(nines)).dictionary_encode()
+    places = np.searchsorted(np.maximum.accumulate(shapes.indices.to_numpy()), np.arange(len(shapes.dictionary)))
+    return list(values.take(places).to_pylist())
 
 
 def group_marks(decimal: str, thousands: str | None) -> str:

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.protocol.errors import DataError
 
 BLOCK_BYTES = 16 << 20
 _GZIP = b"\x1f\x8b"
@@ -26,6 +25,14 @@ def setting(**options: object) -> str:
     return f"read_options={options}"
 
 
+class Refusal(Exception):
+    """Why a file is not read. `read_file` adds the file's name."""
+
+    def __init__(self, cause: str, line: int | None = None) -> None:
+        super().__init__(cause)
+        self.line = line
+
+
 @dataclass
 class Source:
     path: Path
@@ -33,9 +40,6 @@ class Source:
     options: Json
     block_bytes: int = field(default_factory=lambda: BLOCK_BYTES)
     _noted: set[str] = field(default_factory=set)
-
-    def error(self, cause: str, line: int | None = None) -> DataError:
-        return DataError(f"{self.name}, line {line}: {cause}" if line else f"{self.name}: {cause}")
 
     def note(self, text: str) -> None:
         """Tell of an assumption, once however many blocks and passes lead to it."""
@@ -58,4 +62,4 @@ class Source:
                 with gzip.GzipFile(fileobj=file) as unpacked:
                     yield unpacked
             except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-                raise self.error(f"the gzip data is truncated or damaged ({error}). Write the file again.") from None
+                raise Refusal(f"the gzip data is truncated or damaged ({error}). Write the file again.") from None
