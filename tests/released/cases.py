@@ -15,7 +15,7 @@ SAMPLE = Path(__file__).parents[1] / "stored" / "v1"
 STORE, RAW = "s3://mlops/released", "s3://raw/released"
 
 _KEPT = json.loads((SAMPLE / "airflow.json").read_text().replace("s3://mlops/v1", STORE))
-DATASET, TRAINED = _KEPT["dataset"], _KEPT["trained"]
+DATASET, TRAINED, UNFINISHED = _KEPT["dataset"], _KEPT["trained"], _KEPT["unfinished"]
 _SAMPLE_CODE = SAMPLE / "store" / "code" / "d233154918a9248822f63dbacd35d674.zip"
 
 # As text, so that no formatter changes their checksums.
