@@ -35,7 +35,10 @@ class Line(lightning.LightningModule):
 """
 
 
-def test_three_days_then_a_rollback_a_pruning_and_a_prediction_with_the_old_model(airflow, s3, store, tmp_path):
+@pytest.mark.parametrize("with_a_loser", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_three_days_then_a_rollback_a_pruning_and_a_prediction_with_the_old_model(
+    airflow, s3, store, tmp_path, with_a_loser
+):
     raw, storage = data.raw_prefix(), Storage(s3.client)
     coming = data.points(45, seed=9).assign(name=[f"row {index}" for index in range(45)])
     for key, value in {
@@ -96,11 +99,12 @@ def test_three_days_then_a_rollback_a_pruning_and_a_prediction_with_the_old_mode
     assert one["promote"] == {"checkpoint_uri": champion, "previous_checkpoint_uri": None, "version": 1}
     assert events("points") == [one["preprocess"]]
 
-    # Day two: one more file, and a model that learns nothing.
+    # Day two: one more file, and in the long case a model that learns nothing.
     data.put(s3, f"{raw}/1.csv", rows[1])
-    two = day(lr=0)
-    assert (two["preprocess"]["files_processed"], two["preprocess"]["files_reused"]) == (1, 1)
-    assert all(f"{two[task]['metrics']['error']:.6g}" in two["promote"] for task in ("new", "old"))
+    if with_a_loser:
+        two = day(lr=0)
+        assert (two["preprocess"]["files_processed"], two["preprocess"]["files_reused"]) == (1, 1)
+        assert all(f"{two[task]['metrics']['error']:.6g}" in two["promote"] for task in ("new", "old"))
     assert len(events("line@production")) == 1
 
     # Day three: neither the new transform nor the new class fits the champion's weights.
@@ -128,17 +132,21 @@ def test_three_days_then_a_rollback_a_pruning_and_a_prediction_with_the_old_mode
     # Everything but what the alias needs is pruned before the old model has to run again.
     airflow.api.patch("/dags/on_promotion", json={"is_paused": True}).raise_for_status()
     assert Task(airflow, "RollbackModelOperator", store=store, model_name="line").result()["checkpoint_uri"] == champion
-    newest = max(entry.modified for entry in storage.list(f"{store}/"))
-    wait_for(lambda: time.time() > newest + 2, "the store's clock to move on")
+    before = {entry.uri: entry.modified for entry in storage.list(f"{store}/")}
+    wait_for(lambda: time.time() > max(before.values()) + 2, "the store's clock to move on")
     assert Task(airflow, "PruneStoreOperator", store=store, older_than=1).result()["deleted_objects"] > 50
-    assert storage.stat(two["train"]["checkpoint_uri"]) is None and not list(storage.list(f"{store}/cache/"))
+    kept = {entry.uri for entry in storage.list(f"{store}/")}
+    assert {uri for uri in kept if uri.endswith(".ckpt")} == {champion, three["train"]["checkpoint_uri"]}
+    assert len([uri for uri in before if uri.endswith(".ckpt")]) > 2 and not list(storage.list(f"{store}/cache/"))
     result = Task(
         airflow,
         "RayXLAPredictOperator",
         store=store,
         checkpoint="line@production",
         source=coming.to_dict("records"),
+        output_prefix=f"{store}-predictions",
         device="cpu",
     ).result()
+    assert result["predictions_uri"].startswith(f"{store}-predictions/")
     predicted = pd.read_parquet(io.BytesIO(storage.read(f"{result['predictions_uri']}/predictions.parquet")))
     assert predicted["prediction"].to_numpy() == pytest.approx(by_hand(champion, "b", coming), abs=1e-5)
