@@ -56,6 +56,8 @@ def test_a_model_is_followed_from_its_data_through_a_failure_and_a_resume_to_its
         model="models:Watched",
         model_kwargs={"orders": str(orders)},
         global_batch_size=16,
+        strategy="fsdp",
+        devices_per_worker=2,
         monitor="val_loss",
         trainer_kwargs={"max_epochs": 400, "log_every_n_steps": 5},
         deferrable=True,
@@ -73,7 +75,8 @@ def test_a_model_is_followed_from_its_data_through_a_failure_and_a_resume_to_its
     assert step_under_the_pointer(visitor, tab) == 1
     for name in ("Epoch", "Step", "Rows per second", "Time left"):
         expect(figure(tab, name)).to_have_text(re.compile(r"^\d"))
-    for text in (re.compile(r"Updated \d+ s ago"), "1 worker on xla-cpu, DDP", "Where the time went", MARKUP):
+    workers = "1 worker of 2 devices on xla-cpu, FSDP"
+    for text in (re.compile(r"Updated \d+ s ago"), workers, "Where the time went", MARKUP):
         expect(tab).to_contain_text(text)
     visitor.screenshot("running")
 
