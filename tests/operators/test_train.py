@@ -47,7 +47,10 @@ def driver_of(job_id):
 
 @pytest.mark.parametrize(
     ("shape", "workers"),
-    [("ddp-2-workers", {"num_workers": 2}), ("fsdp-4-devices", {"strategy": "fsdp", "devices_per_worker": 4})],
+    [
+        ("ddp-2-workers", {"num_workers": 2}),
+        pytest.param("fsdp-4-devices", {"strategy": "fsdp", "devices_per_worker": 4}, marks=pytest.mark.long),
+    ],
 )
 def test_kills_of_a_worker_the_driver_in_an_upload_and_the_cluster_change_no_bit(
     train, groups, airflow, ray_cluster, s3, store, tmp_path, shape, workers
@@ -148,9 +151,9 @@ def test_every_kind_of_argument_and_800_mb_arrive_whole_on_two_workers_and_stay_
 
     checkpoint = Checkpoint.open(storage, task.result()["checkpoint_uri"])
     assert checkpoint.metadata["size"] < 500_000
-    assert all(
-        record["uri"].startswith("s3://") and record["sha256"] for record in checkpoint.metadata["object_args"].values()
-    )
+    records = checkpoint.metadata["object_args"]
+    assert set(records) == set(object_args)
+    assert all(record["uri"].startswith("s3://") and record["sha256"] for record in records.values())
     data.put(s3, object_args["raw"], b"\0new")
     with pytest.raises(DataError, match=r"'raw' .* has changed"):
         checkpoint.load_model()
