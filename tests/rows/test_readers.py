@@ -350,6 +350,10 @@ def test_a_late_padded_value_sets_the_type_of_the_whole_file(read):
     same(table.take([0, 2999, 3000]).select(["a"]), {"a": ["1", "1", "x"]})
 
 
+def test_a_late_header_of_years_is_no_row(read, small_blocks):
+    assert len(read(("a,2023,2024\n" + "x,1,2\n" * 500) * 2)) == 1000
+
+
 def test_a_late_point_follows_the_files_decimal_comma(read):
     table = read("n;a\n" + "1234,5;1e3\n" * 3000 + "1;1.234\n")
     assert table["a"][-1].as_py() == 1234

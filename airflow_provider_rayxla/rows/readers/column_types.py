@@ -42,6 +42,10 @@ def _among(words: tuple[str, ...]) -> pc.SetLookupOptions:
     return pc.SetLookupOptions(pa.array(words, pa.string()))
 
 
+def _joined(cells: pa.ChunkedArray) -> pa.Array:
+    return cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
+
+
 def _nulled(values: pa.Array, words: tuple[str, ...]) -> pa.Array:
     missing = pc.is_in(values, options=_among(words))
     return pc.if_else(missing, _NULL, values) if missing.true_count else values
@@ -86,7 +90,7 @@ class Column:
     def _values(self, cells: pa.ChunkedArray) -> pa.Array:
         """Trimmed, and with nulls. The last are kept, as a small file is converted right after it is observed."""
         if cells is not self._cleaned[0]:
-            self._cleaned = cells, _nulled(pc.utf8_trim_whitespace(cells.combine_chunks()), null_words(self.options))
+            self._cleaned = cells, _nulled(pc.utf8_trim_whitespace(_joined(cells)), null_words(self.options))
         return self._cleaned[1]
 
     def observe(self, cells: pa.ChunkedArray) -> None:
@@ -201,7 +205,7 @@ class Column:
         if self.is_empty:
             return pa.nulls(len(cells), conversions.arrow_type(self.declared or "null"))
         if not self.readings and not self.format:
-            text = self._text(cells.combine_chunks())
+            text = self._text(_joined(cells))
             return text.cast(self.declared) if self.declared else text
         values = self._values(cells)
         try:

@@ -35,7 +35,8 @@ def cast(values: pa.Array, name: str) -> pa.Array:
     is_exact_time = "[" in name
     if is_exact_time and (not pa.types.is_temporal(values.type) or _has_zone(values.type) != _has_zone(kind)):
         raise ValueError("another kind of time")
-    if (is_exact_time or name == "bool") and not result.cast(values.type).equals(values):
+    is_flag = name == "bool" and pa.types.is_primitive(values.type)
+    if (is_exact_time or is_flag) and not result.cast(values.type).equals(values):
         raise ValueError("changed")
     return result
 

@@ -47,7 +47,7 @@ def _detect(sample: bytes, candidates: list[str]) -> str | None:
 
 def _is_western(data: bytes) -> bool:
     """Western text has its accented letters one or two at a time, and they do not pair up as UTF-8."""
-    return data.decode("utf-8", "ignore").isascii() and not re.search(rb"[\x80-\xff]{4}", data)
+    return data.decode("utf-8", "ignore").isascii() and "\ufffd" * 4 not in data.decode("ascii", "replace")
 
 
 class Text:

@@ -29,27 +29,33 @@ _Cells = list[pa.ChunkedArray]
 
 def _has_leading_zeros(data: bytes, delimiter: str) -> bool:
     """Whether a value may start like 007 or 0x7, both of which Arrow would read as 7."""
-    for start in range(0, len(data), _SCAN_BYTES):
-        window = np.frombuffer(data, np.uint8)[start : start + _SCAN_BYTES + 2]
-        is_delimiter = window == ord(delimiter)
+    codes, mark, zero = np.frombuffer(data, np.uint8), ord(delimiter), ord("0")
+    for start in range(0, len(codes), _SCAN_BYTES):
+        window = codes[start : start + _SCAN_BYTES + 2]
         # Line ends, tabs, spaces and quotes all come before the comma in ASCII.
-        opens, goes_on = (window <= ord(",")) | is_delimiter, (window >= ord("0")) & ~is_delimiter
-        if (opens[:-2] & (window[1:-1] == ord("0")) & goes_on[2:]).any():
+        opens, goes_on = window[:-2] <= ord(","), window[2:] >= zero
+        if mark > ord(","):
+            opens, goes_on = opens | (window[:-2] == mark), goes_on & (window[2:] != mark)
+        if (opens & goes_on & (window[1:-1] == zero)).any():
             return True
     return data[:1] == b"0" and data[1:2].isalnum()
 
 
-def _are_sound(numbers: _Cells) -> bool:
-    """No row may be blank, since only its text tells it from a row of NAs, and no number too long for a float."""
+def _may_hide_rows(numbers: _Cells, header: list[str]) -> bool:
+    """Only its text tells a blank row from a row of NAs, and a repeated header of years from a row of numbers."""
     if all(column.null_count for column in numbers) and pc.any(reduce(pc.and_, map(pc.is_null, numbers))).as_py():
+        return True
+    try:
+        return bool(header and pc.any(reduce(pc.and_, map(pc.equal, numbers, map(float, header)))).as_py())
+    except ValueError:
         return False
-    return all(magnitude(column) < EXACT_IN_FLOAT for column in numbers)
 
 
 def _without(columns: _Cells, row: list[str]) -> _Cells:
-    same = pa.scalar(True)
+    same = None
     for column, cell in zip(columns, row, strict=True):
-        same = pc.and_(same, pc.equal(pc.utf8_trim_whitespace(column), cell))
+        equal = pc.equal(pc.utf8_trim_whitespace(column), pa.scalar(cell, pa.string()))
+        same = equal if same is None else pc.and_(same, equal)
         if not pc.any(same).as_py():
             return columns
     return [column.filter(pc.invert(same)) for column in columns]
@@ -72,13 +78,22 @@ class _Reader:
     def _blocks(self) -> Iterator[Block]:
         return self.dialect.blocks(self.text.blocks(self.layout.skip_lines), self.layout.skip_lines + 1)
 
-    def _cells(self, block: Block) -> _Cells:
+    def _with_numbers(self, block: Block, *, surveyed: bool) -> _Cells | None:
+        """The block with the numbers that are known so far parsed by Arrow, unless that could hide something."""
+        types = {index: kind for index, column in self.columns.items() if (kind := column.native_type)}
+        if not block.regular or not types or (not surveyed and _has_leading_zeros(block.data, self.dialect.delimiter)):
+            return None
+        if not (cells := self._by_arrow(block, types)):
+            return None
+        numbers = [cells[index] for index in types]
+        if _may_hide_rows(numbers, [name for index, name in enumerate(self.layout.header) if index in types]):
+            return None
+        return cells if surveyed or max(map(magnitude, numbers)) < EXACT_IN_FLOAT else None
+
+    def _cells(self, block: Block, *, surveyed: bool = False) -> _Cells:
         """Without blank rows and repeated headers."""
-        numbers = {index: kind for index, column in self.columns.items() if (kind := column.native_type)}
-        if block.regular and numbers and not _has_leading_zeros(block.data, self.dialect.delimiter):
-            cells = self._by_arrow(block, numbers)
-            if cells and _are_sound([cells[index] for index in numbers]):
-                return cells
+        if cells := self._with_numbers(block, surveyed=surveyed):
+            return cells
         cells = (block.regular and self._by_arrow(block, {})) or self._by_splitter(block)
         cells = _without(cells, [""] * len(cells))
         # In a file of one column, a value may well equal the name.
@@ -157,7 +172,7 @@ class _Reader:
         if held:
             yield pa.concat_tables(map(self._table, held))
         else:
-            yield from map(self._table, map(self._cells, self._blocks()))
+            yield from (self._table(self._cells(block, surveyed=True)) for block in self._blocks())
 
     def _table(self, cells: _Cells) -> pa.Table:
         kept = (item for item in self.columns.items() if self.layout.names[item[0]] or not item[1].is_empty)

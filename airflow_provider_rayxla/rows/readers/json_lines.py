@@ -1,7 +1,7 @@
 """JSON Lines, and the other ways to save records as JSON: one array, or indented objects one after another.
 
-A key's kind is one value that stands for all of its values in the file: None if there are none, and a string if no
-other type keeps them all.
+A key's kind is one value that stands for all of its values in the file: None if there are none, the largest of whole
+numbers, and a string if no other type keeps them all.
 """
 
 from __future__ import annotations
@@ -31,19 +31,18 @@ _UNFINISHED = 16
 
 def _widened(kind: Any, value: Any) -> Any:
     """The kind that also holds `value`, which may be a kind itself."""
-    if value is None or (type(value) is type(kind) and type(kind) in (str, float, bool)):
+    if value is None:
         return kind
-    kind = type(value)() if kind is None else kind
-    types = {type(kind), type(value)}
-    if types == {dict}:
+    cls = type(value)
+    kind = cls() if kind is None else kind
+    if type(kind) is not cls:
+        whole = value if cls is int else kind
+        return 0.0 if {type(kind), cls} == {int, float} and abs(whole) <= EXACT_IN_FLOAT else ""
+    if cls is int and abs(value) > kind:
+        return min(abs(value), 2**63 - 1) if -(2**63) <= value < 2**63 else ""
+    if cls is dict:
         return kind | {key: _widened(kind.get(key), item) for key, item in value.items()}
-    if types == {list}:
-        return [reduce(_widened, value, kind[0] if kind else None)]
-    if types == {int}:
-        return max(kind, value, key=abs) if -(2**63) <= value < 2**63 else ""
-    if types == {int, float}:
-        return 0.0 if abs(kind if type(kind) is int else value) <= EXACT_IN_FLOAT else ""
-    return kind if len(types) == 1 else ""
+    return [reduce(_widened, value, kind[0] if kind else None)] if cls is list else kind
 
 
 def _kind_of(array: pa.Array) -> Any:
@@ -61,16 +60,16 @@ def _kind_of(array: pa.Array) -> Any:
 
 
 def _conformed(value: Any, kind: Any, source: Source, key: str = "") -> Any:
-    if value is None or kind == {}:  # Parquet cannot store a struct without fields.
-        return None
-    if isinstance(kind, dict):
-        return {name: _conformed(item, kind[name], source, key or name) for name, item in value.items()}
-    if isinstance(kind, list):
+    cls = type(kind)
+    if value is None or cls in (int, float, bool) or (cls is str and type(value) is str):
+        return value
+    if cls is dict:  # Parquet cannot store a struct without fields.
+        fields = {name: _conformed(item, kind[name], source, key or name) for name, item in value.items()}
+        return fields if kind else None
+    if cls is list:
         return [_conformed(item, kind[0], source, key) for item in value]
-    if isinstance(kind, str) and not isinstance(value, str):
-        source.note(f"{key!r} holds values that no one type keeps, so they are text, written as JSON.")
-        return json.dumps(value, ensure_ascii=False)
-    return value
+    source.note(f"{key!r} holds values that no one type keeps, so they are text, written as JSON.")
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> Json:

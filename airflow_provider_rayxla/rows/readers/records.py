@@ -86,7 +86,7 @@ class Dialect:
                     rest = pc.replace_substring_regex(pa.scalar(data), records, "").as_py()
                 if block := data[: len(data) - len(rest)]:
                     yield Block(line, block, regular)
-                    line += np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n"))
+                    line += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
                 data = rest
             if len(data) > _LONGEST_QUOTED:
                 break
