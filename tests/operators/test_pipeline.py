@@ -31,18 +31,18 @@ def pipeline(airflow, s3):
     preprocess = {"store": store, "source": f"{raw}/*.csv", "transform": "features:encode"}
     dataset = Task(airflow, "RayPreprocessOperator", **preprocess).result()
     train = {"store": store, "dataset": dataset, "num_workers": 2, "global_batch_size": 32}
-    task = Task(
-        airflow,
-        "RayXLATrainOperator",
+    observed = {
         **train,
-        model="models:Observed",
-        object_args={"scale": data.put(s3, f"{raw}/scale.npy", SCALE)},
-        shuffle=False,
-        seed=7,
-        trainer_kwargs={"max_epochs": 2},
-        deferrable=True,
+        "model": "models:Observed",
+        "object_args": {"scale": data.put(s3, f"{raw}/scale.npy", SCALE)},
+        "shuffle": False,
+        "seed": 7,
+        "trainer_kwargs": {"max_epochs": 2},
+    }
+    task = Task(airflow, "RayXLATrainOperator", **observed, deferrable=True)
+    return SimpleNamespace(
+        preprocess=preprocess, dataset=dataset, train=train, observed=observed, task=task, trained=task.result()
     )
-    return SimpleNamespace(preprocess=preprocess, dataset=dataset, train=train, task=task, trained=task.result())
 
 
 def test_two_xla_workers_end_with_the_weights_of_one_plain_process(pipeline, s3):
@@ -77,6 +77,17 @@ def test_a_second_run_submits_no_preprocessing_job(pipeline, airflow, ray_cluste
     assert ray_cluster.job_ids() == jobs
     assert (pipeline.dataset["cache"], again["cache"], again["job_id"]) == ("miss", "hit", None)
     assert again["dataset_uri"] == pipeline.dataset["dataset_uri"]
+
+
+def test_an_unchanged_training_is_skipped_and_its_result_can_be_promoted(pipeline, airflow, ray_cluster):
+    jobs = ray_cluster.job_ids()
+
+    again = Task(airflow, "RayXLATrainOperator", **pipeline.observed, skip_if_unchanged=True).result()
+    model = {"store": pipeline.train["store"], "model_name": "observed", "metric": "workers"}
+    promoted = Task(airflow, "PromoteCheckpointOperator", candidate=[again], **model).result()
+
+    assert (again, ray_cluster.job_ids()) == ({**pipeline.trained, "job_id": None}, jobs)
+    assert promoted["checkpoint_uri"] == pipeline.trained["checkpoint_uri"]
 
 
 def test_stock_lightning_loads_the_checkpoint_without_xla_or_this_package(pipeline, s3, tmp_path):
