@@ -1,7 +1,5 @@
 """The Airflow assets of promoted models."""
 
-from __future__ import annotations
-
 from airflow.sdk import Asset
 
 MODEL_GROUP = "rayxla-model"

@@ -1,7 +1,5 @@
 """Open what the operators stored, from a task, a notebook or a service."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

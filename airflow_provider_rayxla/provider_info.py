@@ -1,7 +1,5 @@
 """What Airflow reads to discover the provider. Every Airflow process imports this module, so it imports nothing."""
 
-from __future__ import annotations
-
 from typing import Any
 
 _PACKAGE = "airflow_provider_rayxla"

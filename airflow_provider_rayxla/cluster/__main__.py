@@ -1,7 +1,5 @@
 """A job's entrypoint: `python -m airflow_provider_rayxla.cluster <store> <job id>`."""
 
-from __future__ import annotations
-
 import signal
 import sys
 from dataclasses import is_dataclass

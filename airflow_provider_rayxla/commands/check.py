@@ -1,7 +1,5 @@
 """`rayxla check`: prove a cluster, its devices and its access to the store, with a real job."""
 
-from __future__ import annotations
-
 import argparse
 import signal
 import time

@@ -1,7 +1,5 @@
 """Airflow's connections, from a command instead of a task."""
 
-from __future__ import annotations
-
 import os
 
 

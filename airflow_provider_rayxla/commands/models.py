@@ -1,7 +1,5 @@
 """`rayxla models`: the aliases of a store, and their history."""
 
-from __future__ import annotations
-
 import argparse
 from datetime import UTC, datetime
 

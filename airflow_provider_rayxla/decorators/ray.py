@@ -1,7 +1,5 @@
 """`@task.ray`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 

@@ -1,7 +1,5 @@
 """One small module per device: its Ray resources, its variables and what is valid on it. Imports no ML library."""
 
-from __future__ import annotations
-
 from airflow_provider_rayxla.devices.base import Device
 from airflow_provider_rayxla.devices.cpu import Cpu
 from airflow_provider_rayxla.devices.gpu import Gpu

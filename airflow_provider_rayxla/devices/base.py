@@ -1,7 +1,5 @@
 """What a device must say about itself."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass, field, replace
 from enum import Enum

@@ -1,7 +1,5 @@
 """Plain PyTorch on the CPU, without XLA."""
 
-from __future__ import annotations
-
 from airflow_provider_rayxla.devices.base import NOT_A_TPU, Device, GradientPath, Group
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.shape import Shape

@@ -1,7 +1,5 @@
 """NVIDIA GPUs, without XLA: one GPU per worker, under PyTorch's own DDP or FSDP."""
 
-from __future__ import annotations
-
 from airflow_provider_rayxla.devices.base import NOT_A_TPU, Device, GradientPath, Group
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.shape import Shape

@@ -1,7 +1,5 @@
 """Which network interface a node's traffic should use."""
 
-from __future__ import annotations
-
 import socket
 import struct
 import sys

@@ -1,7 +1,5 @@
 """AWS Trainium: one worker per core with an XLA all-reduce, or one worker per node in an SPMD mesh."""
 
-from __future__ import annotations
-
 from collections import Counter
 
 from airflow_provider_rayxla.devices.base import NOT_A_TPU, Device, GradientPath, Group, Worker, unless_set

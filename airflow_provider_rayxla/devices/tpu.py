@@ -1,7 +1,5 @@
 """Google's TPUs: one worker per host, and one SPMD mesh over all chips of a slice."""
 
-from __future__ import annotations
-
 import math
 import os
 import re

@@ -1,7 +1,5 @@
 """Whether the packages on the nodes can train together. Read from metadata, so nothing slow is imported."""
 
-from __future__ import annotations
-
 import platform
 from collections.abc import Iterable, Mapping
 from importlib import metadata

@@ -1,7 +1,5 @@
 """XLA's CPU device: the real compiler on any machine, for tests and trials."""
 
-from __future__ import annotations
-
 from airflow_provider_rayxla.devices.base import NOT_A_TPU, Device, GradientPath, Group
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.shape import Shape

@@ -1,7 +1,5 @@
 """What a try does about the job of an earlier try. Pure functions over plain data."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import Enum
 

@@ -1,7 +1,5 @@
 """How this package's errors meet Airflow's retries."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any

@@ -1,7 +1,5 @@
 """Submitting and stopping a job over a network that loses requests and replies."""
 
-from __future__ import annotations
-
 import math
 import shlex
 import threading

@@ -1,7 +1,5 @@
 """A job and its task instance, reached through Airflow from a task process or a triggerer."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance

@@ -1,7 +1,5 @@
 """One try of a task that runs a Ray job: the same steps for every operator, blocking or deferred."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from threading import Event, Thread

@@ -1,7 +1,5 @@
 """Watching a job to its end. A blocking task and a trigger both call `Watcher.poll`, and only sleep differently."""
 
-from __future__ import annotations
-
 import math
 from contextlib import suppress
 from dataclasses import replace

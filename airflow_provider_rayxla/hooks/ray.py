@@ -1,7 +1,5 @@
 """The `ray` connection type."""
 
-from __future__ import annotations
-
 import json
 from functools import cached_property, lru_cache
 from typing import Any

@@ -1,7 +1,5 @@
 """The store, through an AWS connection."""
 
-from __future__ import annotations
-
 import json
 import threading
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Where a cluster's dashboard is, and how to be let in."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 

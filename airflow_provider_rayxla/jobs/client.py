@@ -3,8 +3,6 @@
 Ray's own client has no timeouts, lets `RAY_ADDRESS` override its address and would bring Ray into Airflow.
 """
 
-from __future__ import annotations
-
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """Following a job's output through a route that has no offset, only a tail."""
 
-from __future__ import annotations
-
 import re
 import zlib
 from collections.abc import Callable

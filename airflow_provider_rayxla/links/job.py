@@ -1,7 +1,5 @@
 """The link to a task's Ray job."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from airflow.sdk import BaseOperatorLink

@@ -1,7 +1,5 @@
 """The base of every operator that runs a Ray job."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

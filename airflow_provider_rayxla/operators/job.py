@@ -1,7 +1,5 @@
 """Running any command as a Ray job."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, ClassVar
 

@@ -1,7 +1,5 @@
 """Batch prediction with a checkpoint."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, ClassVar
 

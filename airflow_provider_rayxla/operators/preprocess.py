@@ -1,7 +1,5 @@
 """Preprocessing into the cache."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 

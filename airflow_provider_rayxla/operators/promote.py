@@ -1,7 +1,5 @@
 """Moving an alias: promotion and rollback."""
 
-from __future__ import annotations
-
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence

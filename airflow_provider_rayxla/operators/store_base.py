@@ -1,7 +1,5 @@
 """The bases of the operators that use the store."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta

@@ -1,7 +1,5 @@
 """Training a LightningModule."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any, ClassVar

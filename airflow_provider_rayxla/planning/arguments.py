@@ -1,7 +1,5 @@
 """Converting and checking arguments after rendering, which turns numbers, flags and dicts into text."""
 
-from __future__ import annotations
-
 import math
 import numbers
 import os

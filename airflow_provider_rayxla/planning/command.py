@@ -1,7 +1,5 @@
 """Planning a job that runs any command."""
 
-from __future__ import annotations
-
 import shlex
 
 from airflow_provider_rayxla.jobs.packaging.environment import Environment

@@ -1,7 +1,5 @@
 """Planning an evaluation."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
 

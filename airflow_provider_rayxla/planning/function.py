@@ -1,7 +1,5 @@
 """Planning the job behind `@task.ray`."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Mapping
 from typing import Any

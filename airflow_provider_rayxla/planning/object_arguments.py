@@ -1,7 +1,5 @@
 """`object_args`, and the arrays among `model_kwargs`, as records of files that the cluster can read."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Mapping
 from typing import Any

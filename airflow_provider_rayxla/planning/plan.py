@@ -1,7 +1,5 @@
 """What planning is given, and what it gives back."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from pathlib import Path
 

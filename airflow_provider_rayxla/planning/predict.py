@@ -1,7 +1,5 @@
 """Planning a batch prediction."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from airflow_provider_rayxla.planning.arguments import as_names, as_text

@@ -1,7 +1,5 @@
 """Planning a preprocessing job, or finding that the cache has its dataset."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Mapping

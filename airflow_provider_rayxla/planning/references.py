@@ -1,7 +1,5 @@
 """Arguments that name a dataset, a checkpoint or a fitted state: a URI, an alias or an upstream task's result."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The arguments that ask the cluster for resources."""
 
-from __future__ import annotations
-
 from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.planning.arguments import Arguments, as_dict, as_int, as_number, as_text, unset
 from airflow_provider_rayxla.protocol.shape import Shape

@@ -1,7 +1,5 @@
 """The `source` argument: patterns, a DataFrame or records, as files that the cluster can read."""
 
-from __future__ import annotations
-
 import hashlib
 import io
 import json

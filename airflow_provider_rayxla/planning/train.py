@@ -1,7 +1,5 @@
 """Planning a training job."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from airflow_provider_rayxla.devices import get_device

@@ -1,7 +1,5 @@
 """What evaluation and prediction share: the model's own code, and data prepared as it was in its training."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The metadata beside a checkpoint."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, fields
 
 from airflow_provider_rayxla.protocol.codec import Json

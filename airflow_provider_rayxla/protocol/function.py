@@ -1,7 +1,5 @@
 """The job behind `@task.ray`. Its result is a bare `JobResult`."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, ClassVar
 

@@ -1,7 +1,5 @@
 """What every job is told and answers, whatever its kind."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
 

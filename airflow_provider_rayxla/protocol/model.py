@@ -1,7 +1,5 @@
 """How to build a model and its batches."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import NotRequired, TypedDict
 

@@ -1,7 +1,5 @@
 """A job's report on itself, which the UI shows."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec

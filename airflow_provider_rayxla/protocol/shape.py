@@ -1,7 +1,5 @@
 """The workers and resources that a job asks for."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """What Airflow's database keeps about a task's job. Workers and triggerers of different releases share it."""
 
-from __future__ import annotations
-
 import re
 import secrets
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Columns of any number of dimensions, between NumPy and Arrow. A tensor is stored as nested fixed-size lists."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

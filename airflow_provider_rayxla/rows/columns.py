@@ -1,7 +1,5 @@
 """Columns between the forms that users work with and Arrow, and one schema for columns that differ between files."""
 
-from __future__ import annotations
-
 import base64
 import math
 from collections.abc import Iterable, Mapping

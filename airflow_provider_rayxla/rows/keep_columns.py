@@ -1,7 +1,5 @@
 """Carrying raw columns, such as ids, past a transform that drops them, without ever pairing the wrong rows."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Raw rows: source files downloaded, read, put in one column order and split."""
 
-from __future__ import annotations
-
 import tempfile
 from collections import deque
 from collections.abc import Iterator, Sequence

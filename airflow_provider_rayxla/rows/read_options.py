@@ -1,7 +1,5 @@
 """The formats of source files and their `read_options`, checked before a job starts."""
 
-from __future__ import annotations
-
 import codecs
 import io
 import re

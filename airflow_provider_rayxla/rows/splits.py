@@ -1,7 +1,5 @@
 """A row's split, from a hash of its values alone: it never moves when other rows or files come and go."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any

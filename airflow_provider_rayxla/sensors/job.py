@@ -1,7 +1,5 @@
 """Waiting for a Ray job that something else submitted."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The files through which a task and its job talk."""
 
-from __future__ import annotations
-
 import time
 from typing import TypeVar
 

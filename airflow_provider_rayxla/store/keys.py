@@ -4,8 +4,6 @@ It is written out here, so that renaming or adding a dataclass field empties nob
 the left of a colon, and add an entry only where its value is not the default. tests/released pins the keys.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from airflow_provider_rayxla.protocol.codec import Json, digest

@@ -1,7 +1,5 @@
 """Folders on this machine's disk that its processes share and make only once."""
 
-from __future__ import annotations
-
 import fcntl
 import hashlib
 import io

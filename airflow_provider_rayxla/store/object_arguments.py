@@ -1,7 +1,5 @@
 """Object arguments: files that reach a model as keywords, and the record that lets a checkpoint find them again."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Removing what has not been used for a while, and nothing that is still needed or that this package did not write."""
 
-from __future__ import annotations
-
 import re
 import time
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,5 @@
 """Marks that say when something in the store was last used. Pruning goes by them."""
 
-from __future__ import annotations
-
 MARKS = "used"
 
 

@@ -1,7 +1,5 @@
 """Blocking work for many triggers, kept from stalling the triggerer's event loop."""
 
-from __future__ import annotations
-
 import asyncio
 import contextvars
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The Airflow plugin. It serves static files only: the pages ask Airflow's own API, as the signed-in user."""
 
-from __future__ import annotations
-
 from functools import cached_property
 from pathlib import Path
 from typing import Any

@@ -1,7 +1,5 @@
 """Finding and calling the user's code, with errors that say what to change."""
 
-from __future__ import annotations
-
 import inspect
 import pkgutil
 import re

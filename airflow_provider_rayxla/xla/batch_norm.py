@@ -4,8 +4,6 @@ torch-xla feeds a batch's biased variance into the running one, and PyTorch the 
 evaluate differently from one trained anywhere else, by a factor of (n - 1) / n for n values per channel.
 """
 
-from __future__ import annotations
-
 from functools import cache
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The Ray Train backend. It runs in Ray's controller, and imports no torch there."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager

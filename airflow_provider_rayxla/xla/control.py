@@ -4,8 +4,6 @@ Every exchange carries a label. Ranks that have fallen out of step meet with dif
 where bare collectives would hang or mix unrelated values.
 """
 
-from __future__ import annotations
-
 import pickle
 import zlib
 from functools import cache

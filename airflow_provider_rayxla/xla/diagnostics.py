@@ -1,7 +1,5 @@
 """What XLA compiled and what it left to the CPU, and why compilations keep coming when they do."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any

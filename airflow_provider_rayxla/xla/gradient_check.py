@@ -1,7 +1,5 @@
 """The verdict on the test gradient that every run sends before its first step."""
 
-from __future__ import annotations
-
 import math
 
 from airflow_provider_rayxla.protocol.errors import ReplicaError

@@ -1,7 +1,5 @@
 """The paths by which the workers' gradients and buffers meet, and the proof that they do."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """Every use of Lightning's private API by the strategies. `tests/xla/test_internals.py` fails when one changes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 

@@ -1,7 +1,5 @@
 """Keeping ranks in step when their data loaders are not."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """The `cpu` and `gpu` devices: Ray's own Lightning strategies, with the same safeguards as the XLA ones."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Putting models, batches and optimizer state on a worker's devices, and getting them back."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

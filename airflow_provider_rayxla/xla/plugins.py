@@ -1,7 +1,5 @@
 """The accelerator, cluster environment and precision that the XLA strategies bring along."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

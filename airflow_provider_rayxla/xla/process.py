@@ -1,7 +1,5 @@
 """This process as one worker of a group: its variables, its process group and its XLA runtime."""
 
-from __future__ import annotations
-
 import gc
 import os
 import socket

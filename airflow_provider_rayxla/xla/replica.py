@@ -1,7 +1,5 @@
 """One worker's copy of a model on its XLA devices. The strategies say when; this says how."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Reducing and gathering logged values and metric states, through the hosts."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

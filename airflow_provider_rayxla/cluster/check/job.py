@@ -1,7 +1,5 @@
 """Look at every node, then train a small model on the workers that were asked for."""
 
-from __future__ import annotations
-
 import secrets
 
 import ray

@@ -1,7 +1,5 @@
 """A small model, trained by all workers together and by one plain process. The weights must come out the same."""
 
-from __future__ import annotations
-
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor

@@ -1,7 +1,5 @@
 """The evaluation job's driver."""
 
-from __future__ import annotations
-
 from airflow_provider_rayxla.cluster.runtime.driver import Driver
 from airflow_provider_rayxla.cluster.runtime.workers import Workers
 from airflow_provider_rayxla.cluster.trainer import model_inputs

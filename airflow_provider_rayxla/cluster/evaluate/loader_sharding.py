@@ -1,7 +1,5 @@
 """Sharing a user's data loader among the ranks without the padding that a `DistributedSampler` adds."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from itertools import islice

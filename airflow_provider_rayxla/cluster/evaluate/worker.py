@@ -1,7 +1,5 @@
 """What each evaluation worker does."""
 
-from __future__ import annotations
-
 import time
 from dataclasses import replace
 from typing import Any

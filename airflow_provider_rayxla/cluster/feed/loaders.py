@@ -1,7 +1,5 @@
 """The feed as Lightning sees it: sized iterables of batches, made ahead of the training thread."""
 
-from __future__ import annotations
-
 import math
 import queue
 import threading

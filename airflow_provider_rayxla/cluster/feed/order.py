@@ -1,7 +1,5 @@
 """Which rows a rank gets next: a pure function of the dataset, the seed, the epoch and the worker count."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

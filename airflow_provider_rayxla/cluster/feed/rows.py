@@ -1,7 +1,5 @@
 """Reading a rank's rows from the node's shards, and cutting them into batches of columns."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any

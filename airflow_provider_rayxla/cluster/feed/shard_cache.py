@@ -1,7 +1,5 @@
 """Decoded shards on the node's disk, shared by its workers and bounded in size."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import shutil

@@ -1,7 +1,5 @@
 """The job behind `@task.ray`."""
 
-from __future__ import annotations
-
 import asyncio
 import inspect
 import json

@@ -1,7 +1,5 @@
 """A Ray Data actor that turns one shard of prepared rows into one staged file of predictions."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from functools import cached_property

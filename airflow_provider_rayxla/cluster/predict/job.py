@@ -1,7 +1,5 @@
 """The prediction job's driver: Ray Data stages the predictions, and one file is published from them."""
 
-from __future__ import annotations
-
 import math
 import tempfile
 from pathlib import Path

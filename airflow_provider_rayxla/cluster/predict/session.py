@@ -1,7 +1,5 @@
 """One `Trainer.predict` that lasts as long as its worker, so that the model moves to the device only once."""
 
-from __future__ import annotations
-
 import queue
 import threading
 from collections.abc import Iterator

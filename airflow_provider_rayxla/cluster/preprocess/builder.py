@@ -1,7 +1,5 @@
 """Building one part of the cache, in a Ray Data task."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import sys

@@ -1,7 +1,5 @@
 """The preprocessing job: fit if needed, build the missing parts, and publish the dataset."""
 
-from __future__ import annotations
-
 import json
 import time
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Reading a shard from the store."""
 
-from __future__ import annotations
-
 import hashlib
 from contextlib import suppress
 

@@ -1,7 +1,5 @@
 """Writing Parquet shards into the cache."""
 
-from __future__ import annotations
-
 import hashlib
 
 import pyarrow as pa

@@ -1,7 +1,5 @@
 """Runs a shell command until a point in time: `python -m ...deadline <epoch seconds> <command>`. Needs Python alone."""
 
-from __future__ import annotations
-
 import os
 import signal
 import subprocess

@@ -1,7 +1,5 @@
 """The driver of a job: it reports to the store, and ends the job when nobody should be paying for it."""
 
-from __future__ import annotations
-
 import os
 import sys
 import threading

@@ -1,7 +1,5 @@
 """Finding the root cause among the errors that Ray wraps around it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """How workers talk to their driver: an actor that holds their messages until the driver collects them."""
 
-from __future__ import annotations
-
 import sys
 import threading
 import time

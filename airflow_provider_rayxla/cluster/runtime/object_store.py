@@ -1,7 +1,5 @@
 """Large values in Ray's object store: loaded once by the driver, and read by the workers without a copy."""
 
-from __future__ import annotations
-
 import shutil
 import sys
 import tempfile

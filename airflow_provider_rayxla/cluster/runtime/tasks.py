@@ -1,7 +1,5 @@
 """Running a function over units of work with Ray Data."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache

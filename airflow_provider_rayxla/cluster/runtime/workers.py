@@ -1,7 +1,5 @@
 """Running a function on a group of Ray Train workers, and relaying what they report. Imports no torch."""
 
-from __future__ import annotations
-
 import logging
 import tempfile
 import threading

@@ -1,7 +1,5 @@
 """When to save a checkpoint, and what goes into it."""
 
-from __future__ import annotations
-
 import time
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Rank 0's background thread, which writes checkpoints to the store and removes those that are no longer kept."""
 
-from __future__ import annotations
-
 import queue
 import tempfile
 import threading

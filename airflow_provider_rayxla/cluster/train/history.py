@@ -1,7 +1,5 @@
 """Everything that a run logs: whole in the store, and thinned for the UI."""
 
-from __future__ import annotations
-
 import math
 import threading
 from collections.abc import Mapping

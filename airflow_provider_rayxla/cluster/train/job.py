@@ -1,7 +1,5 @@
 """The training job's driver. It loads what the workers share, and leaves torch to them wherever it can."""
 
-from __future__ import annotations
-
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """A run's progress, where its time goes, and whether its loss is still a number. No step waits for the device here."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections import Counter, deque

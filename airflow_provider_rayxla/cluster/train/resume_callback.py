@@ -1,7 +1,5 @@
 """What Lightning's checkpoint leaves out and an exact resume needs: each rank's own state."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Callable
 from typing import Any

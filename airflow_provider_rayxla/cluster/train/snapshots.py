@@ -1,7 +1,5 @@
 """A checkpoint's content, copied to the host in a form that opens anywhere with `weights_only=True`."""
 
-from __future__ import annotations
-
 import io
 import pickle
 from collections import OrderedDict, defaultdict

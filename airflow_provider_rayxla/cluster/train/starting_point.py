@@ -1,7 +1,5 @@
 """Where an attempt starts: the run's own latest checkpoint, else `resume_from`, else `warm_start`, else nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path

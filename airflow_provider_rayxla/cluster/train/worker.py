@@ -1,7 +1,5 @@
 """What each training worker does."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Building the user's model, DataModule and Trainer on a worker."""
 
-from __future__ import annotations
-
 import logging
 import tempfile
 import warnings

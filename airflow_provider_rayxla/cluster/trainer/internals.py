@@ -1,7 +1,5 @@
 """Every use of Lightning's private API by the jobs. `test_internals.py` fails when one changes."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager

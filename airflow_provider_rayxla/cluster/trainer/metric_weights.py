@@ -1,7 +1,5 @@
 """Making every row count exactly once in validation and testing, whether or not the model said `sync_dist`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """What the drivers of evaluation and prediction both do before a model runs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 

@@ -1,7 +1,5 @@
 """A function as source text that runs on its own, in another Python."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import inspect

@@ -1,7 +1,5 @@
 """What can be known about the user's code without running it."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Source files as Arrow tables. A change to the rows that any file gives needs a new `READER_VERSION`."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Iterator

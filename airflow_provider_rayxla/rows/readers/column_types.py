@@ -1,7 +1,5 @@
 """The type of a column of text: the first reading that fits every value in the file, and loses nothing."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from functools import cache, partial

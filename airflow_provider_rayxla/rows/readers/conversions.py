@@ -1,7 +1,5 @@
 """Text as numbers, flags and dates. Each conversion raises ValueError for a value that it cannot keep."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A text file as UTF-8 with LF line ends, in pieces of bounded size, whatever it was saved as."""
 
-from __future__ import annotations
-
 import codecs
 import math
 import re

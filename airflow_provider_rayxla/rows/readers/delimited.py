@@ -1,7 +1,5 @@
 """CSV and TSV. All blocks are surveyed before the first is converted, so that a file has one schema."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterator

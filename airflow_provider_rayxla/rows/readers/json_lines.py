@@ -4,8 +4,6 @@ A key's kind is one value that stands for all of its values in the file: None if
 numbers, and a string if no other type keeps them all.
 """
 
-from __future__ import annotations
-
 import codecs
 import json
 import re

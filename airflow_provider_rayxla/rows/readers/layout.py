@@ -1,7 +1,5 @@
 """Where the table is in a delimited file: its separator, its header and the titles above it."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """Parquet, by batches."""
 
-from __future__ import annotations
-
 import shutil
 import tempfile
 from collections.abc import Iterator

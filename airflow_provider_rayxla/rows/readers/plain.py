@@ -1,7 +1,5 @@
 """Files without columns of their own: lines of text, and whole files."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import pyarrow as pa

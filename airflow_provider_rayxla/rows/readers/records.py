@@ -1,7 +1,5 @@
 """Delimited text as records. Arrow parses what is regular; the splitter here takes the rest and knows line numbers."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple

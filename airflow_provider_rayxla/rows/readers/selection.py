@@ -1,7 +1,5 @@
 """What all tabular formats share: Hive columns, declared types and the choice of columns."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace

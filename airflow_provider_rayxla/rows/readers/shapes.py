@@ -4,8 +4,6 @@ A column of a million numbers has a few dozen shapes, so rules written in Python
 The first two characters keep their zeros, which tell 007 from 700, and 0.123 from a thousands group.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """One file being read, and how messages speak of it."""
 
-from __future__ import annotations
-
 import gzip
 import io
 import zlib

@@ -1,7 +1,5 @@
 """What S3 and a directory have in common: named objects that appear whole or not at all."""
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Objects in a directory that Airflow and the cluster both mount."""
 
-from __future__ import annotations
-
 import os
 import secrets
 import shutil

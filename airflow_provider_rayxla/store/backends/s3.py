@@ -1,7 +1,5 @@
 """Objects in S3, through boto3."""
 
-from __future__ import annotations
-
 import json
 import os
 import time

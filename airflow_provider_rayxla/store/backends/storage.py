@@ -1,7 +1,5 @@
 """Objects by URI, wherever they are."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor

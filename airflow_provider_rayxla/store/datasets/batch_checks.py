@@ -1,7 +1,5 @@
 """Whether a dataset can feed a model, judged from its manifest alone: before any worker is paid for."""
 
-from __future__ import annotations
-
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, name_some
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.store.datasets.dataset import Dataset

@@ -1,7 +1,5 @@
 """The preprocessing cache: finding what it has, and publishing datasets from it. Both sides use this code."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from airflow_provider_rayxla.protocol.codec import Json, digest, from_json, to_json

@@ -1,7 +1,5 @@
 """Recipes compared: why the cache does not have a dataset."""
 
-from __future__ import annotations
-
 from airflow_provider_rayxla.protocol.codec import Json, to_json
 from airflow_provider_rayxla.protocol.dataset import Function, Recipe, Request
 from airflow_provider_rayxla.protocol.errors import name_some

@@ -1,7 +1,5 @@
 """Parts, the units that the cache reuses, and the plan of which to keep and which to build. Pure functions."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """Turning the `source` argument into a list of files, each with an identity that changes when its content does."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from pathlib import Path

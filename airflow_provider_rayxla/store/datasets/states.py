@@ -1,7 +1,5 @@
 """A fitted state: JSON values and NumPy arrays in one zip file, with no pickle in it."""
 
-from __future__ import annotations
-
 import io
 import json
 import zipfile

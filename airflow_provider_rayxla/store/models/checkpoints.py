@@ -1,7 +1,5 @@
 """A checkpoint: an ordinary Lightning file, and beside it the metadata that makes it visible."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Mapping

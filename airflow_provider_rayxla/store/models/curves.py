@@ -1,7 +1,5 @@
 """Curves of bounded size that keep their spikes."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Promote or reject, and where to roll back to. Pure functions over an alias's history."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """A training run: the attempts at it, their checkpoints, and which of those to keep."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Iterator, Sequence
 
