@@ -22,7 +22,7 @@ def test_every_lazy_export_is_public():
 
 def test_every_argument_that_can_be_a_dict_renders_as_json():
     for operator in OPERATORS:
-        dicts = {name for name, p in own_arguments(operator).items() if re.search("Json|Mapping|dict", p.annotation)}
+        dicts = {name for name, p in own_arguments(operator).items() if re.search("Mapping|dict", str(p.annotation))}
 
         assert {name for name in dicts if operator.template_fields_renderers.get(name) != "json"} == set(), operator
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.root import Store
+from tests.support.checkpoints import metadata
 from tests.support.tasks import Task
 
 
@@ -15,7 +16,7 @@ def test_every_alias_is_listed_with_its_history_and_its_hold(airflow, s3, store)
     model = {"store": store, "model_name": "listed"}
     for score, alias in ((2, "production"), (1, "production"), (3, "staging")):
         uri = f"{store}/runs/r/checkpoints/0001-000001-step-{score}.ckpt"
-        Checkpoint.publish(Store(Storage(s3.client), store), Path(__file__), uri, {})
+        Checkpoint.publish(Store(Storage(s3.client), store), Path(__file__), uri, metadata())
         candidate = {"checkpoint_uri": uri, "metrics": {"score": score}, "dataset_uri": "d", "split": "test"}
         Task(airflow, "PromoteCheckpointOperator", candidate=candidate, alias=alias, **model).result()
     Task(airflow, "RollbackModelOperator", to_version=1, hold=True, **model).result()

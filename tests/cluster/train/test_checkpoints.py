@@ -16,6 +16,7 @@ from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.checkpoints import plain_metrics
 from airflow_provider_rayxla.store.models.runs import Run
 from airflow_provider_rayxla.store.root import Store
+from tests.support.checkpoints import metadata
 from tests.support.ranks import RankError
 from tests.support.waiting import wait_for
 from tests.user_code import models
@@ -124,7 +125,8 @@ def writing(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoint_publisher, "_UPLOAD_PAUSES", (0, 0))
     run = Run(Store(Uploads(), str(tmp_path)), f"{tmp_path}/runs/r")
     spec = TrainSpec(run.uri, Shape("cpu"), ModelSpec("m:M"), 0)
-    return checkpoint_publisher.Publisher(run, run.claim_attempt("job"), spec, {}, [], lambda _: None, lambda _: None)
+    attempt = run.claim_attempt("job")
+    return checkpoint_publisher.Publisher(run, attempt, spec, metadata(), [], lambda _: None, lambda _: None)
 
 
 def pending(step):
