@@ -1,7 +1,7 @@
 """`@task.ray`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
 
@@ -17,9 +17,7 @@ class RayFunctionOperator(DecoratedOperator, BaseEntrypointOperator, BaseStoreJo
 
     custom_operator_name = "@task.ray"
     template_fields: Sequence[str] = ("op_args", "op_kwargs", *ENTRYPOINT_FIELDS, *BaseStoreJobOperator.template_fields)
-    template_fields_renderers: ClassVar[dict[str, str]] = dict.fromkeys(
-        ("op_args", "op_kwargs", "runtime_env", "entrypoint_resources"), "json"
-    )
+    template_fields_renderers = BaseStoreJobOperator.template_fields_renderers
 
     def plan_job(self, inputs: Inputs, context: Any) -> Plan:
         return function.plan(inputs, context)

@@ -30,7 +30,7 @@ _TUNING = {
 
 
 class RayCluster(Service):
-    """A head with `cpus` logical CPUs, which runs jobs with `python`. `add_node` adds worker nodes.
+    """A head with `cpus` logical CPUs, which runs jobs with `python`.
 
     `env` is added to the environment of the nodes, and so of every job. The addresses and the token last as long as
     this object, across `kill` and `start`.
@@ -80,17 +80,6 @@ class RayCluster(Service):
     def kill(self) -> None:
         """Lose the cluster as in a power cut, with its jobs and its memory of them."""
         self.stop()
-
-    def add_node(self, name: str, cpus: int) -> None:
-        """Start a worker node, and return once the head knows it."""
-        known = {node["node_id"] for node in self._nodes()}
-        script = Path(__file__).with_name("ray_node.py")
-        self._spawn(name, [self.python, "-P", script, self.address, str(cpus), str(free_port())], self._node_env)
-        self._wait(lambda: {node["node_id"] for node in self._nodes()} - known, f"{name} to join")
-
-    def kill_node(self, name: str = HEAD) -> None:
-        """Send SIGKILL to all of one node. `launch` and `wait_until_ready` bring up a new head."""
-        self._kill(name)
 
     def launch(self) -> None:
         # Without this file the dashboard asks the clouds' metadata addresses where it runs, usage stats or not.

@@ -25,6 +25,14 @@ from airflow_provider_rayxla.triggers.job import RayJobTrigger
 
 Duration = timedelta | float | str
 
+# The fields, of any operator, that Airflow's UI shows as JSON.
+_JSON_FIELDS = (
+    *("runtime_env", "entrypoint_resources", "resources_per_worker", "scaling_kwargs", "op_args", "op_kwargs"),
+    *("source", "read_options", "transform_kwargs", "fit_kwargs", "state_from", "splits", "dataset", "checkpoint"),
+    *("model_kwargs", "object_args", "collate_kwargs", "datamodule_kwargs", "trainer_kwargs"),
+    *("warm_start", "resume_from"),
+)
+
 
 def wants_deferral(deferrable: bool | str | None) -> bool:
     if deferrable is None:
@@ -36,7 +44,7 @@ class BaseRayOperator(BaseOperator):
     """Runs one job per task instance. A subclass supplies `plan`, `submission` and `finish`."""
 
     template_fields: Sequence[str] = ("ray_conn_id", "working_dir", "runtime_env", "poll_interval", "startup_timeout")
-    template_fields_renderers: ClassVar[dict[str, str]] = {"runtime_env": "json"}
+    template_fields_renderers: ClassVar[dict[str, str]] = {"entrypoint": "bash", **dict.fromkeys(_JSON_FIELDS, "json")}
     operator_extra_links = (RayJobLink(),)
     ui_color = "#d6ebf7"
 

@@ -1,7 +1,7 @@
 """Evaluating a checkpoint."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from airflow_provider_rayxla.operators.store_base import BaseDeviceOperator, Code
 from airflow_provider_rayxla.planning import evaluate
@@ -19,9 +19,6 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
     template_fields: Sequence[str] = (
         *("checkpoint", "missing_ok", "dataset", "split", "global_batch_size", "datamodule", "datamodule_kwargs"),
         *BaseDeviceOperator.template_fields,
-    )
-    template_fields_renderers: ClassVar[dict[str, str]] = dict.fromkeys(
-        ("checkpoint", "dataset", "datamodule_kwargs", "runtime_env", "resources_per_worker", "scaling_kwargs"), "json"
     )
     planner = staticmethod(evaluate.plan)
     result_type = EvaluateResult

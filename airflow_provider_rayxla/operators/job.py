@@ -1,7 +1,7 @@
 """Running any command as a Ray job."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from airflow_provider_rayxla.execution.task_try import TaskTry
 from airflow_provider_rayxla.jobs.packaging.environment import Environment, Submission
@@ -45,11 +45,6 @@ class RayJobOperator(BaseEntrypointOperator):
         *ENTRYPOINT_FIELDS,
         *BaseRayOperator.template_fields,
     )
-    template_fields_renderers: ClassVar[dict[str, str]] = {
-        "entrypoint": "bash",
-        "entrypoint_resources": "json",
-        "runtime_env": "json",
-    }
 
     def __init__(
         self, *, entrypoint: str | Sequence[str], wait_for_completion: bool | str = True, **kwargs: Any

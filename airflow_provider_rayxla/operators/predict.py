@@ -1,7 +1,7 @@
 """Batch prediction with a checkpoint."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from airflow_provider_rayxla.operators.store_base import BaseDeviceOperator
 from airflow_provider_rayxla.planning import predict
@@ -18,9 +18,6 @@ class RayXLAPredictOperator(BaseDeviceOperator):
     template_fields: Sequence[str] = (
         *("checkpoint", "source", "dataset", "keep_columns", "global_batch_size", "output_prefix"),
         *BaseDeviceOperator.template_fields,
-    )
-    template_fields_renderers: ClassVar[dict[str, str]] = dict.fromkeys(
-        ("checkpoint", "source", "dataset", "runtime_env", "resources_per_worker", "scaling_kwargs"), "json"
     )
     planner = staticmethod(predict.plan)
     result_type = PredictResult

@@ -1,7 +1,7 @@
 """Preprocessing into the cache."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from airflow_provider_rayxla.operators.store_base import BaseStoreJobOperator, Code
 from airflow_provider_rayxla.planning import preprocess
@@ -19,9 +19,6 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         *("source", "missing_ok", "format", "read_options", "transform", "transform_kwargs", "batch_format"),
         *("fit", "fit_kwargs", "state_from", "splits", "split_hash_by", "cache_version", "refresh"),
         *BaseStoreJobOperator.template_fields,
-    )
-    template_fields_renderers: ClassVar[dict[str, str]] = dict.fromkeys(
-        ("runtime_env", "source", "read_options", "transform_kwargs", "fit_kwargs", "state_from", "splits"), "json"
     )
     planner = staticmethod(preprocess.plan)
     result_type = PreprocessResult

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import Any
 
 from airflow_provider_rayxla.operators.store_base import BaseDeviceOperator, Code
 from airflow_provider_rayxla.planning import train
@@ -18,27 +18,12 @@ class RayXLATrainOperator(BaseDeviceOperator):
     """
 
     template_fields: Sequence[str] = (
-        *(
-            "model",
-            "model_kwargs",
-            "object_args",
-            "dataset",
-            "global_batch_size",
-            "shuffle",
-            "collate",
-            "collate_kwargs",
-        ),
+        *("model", "model_kwargs", "object_args", "dataset", "global_batch_size", "shuffle"),
+        *("collate", "collate_kwargs"),
         *("datamodule", "datamodule_kwargs", "trainer_kwargs", "seed", "strategy", "monitor", "metric_mode"),
         *("checkpoint_every", "keep_checkpoints", "warm_start", "allow_state_change", "resume_from", "resume_on_retry"),
         *("max_failures", "skip_if_unchanged"),
         *BaseDeviceOperator.template_fields,
-    )
-    template_fields_renderers: ClassVar[dict[str, str]] = dict.fromkeys(
-        (
-            *("model_kwargs", "object_args", "dataset", "collate_kwargs", "datamodule_kwargs", "trainer_kwargs"),
-            *("warm_start", "resume_from", "runtime_env", "resources_per_worker", "scaling_kwargs"),
-        ),
-        "json",
     )
     planner = staticmethod(train.plan)
     result_type = TrainResult

@@ -19,7 +19,7 @@ if __name__ == "__main__":
         max_worker_port=0,
         dashboard_agent_listen_port=int(agent_port),
         # The nodes share one folder of logs, and the head's monitor reads it.
-        include_log_monitor=False,  # type: ignore[arg-type]
+        include_log_monitor=False,
     )
     node = Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=False)
     print(f"Started node {node.node_id}", flush=True)

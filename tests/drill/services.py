@@ -8,9 +8,9 @@ import psutil
 
 from airflow_provider_rayxla.local import stack
 from airflow_provider_rayxla.local.airflow import AirflowInstance
-from airflow_provider_rayxla.local.ray import RayCluster
 from airflow_provider_rayxla.local.s3 import S3Server
 from airflow_provider_rayxla.store.backends.storage import Storage
+from tests.drill.cluster import ClusterOfNodes
 from tests.support import data
 from tests.support.proxy import Proxy
 
@@ -31,7 +31,9 @@ class Site(ExitStack):
         for index in range(FILES):
             data.put(self.s3, f"s3://raw/drill/{index}.csv", data.points(ROWS, index, first_id=ROWS * index))
         settings = {"RAY_health_check_period_ms": "1000", "RAYXLA_CACHE_DIR": str(self.folder / "node-cache")}
-        self.ray = self.enter_context(RayCluster(self.folder / "ray", env=self.s3.credentials_env | settings, cpus=0))
+        self.ray = self.enter_context(
+            ClusterOfNodes(self.folder / "ray", env=self.s3.credentials_env | settings, cpus=0)
+        )
         for name in NODES:
             self.ray.add_node(name, NODE_CPUS)
         self.proxies = {"dashboard": Proxy(self.ray.url), "S3": Proxy(self.s3.endpoint)}
