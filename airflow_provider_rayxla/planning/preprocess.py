@@ -19,8 +19,9 @@ from airflow_provider_rayxla.planning.arguments import (
 )
 from airflow_provider_rayxla.planning.plan import Inputs, Plan
 from airflow_provider_rayxla.planning.references import resolve_state
+from airflow_provider_rayxla.planning.runtime_env import in_environment
 from airflow_provider_rayxla.planning.sources import Sources
-from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.dataset import WHOLE, Function, Preparation, Reading, Recipe, Request, Splitting
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError, did_you_mean
 from airflow_provider_rayxla.protocol.preprocess import PreprocessSpec
@@ -62,17 +63,6 @@ def plan(inputs: Inputs) -> Plan:
     )
 
 
-def in_environment(preparation: Preparation, runtime_env: Json) -> Preparation:
-    """With the fields that stand for a job's runtime environment."""
-    variables = runtime_env.get("env_vars", {})
-    return replace(
-        preparation,
-        runtime_env={key: value for key, value in runtime_env.items() if key not in ("env_vars", "config")},
-        # Credentials rotate, and choose no rows.
-        variables={name: digest(value) for name, value in variables.items() if not name.startswith("AWS_")},
-    )
-
-
 def _request(inputs: Inputs, sources: Sources) -> Request:
     given, transform, fit = inputs.given, _function(inputs, "transform"), _function(inputs, "fit")
     state_uri, format = resolve_state(inputs, can_fit=fit is not None), given.optional("format", as_choice, FORMATS)
@@ -91,7 +81,7 @@ def _request(inputs: Inputs, sources: Sources) -> Request:
     else:
         listed = sources.by_split(source)
     reading = Reading(format, check_read_options(format, given.read("read_options", as_dict)))
-    recipe = Recipe(reading, splitting, in_environment(preparation, inputs.environment.runtime_env))
+    recipe = Recipe(reading, splitting, in_environment(preparation, inputs.environment))
     request = Request(recipe, listed, None if state_uri else fit, given.read("refresh", as_bool))
     if not request.files or (not request.training_files and (request.fit or "train" in listed)):
         wanted = source.get("train", source) if isinstance(source, Mapping) else source

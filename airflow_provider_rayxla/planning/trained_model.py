@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from airflow_provider_rayxla.jobs.packaging.archives import Archive
 from airflow_provider_rayxla.planning import arguments
 from airflow_provider_rayxla.planning.plan import Inputs
-from airflow_provider_rayxla.planning.preprocess import in_environment
+from airflow_provider_rayxla.planning.runtime_env import alike, as_trained, over_stored
 from airflow_provider_rayxla.protocol.codec import to_json
 from airflow_provider_rayxla.protocol.dataset import WHOLE, Recipe, Request, SourceFile
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, name_some
@@ -37,8 +37,7 @@ class TrainedModel:
         self.store, self.given, self.record = inputs.store, inputs.given, checkpoint.own_record()
         self.recipe, code = self.record.recipe, self.record.code_uri
         self.environment = replace(
-            inputs.environment,
-            runtime_env={**self.record.runtime_env, **inputs.environment.runtime_env},
+            over_stored(inputs.environment, self.record.runtime_env),
             files={},
             stored=Archive(read_code(self.store.storage, code)) if code else None,
         )
@@ -52,7 +51,7 @@ class TrainedModel:
     def rows_of(self, dataset: Dataset, splits: Sequence[str], carried: Sequence[str] = ()) -> Rows:
         """The dataset itself if the model was trained on such rows, else its rows prepared the model's way."""
         theirs = dataset.record.recipe
-        if not carried and (self.recipe is None or self.recipe.preparation == theirs.preparation):
+        if not carried and (self.recipe is None or alike(self.recipe.preparation, theirs.preparation)):
             return Rows(dataset)
         sources = {group: files for group, files in dataset.record.sources.items() if group in (WHOLE, *splits)}
         return self.prepare(theirs, sources, carried)
@@ -65,18 +64,10 @@ class TrainedModel:
         *,
         listed_now: bool = False,
     ) -> Rows:
-        trained = (self.recipe or reading).preparation
-        # The key says what really runs: today's environment, which must still hold the transform's variables.
-        preparation = in_environment(trained, self.environment.runtime_env)
-        if missing := [name for name, value in trained.variables.items() if preparation.variables.get(name) != value]:
-            raise ConfigurationError(
-                f"The model's transform ran with {name_some(missing)} in runtime_env['env_vars'], whose values are not "
-                "stored. Give this task the same values, so that the rows are prepared the same way."
-            )
         recipe = Recipe(
             replace(reading.reading, reader_version=Recipe().reading.reader_version),
             reading.splitting,
-            preparation,
+            as_trained((self.recipe or reading).preparation, self.environment),
             sorted(carried),
         )
         request, cache = Request(recipe, dict(sources)), Cache(self.store)
