@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError, UserCodeError, did_you_mean
+from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
 
 _OWN_FOLDER = str(Path(__file__).parent.parent)
 _FRAMEWORKS = tuple(f"/site-packages/{name}/" for name in ("lightning", "lightning_utilities", "ray", "torch"))
@@ -46,33 +47,37 @@ def as_typed(error: BaseException, where: str = "", rank: int | None = None) -> 
     return (ConfigurationError if final else UserCodeError)(message, rank=rank, traceback=text)
 
 
-def import_user_module(name: str, argument: str) -> Any:
+def import_user_module(name: str, argument: str, code: ArchivedCode | None = None) -> Any:
+    """From `code`, or else from this process's own path."""
     try:
-        return import_module(name)
+        return code.import_module(name) if code else import_module(name)
     except ModuleNotFoundError as error:
         if not error.name or not f"{name}.".startswith(f"{error.name}."):
             raise
-        raise no_such_module(error.name, argument) from None
+        raise no_such_module(error.name, argument, code) from None
 
 
-def no_such_module(name: str, argument: str) -> ConfigurationError:
+def no_such_module(name: str, argument: str, code: ArchivedCode | None = None) -> ConfigurationError:
     parent, _, last = name.rpartition(".")
-    path = getattr(sys.modules.get(parent), "__path__", []) if parent else None
+    if parent:
+        path = getattr(code.import_module(parent) if code else sys.modules.get(parent), "__path__", [])
+    else:
+        path = [*(code.search_path() if code else ()), *sys.path]
     near = did_you_mean(last, {module.name for module in pkgutil.iter_modules(path)})
     return ConfigurationError(
         f"{argument} needs the module {name!r}, which is neither in working_dir nor installed on the cluster.{near}"
     )
 
 
-def import_all(modules: Iterable[str]) -> None:
+def import_all(modules: Iterable[str], code: ArchivedCode | None = None) -> None:
     for module in modules:
-        import_user_module(module, "imports")
+        import_user_module(module, "imports", code)
 
 
-def resolve(reference: str, argument: str) -> Any:
+def resolve(reference: str, argument: str, code: ArchivedCode | None = None) -> Any:
     """The object named by `module:attribute`, or by LightningCLI's `module.attribute`."""
     module, _, path = reference.partition(":") if ":" in reference else reference.rpartition(".")
-    value = import_user_module(module, argument)
+    value = import_user_module(module, argument, code)
     for name in path.split("."):
         if not hasattr(value, name):
             near = did_you_mean(name, (other for other in dir(value) if not other.startswith("_")))
@@ -123,7 +128,7 @@ def keywords_for(function: Callable[..., Any], given: Mapping[str, Any], argumen
     return {key: _from_text(value, known[key]) if key in known else value for key, value in given.items()}
 
 
-def build(reference: str, given: Mapping[str, Any], argument: str) -> Any:
+def build(reference: str, given: Mapping[str, Any], argument: str, code: ArchivedCode | None = None) -> Any:
     """Call the class or function that the argument `argument` names, with the keywords of `<argument>_kwargs`."""
-    factory = resolve(reference, argument)
+    factory = resolve(reference, argument, code)
     return factory(**keywords_for(factory, given, f"{argument}_kwargs"))

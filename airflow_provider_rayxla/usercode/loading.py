@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import pickle
-import sys
 import tempfile
 import types
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib import invalidate_caches
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +15,7 @@ from airflow_provider_rayxla.store import node_cache, object_arguments
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.usercode import building
+from airflow_provider_rayxla.usercode.archived_code import archived_code
 
 # What schedulers and callbacks keep in their state, beside torch's own types.
 _PLAIN_DATA = {
@@ -90,33 +87,6 @@ def _read_with_stand_ins(path: Path, uri: str) -> Any:
         raise FormatError(f"{uri} is not a Lightning checkpoint that can be read safely: {error}") from None
 
 
-@contextmanager
-def importable(folder: Path | None) -> Iterator[None]:
-    """Import from archived code, whatever this process has loaded under the same names, and leave those alone."""
-    names = {path.name.removesuffix(".py") for path in folder.iterdir() if _is_module(path)} if folder else set()
-
-    def take() -> dict[str, Any]:
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in names}
-
-    hidden = take()
-    # Kept on the path afterwards, last, for imports inside the model's methods.
-    sys.path[:] = [*([str(folder)] if folder else []), *(entry for entry in sys.path if entry != str(folder))]
-    invalidate_caches()
-    try:
-        yield
-    finally:
-        if folder:
-            sys.path.remove(str(folder))
-            sys.path.append(str(folder))
-        if hidden:
-            take()
-            sys.modules.update(hidden)
-
-
-def _is_module(path: Path) -> bool:
-    return path.suffix == ".py" or (path.is_dir() and any(path.glob("*.py")))
-
-
 def _fetch_argument(storage: Storage, name: str, record: ObjectArgument, scratch: Path) -> Any:
     uri = record["uri"]
 
@@ -142,12 +112,12 @@ def load_weights(model: Any, content: Json) -> Any:
 
 def load_model(checkpoint: Checkpoint) -> Any:
     metadata, storage = checkpoint.own_record(), checkpoint.storage
-    folder = node_cache.unpacked_code(storage, metadata.code_uri) if metadata.code_uri else None
-    with tempfile.TemporaryDirectory() as scratch, importable(folder):
-        building.import_all(metadata.imports)
+    code = archived_code(storage, metadata.code_uri) if metadata.code_uri else None
+    with tempfile.TemporaryDirectory() as scratch:
+        building.import_all(metadata.imports, code)
         objects = {
             name: _fetch_argument(storage, name, record, Path(scratch)) for name, record in metadata.object_args.items()
         }
-        model = building.build(metadata.model, {**metadata.model_kwargs, **objects}, "model")
+        model = building.build(metadata.model, {**metadata.model_kwargs, **objects}, "model", code)
         content = read_checkpoint(checkpoint.download(Path(scratch, "model.ckpt")), checkpoint.uri)
         return load_weights(model, content).eval()

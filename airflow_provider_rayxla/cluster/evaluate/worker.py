@@ -22,7 +22,7 @@ from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.batch_checks import check_tensors
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint, plain_metrics
-from airflow_provider_rayxla.usercode.loading import importable
+from airflow_provider_rayxla.usercode.archived_code import archived_code
 from airflow_provider_rayxla.xla import control, process
 
 
@@ -76,8 +76,8 @@ def work(link: Link, payload: Payload[EvaluateSpec]) -> EvaluateResult:
     dataset = Dataset.open(storage, payload.spec.rows) if payload.spec.rows else None
     model = builders.build_model(payload.spec.model, payload.objects)
     code_uri = payload.spec.datamodule_code_uri
-    with importable(node_cache.unpacked_code(storage, code_uri) if code_uri else None):
-        datamodule = builders.build_datamodule(payload.spec.model, dataset)
+    code = archived_code(storage, code_uri) if code_uri else None
+    datamodule = builders.build_datamodule(payload.spec.model, dataset, code)
     tests, counting, feed = _uses_test_step(model), EveryRowOnce(None), None
     if dataset is not None and datamodule is None:
         if payload.spec.model.collate is None:

@@ -19,6 +19,7 @@ from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.usercode import building
+from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
 from airflow_provider_rayxla.xla import process
 
 
@@ -67,11 +68,13 @@ def own_what_changes(model: LightningModule, shared: list[Any]) -> None:
             tensor.data = tensor.data.clone()
 
 
-def build_datamodule(spec: ModelSpec, dataset: Dataset | None) -> LightningDataModule | None:
+def build_datamodule(
+    spec: ModelSpec, dataset: Dataset | None, code: ArchivedCode | None = None
+) -> LightningDataModule | None:
     if spec.datamodule is None:
         return None
     files = {"files": {split: dataset.files(split) for split in dataset.splits}} if dataset else {}
-    built = building.build(spec.datamodule, {**spec.datamodule_kwargs, **files}, "datamodule")
+    built = building.build(spec.datamodule, {**spec.datamodule_kwargs, **files}, "datamodule", code)
     return _expect(built, LightningDataModule, "datamodule", spec.datamodule)  # type: ignore[no-any-return]
 
 

@@ -1,0 +1,219 @@
+"""Importing a code archive beside other archives and the host program, whatever names they share.
+
+An archive's modules are loaded below a package of their own, as `<this module>.code_<checksum>.models`, and their
+import statements are led there. The host's `sys.modules` and `sys.path` keep their meaning in every thread.
+"""
+
+from __future__ import annotations
+
+import builtins
+import importlib
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable, Sequence
+from importlib.abc import Loader
+from importlib.machinery import BuiltinImporter, FrozenImporter, ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import resolve_name
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from airflow_provider_rayxla.store import node_cache
+from airflow_provider_rayxla.store.backends.storage import Storage
+
+# As the archives' parent package, this module lets a spawned process unpickle objects of archived classes.
+__path__: list[str] = []
+_PREFIX = f"{__name__}.code_"
+_opened: dict[str, ArchivedCode] = {}
+
+
+def archived_code(storage: Storage, code_uri: str) -> ArchivedCode:
+    """The archive at `code_uri`, unpacked. A process has one for each archive."""
+    return _open(node_cache.unpacked_code(storage, code_uri))
+
+
+def _open(folder: Path) -> ArchivedCode:
+    return _opened.setdefault(folder.name, ArchivedCode(folder))
+
+
+class ArchivedCode:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+        self.package = _PREFIX + folder.name
+        self._host_path = list(sys.path)
+        self._views = {
+            "sys": _view(sys, path=[str(self.folder), *sys.path]),
+            "importlib": _view(importlib, import_module=self.import_module),
+        }
+        self._builtins = {**vars(builtins), "__import__": self._import}
+        self._known: tuple[list[Any], dict[tuple[str, ...], bool]] = ([], {})
+
+    def import_module(self, name: str, package: str | None = None) -> ModuleType:
+        """As `importlib.import_module` in a job whose `working_dir` this archive was."""
+        name = resolve_name(name, package)
+        if self._owns(name):
+            return self._load(name)
+        return self._views.get(name) or importlib.import_module(name)
+
+    def _import(
+        self, name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] | None = (), level: int = 0
+    ) -> ModuleType:
+        # C code, such as pickle's, calls like this and then looks the plain name up in sys.modules.
+        from_c = fromlist == [] and globals is locals
+        if level or from_c or not self._owns(name, fromlist or ()):
+            module = builtins.__import__(name, globals, locals, fromlist, level)
+            return self._views[module.__name__] if module is sys or module is importlib else module
+        module = self._load(name, fromlist or ())
+        return module if fromlist else sys.modules[f"{self.package}.{name.partition('.')[0]}"]
+
+    def _load(self, name: str, fromlist: Sequence[str] = ()) -> ModuleType:
+        try:
+            builtins.__import__(f"{self.package}.{name}", fromlist=fromlist)
+        except ImportError as error:
+            error.msg = error.msg and str(error.msg).replace(f"{self.package}.", "")
+            error.name = error.name and error.name.removeprefix(f"{self.package}.")
+            raise
+        return sys.modules[f"{self.package}.{name}"]
+
+    def _owns(self, name: str, fromlist: Sequence[str] = ()) -> bool:
+        path, known = self._known
+        if path != self._views["sys"].path:
+            path, known = list(self._views["sys"].path), {}
+            # Folders outside the archive that its code has put on the path hold libraries, which are shared.
+            sys.path.extend(str(entry) for entry in path if self._is_added_outside(entry))
+            self._known = path, known
+        key = (*name.split("."), *fromlist)[:2]
+        if key not in known:
+            known[key] = self._provides(*key)
+        return known[key]
+
+    def _is_added_outside(self, entry: Any) -> bool:
+        return entry not in self._host_path and str(entry) not in sys.path and not self._inside([entry])
+
+    def _inside(self, entries: Iterable[Any]) -> list[str]:
+        """The entries of a search path that lead into the archive. Its folder was the job's current directory."""
+        added = ((self.folder / entry).resolve() for entry in entries if entry not in self._host_path)
+        return [str(folder) for folder in added if folder.is_relative_to(self.folder) and folder.is_dir()]
+
+    def search_path(self) -> list[str]:
+        return list(dict.fromkeys([*self._inside(self._views["sys"].path), str(self.folder)]))
+
+    def _provides(self, top: str, child: str = "*") -> bool:
+        """Python's own order of precedence, as it was in the job, where the host program's modules did not exist."""
+        if top == __name__.partition(".")[0] or BuiltinImporter.find_spec(top) or FrozenImporter.find_spec(top):
+            return False
+        own = PathFinder.find_spec(top, self.search_path())
+        if own is None:
+            return False
+        other = _find_elsewhere(top)
+        if other is None:
+            return True
+        if own.origin:
+            path = self._views["sys"].path
+            first = next((index for index, entry in enumerate(path) if entry in self._host_path), len(path))
+            ahead = PathFinder.find_spec(top, [str(self.folder), *self._inside(path[:first])])
+            return bool(ahead and ahead.origin) or not _is_installed(other)
+        # A folder without __init__.py yields to an installed package, and shares its name with other such folders.
+        folders = list(own.submodule_search_locations or ())
+        if other.origin:
+            return not _is_installed(other) and any(any(Path(folder).rglob("*.py")) for folder in folders)
+        return child == "*" or PathFinder.find_spec(child, folders) is not None or not _is_installed(other)
+
+
+def _find_elsewhere(name: str) -> ModuleSpec | None:
+    specs = (finder.find_spec(name, None) for finder in sys.meta_path if not isinstance(finder, _Finder))
+    return next(filter(None, specs), None)
+
+
+def _is_installed(spec: ModuleSpec) -> bool:
+    places = [spec.origin] if spec.origin else spec.submodule_search_locations or ()
+    return any(
+        place.startswith(sysconfig.get_path("stdlib")) or {"site-packages", "dist-packages"} & set(Path(place).parts)
+        for place in places
+    )
+
+
+def _view(module: ModuleType, **own: Any) -> Any:
+    """`module` as one archive sees it: the same, but for the attributes in `own`."""
+
+    class View(ModuleType):
+        def __getattribute__(self, name: str) -> Any:
+            return own[name] if name in own else getattr(module, name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            (own if name in own else vars(module))[name] = value
+
+    return View(module.__name__)
+
+
+def _calling_archive(name: str) -> ArchivedCode | None:
+    """The archive whose code is nearest on this thread's stack, if it has the module `name`."""
+    owners = list(_opened.values())
+    for frame, _ in traceback.walk_stack(sys._getframe()) if owners else ():
+        for code in owners:
+            if frame.f_code.co_filename.startswith(f"{code.folder}/"):
+                return code if code._owns(name) else None
+    return None
+
+
+class _CallersModule(ModuleType):
+    """What a library gets when it imports by name for archived code, as pickle and Hydra do.
+
+    They need an entry in `sys.modules` under the plain name. This one answers each archive with its own module, and
+    is made only for a name that the host program cannot import.
+    """
+
+    def __getattribute__(self, attribute: str) -> Any:
+        name = super().__getattribute__("__name__")
+        code = _calling_archive(name)
+        try:
+            return getattr(code._load(name), attribute) if code else super().__getattribute__(attribute)
+        except ModuleNotFoundError as error:
+            if error.name != name:
+                raise
+            raise AttributeError(error.msg) from None
+
+
+class _CallersLoader(Loader):
+    def exec_module(self, module: ModuleType) -> None:
+        if code := _calling_archive(module.__name__):
+            code._load(module.__name__)
+        module.__class__ = _CallersModule
+
+    def get_data(self, path: str) -> bytes:
+        return Path(path).read_bytes()
+
+
+class _SourceLoader(SourceFileLoader):
+    code: ArchivedCode
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__builtins__"] = self.code._builtins
+        super().exec_module(module)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        if name.startswith(_PREFIX):
+            return self._archived(name, path)
+        parent = name.rpartition(".")[0]
+        if parent:
+            for_caller = type(sys.modules.get(parent)) is _CallersModule
+        else:
+            for_caller = _calling_archive(name) is not None and _find_elsewhere(name) is None
+        return ModuleSpec(name, _CallersLoader(), is_package=True) if for_caller else None
+
+    def _archived(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        checksum, _, inner = name.removeprefix(_PREFIX).partition(".")
+        code = _opened.get(checksum) or _open(node_cache.cache_folder("code") / checksum)
+        if not inner:
+            return ModuleSpec(name, None, is_package=True)
+        spec = PathFinder.find_spec(name, path if "." in inner else code.search_path())
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = loader = _SourceLoader(name, spec.loader.path)
+            loader.code = code
+        return spec
+
+
+sys.meta_path.insert(0, _Finder())
