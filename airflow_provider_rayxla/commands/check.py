@@ -9,6 +9,7 @@ from typing import Any
 from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.execution.task_instance import open_job
 from airflow_provider_rayxla.execution.watcher import Watcher
+from airflow_provider_rayxla.hooks.secret_names import is_secret_name
 from airflow_provider_rayxla.hooks.store import StoreConnection
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
 from airflow_provider_rayxla.planning.arguments import Arguments, as_dict, as_int, as_text, unset
@@ -72,7 +73,7 @@ def _run(options: argparse.Namespace, shape: Shape) -> CheckResult:
     job = open_job(watch, console)
     assert job.files is not None
     print(f"Ray {job.client.ray_version()} at {job.client.dashboard.url}. Store: {watch.store}", flush=True)
-    environment = Environment.of(Path.cwd(), None, as_dict("--runtime-env", options.runtime_env))
+    environment = Environment.of(Path.cwd(), None, as_dict("--runtime-env", options.runtime_env), is_secret_name)
     variables = connection.job_environment(options.forward_credentials)
     submission = environment.store_job(job.files.store, CheckSpec(shape), watch, variables, [], _STALL_SECONDS)
     watcher = Watcher(watch, job, console)

@@ -68,6 +68,9 @@ class BaseRayOperator(BaseOperator):
         self.startup_timeout = startup_timeout
         self._try: TaskTry | None = None
 
+    def read_environment(self, base: Path, working_dir: str | None, runtime_env: Json) -> Environment:
+        return Environment.of(base, working_dir, runtime_env, for_store=False)
+
     def plan(self, task_try: TaskTry, environment: Environment) -> Plan:
         raise NotImplementedError
 
@@ -97,7 +100,7 @@ class BaseRayOperator(BaseOperator):
         deadline = time.time() + self.execution_timeout.total_seconds() if self.execution_timeout else None
         with self._trying(context) as task_try:
             given, base = Arguments(self), Path(context["dag"].fileloc).parent
-            environment = Environment.of(
+            environment = self.read_environment(
                 base, given.optional("working_dir", as_text), given.read("runtime_env", as_dict)
             )
             plan = self.plan(task_try, environment)

@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 from airflow.sdk import Asset, BaseOperator
 
 from airflow_provider_rayxla.execution.task_try import TaskTry
+from airflow_provider_rayxla.hooks.secret_names import is_secret_name
 from airflow_provider_rayxla.hooks.store import StoreConnection
 from airflow_provider_rayxla.jobs.packaging.environment import Environment, Submission
 from airflow_provider_rayxla.operators.base import BaseRayOperator, Duration
@@ -87,6 +89,12 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
         self.forward_credentials = forward_credentials
         self.imports = imports
         self.orphan_timeout = orphan_timeout
+
+    def read_environment(self, base: Path, working_dir: str | None, runtime_env: Json) -> Environment:
+        environment = Environment.of(base, working_dir, runtime_env, is_secret_name)
+        for note in environment.notes():
+            self.log.info("[rayxla] %s", note)
+        return environment
 
     def plan_job(self, inputs: Inputs, context: Any) -> Plan:
         return self.planner(inputs)

@@ -39,7 +39,8 @@ _XLA_PRECISIONS = ("32-true", "32", "bf16-mixed", "bf16", "bf16-true")
 def plan(inputs: Inputs) -> Plan:
     store, environment, spec = inputs.store, inputs.environment, _spec(inputs)
     identity, code = keys.of_training(spec), environment.archive and environment.archive.package_name
-    key = digest([store.relative(identity), code, environment.runtime_env, inputs.given.read("imports", as_names)])
+    imports = inputs.given.read("imports", as_names)
+    key = digest([store.relative(identity), code, environment.without_secrets, imports])
     reason = _why_new_run(inputs, spec)
     if result := _finished(inputs, spec, key):
         return Plan(identity, environment, ready=result)

@@ -7,6 +7,7 @@ from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.errors import RayXLAError, StoreError
 from airflow_provider_rayxla.protocol.job import JobResult, JobSpec, Lease
 from airflow_provider_rayxla.protocol.progress import Progress
+from airflow_provider_rayxla.protocol.secrets import hide_in_text
 from airflow_provider_rayxla.store.root import Store
 
 T = TypeVar("T")
@@ -48,7 +49,7 @@ class JobFiles:
 
     def request_stop(self, reason: str) -> None:
         """Tell the job to end. Unlike Ray's stop, this reaches a job that is yet to start or lost its head."""
-        self._write("stop", {"reason": reason})
+        self._write("stop", {"reason": hide_in_text(reason)})
 
     def stop_reason(self) -> str | None:
         body = self._read("stop")
@@ -67,7 +68,9 @@ class JobFiles:
         return self._message("result", JobResult)
 
     def write_error(self, error: RayXLAError) -> None:
-        self._write("error", error.to_json())
+        """Without the secrets that it quotes, as the errors of HTTP clients and installers do."""
+        body = error.to_json()
+        self._write("error", body | {key: hide_in_text(body[key]) for key in ("message", "traceback") if body[key]})
 
     def error(self) -> RayXLAError | None:
         body = self._read("error")

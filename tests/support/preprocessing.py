@@ -14,7 +14,6 @@ import pyarrow as pa
 from airflow_provider_rayxla import RayPreprocessOperator
 from airflow_provider_rayxla.cluster.preprocess import job
 from airflow_provider_rayxla.cluster.runtime import tasks
-from airflow_provider_rayxla.jobs.packaging.environment import Environment
 from airflow_provider_rayxla.protocol.codec import to_json
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
@@ -73,7 +72,7 @@ class Preprocessor:
     def plan(self, task_id="t", **arguments):
         operator = recording(RayPreprocessOperator)(task_id=task_id, **{**self.defaults, **arguments})
         operator.store_connection.storage = self.storage
-        environment = Environment.of(
+        environment = operator.read_environment(
             self.folder, "code" if (self.folder / "code").exists() else None, operator.runtime_env or {}
         )
         return operator, plan_of(operator, environment)

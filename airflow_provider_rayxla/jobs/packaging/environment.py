@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from airflow_provider_rayxla.jobs.packaging import import_graph
-from airflow_provider_rayxla.jobs.packaging.archives import Archive, cluster_side, list_code
-from airflow_provider_rayxla.protocol.codec import Json, to_json
-from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.jobs.packaging.archives import Archive, cluster_side
+from airflow_provider_rayxla.jobs.packaging.working_dir import Code, list_code
+from airflow_provider_rayxla.protocol.codec import Json, digest, to_json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
 from airflow_provider_rayxla.protocol.job import JobSpec, Spec
+from airflow_provider_rayxla.protocol.secrets import HIDDEN, SECRET_NAMES_VARIABLE, hide_in_urls
 from airflow_provider_rayxla.protocol.task import Watch
 from airflow_provider_rayxla.store.job_files import JobFiles
 from airflow_provider_rayxla.store.root import Store
 
 # Linux limits one argument and one variable to 128 KiB, and Ray passes the entrypoint and runtime_env as such.
 _MOST_REQUEST_BYTES = 120_000
+
+# In a stored runtime_env: the files that were kept from the store, with checksums that leave their tokens out.
+FILES_WITH_TOKENS = "rayxla_files_with_tokens"
 
 _RUN = "exec python -m airflow_provider_rayxla.cluster"
 _JOB_VARIABLES = {
@@ -73,23 +78,71 @@ def _resource_fields(wants: Mapping[str, float]) -> Json:
 
 @dataclass(frozen=True)
 class Environment:
-    """`base` is where relative paths start. `files` is `working_dir` by relative name; `stored` can stand in for it."""
+    """`base` is where relative paths start. `files` is `working_dir` by relative name; `stored` can stand in for it.
+
+    `runtime_env` and the files `with_tokens` are for Ray alone. `is_secret` tells a secret variable by its name.
+    """
 
     base: Path
     runtime_env: Json = field(default_factory=dict)
     files: Mapping[str, Path] = field(default_factory=dict)
     stored: Archive | None = None
+    with_tokens: Mapping[str, Path] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+    is_secret: Callable[[str], bool] = lambda name: False
 
     @classmethod
-    def of(cls, base: Path, working_dir: str | None, runtime_env: Json) -> Environment:
-        runtime_env = dict(runtime_env)
+    def of(
+        cls,
+        base: Path,
+        working_dir: str | None,
+        runtime_env: Json,
+        is_secret: Callable[[str], bool] = lambda name: False,
+        *,
+        for_store: bool = True,
+    ) -> Environment:
+        runtime_env, folders, code = dict(runtime_env), [base], Code()
         excludes = runtime_env.pop("excludes", ())
-        if working_dir is None:
-            return cls(base, _checked(runtime_env, [base]))
-        if "working_dir" in runtime_env:
-            raise ConfigurationError("working_dir is given twice: as an argument and in runtime_env. Keep one.")
-        folder = base / working_dir
-        return cls(base, _checked(runtime_env, [folder, base]), list_code(folder, excludes))
+        if working_dir is not None:
+            if "working_dir" in runtime_env:
+                raise ConfigurationError("working_dir is given twice: as an argument and in runtime_env. Keep one.")
+            folders = [base / working_dir, base]
+            code = list_code(folders[0], excludes, for_store=for_store)
+        return cls(base, _checked(runtime_env, folders), code.files, None, code.with_tokens, code.left_out, is_secret)
+
+    @property
+    def installs_from_code(self) -> bool:
+        """Whether Ray reads files of `working_dir` to install packages, as for `-r ${...}/requirements.txt`."""
+        installers = json.dumps([self.runtime_env.get(name) for name in ("pip", "uv", "conda", "env_vars")])
+        return "RAY_RUNTIME_ENV_CREATE_WORKING_DIR" in installers or "py_executable" in self.runtime_env
+
+    @property
+    def _for_installers(self) -> Mapping[str, Path]:
+        return self.with_tokens if self.installs_from_code else {}
+
+    @cached_property
+    def without_secrets(self) -> Json:
+        """The `runtime_env` from which keys are made, and all that is written to the store."""
+        public: Json = hide_in_urls(self.runtime_env)
+        for name in filter(self.is_secret, public.get("env_vars", {})):
+            public["env_vars"][name] = HIDDEN
+        if texts := {name: path.read_text("utf-8", "replace") for name, path in self._for_installers.items()}:
+            public[FILES_WITH_TOKENS] = {name: digest(hide_in_urls(text)) for name, text in texts.items()}
+        return public
+
+    def notes(self) -> list[str]:
+        """For the log: what is kept from the store."""
+        # Those of AWS were never in the cache's keys, and choose no rows.
+        secret = [name for name in self.runtime_env.get("env_vars", {}) if self.is_secret(name) and name[:4] != "AWS_"]
+        notes = {
+            "Left out of working_dir, as files for secrets or by the repository's .gitignore: {}. "
+            "To send and store one, add a line `!name` to a .rayignore file in working_dir.": self.left_out,
+            "Not stored with the code, because of credentials in a URL: {}. "
+            "To keep such a file, write ${{VARIABLE}} in their place.": list(self.with_tokens),
+            "Secret by their names: {}. Cached data and finished runs are reused whatever their values are, "
+            "so pass a setting that changes results as an argument, or under another name.": secret,
+        }
+        return [note.format(name_some(names, 20)) for note, names in notes.items() if names]
 
     @cached_property
     def archive(self) -> Archive | None:
@@ -110,10 +163,12 @@ class Environment:
         self, entrypoint: str, watch: Watch, *, variables: Mapping[str, str], with_package: bool
     ) -> Submission:
         runtime_env = dict(self.runtime_env)
-        archives = []
-        if self.archive:
-            archives.append(self.archive)
-            runtime_env["working_dir"] = self.archive.package_uri
+        archives, code = [], self.archive
+        if self._for_installers:
+            code = (code or Archive.of({})).with_files(self._for_installers)
+        if code:
+            archives.append(code)
+            runtime_env["working_dir"] = code.package_uri
         if with_package:
             archives.append(cluster_side())
             runtime_env["py_modules"] = [cluster_side().package_uri, *runtime_env.get("py_modules", [])]
@@ -159,7 +214,7 @@ class Environment:
             task=watch.task,
             imports=imports,
             # Variables often hold secrets, and checkpoints keep the rest of the environment for good.
-            runtime_env={key: value for key, value in self.runtime_env.items() if key != "env_vars"},
+            runtime_env={key: value for key, value in self.without_secrets.items() if key != "env_vars"},
             code_uri=store.put_bytes("code", self.archive.data, ".zip") if self.archive else None,
             startup_timeout=watch.startup_timeout,
             orphan_timeout=watch.orphan_timeout,
@@ -169,4 +224,6 @@ class Environment:
         files.write_spec(job)
         files.renew_lease(watch.deadline)
         entrypoint = f"{_RUN} {shlex.join([store.root, watch.job_id])}"
+        if secret := sorted(filter(self.is_secret, {*variables, *self.runtime_env.get("env_vars", {})})):
+            variables = {**variables, SECRET_NAMES_VARIABLE: "=".join(secret)}
         return self._submission(entrypoint, watch, variables={**_JOB_VARIABLES, **variables}, with_package=True)

@@ -8,9 +8,10 @@ import pytest
 from airflow_provider_rayxla.errors import ConfigurationError
 from airflow_provider_rayxla.jobs.address import Dashboard
 from airflow_provider_rayxla.jobs.client import JobsClient
-from airflow_provider_rayxla.jobs.packaging.archives import Archive, cluster_side, list_code
+from airflow_provider_rayxla.jobs.packaging.archives import Archive, cluster_side
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
 from airflow_provider_rayxla.jobs.packaging.function_source import source_of
+from airflow_provider_rayxla.jobs.packaging.working_dir import list_code
 from airflow_provider_rayxla.planning.arguments import as_reference
 from tests.support.data import write_files
 from tests.support.proxy import Proxy
@@ -33,21 +34,21 @@ def test_what_is_not_code_is_left_out(tmp_path):
     write_files(tmp_path, {**dict.fromkeys([*kept, *dropped], ""), **rules})
     (tmp_path / "pkg" / "loop").symlink_to(tmp_path)
 
-    assert sorted(list_code(tmp_path)) == sorted(kept)
+    assert sorted(list_code(tmp_path).files) == sorted(kept)
 
 
 def test_an_archive_depends_on_content_alone(tmp_path):
     one, other = (write_files(tmp_path / name, {"a.py": "1", "b/c.py": "2"}) for name in "xy")
     os.utime(other / "a.py", (0, 0))
-    before = Archive.of(list_code(one))
+    before = Archive.of(list_code(one).files)
 
-    assert Archive.of(list_code(other)) == before
+    assert Archive.of(list_code(other).files) == before
     (other / "a.py").write_text("3")
-    assert Archive.of(list_code(other)).package_uri != before.package_uri
+    assert Archive.of(list_code(other).files).package_uri != before.package_uri
 
 
 def test_an_archive_is_uploaded_once(ray_cluster, tmp_path):
-    archive = Archive.of(list_code(write_files(tmp_path, {"a.py": str(tmp_path)})))
+    archive = Archive.of(list_code(write_files(tmp_path, {"a.py": str(tmp_path)})).files)
     with Proxy(ray_cluster.url) as proxy:
         for _ in range(2):
             JobsClient(Dashboard(proxy.url, ray_cluster.token)).ensure_package(archive)

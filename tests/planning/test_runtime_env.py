@@ -1,0 +1,201 @@
+"""Secrets go to Ray and not to the store, and a new one changes no key."""
+
+import io
+import zipfile
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from airflow_provider_rayxla import RayPreprocessOperator, RayXLAEvaluateOperator, RayXLAPredictOperator
+from airflow_provider_rayxla import RayXLATrainOperator as Train
+from airflow_provider_rayxla.errors import ConfigurationError, UserCodeError
+from airflow_provider_rayxla.hooks.secret_names import is_secret_name
+from airflow_provider_rayxla.jobs.packaging.environment import Environment
+from airflow_provider_rayxla.planning.runtime_env import alike, as_trained, in_environment, without_secrets
+from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.protocol.dataset import Preparation
+from airflow_provider_rayxla.protocol.task import TaskRef
+from airflow_provider_rayxla.store.job_files import JobFiles
+from tests.support.canaries import found_in_store
+from tests.support.checkpoints import publish
+from tests.support.data import points, write_files
+from tests.support.planning import logged, plan_of, recording
+from tests.support.preprocessing import Preprocessor
+
+FROM_CODE = {"pip": ["-r ${RAY_RUNTIME_ENV_CREATE_WORKING_DIR}/requirements.txt"]}
+CODE = {"steps.py": "def same(frame):\n    return frame", "net.py": "class Net: ..."}
+
+
+def index(token):
+    return f"https://me:{token}@packages.example/simple"
+
+
+def requirements(token, version=1):
+    return f"--extra-index-url {index(token)}\nlib=={version}\n"
+
+
+def with_tokens(token):
+    variables = {"HF_TOKEN": token, "PIP_INDEX_URL": index(token), "LEVEL": "1"}
+    return {
+        "pip": "requirements.txt",
+        "py_modules": [f"https://a.example/a.zip?token={token}"],
+        "env_vars": variables,
+    }
+
+
+class Pipeline:
+    """Tasks on a store in a folder. Preprocessing runs; the others are planned and submitted to nobody."""
+
+    def __init__(self, folder):
+        self.folder, self.root = folder, str(folder / "store")
+        self.preprocessor = Preprocessor(SimpleNamespace(client=None), self.root, folder)
+        write_files(folder, {"rows/a.csv": points(20).to_csv(index=False), ".git/HEAD": "", ".gitignore": "*.key"})
+
+    def deploy(self, token, version=1):
+        secret = {".env": token, "deploy.key": token, "requirements.txt": requirements(token, version)}
+        write_files(self.folder / "code", CODE | secret)
+
+    def preprocess(self, runtime_env):
+        splits = {"train": 0.5, "test": 0.5}
+        return self.preprocessor(source="rows/a.csv", transform="steps:same", splits=splits, runtime_env=runtime_env)
+
+    def submit(self, kind, runtime_env, working_dir="code", **arguments):
+        operator = recording(kind)(task_id="t", store=self.root, aws_conn_id=None, **arguments)
+        plan = plan_of(operator, operator.read_environment(self.folder, working_dir, runtime_env))
+        watch = operator.watch(TaskRef("d", "r", "t"), plan, None)
+        sent, files = operator.submission(plan, watch), JobFiles(operator.open_store(), watch.job_id)
+        code = zipfile.ZipFile(io.BytesIO(sent.archives[0].data))
+        return SimpleNamespace(
+            runtime_env=sent.request["runtime_env"], code=code, files=files, spec=files.spec(), log=logged(operator)
+        )
+
+    def train(self, runtime_env):
+        dataset = self.preprocess(runtime_env)
+        job = self.submit(Train, runtime_env, dataset=dataset, model="net:Net", device="cpu", global_batch_size=2)
+        kept = {"runtime_env": job.spec.runtime_env, "code_uri": job.spec.code_uri}
+        uri = f"{job.spec.params['run_uri']}/checkpoints/a.ckpt"
+        job.checkpoint = publish(job.files.store, uri, recipe=self.preprocessor.open(dataset).record.recipe, **kept)
+        return job
+
+    def predict(self, trained, runtime_env, working_dir=None):
+        arguments = {"checkpoint": trained.checkpoint, "source": "rows/a.csv", "device": "cpu"}
+        return self.submit(RayXLAPredictOperator, runtime_env, working_dir, **arguments)
+
+    def found(self, *tokens):
+        secrets = [form for token in tokens for form in (token, index(token), requirements(token))]
+        return found_in_store(self.preprocessor.storage, self.root, secrets)
+
+
+@pytest.fixture
+def pipeline(tmp_path):
+    pipeline = Pipeline(tmp_path)
+    pipeline.deploy("canary-old")
+    return pipeline
+
+
+def test_tokens_reach_ray_and_not_the_store_and_the_champion_outlives_them(pipeline):
+    champion, today = pipeline.train(with_tokens("canary-old")), with_tokens("canary-new")
+    pipeline.deploy("canary-new")
+
+    dataset = pipeline.preprocess(today)
+    evaluation = pipeline.submit(
+        RayXLAEvaluateOperator, today, checkpoint=champion.checkpoint, dataset=dataset, device="cpu"
+    )
+    prediction, candidate = pipeline.predict(champion, today, "code"), pipeline.train(today)
+
+    assert (dataset["cache"], evaluation.spec.params["request"]) == ("hit", None)
+    assert candidate.spec.params["reuse_key"] == champion.spec.params["reuse_key"] is not None
+    for job in (evaluation, prediction, candidate):
+        assert job.runtime_env["pip"] == requirements("canary-new").splitlines()
+        assert today["env_vars"].items() <= job.runtime_env["env_vars"].items()
+        assert today["py_modules"][0] in job.runtime_env["py_modules"]
+    assert pipeline.found("canary-old", "canary-new") == []
+    assert all(text in candidate.log for text in (": .env, deploy.key.", ": requirements.txt.", ": HF_TOKEN."))
+
+
+def test_what_rayignore_brings_back_is_stored(pipeline):
+    write_files(pipeline.folder, {"code/.rayignore": "!.env"})
+
+    job = pipeline.train({})
+
+    assert ("canary-old", f"{job.spec.code_uri}!.env") in pipeline.found("canary-old")
+
+
+@pytest.mark.parametrize("change", [{"LEVEL": "2"}, {"PIP_INDEX_URL": index("a") + "/other"}, {"OTHER_TOKEN": "a"}])
+def test_what_is_no_secret_still_changes_the_key(pipeline, change):
+    runtime_env = with_tokens("a")
+    pipeline.preprocess(runtime_env)
+
+    assert pipeline.preprocess({**runtime_env, "env_vars": runtime_env["env_vars"] | change})["cache"] == "miss"
+
+
+def test_a_task_that_lacks_a_token_of_the_checkpoint_is_told_what_to_pass(pipeline):
+    champion = pipeline.train({"pip": "requirements.txt", "env_vars": {"HF_TOKEN": "a"}})
+
+    with pytest.raises(ConfigurationError, match=r'runtime_env=\{"pip": \["--extra-index-url https://\*\*\*@packages'):
+        pipeline.predict(champion, {})
+    with pytest.raises(ConfigurationError, match="ran with HF_TOKEN"):
+        pipeline.predict(champion, {"pip": ["lib==1"]})
+
+
+def test_a_placeholder_for_a_token_is_taken_from_the_checkpoint(pipeline):
+    pipeline.deploy("${TOKEN}")
+
+    job = pipeline.predict(pipeline.train({"pip": "requirements.txt"}), {})
+
+    assert job.runtime_env["pip"] == requirements("${TOKEN}").splitlines()
+
+
+def test_a_requirements_file_that_ray_reads_itself_goes_to_ray_alone(pipeline):
+    champion = pipeline.train(FROM_CODE)
+    pipeline.deploy("canary-new")
+
+    assert champion.code.read("requirements.txt").decode() == requirements("canary-old")
+    assert pipeline.preprocess(FROM_CODE)["cache"] == "hit"
+    with pytest.raises(ConfigurationError, match=r"installed from requirements\.txt.*the working_dir that has it"):
+        pipeline.predict(champion, {})
+    code = pipeline.predict(champion, {}, "code").code
+    assert (code.read("requirements.txt").decode(), "net.py" in code.namelist()) == (requirements("canary-new"), True)
+    pipeline.deploy("canary-new", version=2)
+    assert pipeline.preprocess(FROM_CODE)["cache"] == "miss"
+    assert pipeline.found("canary-old", "canary-new") == []
+
+
+def test_an_error_that_quotes_secrets_is_stored_without_them(pipeline, monkeypatch):
+    runtime_env = {"env_vars": {"API_KEY": "canary/key\nline", "MAX_TOKENS": 128}}
+    job = pipeline.submit(RayPreprocessOperator, runtime_env, source="rows/a.csv", transform="steps:same")
+    for name, value in job.runtime_env["env_vars"].items():
+        monkeypatch.setenv(name, value)
+
+    job.files.write_error(UserCodeError("Row 128: 'canary/key\\nline' is refused", traceback=f"GET {index('canary')}"))
+
+    assert str(job.files.error()) == "Row 128: '***' is refused\nGET https://***@packages.example/simple"
+
+
+def environment(**runtime_env):
+    return Environment(None, runtime_env, is_secret=is_secret_name)
+
+
+def test_a_recipe_of_format_1_is_the_same_under_a_new_token_and_is_copied_without_the_old():
+    variables = {"HF_TOKEN": "old", "ROWS": index("same"), "LEVEL": "1"}
+    old = Preparation(
+        runtime_env={"pip": [index("old")]}, variables={name: digest(value) for name, value in variables.items()}
+    )
+    today = environment(pip=[index("new")], env_vars={**variables, "HF_TOKEN": "new"})
+    new = in_environment(Preparation(), today)
+
+    assert as_trained(old, today) == without_secrets(old, today) == new
+    assert without_secrets(old, environment()).variables["HF_TOKEN"] == "***"
+    assert alike(replace(old, variables=old.variables | {"ROWS": new.variables["ROWS"]}), new)
+    assert not alike(replace(new, variables=new.variables | {"LEVEL": digest("2")}), new)
+    with pytest.raises(ConfigurationError, match="ran with HF_TOKEN, LEVEL in"):
+        as_trained(old, environment(env_vars={"ROWS": index("same"), "LEVEL": "2"}))
+
+
+def test_airflows_own_names_are_secret_even_where_it_shows_them(monkeypatch):
+    monkeypatch.setenv("AIRFLOW__CORE__SENSITIVE_VAR_CONN_NAMES", "pepper, ")
+    monkeypatch.setenv("AIRFLOW__CORE__HIDE_SENSITIVE_VAR_CONN_FIELDS", "False")
+    names = ["HF_TOKEN", "db-password", "MY_PEPPER", "LEVEL"]
+
+    assert list(filter(is_secret_name, names)) == names[:3]
