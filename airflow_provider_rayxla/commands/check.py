@@ -68,6 +68,7 @@ def _run(options: argparse.Namespace, shape: Shape) -> CheckResult:
         aws_conn_id=connection.aws_conn_id,
         startup_timeout=options.startup_timeout,
         orphan_timeout=_ORPHAN_SECONDS,
+        forwarded=options.forward_credentials,
     )
     console = _Console(verbose=options.verbose)
     job = open_job(watch, console)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from airflow_provider_rayxla.execution.decision import Found
+from airflow_provider_rayxla.hooks.store import FORWARDED_VARIABLES
 from airflow_provider_rayxla.jobs.client import JobInfo, JobsClient
 from airflow_provider_rayxla.jobs.logs import Log
 from airflow_provider_rayxla.jobs.packaging.archives import Archive
@@ -26,6 +27,9 @@ T = TypeVar("T")
 OUTAGE_SECONDS = 600.0
 _ACTOR_SECONDS = 60.0
 _PENDING_SECONDS = 1.0
+_REMOVAL_SECONDS = 15.0
+# Ray looks at a job once a second. If the record is gone before it has seen the end, it writes a new one, as FAILED.
+_MONITOR_SECONDS = 3.0
 
 # Private names of Ray's; tests/execution/test_stopping.py fails if they change.
 _END_SUPERVISOR = (
@@ -37,19 +41,24 @@ _END_SUPERVISOR = (
 
 @dataclass(frozen=True)
 class Job:
-    """One job on one cluster. `files` is None for a job that has no store."""
+    """One job on one cluster. `files` is None for a job that has no store.
+
+    If it `may_have_keys` of Airflow's, Ray's record of it is removed once it is concluded or stopped.
+    """
 
     job_id: str
     client: JobsClient
     files: JobFiles | None
     log: Log
     clock: Clock = time
+    may_have_keys: bool = False
 
     def submit(self, request: Json, archives: Sequence[Archive], seconds: float = OUTAGE_SECONDS) -> None:
         """Ray takes an id once, so asking whether it has ours settles every doubt about a lost request or reply."""
 
         def attempt() -> None:
-            if self.client.job(self.job_id) is None:
+            # Once its record is removed, only the store shows that a job has run.
+            if self.client.job(self.job_id) is None and not (self.may_have_keys and self._has_reported()):
                 for archive in archives:
                     self.client.ensure_package(archive)
                 try:
@@ -78,6 +87,7 @@ class Job:
 
     def conclude(self, outcome: Outcome) -> Any:
         """The job's result, or its error raised, from the outcome that a `Watcher` gave."""
+        self.remove_keys()
         if outcome.succeeded:
             stored = self.files.result() if self.files else JobResult(None)
             if stored is None:
@@ -110,6 +120,37 @@ class Job:
         request.join(max(0, min(10, deadline - self.clock.monotonic())))
         if announced:
             self.log.info("[rayxla] Job %s has stopped.", self.job_id)
+        # At once, because a killed task has few seconds left.
+        self.remove_keys(pause=0)
+
+    def remove_keys(self, pause: float = _MONITOR_SECONDS) -> None:
+        """Remove Ray's record of the job, if it has ended and has forwarded keys. The store keeps its outcome."""
+        try:
+            if self.may_have_keys:
+                self._patiently(lambda: self._remove_record(pause), _REMOVAL_SECONDS)
+        except RayXLAError as error:
+            self.log.warning(
+                "[rayxla] Ray's record of job %s may still hold forwarded keys. Remove it with `ray job delete`. %s",
+                *(self.job_id, error),
+            )
+
+    def _remove_record(self, pause: float) -> None:
+        info = self.client.job(self.job_id)
+        if info is None or not info.variable_names.issuperset(FORWARDED_VARIABLES):
+            return
+        if not info.ended:
+            if self._has_reported():
+                raise ClusterUnreachableError(f"Job {self.job_id} has reported its end, but is still {info.status}")
+            return
+        if info.driver_id:
+            # Without the record, the next try could not wait for them.
+            self._await_actors(info.driver_id, self.clock.monotonic() + _ACTOR_SECONDS)
+        self.clock.sleep(pause)
+        self.client.delete(self.job_id)
+        self.log.info("[rayxla] Removed Ray's record of job %s, which held the forwarded keys.", self.job_id)
+
+    def _has_reported(self) -> bool:
+        return bool(self.files and (self.files.result() or self.files.error()))
 
     def _patiently(self, action: Callable[[], T], seconds: float = OUTAGE_SECONDS) -> T:
         """Repeat `action` while the dashboard is unreachable."""
@@ -132,7 +173,7 @@ class Job:
             "entrypoint": shlex.join(["python", "-c", _END_SUPERVISOR, self.job_id]),
             "metadata": {"cancels": self.job_id},
         }
-        replace(self, job_id=f"cancel-{self.job_id}").submit(request, [], seconds)
+        replace(self, job_id=f"cancel-{self.job_id}", files=None).submit(request, [], seconds)
 
     def _request_stop(self, reason: str) -> None:
         if self.files:

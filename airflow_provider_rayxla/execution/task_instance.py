@@ -45,7 +45,8 @@ class TaskNotes:
 
 def open_job(watch: Watch, log: Log) -> Job:
     files = JobFiles(StoreConnection(watch.aws_conn_id).open(watch.store), watch.job_id) if watch.store else None
-    return Job(watch.job_id, RayHook(watch.ray_conn_id).get_conn(), files, log)
+    may_have_keys = files is not None and watch.forwarded is not False
+    return Job(watch.job_id, RayHook(watch.ray_conn_id).get_conn(), files, log, may_have_keys=may_have_keys)
 
 
 def open_watcher(watch: Watch, log: Log) -> Watcher:

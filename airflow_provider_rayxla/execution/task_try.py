@@ -84,8 +84,8 @@ class TaskTry:
     ) -> tuple[Watch, Job]:
         """Carry out the decision. `watch` describes the job that this try would submit."""
         submitting = self.decision.action is Action.SUBMIT
-        if not submitting and self.record.watch:
-            watch = replace(watch, job_id=self.record.watch.job_id, submitted_at=self.record.watch.submitted_at)
+        if not submitting and (first := self.record.watch):
+            watch = replace(watch, job_id=first.job_id, submitted_at=first.submitted_at, forwarded=first.forwarded)
         job = open_job(watch, self.log)
         submission = prepare(watch) if submitting else None
         if submission:

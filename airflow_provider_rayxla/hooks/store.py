@@ -15,6 +15,7 @@ from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.root import Store
 
 DEFAULT_CONN_ID = "aws_default"
+FORWARDED_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 # A boto3 client costs megabytes, so the triggers of one process share it for as long as the connection is unchanged.
 _clients: dict[str, Any] = {}
@@ -90,8 +91,4 @@ class StoreConnection:
         for secret in filter(None, (keys.secret_key, keys.token)):
             mask_secret(secret)
         # An empty token hides the node's own, which would not match these keys.
-        return {
-            "AWS_ACCESS_KEY_ID": keys.access_key,
-            "AWS_SECRET_ACCESS_KEY": keys.secret_key,
-            "AWS_SESSION_TOKEN": keys.token or "",
-        }
+        return dict(zip(FORWARDED_VARIABLES, (keys.access_key, keys.secret_key, keys.token or ""), strict=True))

@@ -32,6 +32,7 @@ class JobInfo:
     exit_code: int | None = None
     node_id: str | None = None
     driver_id: str | None = None
+    variable_names: frozenset[str] = frozenset()
 
     @property
     def ended(self) -> bool:
@@ -138,6 +139,7 @@ class JobsClient:
             exit_code=body.get("driver_exit_code"),
             node_id=body.get("driver_node_id"),
             driver_id=body.get("job_id"),
+            variable_names=frozenset((body.get("runtime_env") or {}).get("env_vars") or ()),
         )
 
     def submit(self, request: Json) -> None:
@@ -145,6 +147,9 @@ class JobsClient:
 
     def stop(self, job_id: str) -> None:
         self._call("POST", f"/api/jobs/{quote(job_id, safe='')}/stop")
+
+    def delete(self, job_id: str) -> None:
+        self._call("DELETE", f"/api/jobs/{quote(job_id, safe='')}")
 
     def ensure_package(self, archive: Archive) -> None:
         """Upload an archive unless the cluster has it. Asking also renews Ray's ten-minute pin on it."""

@@ -151,4 +151,6 @@ class BaseRayOperator(BaseOperator):
                 task_try.stop_earlier("the task no longer needs it", insist=False)
             elif fingerprint == record.fingerprint:
                 return self._return(task_try, earlier, Outcome(succeeded=True))
+            else:
+                earlier.remove_keys()
         return self.finish(task_try.context, to_json(plan.ready), None)

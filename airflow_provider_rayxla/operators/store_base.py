@@ -112,12 +112,13 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
             store=self.open_store().root,
             aws_conn_id=self.store_connection.aws_conn_id,
             orphan_timeout=Arguments(self).read("orphan_timeout", as_seconds),
+            forwarded=Arguments(self).read("forward_credentials", as_bool),
         )
 
     def submission(self, plan: Plan, watch: Watch) -> Submission:
         assert plan.spec is not None
         store = self.open_store()
-        variables = self.store_connection.job_environment(Arguments(self).read("forward_credentials", as_bool))
+        variables = self.store_connection.job_environment(bool(watch.forwarded))
         for note in plan.notes:
             self.log.info("[rayxla] %s", note)
         in_parallel(lambda uri: store.put(uri, plan.uploads[uri]), plan.uploads, threads=8)

@@ -30,6 +30,7 @@ class Watch:
     """All that is needed to watch a job from any process. It holds no secret.
 
     `submitted_at` and `deadline` are epoch seconds. A job that is not `owned` is never stopped.
+    `forwarded`: the job was given Airflow's keys. A watch of 0.1 does not say, so Ray is asked.
     """
 
     job_id: str
@@ -44,6 +45,7 @@ class Watch:
     orphan_timeout: float = 3600
     owned: bool = True
     wants: dict[str, float] = field(default_factory=dict)
+    forwarded: bool | None = None
 
 
 @dataclass(frozen=True)

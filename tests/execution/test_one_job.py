@@ -7,11 +7,14 @@ import sqlite3
 import pytest
 
 from airflow_provider_rayxla.store.backends.storage import Storage
+from tests.support.canaries import found_in_store
+from tests.support.data import write_files
 from tests.support.proxy import CUT, LOSE_REPLY
 from tests.support.waiting import wait_for
 
 ODD_TEXT = 'it\'s "$(echo no)" `id`; naïve 日本'
-HEADER = "canary-header-value"
+HEADER, CANARY = "canary-header-value", "canary-token"
+INDEX = f"http://me:{CANARY}@127.0.0.1:1/simple"
 
 
 def finish(pair, try_number=1, value="the result"):
@@ -22,27 +25,28 @@ def finish(pair, try_number=1, value="the result"):
         assert task.statuses() == ["SUCCEEDED"]
 
 
-def traces(pair, airflow, s3, store):
-    """All that the tasks have left in Airflow's database, the store, their logs and Ray, as one text."""
+def traces(pair, airflow):
+    """All that the tasks have left in Airflow's database, their logs and Ray, as one text."""
     with sqlite3.connect(f"file:{airflow.folder / 'airflow.db'}?mode=ro", uri=True) as database:
         tables = ("xcom", "rendered_task_instance_fields", "task_instance", "task_state_store", "log")
         rows = [row for table in tables for row in database.execute(f"select * from {table}")]
-    storage = Storage(s3.client)
-    stored = [storage.read(entry.uri) for entry in storage.list(f"{store}/jobs/")]
     logs = [path.read_text() for task in pair for path in airflow.folder.glob(f"logs/*/run_id={task.key[1]}/*/*")]
     jobs = [job for task in pair for job in task.jobs()]
-    assert rows and stored and logs and jobs
-    return repr([rows, stored, logs, jobs])
+    assert rows and logs and jobs
+    return repr([rows, logs, jobs])
 
 
 def test_a_job_runs_once_over_a_bad_network_shows_its_output_and_leaks_no_secret(
-    both, proxy, airflow, ray_cluster, s3, store
+    both, proxy, airflow, ray_cluster, s3, store, tmp_path
 ):
     extra = {"headers": {"X-Gateway": HEADER}}
     airflow.add_connection("gateway", conn_type="ray", host=proxy.url, password=ray_cluster.token, extra=extra)
     proxy.fault = lambda method, path: LOSE_REPLY if method == "POST" else None
+    write_files(tmp_path, {".git/HEAD": "", ".gitignore": "*.key", "code/a.py": ""})
+    code = write_files(tmp_path / "code", {".env": CANARY, "a.key": CANARY, "requirements.txt": f"-i {INDEX}"})
+    secrets = {"working_dir": str(code), "runtime_env": {"env_vars": {"HF_TOKEN": CANARY, "INDEX": INDEX}}}
 
-    pair = [task.running() for task in both(ray_conn_id="gateway", value=ODD_TEXT)]
+    pair = [task.running() for task in both(ray_conn_id="gateway", value=ODD_TEXT, **secrets)]
 
     assert [request["headers"]["X-Gateway"] for request in proxy.faults(LOSE_REPLY)] == [HEADER] * 2
     assert [task.instance["state"] for task in pair] == ["running", "deferred"]
@@ -53,7 +57,7 @@ def test_a_job_runs_once_over_a_bad_network_shows_its_output_and_leaks_no_secret
         assert task.xcom("rayxla_job_url").endswith(f"/#/jobs/{job['submission_id']}")
         wait_for(lambda: "still watching" in task.log(), "a poll to meet the outage")  # noqa: B023
     proxy.heal()
-    seen = traces(pair, airflow, s3, store)
+    seen = traces(pair, airflow)
 
     finish(pair, value=ODD_TEXT)
 
@@ -62,12 +66,13 @@ def test_a_job_runs_once_over_a_bad_network_shows_its_output_and_leaks_no_secret
         assert "::group::Job output: " in log
         assert "\x1b" not in log and "50%|" not in log
     # A trigger's row is encrypted, so its content is checked where Airflow logs it: in the event that repeats it.
-    seen += traces(pair, airflow, s3, store)
+    seen += traces(pair, airflow)
     assert "Trigger fired event" in seen
     assert [secret for secret in (ray_cluster.token, HEADER, s3.secret_key) if secret in seen] == []
+    assert found_in_store(Storage(s3.client), store, [ray_cluster.token, HEADER, s3.secret_key, CANARY, INDEX]) == []
 
 
-def test_an_evicted_worker_leaves_the_job_for_its_retry_and_forwarded_keys_stay_masked(both, s3):
+def test_an_evicted_worker_leaves_the_job_for_its_retry_and_forwarded_keys_are_masked_and_removed(both, s3):
     shown = {"variable": "AWS_SECRET_ACCESS_KEY"}
     task = both(retried=True, modes=["blocking"], forward_credentials=True, op_kwargs=shown)[0].running()
 
@@ -75,9 +80,13 @@ def test_an_evicted_worker_leaves_the_job_for_its_retry_and_forwarded_keys_stay_
     wait_for(lambda: "is left running" in task.log(), "the task to see that it was not cleared")
     os.kill(pid, signal.SIGKILL)
 
-    finish([task.running(try_number=2)], try_number=2)
+    (job,) = task.running(try_number=2).jobs()
+    assert job["runtime_env"]["env_vars"]["AWS_SECRET_ACCESS_KEY"] == s3.secret_key
+    task.open()
+
+    assert task.result(try_number=2) == "the result"
     assert "Attached to job" in task.log(2)
-    assert task.jobs()[0]["runtime_env"]["env_vars"]["AWS_SECRET_ACCESS_KEY"] == s3.secret_key
+    assert task.cluster.api.get(f"/api/jobs/{job['submission_id']}").status_code == 404
     for log in (task.log(1), task.log(2)):
         assert "AWS_SECRET_ACCESS_KEY is ***" in log and s3.secret_key not in log
 

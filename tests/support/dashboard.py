@@ -29,6 +29,7 @@ class FakeJob:
     stops_in: float = 1
     actors: int = 0
     actors_go_in: float = 0
+    deleted: bool = False
 
     @property
     def alive(self):
@@ -87,7 +88,9 @@ class FakeDashboard(httpx.BaseTransport):
             return self._submit(json.loads(request.read()))
         if found := re.fullmatch(r"/api/jobs/([^/]+)(/stop)?", path):
             job = (self.jobs | self.helpers).get(found[1])
-            return _absent(f"Job {found[1]}") if job is None else self._stop(job) if found[2] else _describe(job)
+            if job is None or job.deleted:
+                return _absent(f"Job {found[1]}")
+            return self._stop(job) if found[2] else _delete(job) if method == "DELETE" else _describe(job)
         if found := re.fullmatch(r"/api/packages/gcs/(.+)", path):
             if method == "PUT":
                 self.packages.add(found[1])
@@ -136,7 +139,12 @@ class FakeDashboard(httpx.BaseTransport):
 def _describe(job):
     body = {name: getattr(job, name) for name in ("status", "message", "driver_exit_code", "error_type")}
     placed = {} if job.status == "PENDING" else {"driver_node_id": "node", "job_id": f"driver-of-{job.job_id}"}
-    return httpx.Response(200, json=body | placed)
+    return httpx.Response(200, json=body | placed | {"runtime_env": job.request.get("runtime_env")})
+
+
+def _delete(job):
+    job.deleted = job.status not in ("PENDING", "RUNNING")
+    return httpx.Response(200, json={"deleted": True}) if job.deleted else httpx.Response(500, text="non-terminal")
 
 
 def _absent(what):
