@@ -206,7 +206,10 @@ class _Finder:
 
     def _archived(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
         checksum, _, inner = name.removeprefix(_PREFIX).partition(".")
-        code = _opened.get(checksum) or _open(node_cache.cache_folder("code") / checksum)
+        folder = _opened[checksum].folder if checksum in _opened else node_cache.cache_folder("code") / checksum
+        if not folder.is_dir():
+            return None
+        code = _opened.get(checksum) or _open(folder)
         if not inner:
             return ModuleSpec(name, None, is_package=True)
         spec = PathFinder.find_spec(name, path if "." in inner else code.search_path())

@@ -11,11 +11,16 @@ from textwrap import dedent
 from threading import Barrier
 
 import pytest
+import torch
 
+from airflow_provider_rayxla import open_checkpoint
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.usercode import building
 from airflow_provider_rayxla.usercode.archived_code import archived_code
+from tests.support.checkpoints import metadata
 
 
 @pytest.fixture
@@ -121,6 +126,39 @@ def test_a_library_that_imports_by_name_finds_the_module_of_the_archive_that_cal
     runs = [building.resolve("entry:run", "model", archive(project(owner, body))) for owner in ("old", "new")]
 
     assert [run() for run in runs * 2] == ["old", "new"] * 2
+
+
+MODEL = """
+    import lightning, torch
+
+    class Model(lightning.LightningModule):
+        def __init__(self, width=1):
+            super().__init__()
+            self.save_hyperparameters()
+            self.layer = Layer()
+
+        def owner(self):
+            from helper import OWNER
+            return OWNER
+
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return x * {factor}
+"""
+
+
+def test_two_checkpoints_with_modules_of_one_name_each_run_their_own(store_code, host, tmp_path):
+    store, file, models = Store(Storage(), str(tmp_path / "store")), tmp_path / "model.ckpt", []
+    torch.save({"state_dict": {}}, file)
+    for owner, factor in (("old", 2), ("new", 3)):
+        code_uri = store_code({**project(owner), "entry.py": MODEL.format(factor=factor)})
+        record = metadata(model="entry:Model", code_uri=code_uri, model_kwargs={}, object_args={})
+        published = Checkpoint.publish(store, file, store.uri("runs", owner, "model.ckpt"), record)
+        models.append(open_checkpoint(published.uri).load_model())
+
+    for copies in (models, copy.deepcopy(models), pickle.loads(pickle.dumps(models))):
+        assert [model.owner() for model in copies] == ["old", "new"]
+    assert [torch.jit.script(model.layer)(torch.ones(1)).item() for model in models] == [2, 3]
 
 
 def test_threads_that_open_and_import_at_once_each_get_their_own(store_code, host):
