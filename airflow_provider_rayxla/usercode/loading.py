@@ -2,89 +2,18 @@
 
 from __future__ import annotations
 
-import pickle
 import tempfile
-import types
 from pathlib import Path
 from typing import Any
 
 from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.protocol.errors import FormatError
 from airflow_provider_rayxla.protocol.model import ObjectArgument
 from airflow_provider_rayxla.store import node_cache, object_arguments
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.usercode import building
 from airflow_provider_rayxla.usercode.archived_code import archived_code
-
-# What schedulers and callbacks keep in their state, beside torch's own types.
-_PLAIN_DATA = {
-    *(
-        "collections.OrderedDict",
-        "collections.Counter",
-        "__builtin__.set",
-        "_codecs.encode",
-        "numpy.dtype",
-        "numpy.ndarray",
-    ),
-    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
-}
-
-
-def read_tensors(path: Path, suffix: str) -> Any:
-    import torch
-
-    if suffix == ".safetensors":
-        from safetensors.torch import load_file
-
-        return load_file(path)
-    return torch.load(path, map_location="cpu", weights_only=True)
-
-
-def read_checkpoint(path: Path, uri: str) -> Json:
-    """A Lightning file as a dict. Objects of classes that torch does not trust are refused, never run."""
-    import torch
-
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        content = _read_with_stand_ins(path, uri)
-    except (RuntimeError, EOFError, OSError) as error:
-        raise FormatError(f"{uri} is not a Lightning checkpoint: {str(error).partition('. ')[0]}") from None
-    if not isinstance(content, dict) or "state_dict" not in content:
-        raise FormatError(f"{uri} is not a Lightning checkpoint: it has no 'state_dict'.")
-    return content
-
-
-def _read_with_stand_ins(path: Path, uri: str) -> Any:
-    """Stock checkpoints often hold arbitrary objects among their hyperparameters, which training does not need."""
-    import torch
-
-    class StandIn(dict[Any, Any]):
-        def __init__(self, *args: Any, **kwargs: Any) -> None: ...
-
-        def __setstate__(self, state: Any) -> None: ...
-
-        def __call__(self, *args: Any) -> StandIn:
-            return self
-
-        def append(self, item: Any) -> None: ...
-
-        def extend(self, items: Any) -> None: ...
-
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            # A list of what is allowed, not of what is not: pickle knows one object under several names.
-            path = f"{module}.{name}"
-            trusted = path in _PLAIN_DATA or (module.partition(".")[0] == "torch" and path not in untrusted)
-            return super().find_class(module, name) if trusted else StandIn
-
-    try:
-        untrusted = set(torch.serialization.get_unsafe_globals_in_checkpoint(path))
-        reader = types.SimpleNamespace(__name__="stand_ins", Unpickler=Unpickler)
-        return torch.load(path, map_location="cpu", weights_only=False, pickle_module=reader)
-    except (pickle.UnpicklingError, ValueError, RuntimeError) as error:
-        raise FormatError(f"{uri} is not a Lightning checkpoint that can be read safely: {error}") from None
+from airflow_provider_rayxla.usercode.checkpoint_files import read_checkpoint, read_tensors
 
 
 def _fetch_argument(storage: Storage, name: str, record: ObjectArgument, scratch: Path) -> Any:

@@ -1,5 +1,6 @@
 """The `cpu` and `gpu` devices: Ray's own Lightning strategies, with the same safeguards as the XLA ones."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -7,8 +8,11 @@ import ray.train.torch
 import torch
 from lightning.pytorch import Trainer
 from ray.train.lightning import RayDDPStrategy, RayFSDPStrategy
+from torch.distributed import fsdp
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
 
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.xla import control, internals, loaders, process, values
 from airflow_provider_rayxla.xla.gradient_check import check_sum
 from airflow_provider_rayxla.xla.plugins import WorkerEnvironment
@@ -59,6 +63,45 @@ class _FSDP(_Safeguards, RayFSDPStrategy):
         model: Any = self.model
         plugin: Any = self.precision_plugin
         plugin.clip_grad_by_norm = lambda optimizer, most: model.clip_grad_norm_(most)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        """Lightning's own would pass `checkpoint_io` by, and unpickle whatever the file holds."""
+        return dict(self.checkpoint_io.load_checkpoint(checkpoint_path, weights_only=True))
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        model: Any = self.model
+        with _whole_state(model):
+            model.load_state_dict(checkpoint["state_dict"], strict=strict)
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return True
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        model: Any = self.model
+        states = checkpoint["optimizer_states"]
+        if len(states) != len(self.optimizers):
+            raise ConfigurationError(
+                f"The checkpoint has {len(states)} optimizers and the model {len(self.optimizers)}, "
+                "so it cannot be resumed. Pass it as warm_start."
+            )
+        with _whole_state(model):
+            for optimizer, state in zip(self.optimizers, states, strict=True):
+                # Saved without FSDP, parameters go by number.
+                if any(isinstance(key, int) for group in state["param_groups"] for key in group["params"]):
+                    state = FullyShardedDataParallel.rekey_optim_state_dict(
+                        state, fsdp.OptimStateKeyType.PARAM_NAME, model
+                    )
+                optimizer.load_state_dict(FullyShardedDataParallel.optim_state_dict_to_load(model, optimizer, state))
+
+
+def _whole_state(model: torch.nn.Module) -> Any:
+    return FullyShardedDataParallel.state_dict_type(
+        model,
+        fsdp.StateDictType.FULL_STATE_DICT,
+        fsdp.FullStateDictConfig(offload_to_cpu=True),
+        fsdp.FullOptimStateDictConfig(offload_to_cpu=True),
+    )
 
 
 def trainer_options(strategy: str) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def work(root, spec, code_uri, object_args=None):
     from airflow_provider_rayxla.cluster.runtime import object_store
     from airflow_provider_rayxla.cluster.train.job import Payload
     from airflow_provider_rayxla.cluster.train.worker import Training
-    from airflow_provider_rayxla.usercode.loading import read_checkpoint
+    from airflow_provider_rayxla.usercode.checkpoint_files import read_checkpoint
     from airflow_provider_rayxla.xla import process
 
     weights = spec.warm_start and read_checkpoint(spec.warm_start, "")["state_dict"]

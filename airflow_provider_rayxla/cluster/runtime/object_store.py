@@ -17,7 +17,7 @@ from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceEr
 from airflow_provider_rayxla.protocol.model import ObjectArgument
 from airflow_provider_rayxla.store import node_cache, object_arguments
 from airflow_provider_rayxla.store.backends.base import format_bytes
-from airflow_provider_rayxla.usercode.loading import read_tensors
+from airflow_provider_rayxla.usercode.checkpoint_files import read_tensors
 
 _PIECE_BYTES = 256 << 20
 

@@ -18,7 +18,7 @@ from airflow_provider_rayxla.protocol.train import TrainResult, TrainSpec
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.models.runs import FinishedRuns, Run
 from airflow_provider_rayxla.usercode.building import no_such_module
-from airflow_provider_rayxla.usercode.loading import read_checkpoint
+from airflow_provider_rayxla.usercode.checkpoint_files import read_checkpoint
 
 
 @dataclass(frozen=True)

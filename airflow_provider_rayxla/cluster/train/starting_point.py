@@ -15,7 +15,7 @@ from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.models.runs import Run
-from airflow_provider_rayxla.usercode.loading import read_checkpoint
+from airflow_provider_rayxla.usercode.checkpoint_files import read_checkpoint
 
 Say = Callable[[str], None]
 

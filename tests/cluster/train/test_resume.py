@@ -6,7 +6,7 @@ import lightning
 import pytest
 import torch
 
-from airflow_provider_rayxla.usercode.loading import read_checkpoint
+from airflow_provider_rayxla.usercode.checkpoint_files import read_checkpoint
 from tests.support.ranks import RankError
 from tests.support.training import assert_identical, weights
 from tests.user_code import models
