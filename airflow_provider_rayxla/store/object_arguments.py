@@ -107,7 +107,6 @@ _READERS: dict[str, Callable[[Path], Any]] = {
     ".npz": _npz,
     ".parquet": _parquet,
     ".json": lambda path: json.loads(path.read_bytes()),
-    states.SUFFIX: lambda path: states.decode_state(path.read_bytes(), str(path)),
 }
 
 
@@ -115,6 +114,8 @@ def decode(uri: str, path: Path, read_tensors: Callable[[Path, str], Any]) -> An
     """A downloaded file as the value that the model gets. The URI's ending decides; unknown ones give bytes."""
     suffix = Path(uri).suffix.lower()
     try:
+        if suffix == states.SUFFIX:
+            return states.decode_state(path.read_bytes(), uri)
         return read_tensors(path, suffix) if suffix in TENSOR_SUFFIXES else _READERS.get(suffix, Path.read_bytes)(path)
     except (RayXLAError, ImportError, MemoryError):
         raise

@@ -29,13 +29,13 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return value
 
 
-def check_format(document: Any, kind: str, uri: str) -> None:
+def check_format(document: Any, kind: str, uri: str, newest: int = FORMAT_VERSION) -> None:
     if not isinstance(document, dict) or document.get("format") != f"rayxla.{kind}":
         raise FormatError(f"{uri} is not a {kind} of this provider. Pass the URI that the upstream task returned.")
-    if document["format_version"] > FORMAT_VERSION:
+    if document["format_version"] > newest:
         raise NewerFormatError(
             f"{uri} has format version {document['format_version']}, and this release reads up to version "
-            f"{FORMAT_VERSION}. Upgrade airflow-provider-rayxla."
+            f"{newest}. Upgrade airflow-provider-rayxla."
         )
 
 

@@ -142,7 +142,7 @@ def test_a_store_of_a_newer_format_is_refused_and_left_as_it_is(old, s3, tmp_pat
         if entry.uri.endswith(".json") and entry.size:
             old.storage.write(entry.uri, newer(old.storage.read(entry.uri)))
     with zipfile.ZipFile(tmp_path / "newer.state", "w") as archive:
-        archive.writestr("state.json", newer('{"format": "rayxla.state"}'))
+        archive.writestr("state.json", '{"format": "rayxla.state", "format_version": 3}')
 
     def documents():
         return {
