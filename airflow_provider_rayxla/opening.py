@@ -1,12 +1,21 @@
 """Open what the operators stored, from a task, a notebook or a service."""
 
-from collections.abc import Mapping
-from typing import Any
+from __future__ import annotations
 
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.models import checkpoints
+from airflow_provider_rayxla.store.models.aliases import Alias
+from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.usercode import loading
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.prediction.predictor import Predictor
 
 
 class Checkpoint(checkpoints.Checkpoint):
@@ -17,6 +26,15 @@ class Checkpoint(checkpoints.Checkpoint):
         """
         return loading.load_model(self)
 
+    def predictor(self, *, batch_size: int | None = None) -> Predictor:
+        """The model on the CPU with its own preparation of raw rows. It too runs the archived code.
+
+        The model gets `batch_size` rows at a time, which is the `global_batch_size` of its training unless it is given.
+        """
+        from airflow_provider_rayxla.prediction.predictor import Predictor  # brings torch and pandas
+
+        return Predictor(self, batch_size)
+
 
 def open_dataset(dataset_uri: str | Mapping[str, Any], *, aws_conn_id: str | None = None) -> Dataset:
     """The dataset at a URI, or the one that a task's result names. Without `aws_conn_id`, credentials are ambient."""
@@ -24,10 +42,23 @@ def open_dataset(dataset_uri: str | Mapping[str, Any], *, aws_conn_id: str | Non
     return Dataset.open(_storage(aws_conn_id), uri)
 
 
-def open_checkpoint(checkpoint_uri: str | Mapping[str, Any], *, aws_conn_id: str | None = None) -> Checkpoint:
-    """The checkpoint at a URI, or the one in a task's result. Without `aws_conn_id`, credentials are ambient."""
+def open_checkpoint(
+    checkpoint_uri: str | Mapping[str, Any],
+    *,
+    store: str | os.PathLike[str] | None = None,
+    aws_conn_id: str | None = None,
+) -> Checkpoint:
+    """The checkpoint at a URI, in a task's result, or that an alias such as `delay@production` names in `store` now.
+
+    Without `aws_conn_id`, credentials are ambient.
+    """
     uri = checkpoint_uri if isinstance(checkpoint_uri, str) else checkpoint_uri["checkpoint_uri"]
-    return Checkpoint.open(_storage(aws_conn_id), uri)
+    storage = _storage(aws_conn_id)
+    if "@" in uri and "/" not in uri:
+        if store is None:
+            raise ConfigurationError(f"{uri} is an alias. Say where it is, as in store='s3://bucket/prefix'.")
+        uri = Alias(Store(storage, os.fspath(store)), *uri.split("@", 1)).checkpoint_uri()
+    return Checkpoint.open(storage, uri)
 
 
 def _storage(aws_conn_id: str | None) -> Storage:

@@ -38,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
 
     models = commands.add_parser("models", help="list the aliases of a store and their history")
     models.add_argument("model", nargs="?", help="only this model, or model@alias")
+    models.add_argument("--json", action="store_true", help="print JSON, for programs")
     _add_store(models, "models")
 
     return parser

@@ -1,7 +1,5 @@
 """Airflow's rule for which names hold secrets."""
 
-from __future__ import annotations
-
 from airflow.sdk import conf
 
 # The SDK has no public name for the rule. This is the module that its deprecated one points to.

@@ -73,7 +73,7 @@ def _rows(inputs: Inputs, trained: TrainedModel, model: ModelSpec, dataset: Data
         inputs.log.warning("[rayxla] %s, so rows of %r may have been trained on.", warning, split)
     rows = trained.rows_of(dataset, dataset.splits if model.datamodule else [split])
     if rows.dataset is not dataset:
-        inputs.log.info("[rayxla] The dataset was made with another transform or state. The model's own are used.")
+        inputs.log.info("[rayxla] The dataset was not prepared as the model's was. Its own way is used.")
     if rows.dataset and not (model.datamodule or model.collate):
-        check_tensors(rows.dataset)
+        check_tensors(rows.dataset.columns)
     return rows

@@ -23,22 +23,24 @@ def plan(inputs: Inputs) -> Plan:
     shape, keep = worker_shape(given), given.read("keep_columns", as_names)
     checkpoint = resolve_checkpoint(inputs, "checkpoint", given["checkpoint"], missing_ok=False)
     assert checkpoint is not None
-    trained, sources = TrainedModel(inputs, checkpoint), Sources(store, inputs.environment.base)
+    trained = TrainedModel(inputs, checkpoint)
     record, size = trained.record, trained.batch_size(shape)
+    recipe = replace(record.recipe or Recipe(), splitting=Splitting())
+    sources = Sources(store, inputs.environment.base, recipe.reading.format)
     files = sources.files(given["source"]) if given.has("source") else []
     if dataset := resolve_dataset(inputs):
-        # A transform may have changed a kept column's values, so only an untransformed one is taken as it is.
-        raw = not any(recipe and recipe.preparation.transform for recipe in (record.recipe, dataset.record.recipe))
-        rows = trained.rows_of(dataset, dataset.splits, () if raw and set(keep) <= set(dataset.columns) else keep)
+        # A transform may have changed a kept column's values, so only untransformed ones are taken as they are.
+        raw = not any(one.preparation.transform for one in (recipe, dataset.record.recipe))
+        as_is = raw and set(keep) <= set(dataset.columns) and trained.is_as_trained(dataset)
+        rows = trained.rows_of(dataset, dataset.splits, () if as_is else keep, predicting=True)
     else:
-        reading = replace(record.recipe or Recipe(), splitting=Splitting())
-        rows = trained.prepare(reading, {"predict": files}, keep, listed_now=True)
+        rows = trained.prepare(recipe, {"predict": files}, keep, predicting=True)
     prefix = check_uri(given.optional("output_prefix", as_text) or store.uri("predictions"), "output_prefix")
     identity = {
         **keys.of_model(record.model_spec, shape, size),
         "checkpoint_uri": checkpoint.uri,
         "keep_columns": keep,
-        "rows": dataset.uri if dataset else [file.id for file in files],
+        "rows": dataset.uri if dataset else [file.id_by_name for file in files],
         "prefix": prefix,
     }
     # A retry of the same work writes to the same folder, so that it cannot leave two.

@@ -22,7 +22,16 @@ from airflow_provider_rayxla.planning.references import resolve_state
 from airflow_provider_rayxla.planning.runtime_env import in_environment
 from airflow_provider_rayxla.planning.sources import Sources
 from airflow_provider_rayxla.protocol.codec import digest
-from airflow_provider_rayxla.protocol.dataset import WHOLE, Function, Preparation, Reading, Recipe, Request, Splitting
+from airflow_provider_rayxla.protocol.dataset import (
+    WHOLE,
+    Function,
+    Preparation,
+    Reading,
+    Recipe,
+    Request,
+    SourceFile,
+    Splitting,
+)
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError, did_you_mean
 from airflow_provider_rayxla.protocol.preprocess import PreprocessSpec
 from airflow_provider_rayxla.rows.read_options import FORMATS, check_read_options
@@ -33,7 +42,8 @@ from airflow_provider_rayxla.store.datasets.misses import explain_miss
 
 def plan(inputs: Inputs) -> Plan:
     environment, cache = inputs.environment, Cache(inputs.store)
-    sources = Sources(inputs.store, environment.base, missing_ok=inputs.given.read("missing_ok", as_bool))
+    format = inputs.given.optional("format", as_choice, FORMATS)
+    sources = Sources(inputs.store, environment.base, format, missing_ok=inputs.given.read("missing_ok", as_bool))
     request = _request(inputs, sources)
     identity = {"request": keys.request_key(inputs.store, request), "refresh": request.refresh}
     if dataset := cache.lookup(request):
@@ -65,7 +75,8 @@ def plan(inputs: Inputs) -> Plan:
 
 def _request(inputs: Inputs, sources: Sources) -> Request:
     given, transform, fit = inputs.given, _function(inputs, "transform"), _function(inputs, "fit")
-    state_uri, format = resolve_state(inputs, can_fit=fit is not None), given.optional("format", as_choice, FORMATS)
+    reading = Reading(sources.format, check_read_options(sources.format, given.read("read_options", as_dict)))
+    state_uri, fitted_on = resolve_state(inputs, reading, can_fit=fit is not None)
     preparation = Preparation(
         transform=transform,
         batch_format=given.read("batch_format", as_choice, ("pandas", "pyarrow", "numpy")),
@@ -80,13 +91,22 @@ def _request(inputs: Inputs, sources: Sources) -> Request:
         raise ConfigurationError("source is a dict, which gives the splits itself. Leave `splits` out.")
     else:
         listed = sources.by_split(source)
-    reading = Reading(format, check_read_options(format, given.read("read_options", as_dict)))
+    if splitting.splits and any(_lies_in_hash(file, reading, splitting) for file in listed[WHOLE]):
+        splitting = replace(splitting, by_content=True)
     recipe = Recipe(reading, splitting, in_environment(preparation, inputs.environment))
-    request = Request(recipe, listed, None if state_uri else fit, given.read("refresh", as_bool))
+    request = Request(recipe, listed, None if state_uri else fit, given.read("refresh", as_bool), fitted_on)
     if not request.files or (not request.training_files and (request.fit or "train" in listed)):
         wanted = source.get("train", source) if isinstance(source, Mapping) else source
         raise SourceError(f"There is nothing to train on: no file matches {wanted}.")
     return request
+
+
+def _lies_in_hash(file: SourceFile, reading: Reading, splitting: Splitting) -> bool:
+    """Whether a hash of the rows as they are read would depend on where the file lies."""
+    if reading.format == "bytes":
+        return file.place is not None and (not splitting.split_hash_by or "path" in splitting.split_hash_by)
+    from_folders = reading.format != "text" and reading.read_options.get("hive_columns", True)
+    return bool(from_folders and not splitting.split_hash_by and "=" in file.name.rpartition("/")[0])
 
 
 def _cache_version(inputs: Inputs, transform: Function | None) -> str | None:

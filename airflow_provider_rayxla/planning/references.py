@@ -5,6 +5,9 @@ from typing import Any
 
 from airflow_provider_rayxla.planning import arguments
 from airflow_provider_rayxla.planning.plan import Inputs
+from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
+from airflow_provider_rayxla.protocol.contract import RawColumn
+from airflow_provider_rayxla.protocol.dataset import Manifest, Reading
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
 from airflow_provider_rayxla.store.backends.storage import check_uri
 from airflow_provider_rayxla.store.datasets import states
@@ -12,6 +15,7 @@ from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.models.aliases import Alias
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 
+_TYPE_OPTIONS = ("column_types", "date_formats")
 _WITHOUT = {
     "warm_start": "does not exist yet, so this is a cold start",
     "state_from": "does not exist yet, so `fit` runs",
@@ -52,27 +56,41 @@ def resolve_checkpoint(inputs: Inputs, name: str, value: Any, *, missing_ok: boo
     return Checkpoint.open(inputs.store.storage, uri)
 
 
-def resolve_state(inputs: Inputs, *, can_fit: bool) -> str | None:
-    """The state that `state_from` names, copied into this store if it is in another."""
+def resolve_state(inputs: Inputs, reading: Reading, *, can_fit: bool) -> tuple[str | None, list[RawColumn]]:
+    """The state that `state_from` names, copied here if it is in another store, and the raw columns that go with it."""
     store, value = inputs.store, arguments.literal(inputs.given["state_from"])
     if arguments.unset(value):
-        return None
+        return None, []
     if isinstance(value, Mapping):
         key = next((key for key in ("checkpoint_uri", "dataset_uri") if value.get(key)), "state_uri")
         value = arguments.as_uri("state_from", value, key)
     name = arguments.as_text("state_from", value)
-    uri: str | None
-    if name.endswith(states.SUFFIX):
-        uri = name
-    elif name.endswith(".json"):
-        uri = Dataset.open(store.storage, name).state_uri
-    elif checkpoint := resolve_checkpoint(inputs, "state_from", name, missing_ok=can_fit):
-        uri = checkpoint.record.state_uri if checkpoint.record else None
-    else:
-        return None
+    record: Manifest | CheckpointMetadata | None = None
+    if name.endswith(".json"):
+        record = Dataset.open(store.storage, name).record
+    elif not name.endswith(states.SUFFIX):
+        if (checkpoint := resolve_checkpoint(inputs, "state_from", name, missing_ok=can_fit)) is None:
+            return None, []
+        record = checkpoint.record
+    uri = record.state_uri if record else name if name.endswith(states.SUFFIX) else None
     if uri is None:
         raise ConfigurationError(f"state_from is {name}, which was made without a fitted state.")
     store.mark_used(uri)
     if store.storage.stat(uri) is None:
         raise ConfigurationError(f"state_from is {name}, whose state {uri} is gone.")
-    return uri if uri.startswith(store.uri("")) else store.put_bytes("states", store.storage.read(uri), states.SUFFIX)
+    if not uri.startswith(store.uri("")):
+        uri = store.put_bytes("states", store.storage.read(uri), states.SUFFIX)
+    return uri, _fitted_on(record, reading) if record else []
+
+
+def _fitted_on(record: Manifest | CheckpointMetadata, reading: Reading) -> list[RawColumn]:
+    """A column whose type the task sets anew keeps only its place."""
+    if record.contract is None or record.recipe is None:
+        return []
+    old, new = record.recipe.reading.read_options, reading.read_options
+    return [
+        RawColumn(column.name, "null")
+        if any(old.get(key, {}).get(column.name) != new.get(key, {}).get(column.name) for key in _TYPE_OPTIONS)
+        else column
+        for column in record.contract.raw
+    ]

@@ -1,7 +1,5 @@
 """A runtime environment as part of a recipe, and a checkpoint's as part of a later task's."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import replace
 

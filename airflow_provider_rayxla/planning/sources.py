@@ -11,7 +11,7 @@ from typing import Any
 from airflow_provider_rayxla.planning import arguments
 from airflow_provider_rayxla.protocol.dataset import SourceFile
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError, name_some
-from airflow_provider_rayxla.store.datasets.sources import list_sources
+from airflow_provider_rayxla.store.datasets.sources import list_sources, with_places
 from airflow_provider_rayxla.store.root import Store
 
 
@@ -26,8 +26,8 @@ def _json_default(value: Any) -> Any:
 class Sources:
     """Lists sources. `uploads` gathers those that only this worker has, by the URI where a job will read them."""
 
-    def __init__(self, store: Store, base: Path, *, missing_ok: bool = False) -> None:
-        self.store, self.base, self.missing_ok = store, base, missing_ok
+    def __init__(self, store: Store, base: Path, format: str | None, *, missing_ok: bool = False) -> None:
+        self.store, self.base, self.format, self.missing_ok = store, base, format, missing_ok
         self.uploads: dict[str, bytes | Path] = {}
 
     def files(self, source: Any) -> list[SourceFile]:
@@ -48,9 +48,10 @@ class Sources:
             )
         if not items and not self.missing_ok:
             raise SourceError("source is an empty list. If that is expected, pass missing_ok=True.")
-        files = list_sources(self.store, map(os.fspath, items), self.base, missing_ok=self.missing_ok)
+        patterns = list(map(os.fspath, items))
+        files = list_sources(self.store, patterns, self.base, missing_ok=self.missing_ok)
         self.uploads.update({file.uri: Path(file.name) for file in files if file.uploaded})
-        return files
+        return with_places(files, patterns, self.base, by_path=self.format == "bytes")
 
     def by_split(self, source: Mapping[str, Any]) -> dict[str, list[SourceFile]]:
         listed = {str(split): self.files(patterns) for split, patterns in source.items()}

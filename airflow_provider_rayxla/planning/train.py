@@ -18,6 +18,7 @@ from airflow_provider_rayxla.planning.object_arguments import stage_arguments
 from airflow_provider_rayxla.planning.plan import Inputs, Plan
 from airflow_provider_rayxla.planning.references import resolve_checkpoint, resolve_dataset
 from airflow_provider_rayxla.planning.resources import worker_shape
+from airflow_provider_rayxla.planning.runtime_env import without_secrets
 from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DivergedError
 from airflow_provider_rayxla.protocol.model import ModelSpec
@@ -104,7 +105,10 @@ def _spec(inputs: Inputs) -> TrainSpec:
     _check_trainer_kwargs(spec)
     spec = _with_starting_point(inputs, spec, dataset)
     _check_feed(spec, dataset)
-    return spec
+    if dataset is None:
+        return spec
+    recipe = dataset.record.recipe
+    return replace(spec, recipe=replace(recipe, preparation=without_secrets(recipe.preparation, inputs.environment)))
 
 
 def _model(inputs: Inputs) -> ModelSpec:
@@ -175,4 +179,4 @@ def _check_feed(spec: TrainSpec, dataset: Dataset | None) -> None:
     batch_checks.check_batch_size(spec.global_batch_size, spec.shape)
     batch_checks.check_training_rows(dataset, spec.global_batch_size)
     if spec.model.collate is None:
-        batch_checks.check_tensors(dataset)
+        batch_checks.check_tensors(dataset.columns)

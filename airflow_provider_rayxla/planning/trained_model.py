@@ -9,13 +9,13 @@ from airflow_provider_rayxla.planning import arguments
 from airflow_provider_rayxla.planning.plan import Inputs
 from airflow_provider_rayxla.planning.runtime_env import alike, as_trained, over_stored
 from airflow_provider_rayxla.protocol.codec import to_json
+from airflow_provider_rayxla.protocol.contract import Contract, as_seen
 from airflow_provider_rayxla.protocol.dataset import WHOLE, Recipe, Request, SourceFile
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, name_some
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.store.backends.storage import in_parallel
 from airflow_provider_rayxla.store.datasets.cache import Cache
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.store.datasets.parts import Build
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.node_cache import read_code
 
@@ -35,7 +35,7 @@ class Rows:
 class TrainedModel:
     def __init__(self, inputs: Inputs, checkpoint: Checkpoint) -> None:
         self.store, self.given, self.record = inputs.store, inputs.given, checkpoint.own_record()
-        self.recipe, code = self.record.recipe, self.record.code_uri
+        self.log, self.recipe, code = inputs.log, self.record.recipe, self.record.code_uri
         self.environment = replace(
             over_stored(inputs.environment, self.record.runtime_env),
             files={},
@@ -48,47 +48,73 @@ class TrainedModel:
             raise ConfigurationError(f"global_batch_size={size} does not divide evenly over {workers} workers.")
         return size or math.ceil((self.record.global_batch_size or 32) / workers) * workers
 
-    def rows_of(self, dataset: Dataset, splits: Sequence[str], carried: Sequence[str] = ()) -> Rows:
+    def is_as_trained(self, dataset: Dataset) -> bool:
+        if self.recipe is None or dataset.uri == self.record.dataset_uri:
+            return True
+        ours, theirs = self.record.contract, dataset.record.contract
+        if not alike(self.recipe.preparation, dataset.record.recipe.preparation) or ours is None or theirs is None:
+            return False
+        one, other = ((as_seen(c.raw), [raw.categories for raw in c.raw], c.prepared) for c in (ours, theirs))
+        return one == other
+
+    def rows_of(
+        self, dataset: Dataset, splits: Sequence[str], carried: Sequence[str] = (), *, predicting: bool = False
+    ) -> Rows:
         """The dataset itself if the model was trained on such rows, else its rows prepared the model's way."""
         theirs = dataset.record.recipe
-        if not carried and (self.recipe is None or alike(self.recipe.preparation, theirs.preparation)):
+        if not carried and self.is_as_trained(dataset):
             return Rows(dataset)
         sources = {group: files for group, files in dataset.record.sources.items() if group in (WHOLE, *splits)}
-        return self.prepare(theirs, sources, carried)
+        rows = self.prepare(theirs, sources, carried, predicting=predicting)
+        lost = self._lost(rows.request) if rows.request else []
+        if not lost:
+            return rows
+        said = f"its sources are not what they were: {name_some(lost)}"
+        unrecorded = self.record.contract is None or dataset.record.contract is None
+        if unrecorded and not carried and self.recipe and alike(self.recipe.preparation, theirs.preparation):
+            self.log.warning(
+                "[rayxla] The order and types of the dataset's raw columns cannot be checked, as %s.", said
+            )
+            return Rows(dataset)
+        raise DataError(
+            f"The dataset's rows must be prepared again as the model's were, but {said}. "
+            "Run the preprocessing task again, and then this one."
+        )
 
     def prepare(
-        self,
-        reading: Recipe,
-        sources: Mapping[str, list[SourceFile]],
-        carried: Sequence[str],
-        *,
-        listed_now: bool = False,
+        self, theirs: Recipe, sources: Mapping[str, list[SourceFile]], carried: Sequence[str], *, predicting: bool
     ) -> Rows:
+        """Read and split as `theirs` says, and prepared as the model's training rows were."""
+        if predicting and theirs.reading.format == "bytes":
+            # A prediction may be kept beside its file's path, which must be today's.
+            sources = {group: [replace(file, place=None) for file in files] for group, files in sources.items()}
         recipe = Recipe(
-            replace(reading.reading, reader_version=Recipe().reading.reader_version),
-            reading.splitting,
-            as_trained((self.recipe or reading).preparation, self.environment),
+            replace(theirs.reading, reader_version=Recipe().reading.reader_version),
+            theirs.splitting,
+            as_trained((self.recipe or theirs).preparation, self.environment),
             sorted(carried),
+            # The job fills in an empty contract, for a checkpoint that recorded none.
+            (self.record.contract or Contract()) if self.recipe else None,
+            predicting,
         )
         request, cache = Request(recipe, dict(sources)), Cache(self.store)
-        if dataset := cache.lookup(request):
-            return Rows(dataset)
-        if not listed_now:
-            builds = [item for items in cache.plan(request).values() for item in items if isinstance(item, Build)]
-            self._check_unchanged([file for build in builds for file in build.to_process])
-        return Rows(request=request)
+        dataset = None if recipe.contract == Contract() else cache.lookup(request)
+        if dataset is None and not (carried or predicting):
+            # The model's own preprocessing task may have made these very rows.
+            made = cache.lookup(replace(request, recipe=replace(recipe, contract=None)))
+            dataset = made if made and self.is_as_trained(made) else None
+        return Rows(dataset) if dataset else Rows(request=request)
 
-    def _check_unchanged(self, files: list[SourceFile]) -> None:
+    def _lost(self, request: Request) -> list[str]:
+        """The files that the job would have to read, and cannot."""
+
         def fate(file: SourceFile) -> str | None:
             entry = self.store.storage.stat(file.uri)
             same = entry and entry.size == file.size and (file.uploaded or entry.etag == file.version)
             return None if same else f"{file.name} ({'changed' if entry else 'gone'})"
 
-        if lost := list(filter(None, in_parallel(fate, files))):
-            raise DataError(
-                f"The dataset's rows must be prepared again with the model's own transform, but its sources are not "
-                f"what they were: {name_some(lost)}. Run the preprocessing task again, and then this one."
-            )
+        held = {file.id for part in Cache(self.store).holdings(request).parts for file in part.files}
+        return list(filter(None, in_parallel(fate, [file for file in request.files if file.id not in held])))
 
     def leak_warning(self, dataset: Dataset, split: str) -> str | None:
         """Why rows of this split may have been trained on, if they may."""
@@ -101,5 +127,6 @@ class TrainedModel:
         if theirs.splitting.splits or not (uri := self.record.dataset_uri) or not self.store.storage.stat(uri):
             return None
         trained = Dataset.open(self.store.storage, uri).record.sources.get("train", [])
-        seen = {file.name for file in trained} & {file.name for file in dataset.record.sources[split]}
+        known = {key for file in trained for key in (file.name, file.id)}
+        seen = {file.name for file in dataset.record.sources[split] if known & {file.name, file.id}}
         return f"The checkpoint's training split had {name_some(sorted(seen), 3)}" if seen else None

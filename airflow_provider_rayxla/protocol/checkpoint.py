@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, fields
 
 from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.contract import Contract
 from airflow_provider_rayxla.protocol.dataset import Recipe
 from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.protocol.shape import Shape
@@ -44,6 +45,7 @@ class CheckpointMetadata(ModelSpec):
     workers: Shape
     versions: dict[str, str | None]
     airflow: TaskRef
+    contract: Contract | None = None
     # This checkpoint's own. `finished`: early stopping ended the run here. `ledger`: what the run had kept by then.
     metrics: Metrics = field(default_factory=dict)
     step: int = 0

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypedDict
 
 from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.protocol.contract import Contract, RawColumn
 
 # Raise it with every change that makes the same file give other rows or other splits.
 READER_VERSION = 1
@@ -22,6 +23,7 @@ class SourceFile:
     """`name` is where the user has the file, and `uri` where the cluster reads it: an upload, unless it is in S3.
 
     `version` is the ETag of an S3 object, or the SHA-256 of anything else. `format` overrides the operator's.
+    `place` stands for the name of a file on the Airflow worker, whose absolute path may change with every deploy.
     """
 
     name: str
@@ -29,9 +31,14 @@ class SourceFile:
     size: int
     version: str
     format: str | None = None
+    place: str | None = None
 
     @property
     def id(self) -> str:
+        return digest([self.place or self.name, self.size, self.version])
+
+    @property
+    def id_by_name(self) -> str:
         return digest([self.name, self.size, self.version])
 
     @property
@@ -48,8 +55,11 @@ class Reading:
 
 @dataclass(frozen=True)
 class Splitting:
+    """`by_content`: the hash leaves out where a file lies, which is its folders' columns or its absolute path."""
+
     splits: dict[str, float] | None = None
     split_hash_by: list[str] = field(default_factory=list)
+    by_content: bool = False
 
 
 @dataclass(frozen=True)
@@ -81,12 +91,17 @@ class Preparation:
 
 @dataclass(frozen=True)
 class Recipe:
-    """A new field belongs in `store/keys.py` too, or the cache cannot see it change."""
+    """With a model's `contract`, rows are prepared for that model, and `predicting` ones may lack their label.
+
+    A new field belongs in `store/keys.py` too, or the cache cannot see it change.
+    """
 
     reading: Reading = Reading()
     splitting: Splitting = Splitting()
     preparation: Preparation = Preparation()
     carried: list[str] = field(default_factory=list)
+    contract: Contract | None = None
+    predicting: bool = False
 
     def with_state(self, state_uri: str | None) -> Recipe:
         return replace(self, preparation=replace(self.preparation, state_uri=state_uri))
@@ -94,12 +109,16 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Request:
-    """A recipe and its sources by split, or under `WHOLE` when a hash splits them. `fit` supplies the state."""
+    """A recipe and its sources by split, or under `WHOLE` when a hash splits them. `fit` supplies the state.
+
+    `fitted_on` has the raw columns that a state from elsewhere was fitted on.
+    """
 
     recipe: Recipe
     sources: dict[str, list[SourceFile]]
     fit: Function | None = None
     refresh: bool = False
+    fitted_on: list[RawColumn] = field(default_factory=list)
 
     @property
     def files(self) -> list[SourceFile]:
@@ -133,8 +152,20 @@ class Column(TypedDict):
 
 @dataclass(frozen=True)
 class Manifest:
+    """`raw` has the columns that the transform got, and `schema` is the shards', serialized. Format 1 has neither."""
+
     recipe: Recipe
     state_uri: str | None
     sources: dict[str, list[SourceFile]]
     columns: dict[str, Column]
     splits: dict[str, list[Shard]]
+    raw: list[RawColumn] | None = None
+    schema: str | None = None
+
+    @property
+    def nullable(self) -> list[str]:
+        return [name for name, facts in self.columns.items() if facts["nulls"] and facts["tensor"]]
+
+    @property
+    def contract(self) -> Contract | None:
+        return None if self.raw is None else Contract(self.raw, self.schema, self.nullable, complete=True)

@@ -1,7 +1,5 @@
 """Taking secrets out of what is written to the store."""
 
-from __future__ import annotations
-
 import os
 import re
 from typing import Any

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 from airflow_provider_rayxla.protocol.checkpoint import Metrics
 from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.dataset import Recipe
 from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.protocol.shape import Shape
 
@@ -33,6 +34,8 @@ class TrainSpec:
     max_failures: int = 3
     start_etag: str | None = None
     reuse_key: str | None = None
+    # The dataset's, as checkpoints may record it: a dataset of format 1 has checksums of secrets in its own.
+    recipe: Recipe | None = None
 
 
 @dataclass(frozen=True)

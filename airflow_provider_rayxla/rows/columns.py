@@ -3,6 +3,7 @@
 import base64
 import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,6 @@ import pyarrow.compute as pc
 from airflow_provider_rayxla.protocol.dataset import Column
 from airflow_provider_rayxla.protocol.errors import DataError
 from airflow_provider_rayxla.rows.arrays import is_tensor_type, to_arrow, to_numpy
-
-
-def to_batch(table: pa.Table, batch_format: str) -> Any:
-    """Raw rows as a transform gets them. A column with no values at all is NaN, as pandas would read it."""
-    if batch_format == "pyarrow":
-        return table
-    table = table.cast(pa.schema(f.with_type(pa.float64()) if pa.types.is_null(f.type) else f for f in table.schema))
-    if batch_format == "numpy":
-        return {name: np.array(to_numpy(table[name].combine_chunks())) for name in table.column_names}
-    return table.to_pandas()
 
 
 def _is_list(kind: pa.DataType) -> bool:
@@ -55,6 +46,8 @@ def _normal(column: Any) -> pa.Array:
 
 def _column(name: Any, values: Any) -> pa.Array:
     try:
+        if type(values) is np.ndarray and values.dtype.kind in "biuf" and values.size:
+            return to_arrow(values)
         return _normal(values if isinstance(values, pa.Array | pa.ChunkedArray) else to_arrow(values))
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise DataError(f"The column {name!r} cannot be stored: {error}. Give it one type, such as a number.") from None
@@ -81,12 +74,12 @@ def from_batch(batch: Any) -> pa.Table:
     return pa.table(columns)
 
 
-def _common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
+def common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
     if one == other or pa.types.is_null(other):
         return one
     if _is_list(one) and _is_list(other):
         size = getattr(one, "list_size", -1)
-        items = _common_type(one.value_type, other.value_type)
+        items = common_type(one.value_type, other.value_type)
         return pa.list_(items, size if size == getattr(other, "list_size", -1) else -1)
     if any(map(pa.types.is_date, (one, other))) and any(map(pa.types.is_timestamp, (one, other))):
         return one if pa.types.is_timestamp(one) else other
@@ -108,7 +101,7 @@ def common_schema(schemas: Iterable[tuple[str, pa.Schema]], *, optional_columns:
         for column in schema:
             origin, known = types.setdefault(column.name, (source, column.type))
             try:
-                common = _common_type(known, column.type)
+                common = common_type(known, column.type)
             except pa.ArrowException:
                 raise DataError(
                     f"The column {column.name!r} is {known} in {origin}, but {column.type} in {source}. "
@@ -131,6 +124,20 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
                 f"The column {wanted.name!r} is {wanted.type} in some files, which would change others' values: {error}"
             ) from None
     return pa.Table.from_arrays(columns, schema=schema)
+
+
+def same_values(one: pa.ChunkedArray, other: pa.ChunkedArray) -> bool:
+    """Equal, but for the rounding of floats."""
+    if len(one) == len(other) == one.null_count == other.null_count:
+        return True
+    if "float" in str(one.type) or "double" in str(one.type):
+        with suppress(TypeError, ValueError):
+            a, b = (to_numpy(values.combine_chunks()) for values in (one, other))
+            # Relative to the column's spread too, or values that are tiny or close together would all be equal.
+            margin = 1e-6 * np.ptp(a[np.isfinite(a)]) if np.isfinite(a).any() else 0
+            rounding = 8 * np.finfo(a.dtype).eps
+            return a.shape == b.shape and bool(np.allclose(a, b, rtol=rounding, atol=margin, equal_nan=True))
+    return bool(one.equals(other) or (one.type != other.type and one.to_pylist() == other.to_pylist()))
 
 
 def _nulls(column: pa.Array) -> int:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
 
 Hashes = NDArray[np.uint64]
+Places = NDArray[np.uint16]
 
 _WHOLE_NUMBER = r"^(0|-?[1-9][0-9]{0,17})$"
 _NULL = np.uint64(0x9E3779B97F4A7C15)
@@ -87,9 +88,12 @@ def row_hashes(table: pa.Table, columns: Sequence[str]) -> Hashes:
     return _mix(total)
 
 
-def split_rows(table: pa.Table, fractions: Mapping[str, float], columns: Sequence[str]) -> dict[str, pa.Table]:
-    """The splits take their shares of the hash range in the order of their names, not of the dict."""
-    names = sorted(fractions)
-    edges = np.cumsum([fractions[name] for name in names])[:-1]
-    index = np.searchsorted(edges, (row_hashes(table, columns) >> np.uint64(11)) / 2.0**53, side="right")
-    return {name: table.filter(pa.array(index == position)) for position, name in enumerate(names)}
+def assign(table: pa.Table, fractions: Mapping[str, float], columns: Sequence[str]) -> Places:
+    """Each row's split, by its place among the sorted names. They share the hash range in that order."""
+    edges = np.cumsum([fractions[name] for name in sorted(fractions)])[:-1]
+    shares = (row_hashes(table, columns) >> np.uint64(11)) / 2.0**53
+    return np.searchsorted(edges, shares, side="right").astype(np.uint16)
+
+
+def divide(table: pa.Table, fractions: Mapping[str, float], places: Places) -> dict[str, pa.Table]:
+    return {name: table.filter(pa.array(places == place)) for place, name in enumerate(sorted(fractions))}

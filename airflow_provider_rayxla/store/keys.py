@@ -7,6 +7,7 @@ the left of a colon, and add an entry only where its value is not the default. t
 from dataclasses import replace
 
 from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import Function, Recipe, Request
 from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.protocol.shape import Shape
@@ -26,9 +27,17 @@ def _of_function(function: Function | None) -> Json | None:
     }
 
 
+def _of_columns(columns: list[RawColumn]) -> list[object]:
+    return [[column.name, column.type, column.null_form, column.categories] for column in columns]
+
+
+def types_key(columns: list[RawColumn]) -> str:
+    return digest([[column.name, column.type] for column in columns])
+
+
 def recipe_key(store: Store, recipe: Recipe) -> str:
     reading, splitting, preparation = recipe.reading, recipe.splitting, recipe.preparation
-    hashed = {
+    hashed: Json = {
         "reading": {
             "format": reading.format,
             "read_options": reading.read_options,
@@ -46,12 +55,19 @@ def recipe_key(store: Store, recipe: Recipe) -> str:
         },
         "carried": recipe.carried,
     }
+    if splitting.by_content:
+        hashed["by_content"] = True
+    if contract := recipe.contract:
+        hashed["contract"] = [_of_columns(contract.raw), contract.prepared, contract.complete]
+    if recipe.predicting:
+        hashed["predicting"] = True
     return digest(store.relative(hashed))
 
 
 def request_key(store: Store, request: Request) -> str:
     sources = {split: [file.id for file in files] for split, files in request.sources.items()}
-    return digest([recipe_key(store, request.recipe), sources, store.relative(_of_function(request.fit))])
+    hashed = [recipe_key(store, request.recipe), sources, store.relative(_of_function(request.fit))]
+    return digest([*hashed, _of_columns(request.fitted_on)] if request.fitted_on else hashed)
 
 
 def fit_key(store: Store, request: Request) -> str:

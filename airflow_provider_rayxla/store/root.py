@@ -13,7 +13,9 @@ from airflow_provider_rayxla.protocol.errors import FormatError, NewerFormatErro
 from airflow_provider_rayxla.store.backends.storage import Storage, check_uri
 from airflow_provider_rayxla.store.usage import MARKS, unit_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# Other documents are as they were, and say 1, so that a job of the release before can still read its lease and stop.
+_VERSIONS = {"checkpoint": 2, "dataset": 2, "part": 2, "request": 2}
 
 # Documents name other objects of their store relative to its root, so a store can be copied or mounted elsewhere.
 _RELATIVE = "rayxla-store:/"
@@ -59,7 +61,7 @@ class Store:
         return _map_strings(value, lambda text: _RELATIVE + text[len(prefix) :] if text.startswith(prefix) else text)
 
     def encode(self, kind: str, body: Json) -> bytes:
-        document = {"format": f"rayxla.{kind}", "format_version": FORMAT_VERSION, **self.relative(body)}
+        document = {"format": f"rayxla.{kind}", "format_version": _VERSIONS.get(kind, 1), **self.relative(body)}
         return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
 
     def write(self, uri: str, kind: str, body: Json) -> None:

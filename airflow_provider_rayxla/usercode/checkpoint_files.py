@@ -4,8 +4,6 @@ Stock checkpoints often hold arbitrary objects among their hyperparameters, whic
 given an inert stand-in for each name that it does not trust.
 """
 
-from __future__ import annotations
-
 import logging
 import pickle
 import threading

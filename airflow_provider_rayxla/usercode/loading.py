@@ -1,8 +1,7 @@
 """Building a model from a checkpoint. It imports torch only once it is called."""
 
-from __future__ import annotations
-
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +38,8 @@ def load_weights(model: Any, content: Json) -> Any:
     return model
 
 
-def load_model(checkpoint: Checkpoint) -> Any:
+def load_model(checkpoint: Checkpoint, set_up: Callable[[Any], None] = lambda model: None) -> Any:
+    """`set_up` gets the model before its weights do."""
     metadata, storage = checkpoint.own_record(), checkpoint.storage
     code = archived_code(storage, metadata.code_uri) if metadata.code_uri else None
     with tempfile.TemporaryDirectory() as scratch:
@@ -48,5 +48,6 @@ def load_model(checkpoint: Checkpoint) -> Any:
             name: _fetch_argument(storage, name, record, Path(scratch)) for name, record in metadata.object_args.items()
         }
         model = building.build(metadata.model, {**metadata.model_kwargs, **objects}, "model", code)
+        set_up(model)
         content = read_checkpoint(checkpoint.download(Path(scratch, "model.ckpt")), checkpoint.uri)
         return load_weights(model, content).eval()

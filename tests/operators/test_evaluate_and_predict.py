@@ -2,17 +2,12 @@
 
 from pathlib import Path
 
-import pandas as pd
-import pyarrow as pa
 import pytest
 
 from airflow_provider_rayxla.errors import ConfigurationError, DataError
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
 from airflow_provider_rayxla.planning.plan import Inputs
 from airflow_provider_rayxla.planning.trained_model import TrainedModel
-from airflow_provider_rayxla.protocol.dataset import CARRIED
-from airflow_provider_rayxla.rows import columns
-from airflow_provider_rayxla.rows.keep_columns import carry
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from tests.support.checkpoints import metadata
 from tests.support.data import points, write_files
@@ -21,7 +16,7 @@ SPLITS = {"train": 0.5, "test": 0.5}
 
 
 def trained_on(dataset, runtime_env=None):
-    record = metadata(recipe=dataset.record.recipe, dataset_uri=dataset.uri)
+    record = metadata(recipe=dataset.record.recipe, dataset_uri=dataset.uri, contract=dataset.record.contract)
     inputs = Inputs(None, Environment(Path(), runtime_env or {}), dataset.store, None, None, None)
     return TrainedModel(inputs, Checkpoint(dataset.store.storage, "", record))
 
@@ -77,32 +72,3 @@ def test_other_split_rules_and_a_file_that_was_trained_on_give_a_warning(dataset
     assert "split rules" in trained_on(dataset(1)).leak_warning(dataset(1, split_hash_by="id"), "test")
     assert trained_on(direct[0]).leak_warning(direct[0], "test") is None
     assert "a.csv" in trained_on(direct[0]).leak_warning(direct[1], "test")
-
-
-@pytest.mark.parametrize(
-    ("transform", "traceable"),
-    [
-        (lambda f: {"x": f.x.to_numpy()}, True),
-        (lambda f: f[["x"]], True),
-        (lambda f: f[f.x != 1][["x"]], True),
-        (lambda f: f[f.x != 2][["x"]], True),
-        (lambda f: f.sort_values("x")[["x"]], True),
-        (lambda f: pd.concat([f, f])[["x"]], True),
-        (lambda f: f[f.x != 1].reset_index(drop=True), True),
-        (lambda f: f[f.x != 1][["x"]].reset_index(drop=True), False),
-        (lambda f: {"x": f.x.sort_values().to_numpy()}, False),
-        (lambda f: {"x": f.x[f.x != 1].to_numpy()}, False),
-    ],
-)
-def test_a_kept_column_is_paired_with_the_right_row_or_refused(transform, traceable):
-    rows = pa.table({"name": ["row 3", "row 1", "row 2"], "x": [3, 1, 2]})
-
-    def carried():
-        result = transform(rows.to_pandas())
-        return carry(["name"], rows, result, columns.from_batch(result), lambda table: transform(table.to_pandas()))
-
-    if traceable:
-        assert carried()[f"{CARRIED}name"].to_pylist() == [f"row {x}" for x in carried()["x"].to_pylist()]
-    else:
-        with pytest.raises(ConfigurationError, match="cannot be traced"):
-            carried()

@@ -9,6 +9,7 @@ import torch
 from airflow_provider_rayxla.opening import Checkpoint
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from tests.released.result_keys import missing_keys
 from tests.support import data
 from tests.support.tasks import Task
 from tests.support.waiting import wait_for
@@ -121,7 +122,7 @@ def test_three_days_then_a_rollback_a_pruning_and_a_prediction_with_the_old_mode
     assert three["old"]["rows"] == three["new"]["rows"] == len(held_out)
     errors = by_hand(champion, "b", pd.DataFrame(np.stack(held_out.x), columns=list("abcd"))) - held_out.y
     assert three["old"]["metrics"]["error"] == pytest.approx((errors**2).mean(), rel=1e-5)
-    assert three["promote"]["version"] == 2
+    assert three["promote"]["version"] == 2 and not missing_keys("RayXLAEvaluateOperator", three["old"])
     assert triggered_prediction(1) == pytest.approx(by_hand(three["train"]["checkpoint_uri"], "abcd", coming), abs=1e-5)
     # Only now: Airflow answers 500 for an event as long as a run that it triggered is queued.
     assert (
@@ -150,3 +151,4 @@ def test_three_days_then_a_rollback_a_pruning_and_a_prediction_with_the_old_mode
     assert result["predictions_uri"].startswith(f"{store}-predictions/")
     predicted = pd.read_parquet(io.BytesIO(storage.read(f"{result['predictions_uri']}/predictions.parquet")))
     assert predicted["prediction"].to_numpy() == pytest.approx(by_hand(champion, "b", coming), abs=1e-5)
+    assert Checkpoint.open(storage, champion).predictor().predict(coming).equals(predicted)

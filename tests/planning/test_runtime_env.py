@@ -13,9 +13,10 @@ from airflow_provider_rayxla.errors import ConfigurationError, UserCodeError
 from airflow_provider_rayxla.hooks.secret_names import is_secret_name
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
 from airflow_provider_rayxla.planning.runtime_env import alike, as_trained, in_environment, without_secrets
-from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.protocol.codec import digest, from_json, to_json
 from airflow_provider_rayxla.protocol.dataset import Preparation
 from airflow_provider_rayxla.protocol.task import TaskRef
+from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.store.job_files import JobFiles
 from tests.support.canaries import found_in_store
 from tests.support.checkpoints import publish
@@ -74,8 +75,9 @@ class Pipeline:
         dataset = self.preprocess(runtime_env)
         job = self.submit(Train, runtime_env, dataset=dataset, model="net:Net", device="cpu", global_batch_size=2)
         kept = {"runtime_env": job.spec.runtime_env, "code_uri": job.spec.code_uri}
+        kept["contract"] = self.preprocessor.open(dataset).record.contract
         uri = f"{job.spec.params['run_uri']}/checkpoints/a.ckpt"
-        job.checkpoint = publish(job.files.store, uri, recipe=self.preprocessor.open(dataset).record.recipe, **kept)
+        job.checkpoint = publish(job.files.store, uri, recipe=from_json(TrainSpec, job.spec.params).recipe, **kept)
         return job
 
     def predict(self, trained, runtime_env, working_dir=None):
@@ -199,3 +201,15 @@ def test_airflows_own_names_are_secret_even_where_it_shows_them(monkeypatch):
     names = ["HF_TOKEN", "db-password", "MY_PEPPER", "LEVEL"]
 
     assert list(filter(is_secret_name, names)) == names[:3]
+
+
+def test_a_checkpoint_does_not_copy_the_checksum_of_a_secret_from_a_dataset_of_format_1(pipeline):
+    variables = {"env_vars": {"HF_TOKEN": "canary-old"}}
+    made = pipeline.preprocessor.open(pipeline.preprocess(variables))
+    manifest = to_json(made.record)
+    manifest["recipe"]["preparation"]["variables"] = {"HF_TOKEN": digest("canary-old")}
+    uri = made.store.publish(made.store.uri("datasets"), "dataset", manifest)
+
+    job = pipeline.submit(Train, {}, dataset=uri, model="net:Net", device="cpu", global_batch_size=2)
+
+    assert from_json(TrainSpec, job.spec.params).recipe == made.record.recipe

@@ -2,6 +2,7 @@
 a running job, and raises no error."""
 
 import json
+import shutil
 
 import pyarrow as pa
 import pytest
@@ -85,8 +86,11 @@ def test_a_retry_does_not_move_an_alias_that_the_release_had_moved_for_it(name, 
     assert (lost(released["result"], result), after) == ([], before)
 
 
-def _hashes_parquet(file):
-    return file.startswith("datasets/") or "/parts/" in file or "/shards/" in file
+def _comparable(file):
+    """Parts and manifests are named by their content, which has their format. A shard names its writer's version."""
+    if "/shards/" in file:
+        return pa.__version__ == DATASETS["pyarrow"]
+    return not file.startswith("datasets/") and "/parts/" not in file
 
 
 @pytest.mark.parametrize("name", DATASETS["files"])
@@ -100,15 +104,17 @@ def test_a_dataset_is_cached_under_the_released_names(name, s3, store, folder):
     assert {file.split("/")[1] for file in files if file.startswith("cache/")} == {
         file.split("/")[1] for file in released if file.startswith("cache/")
     }
-    # A Parquet file names its writer's version, so shards, parts and manifests have other checksums under another.
-    comparable = [file for file in released if pa.__version__ == DATASETS["pyarrow"] or not _hashes_parquet(file)]
-    assert lost(comparable, files) == []
+    assert lost(list(filter(_comparable, released)), files) == []
 
 
-def test_the_released_parts_make_a_dataset_of_the_released_id_with_no_job(s3, store, folder, ray):
+def test_the_released_parts_make_the_released_dataset_with_no_file_transformed(s3, store, folder, tmp_path):
     cases.copy_sample(s3.client(), store, without="datasets")
-    arguments = {**cases.SAMPLE_PREPROCESSING, "source": "s3://raw/v1/points.csv", "store": store}
+    shutil.copytree(folder / "model", tmp_path / "code")
+    preprocess = Preprocessor(s3, store, tmp_path)
 
-    result = TaskInstance(folder, "parts").execute(cases.operator(cases.PREPROCESS, arguments))
+    result = preprocess(**{**cases.SAMPLE_PREPROCESSING, "source": "s3://raw/v1/points.csv"})
 
-    assert result["dataset_uri"] == cases.DATASET["dataset_uri"].replace(cases.STORE, store)
+    (manifest,) = (cases.SAMPLE / "store" / "datasets").iterdir()
+    files = [file for split in ("train", "val") for file in preprocess.open(result).files(split)]
+    assert (result["files_processed"], result["rows_by_split"]) == (0, cases.DATASET["rows_by_split"])
+    assert [file.removeprefix(store) in manifest.read_text() for file in files] == [True, True]

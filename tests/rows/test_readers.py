@@ -18,7 +18,8 @@ import pytest
 
 from airflow_provider_rayxla.errors import ConfigurationError, DataError
 from airflow_provider_rayxla.rows.read_options import check_read_options
-from airflow_provider_rayxla.rows.readers import hive_columns, read_file, source
+from airflow_provider_rayxla.rows.readers import read_file, source
+from airflow_provider_rayxla.rows.readers.selection import hive_columns
 
 
 def cases(names, table):

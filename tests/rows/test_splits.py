@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from airflow_provider_rayxla.rows.splits import row_hashes, split_rows
+from airflow_provider_rayxla.rows.splits import assign, divide, row_hashes
 
 SHARES = {"train": 0.8, "val": 0.1, "test": 0.1}
 
@@ -16,6 +16,10 @@ def table(seed, rows=20_000):
             "x": chance.normal(size=rows),
         }
     )
+
+
+def split_rows(rows, shares, by):
+    return divide(rows, shares, assign(rows, shares, by))
 
 
 def ids(pieces):

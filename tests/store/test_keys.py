@@ -4,6 +4,7 @@ from dataclasses import fields, is_dataclass, replace
 
 import pytest
 
+from airflow_provider_rayxla.protocol.contract import Contract, RawColumn
 from airflow_provider_rayxla.protocol.dataset import Function, Preparation, Recipe
 from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.protocol.shape import Shape
@@ -12,19 +13,22 @@ from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.root import Store
 
+RECIPE = Recipe(preparation=Preparation(Function("a:b")), contract=Contract([RawColumn("a", "int64")]))
+
 
 def each_field_changed(message):
     for field in fields(message):
         value = getattr(message, field.name)
-        for name, other in each_field_changed(value) if is_dataclass(value) else [(field.name, "other")]:
+        changed = [] if isinstance(value, list) and value else "other"
+        for name, other in each_field_changed(value) if is_dataclass(value) else [(field.name, changed)]:
             yield name, replace(message, **{field.name: other})
 
 
 @pytest.mark.parametrize(
     ("key", "message", "left_out"),
     [
-        (lambda r: keys.recipe_key(Store(Storage(), "/s"), r), Recipe(preparation=Preparation(Function("a:b"))), set()),
-        (keys.of_training, TrainSpec("run", Shape("cpu"), ModelSpec("m:M"), 0), {"run_uri", "reuse_key"}),
+        (lambda r: keys.recipe_key(Store(Storage(), "/s"), r), RECIPE, {"nullable"}),
+        (keys.of_training, TrainSpec("run", Shape("cpu"), ModelSpec("m:M"), 0), {"run_uri", "reuse_key", "recipe"}),
     ],
 )
 def test_every_field_changes_the_key(key, message, left_out):

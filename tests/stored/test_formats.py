@@ -3,6 +3,7 @@
 import json
 import shutil
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -31,6 +32,12 @@ from tests.support.preprocessing import Preprocessor
 from tests.support.training import work
 
 SAMPLES = sorted(Path(__file__).parent.glob("v*"))
+SERVED = """
+from stored_model import Line
+class Served(Line):
+    def predict_step(self, batch):
+        return self.layers(batch["x"])[:, 0]
+"""
 
 
 @pytest.fixture(params=SAMPLES, ids=lambda sample: sample.name)
@@ -81,6 +88,20 @@ def test_its_checkpoint_gives_its_recorded_metric_from_a_copy_of_the_store_in_a_
     loss = checkpoint.load_model().loss({"x": torch.tensor(np.stack(rows.x)), "y": torch.tensor(rows.y.to_numpy())})
 
     assert checkpoint.metadata["metrics"] == old.trained["metrics"] == {"val_loss": pytest.approx(loss.item(), 1e-5)}
+
+
+def test_its_champion_predicts_for_raw_rows_whatever_their_order(old, tmp_path, recwarn):
+    champion = Checkpoint.open(old.storage, Alias(old.store, "line", "production").checkpoint_uri())
+    # The sample's model has no predict_step of its own.
+    code = Environment.of(data.write_files(tmp_path / "code", {"served.py": SERVED}).parent, "code", {}).archive
+    record = replace(champion.record, model="served:Served", code_uri=old.store.put_bytes("code", code.data, ".zip"))
+    rows = data.points(60)
+    x = torch.tensor(rows[list("abcd")].to_numpy(np.float32) - champion.state["means"])
+
+    predicted = Checkpoint(old.storage, champion.uri, record).predictor().predict(rows[rows.columns[::-1]])
+
+    assert predicted.prediction.tolist() == pytest.approx(champion.load_model().layers(x)[:, 0].tolist(), abs=1e-5)
+    assert any("no record of the columns" in str(warning.message) for warning in recwarn) == (old.sample.name == "v1")
 
 
 def test_a_checkpoint_whose_archived_code_was_changed_is_not_loaded(old, tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from pathlib import Path
 AIRFLOW = ("airflow*", "apache_airflow*")
 THIS_PACKAGE = ("*airflow_provider_rayxla*",)
 # Lightning and torch import these wherever they are installed, which costs each worker a second.
-UNUSED_BUT_IMPORTED = ("transformers*", "triton*")
+UNUSED_BUT_IMPORTED = ("scikit*", "scipy*", "sklearn*", "transformers*", "triton*")
 
 
 def python_without(folder, *patterns):

@@ -53,8 +53,8 @@ def in_process_tasks(store):
     def each(function, items, **options):
         return enumerate(map(function, items))
 
-    def training_rows(root, recipe, groups):
-        return _Rows([table for files in groups for table in job.read_training_rows(root, recipe, files)])
+    def training_rows(root, recipe, raw, groups):
+        return _Rows([table for files in groups for table in job.read_training_rows(root, recipe, raw, files)])
 
     job._builder.cache_clear()
     stack = ExitStack()

@@ -9,7 +9,6 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from airflow_provider_rayxla.cluster.evaluate.loader_sharding import ShardedLoader, can_shard, count_rows
-from airflow_provider_rayxla.cluster.feed.loaders import Batching, make_collate
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.cluster.train.starting_point import SafeCheckpointIO, local_copy
 from airflow_provider_rayxla.cluster.trainer import builders
@@ -23,6 +22,7 @@ from airflow_provider_rayxla.store.datasets.batch_checks import check_tensors
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint, plain_metrics
 from airflow_provider_rayxla.usercode.archived_code import archived_code
+from airflow_provider_rayxla.usercode.batching import Batching, make_collate
 from airflow_provider_rayxla.xla import control, process
 
 
@@ -81,7 +81,7 @@ def work(link: Link, payload: Payload[EvaluateSpec]) -> EvaluateResult:
     tests, counting, feed = _uses_test_step(model), EveryRowOnce(None), None
     if dataset is not None and datamodule is None:
         if payload.spec.model.collate is None:
-            check_tensors(dataset)
+            check_tensors(dataset.columns)
         batching = Batching(payload.metadata.seed, link.rank, make_collate(payload.spec.model))
         feed = evaluation_feed(dataset, split, payload.spec.global_batch_size, batching)
         counting.rows_in = feed.rows_in

@@ -6,19 +6,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
-
-import numpy as np
-import torch
 
 from airflow_provider_rayxla.cluster.feed import order, rows
 from airflow_provider_rayxla.cluster.feed.rows import Columns
 from airflow_provider_rayxla.cluster.feed.shard_cache import ShardCache
-from airflow_provider_rayxla.protocol.model import ModelSpec
+from airflow_provider_rayxla.rows.arrays import with_nulls_as_nan
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.usercode import building
+from airflow_provider_rayxla.usercode.batching import Batching
 
 _AHEAD = 4
 _END = object()
@@ -52,49 +47,17 @@ def ahead(produce: Callable[[], Iterator[list[Any]]]) -> Iterator[Any]:
                 ready.get_nowait()
 
 
-def make_collate(model: ModelSpec) -> Callable[..., Any] | None:
-    if model.collate is None:
-        return None
-    collate = building.resolve(model.collate, "collate")
-    keywords = building.keywords_for(
-        collate, {**model.collate_kwargs, "training": None, "rng": None}, "collate_kwargs", 1
-    )
-    return partial(collate, **keywords)
-
-
-@dataclass(frozen=True)
-class Batching:
-    """How columns become a batch on one rank."""
-
-    seed: int
-    rank: int
-    collate: Callable[..., Any] | None = None
-
-    def __call__(self, columns: Columns, *, training: bool, epoch: int, step: int) -> Any:
-        if self.collate is None:
-            return {name: torch.from_numpy(column) for name, column in columns.items()}
-        return self.collate(columns, training=training, rng=np.random.default_rng([self.seed, epoch, step, self.rank]))
-
-
 class _Feed:
     def __init__(self, dataset: Dataset, split: str, global_batch_size: int, world: int, batching: Batching) -> None:
         self.shards, self.rows = dataset.shards(split), dataset.rows(split)
         self.global_batch_size, self.world, self.batching = global_batch_size, world, batching
         self.own_batch_size = global_batch_size // world
         self.cache = ShardCache(dataset.store.storage)
-        # A column with nulls anywhere is float everywhere, not only in the batches that happen to hold one.
-        self._nullable = [name for name, facts in dataset.columns.items() if facts["nulls"] and facts["tensor"]]
+        self._nullable = dataset.record.nullable
 
     def _columns(self, stretches: Sequence[order.Stretch], first: int = 0) -> Iterator[list[Columns]]:
         chunks = rows.read(self.cache, self.shards, stretches, first * self.own_batch_size)
-        return rows.batches(map(self._with_nulls_as_nan, chunks), self.own_batch_size)
-
-    def _with_nulls_as_nan(self, columns: Columns) -> Columns:
-        for name in self._nullable:
-            if columns[name].dtype.kind != "f":
-                with suppress(ValueError):  # lists with a null among them stay objects
-                    columns[name] = columns[name].astype(np.float64)
-        return columns
+        return rows.batches((with_nulls_as_nan(chunk, self._nullable) for chunk in chunks), self.own_batch_size)
 
     def _made(self, groups: Iterator[list[Columns]], first: int, *, training: bool, epoch: int) -> Iterator[list[Any]]:
         step = first

@@ -6,34 +6,22 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from airflow_provider_rayxla.cluster.predict.actor import Piece, Predictor
+from airflow_provider_rayxla.cluster.predict.actor import Piece, PredictingActor
 from airflow_provider_rayxla.cluster.runtime import tasks
 from airflow_provider_rayxla.cluster.runtime.driver import Driver
 from airflow_provider_rayxla.cluster.runtime.workers import Workers
 from airflow_provider_rayxla.cluster.trainer import model_inputs
 from airflow_provider_rayxla.devices import get_device
+from airflow_provider_rayxla.prediction import scoring
 from airflow_provider_rayxla.protocol.codec import from_json
-from airflow_provider_rayxla.protocol.dataset import CARRIED
 from airflow_provider_rayxla.protocol.errors import JobFailedError
 from airflow_provider_rayxla.protocol.predict import PredictResult, PredictSpec
 from airflow_provider_rayxla.rows import columns
 from airflow_provider_rayxla.store.backends.storage import Storage, in_parallel
-from airflow_provider_rayxla.store.datasets.batch_checks import check_tensors
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 
 # S3 cannot rename a folder, so only a single object appears whole or not at all.
 FILE_NAME = "predictions.parquet"
-
-
-def _inputs(dataset: Dataset, payload: model_inputs.Payload[PredictSpec]) -> list[str]:
-    """The columns that the model gets. Without `collate`, kept text and a label that is not known yet are left out."""
-    facts = {name: column for name, column in dataset.columns.items() if not name.startswith(CARRIED)}
-    if payload.spec.model.collate:
-        return list(facts)
-    kept = payload.spec.keep_columns
-    names = [n for n, c in facts.items() if c["type"] != "null" and (n not in kept or c["tensor"])]
-    check_tensors(dataset, (*(dataset.columns.keys() - names), *kept))
-    return names
 
 
 def _pieces(driver: Driver, dataset: Dataset, workers: int) -> list[Piece]:
@@ -67,6 +55,7 @@ def run(driver: Driver) -> PredictResult:
     result = PredictResult(spec.output, total, spec.checkpoint_uri)
     if storage.stat(uri):
         return result
+    inputs = scoring.model_inputs(dataset.columns, total, spec.keep_columns, collated=bool(spec.model.collate))
     payload = model_inputs.payload(driver, spec, dataset)
     shape = spec.shape
     pieces, workers = _pieces(driver, dataset, shape.num_workers), Workers(driver, shape)
@@ -80,8 +69,8 @@ def run(driver: Driver) -> PredictResult:
         options["accelerator_type"] = kind
     workers.expect()
     staged = tasks.on_actors(
-        Predictor,
-        (payload, _inputs(dataset, payload), pieces, workers.mailbox),
+        PredictingActor,
+        (payload, inputs, pieces, workers.mailbox),
         len(pieces),
         shape.num_workers,
         resources=resources,

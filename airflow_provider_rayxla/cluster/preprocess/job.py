@@ -13,23 +13,26 @@ from airflow_provider_rayxla.cluster.preprocess import shard_writer
 from airflow_provider_rayxla.cluster.preprocess.builder import Builder, has_optional_columns
 from airflow_provider_rayxla.cluster.runtime import tasks
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
+from airflow_provider_rayxla.cluster.runtime.failures import typed
 from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
+from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import WHOLE, Recipe, Request, SourceFile
 from airflow_provider_rayxla.protocol.errors import name_some
 from airflow_provider_rayxla.protocol.preprocess import PreprocessResult, PreprocessSpec
-from airflow_provider_rayxla.rows import columns
+from airflow_provider_rayxla.rows import columns, raw_types
+from airflow_provider_rayxla.rows.column_order import ColumnOrder
 from airflow_provider_rayxla.rows.raw import RawReader
 from airflow_provider_rayxla.store.backends.storage import in_parallel
-from airflow_provider_rayxla.store.datasets import states
+from airflow_provider_rayxla.store.datasets import raw_columns, states
 from airflow_provider_rayxla.store.datasets.cache import (
     Cache,
-    Planned,
     RecipeCache,
     Shards,
     describe_result,
     shards_by_split,
 )
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.store.datasets.holdings import Holdings, Planned
 from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartShard, plan
 from airflow_provider_rayxla.usercode import building
 
@@ -37,33 +40,43 @@ _REPORT_SECONDS = 30
 
 
 @cache
-def _builder(root: str, recipe: str, archived: bool) -> Builder:
-    return Builder(tasks.worker_store(root), from_json(Recipe, json.loads(recipe)), archived=archived)
+def _builder(root: str, setup: str, archived: bool) -> Builder:
+    recipe, raw = json.loads(setup)
+    columns = [from_json(RawColumn, column) for column in raw]
+    return Builder(tasks.worker_store(root), from_json(Recipe, recipe), columns, archived=archived)
 
 
-def _build(root: str, recipe: str, archived: bool, refreshed_at: float, build: Build) -> Part:
-    return _builder(root, recipe, archived).build(build, refreshed_at)
+def _build(root: str, setup: str, archived: bool, refreshed_at: float, build: Build) -> Part:
+    return _builder(root, setup, archived).build(build, refreshed_at)
+
+
+def _survey(root: str, recipe: Recipe, files: list[SourceFile]) -> dict[str, list[RawColumn]]:
+    with typed(" while reading the sources"):
+        building.import_all(recipe.preparation.imports)
+        return RawReader(tasks.worker_store(root).storage, recipe).survey(files)
+
+
+def _groups(files: list[SourceFile]) -> list[list[SourceFile]]:
+    return [item.files for item in plan(files, []) if isinstance(item, Build)]
 
 
 def _widen(root: str, recipe: Recipe, schema: str, shard: PartShard) -> PartShard:
     return shard_writer.widen(RecipeCache(tasks.worker_store(root), recipe), shard, schema)
 
 
-def read_training_rows(root: str, recipe: Recipe, files: list[SourceFile]) -> Iterator[pa.Table]:
+def read_training_rows(root: str, recipe: Recipe, raw: list[RawColumn], files: list[SourceFile]) -> Iterator[pa.Table]:
     building.import_all(recipe.preparation.imports)
-    reader = RawReader(tasks.worker_store(root), recipe)
-    for _, tables in reader.files(files):
-        for table in tables:
-            yield from (rows for split, rows in reader.split(table).items() if split in ("train", WHOLE))
+    for _, pieces in RawReader(tasks.worker_store(root).storage, recipe).files(files, raw):
+        yield from (rows for split, rows in pieces if split in ("train", WHOLE))
 
 
-def training_rows(root: str, recipe: Recipe, groups: list[list[SourceFile]]) -> Any:
+def training_rows(root: str, recipe: Recipe, raw: list[RawColumn], groups: list[list[SourceFile]]) -> Any:
     """The raw training rows as a Ray Dataset."""
     references = [ray.put(files) for files in groups]
 
     def read(batch: dict[str, Any]) -> Iterator[pa.Table]:
         for index in batch["id"]:
-            yield from read_training_rows(root, recipe, ray.get(references[index]))
+            yield from read_training_rows(root, recipe, raw, ray.get(references[index]))
 
     rows = tasks.numbered(len(groups)).map_batches(read, batch_size=None)
     # In file order, so that a state which depends on the order of the rows is the same each time.
@@ -84,49 +97,77 @@ class Preprocessing:
         """The dataset, and how many files had to be processed for it."""
         tasks.await_cpu(self.driver, **self._options)
         self.driver.update(phase="planning")
-        request = self.cache.with_known_state(request)
-        if request.fit:
-            self._settle_column_order(request)
-            request = self._fit(request)
+        asked, request = request, self.cache.with_known_state(request)
+        held, contract = self.cache.holdings(request), request.recipe.contract
+        own = {} if contract else self._own_columns(request, held)
+        raw = contract.raw if contract else self._merged(request, own)
+        if asked.fit and (request.fit or not self.cache.was_fitted_on(asked, raw)):
+            request = self._fit(asked, raw)
+            held = self.cache.holdings(request)
             if earlier_state not in (None, request.recipe.preparation.state_uri):
                 say("The refit changed the state, so every file is processed again. state_from=... would avoid that.")
+        cache = RecipeCache(self.store, request.recipe)
         # Pruning spares what a running job's progress names.
-        self.driver.update(uses=[RecipeCache(self.store, request.recipe).folder, request.recipe.preparation.state_uri])
-        planned = self.cache.plan(request)
-        processed = self._build_parts(request, planned)
-        return self.cache.publish(request, self._one_schema(request, planned)), processed
+        self.driver.update(uses=[cache.folder, request.recipe.preparation.state_uri])
+        in_parallel(cache.add_part, [] if contract else held.adopt(raw, own))
+        planned = held.plan(raw)
+        processed = self._build_parts(request, planned, raw, own)
+        return self.cache.publish(request, self._one_schema(request, planned), raw), processed
 
-    def _settle_column_order(self, request: Request) -> None:
-        """Let the first file set the order of the columns, before tasks can race for it."""
-        if len(request.files) > 1:
-            for _, tables in RawReader(self.store, request.recipe).files(request.files[:1]):
-                next(tables, None)
+    def _own_columns(self, request: Request, held: Holdings) -> dict[str, list[RawColumn]]:
+        """Each file's, found before any is transformed, so that the transform gets a column in one type."""
+        unknown = [file for file in request.files if file.id not in held.own]
+        self.driver.update(phase="reading types", done=0, total=len(unknown), unit="files")
+        found: dict[str, list[RawColumn]] = {}
+        for _, some in tasks.each(partial(_survey, self.store.root, request.recipe), _groups(unknown), **self._options):
+            found.update(some)
+            self.driver.update(done=len(found))
+            self.driver.advanced()
+        order = ColumnOrder(self.store, request.recipe)
+        return {
+            file.id: order.sorted(found[file.id]) if file.id in found else held.own[file.id] for file in request.files
+        }
 
-    def _fit(self, request: Request) -> Request:
+    def _merged(self, request: Request, own: dict[str, list[RawColumn]]) -> list[RawColumn]:
+        raw = raw_columns.merge(own.values(), request.fitted_on, raw_types.widen)
+        text = {column.name for column in raw if column.is_text}
+        others = {
+            column.name: f"{column.type} in {file.name}"
+            for file in request.files
+            for column in own[file.id]
+            if column.name in text and not column.is_text and column.type != "null"
+        }
+        for name, where in others.items():
+            say(f"The column {name!r} is text in every file, as some need that. On its own it would be {where}.")
+        return raw
+
+    def _fit(self, request: Request, raw: list[RawColumn]) -> Request:
         assert request.fit is not None
-        self.driver.update(phase="fitting")
+        self.driver.update(phase="fitting", done=None, total=None)
         say(f"Fitting {request.fit.reference} on the training rows of {len(request.training_files)} files.")
-        groups = [item.files for item in plan(request.training_files, []) if isinstance(item, Build)]
-        rows = training_rows(self.store.root, request.recipe, groups)
+        rows = training_rows(self.store.root, request.recipe, raw, _groups(request.training_files))
         building.import_all(request.recipe.preparation.imports)
         fit = building.resolve(request.fit.reference, "fit")
         state = fit(rows, **building.keywords_for(fit, request.fit.kwargs, "fit_kwargs", 1))
         state_uri = self.store.put_bytes("states", states.encode_state(state), states.SUFFIX)
-        self.cache.add_state(request, state_uri)
+        self.cache.add_state(request, state_uri, raw)
         return request.fitted(state_uri)
 
-    def _build_parts(self, request: Request, planned: Planned) -> int:
+    def _build_parts(
+        self, request: Request, planned: Planned, raw: list[RawColumn], own: dict[str, list[RawColumn]]
+    ) -> int:
         """Replace every build in `planned` by its part."""
         slots = [
             (items, at, item) for items in planned.values() for at, item in enumerate(items) if isinstance(item, Build)
         ]
         total, done = sum(len(build.to_process) for _, _, build in slots), 0
-        if total == len(request.files):
-            self._settle_column_order(request)
+        for _, _, item in slots:
+            item.own = {file.id: own[file.id] for file in item.files if own}
         self.driver.update(phase="preprocessing", done=0, total=total, unit="files", reused=len(request.files) - total)
         say(f"Processing {total} files, and reusing {len(request.files) - total}.")
         refreshed_at = time.time() if request.refresh else 0
-        build = partial(_build, self.store.root, json.dumps(to_json(request.recipe)), self.archived, refreshed_at)
+        setup = json.dumps([to_json(request.recipe), list(map(to_json, raw))])
+        build = partial(_build, self.store.root, setup, self.archived, refreshed_at)
         said, read, kept = time.monotonic(), 0, 0
         for index, part in tasks.each(build, [item for _, _, item in slots], **self._options):
             items, at, built = slots[index]
@@ -154,7 +195,7 @@ class Preprocessing:
                 origins.setdefault(shard.schema, name_some((file.name for file in part.files), 2))
         if len(origins) <= 1:
             return found
-        optional = has_optional_columns(request.recipe.reading, request.files)
+        optional = has_optional_columns(request.recipe, request.files)
         named = ((name, columns.decode_schema(schema)) for schema, name in origins.items())
         schema = columns.encode_schema(columns.common_schema(named, optional_columns=optional))
         cache = RecipeCache(self.store, request.recipe)

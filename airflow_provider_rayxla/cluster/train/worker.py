@@ -8,7 +8,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from airflow_provider_rayxla import __version__
-from airflow_provider_rayxla.cluster.feed.loaders import Batching, EvaluationFeed, TrainingFeed, make_collate
+from airflow_provider_rayxla.cluster.feed.loaders import EvaluationFeed, TrainingFeed
 from airflow_provider_rayxla.cluster.runtime import object_store
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.cluster.train import snapshots, starting_point
@@ -33,6 +33,7 @@ from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.models.runs import Run
 from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.usercode import building
+from airflow_provider_rayxla.usercode.batching import Batching, make_collate
 from airflow_provider_rayxla.xla import control, process
 
 _SHOWN_CHECKPOINTS = 20
@@ -138,7 +139,8 @@ class Training:
             imports=job.imports,
             runtime_env=job.runtime_env,
             state_uri=dataset.state_uri if dataset else None,
-            recipe=dataset.record.recipe if dataset else None,
+            recipe=spec.recipe,
+            contract=dataset.record.contract if dataset else None,
             workers=spec.shape,
             versions={**packages, "airflow-provider-rayxla": __version__},
             airflow=job.task,

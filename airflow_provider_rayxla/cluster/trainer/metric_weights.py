@@ -8,9 +8,10 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torchmetrics import Metric
 
-from airflow_provider_rayxla.cluster.feed.loaders import Batching, EvaluationFeed
+from airflow_provider_rayxla.cluster.feed.loaders import EvaluationFeed
 from airflow_provider_rayxla.cluster.trainer import internals
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.usercode.batching import Batching
 from airflow_provider_rayxla.xla import control, process
 
 

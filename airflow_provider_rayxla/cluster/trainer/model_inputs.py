@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from airflow_provider_rayxla.cluster.runtime import object_store
-from airflow_provider_rayxla.cluster.runtime.driver import Driver
+from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
 from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.contract import Contract
 from airflow_provider_rayxla.protocol.model import TrainedModelSpec
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
@@ -35,9 +36,16 @@ class Payload(Generic[S]):
 def prepared_dataset(driver: Driver, spec: TrainedModelSpec) -> Dataset | None:
     """The dataset that the task named, or one made now with the checkpoint's own transform and state."""
     if spec.request:
-        from airflow_provider_rayxla.cluster.preprocess.job import Preprocessing  # brings pandas
+        # These bring pandas.
+        from airflow_provider_rayxla.cluster.preprocess.job import Preprocessing
+        from airflow_provider_rayxla.rows.recovery import recover
 
-        return Preprocessing(driver, archived=True).dataset(spec.request)[0]
+        request, storage = spec.request, driver.store.storage
+        if request.recipe.contract == Contract():
+            contract, warning = recover(storage, Checkpoint.open(storage, spec.checkpoint_uri).own_record())
+            say(f"WARNING: {warning}")
+            request = replace(request, recipe=replace(request.recipe, contract=contract))
+        return Preprocessing(driver, archived=True).dataset(request)[0]
     return Dataset.open(driver.store.storage, spec.rows) if spec.rows else None
 
 

@@ -16,6 +16,7 @@ _CLUSTER_SIDE = (
     "opening.py",
     "cluster",
     "devices",
+    "prediction",
     "protocol",
     "rows",
     "store",

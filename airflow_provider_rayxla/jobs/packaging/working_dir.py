@@ -1,7 +1,5 @@
 """Which files of a `working_dir` are the job's code."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections import Counter

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -15,10 +15,10 @@ from airflow_provider_rayxla.rows.readers.delimited import read_delimited
 from airflow_provider_rayxla.rows.readers.json_lines import read_json
 from airflow_provider_rayxla.rows.readers.parquet import read_parquet
 from airflow_provider_rayxla.rows.readers.plain import read_bytes, read_text
-from airflow_provider_rayxla.rows.readers.selection import hive_columns, select
+from airflow_provider_rayxla.rows.readers.selection import FROM_FOLDER, parse_text, select
 from airflow_provider_rayxla.rows.readers.source import Refusal, Source
 
-__all__ = ["format_of", "hive_columns", "read_file"]
+__all__ = ["FROM_FOLDER", "format_of", "parse_text", "read_file"]
 
 _READERS: dict[str, Callable[[Source], Iterator[pa.Table]]] = {
     "parquet": read_parquet,
@@ -47,14 +47,17 @@ def format_of(name: str) -> str:
     return _EXTENSIONS[found[1]]
 
 
-def read_file(path: Path, name: str, format: str | None, options: Json) -> Iterator[pa.Table]:
+def read_file(
+    path: Path, name: str, format: str | None, options: Json, text: Collection[str] = (), *, absent_ok: bool = False
+) -> Iterator[pa.Table]:
     """The rows of the local file `path`, in tables of bounded size that share one schema. None of them is empty.
 
     `name` is the source's own name, for the format, Hive columns and messages. `options` are as `check_read_options`
-    returns them. The rows depend on nothing but these arguments and the file's bytes.
+    returns them. Cells of the `text` columns stay text whatever they look like. With `absent_ok`, the options may name
+    columns that the file lacks. The rows depend on nothing but these arguments and the file's bytes.
     """
     format = format or format_of(name)
-    source = Source(path, name, options)
+    source = Source(path, name, options, text, absent_ok)
     tables: Iterator[pa.Table] = (table for table in _READERS[format](source) if len(table))
     try:
         for table in tables if format in ("text", "bytes") else select(source, format, tables):

@@ -71,7 +71,7 @@ class Column:
         if self.format or self.declared in ("string", "large_string"):
             return ()
         if self.declared is None:
-            return (*numbers, "bool", *ISO, *ORDERS)
+            return () if self.name in self.source.text else (*numbers, "bool", *ISO, *ORDERS)
         if self.declared in ("bool", "null"):
             return (self.declared,)
         return ISO + ORDERS if self.declared.startswith(("date", "timestamp")) else numbers

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -13,6 +15,9 @@ from airflow_provider_rayxla.protocol.errors import did_you_mean, name_some
 from airflow_provider_rayxla.rows.readers import conversions
 from airflow_provider_rayxla.rows.readers.column_types import Column, ValueRefusal
 from airflow_provider_rayxla.rows.readers.source import Refusal, Source
+
+# The metadata of a field that a folder gave.
+FROM_FOLDER = {b"from": b"folder"}
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 # Two digits may start with a zero: month=09 must have the type of month=10.
@@ -47,6 +52,17 @@ def _declared(source: Source, name: str, values: pa.ChunkedArray) -> pa.Array:
         raise ValueRefusal(name, value, f"is not {column.declared}. Check column_types in read_options.") from None
 
 
+def parse_text(name: str, values: pa.Array, kind: pa.DataType, options: Json) -> pa.Array:
+    """Text as numbers, flags or times of a given type, or a ValueError. The column's format in `options` goes first."""
+    if not str(kind).startswith(("int", "uint", "float", "double", "bool", "date32", "timestamp")):
+        return values.cast(kind)
+    for formats in (options.get("date_formats", {}), dict[str, str]()):
+        source = Source(Path(), "", {"column_types": {name: str(kind)}, "date_formats": formats})
+        with suppress(Refusal):
+            return _declared(source, name, pa.chunked_array([values]))
+    raise ValueError(f"not {kind}")
+
+
 def _check_names(source: Source, names: list[str]) -> None:
     chosen = source.options.get("columns")
     for option in ("columns", "column_types", "date_formats"):
@@ -62,16 +78,21 @@ def select(source: Source, format: str, tables: Iterable[pa.Table]) -> Iterator[
     # In JSON a key may be absent from a whole file.
     constants: Json = dict.fromkeys(options.get("columns", ()) if format == "jsonl" else ())
     for name, text in hive_columns(source.name, options).items():
-        constants[name] = int(text) if text and name not in declared and _HIVE_NUMBER.fullmatch(text) else text
+        constants[name] = (
+            int(text) if text and name not in (*declared, *source.text) and _HIVE_NUMBER.fullmatch(text) else text
+        )
     for table in tables:
         own = table.column_names
         for name, value in constants.items():
             if name not in own:
                 table = table.append_column(name, pa.repeat(value, len(table)))
-        if format != "jsonl":
+        if format != "jsonl" and not source.absent_ok:
             _check_names(source, table.column_names)
-        table = table.select(options["columns"]) if "columns" in options else table
+        table = (
+            table.select([n for n in options["columns"] if n in table.column_names]) if "columns" in options else table
+        )
         for name in declared:
             if name in table.column_names and not (format in ("csv", "tsv") and name in own):
                 table = table.set_column(table.column_names.index(name), name, _declared(source, name, table[name]))
-        yield table
+        fields = (field if field.name in own else field.with_metadata(FROM_FOLDER) for field in table.schema)
+        yield pa.Table.from_arrays(table.columns, schema=pa.schema(fields)) if constants else table

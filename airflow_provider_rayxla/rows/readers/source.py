@@ -3,7 +3,7 @@
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,6 +36,8 @@ class Source:
     path: Path
     name: str
     options: Json
+    text: Collection[str] = ()
+    absent_ok: bool = False
     block_bytes: int = field(default_factory=lambda: BLOCK_BYTES)
     _noted: set[str] = field(default_factory=set)
 

@@ -1,5 +1,8 @@
 """Whether a dataset can feed a model, judged from its manifest alone: before any worker is paid for."""
 
+from collections.abc import Mapping
+
+from airflow_provider_rayxla.protocol.dataset import Column
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, name_some
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
@@ -14,12 +17,12 @@ def check_batch_size(global_batch_size: int, shape: Shape) -> None:
         )
 
 
-def check_tensors(dataset: Dataset, ignored: tuple[str, ...] = ()) -> None:
+def check_tensors(columns: Mapping[str, Column]) -> None:
     """Without `collate`, every column becomes a tensor."""
     bad = [
         f"{name!r} ({facts['nulls']} nulls)" if facts["nulls"] else f"{name!r} ({facts['type']})"
-        for name, facts in dataset.columns.items()
-        if (facts["nulls"] or not facts["tensor"]) and name not in ignored
+        for name, facts in columns.items()
+        if facts["nulls"] or not facts["tensor"]
     ]
     if bad:
         raise DataError(

@@ -1,19 +1,22 @@
 """The preprocessing cache: finding what it has, and publishing datasets from it. Both sides use this code."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from airflow_provider_rayxla.protocol.codec import Json, digest, from_json, to_json
+from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import WHOLE, Column, Manifest, Recipe, Request, Shard
 from airflow_provider_rayxla.protocol.errors import DataError, FormatError, name_some
 from airflow_provider_rayxla.protocol.preprocess import PreprocessResult
 from airflow_provider_rayxla.protocol.task import TaskRef
 from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.backends.storage import in_parallel
+from airflow_provider_rayxla.store.datasets import raw_columns
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartShard, plan
+from airflow_provider_rayxla.store.datasets.holdings import Holdings, Planned
+from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartShard
 from airflow_provider_rayxla.store.root import Store
 
-Planned = dict[str, list[Part | Build]]
 Shards = dict[str, list[PartShard]]
 
 
@@ -23,6 +26,16 @@ def read_entry(store: Store, uri: str, kind: str) -> Json | None:
         return store.read(uri, kind)
     except FormatError:
         return None
+
+
+def _spellings(request: Request) -> list[Request]:
+    """The request, and then as format 1 had it, which knew a file on the Airflow worker by its absolute path."""
+    by_name = {split: [replace(file, place=None) for file in files] for split, files in request.sources.items()}
+    return [request, replace(request, sources=by_name)] if any(file.place for file in request.files) else [request]
+
+
+def _needs_arrow(one: RawColumn, other: RawColumn) -> RawColumn:
+    raise DataError(f"Only a job can find one type for {one.type} and {other.type}.")
 
 
 class RecipeCache:
@@ -66,18 +79,23 @@ class Cache:
             self.store.mark_used(body["uri"])
         return str(body["uri"]) if body and self.store.storage.stat(body["uri"]) else None
 
-    def _point(self, folder: str, key: str, uri: str) -> None:
-        self.store.write(self._pointer(folder, key), "pointer", {"uri": uri})
+    def _point(self, folder: str, key: str, uri: str, **more: str) -> None:
+        self.store.write(self._pointer(folder, key), "pointer", {"uri": uri, **more})
 
     def with_known_state(self, request: Request) -> Request:
         """The request with its `fit` replaced by the state, if that very fit has been done."""
-        known = (
-            self._follow("states", keys.fit_key(self.store, request)) if request.fit and not request.refresh else None
-        )
-        return request.fitted(known) if known else request
+        for spelled in _spellings(request) if request.fit and not request.refresh else ():
+            if known := self._follow("states", keys.fit_key(self.store, spelled)):
+                return request.fitted(known)
+        return request
 
-    def add_state(self, request: Request, state_uri: str) -> None:
-        self._point("states", keys.fit_key(self.store, request), state_uri)
+    def add_state(self, request: Request, state_uri: str, raw: list[RawColumn]) -> None:
+        self._point("states", keys.fit_key(self.store, request), state_uri, types=keys.types_key(raw))
+
+    def was_fitted_on(self, request: Request, raw: list[RawColumn]) -> bool:
+        """A file of another split is no part of a fit's key, but can change the types of the training rows."""
+        body = read_entry(self.store, self._pointer("states", keys.fit_key(self.store, request)), "pointer")
+        return body is not None and body.get("types") == keys.types_key(raw)
 
     def lookup(self, request: Request) -> Dataset | None:
         """The dataset for a request, if no job is needed for it."""
@@ -85,17 +103,27 @@ class Cache:
         if request.fit or request.refresh:
             return None
         cache = RecipeCache(self.store, request.recipe)
-        uri = self._follow("datasets", self._dataset_key(cache, request))
-        if uri and (manifest := read_entry(self.store, uri, "dataset")):
-            dataset, intact = Dataset(self.store, uri, from_json(Manifest, manifest)), cache.intact()
-            if all(intact(shard) for split in dataset.splits for shard in dataset.shards(split)):
-                return dataset
-        planned = self.plan(request)
+        for spelled in _spellings(request):
+            uri = self._follow("datasets", self._dataset_key(cache, spelled))
+            if uri and (manifest := read_entry(self.store, uri, "dataset")):
+                dataset, intact = Dataset(self.store, uri, from_json(Manifest, manifest)), cache.intact()
+                if all(intact(shard) for split in dataset.splits for shard in dataset.shards(split)):
+                    return dataset
+        return self._from_parts(request)
+
+    def _from_parts(self, request: Request) -> Dataset | None:
+        held, contract = self.holdings(request), request.recipe.contract
+        try:
+            own = (held.own.get(file.id, []) for file in request.files)
+            raw = contract.raw if contract else raw_columns.merge(own, request.fitted_on, _needs_arrow)
+        except DataError:
+            return None
+        planned = held.plan(raw)
         if any(isinstance(item, Build) for items in planned.values() for item in items):
             return None
         shards = shards_by_split(request, planned)
         schemas = {shard.schema for listed in shards.values() for shard in listed}
-        return self.publish(request, shards) if len(schemas) <= 1 else None
+        return self.publish(request, shards, raw) if len(schemas) <= 1 else None
 
     def _dataset_key(self, cache: RecipeCache, request: Request) -> str:
         # A refresh outdates every dataset that was put together from this recipe before it.
@@ -105,11 +133,12 @@ class Cache:
     def note_refresh(self, recipe: Recipe, at: float) -> None:
         self.store.write(f"{RecipeCache(self.store, recipe).folder}/refresh.json", "refresh", {"at": at})
 
-    def plan(self, request: Request) -> Planned:
-        parts, damaged = ([], []) if request.refresh else RecipeCache(self.store, request.recipe).parts()
-        return {group: plan(files, parts, damaged) for group, files in request.sources.items()}
+    def holdings(self, request: Request) -> Holdings:
+        """None while the state is unknown, which is part of the recipe."""
+        empty = request.refresh or request.fit
+        return Holdings(request, *(([], []) if empty else RecipeCache(self.store, request.recipe).parts()))
 
-    def publish(self, request: Request, shards: Shards) -> Dataset:
+    def publish(self, request: Request, shards: Shards, raw: list[RawColumn] | None = None) -> Dataset:
         """Write the manifest of shards that share one schema, and only then the pointer that makes it a hit."""
         needed = "train" if "train" in shards else None
         if not any(shards[needed] if needed else shards.values()):
@@ -124,7 +153,8 @@ class Cache:
             for name, c in every[0].columns.items()
         }
         splits = {split: [Shard(s.uri, s.rows, s.size, s.decoded_size) for s in own] for split, own in shards.items()}
-        manifest = Manifest(request.recipe, request.recipe.preparation.state_uri, request.sources, columns, splits)
+        state_uri = request.recipe.preparation.state_uri
+        manifest = Manifest(request.recipe, state_uri, request.sources, columns, splits, raw, every[0].schema)
         uri = self.store.publish(self.store.uri("datasets"), "dataset", to_json(manifest))
         self._point("datasets", self._dataset_key(RecipeCache(self.store, request.recipe), request), uri)
         return Dataset(self.store, uri, manifest)

@@ -1,7 +1,5 @@
 """Fitted scikit-learn estimators in a state, in skops' format. It has no pickle, and loads only trusted types."""
 
-from __future__ import annotations
-
 import copy
 import hashlib
 import io

@@ -18,6 +18,10 @@ def _sections(recipe: Recipe) -> list[Json]:
     return [to_json(section) for section in (recipe.reading, recipe.splitting, recipe.preparation)]
 
 
+def _ids(request: Request) -> dict[str, list[str]]:
+    return {split: [file.id for file in files] for split, files in request.sources.items()}
+
+
 def explain_miss(old: Request | None, new: Request) -> str:
     """Why the dataset that a task made last time will not do."""
     if new.refresh:
@@ -25,21 +29,25 @@ def explain_miss(old: Request | None, new: Request) -> str:
     if old is None:
         return "this task has not made a dataset in this store before"
     names = {"state_uri": "the fitted state", "variables": "runtime_env's env_vars", "reader_version": "the reader"}
+    names["by_content"] = "what the split hash covers"
     before, after = (
         {key: value for part in _sections(request.recipe) for key, value in part.items() if key != "transform"}
         for request in (old, new)
     )
     changed = [names.get(key, key) for key in after if before[key] != after[key]]
+    changed += ["the columns that the state was fitted on"] * bool(old.fitted_on and old.fitted_on != new.fitted_on)
     changed += _function_changes("transform", old.recipe.preparation.transform, new.recipe.preparation.transform)
     changed += _function_changes("fit", old.fit, new.fit)
     reasons = [f"changed: {', '.join(changed)}"] if changed else []
-    was, now = ({file.name: file.id for file in request.files} for request in (old, new))
+    # A file that has only moved is neither new nor removed.
+    both = {file.id for file in old.files} & {file.id for file in new.files}
+    was, now = ({file.name: file.id for file in request.files if file.id not in both} for request in (old, new))
     for what, files in (
         ("new", [name for name in now if name not in was]),
         ("changed", [name for name in now if was.get(name, now[name]) != now[name]]),
         ("removed", [name for name in was if name not in now]),
     ):
         reasons += [f"{len(files)} {what} ({name_some(files, 3)})"] if files else []
-    if not reasons and old.sources != new.sources:
+    if not reasons and _ids(old) != _ids(new):
         reasons.append("files moved between splits, or changed their order")
     return "; ".join(reasons) or "cached shards are missing or damaged, or the last try did not finish"

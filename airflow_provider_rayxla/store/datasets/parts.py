@@ -1,8 +1,9 @@
 """Parts, the units that the cache reuses, and the plan of which to keep and which to build. Pure functions."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import Column, Shard, SourceFile
 
 # Files are grouped into builds of this many source bytes: enough builds to share out, and no needlessly tiny shards.
@@ -28,6 +29,7 @@ class PartFile:
 
     `refreshed_at` is when `refresh=True` last made its rows, in epoch seconds. It outdates all earlier ones.
     `schemas` points, by split, to the part's schema that its rows had before they shared a shard with other files'.
+    `own` points to the part's list of the raw columns that the file has when it is read alone.
     """
 
     id: str
@@ -36,32 +38,47 @@ class PartFile:
     rows_read: int
     refreshed_at: float = 0
     schemas: dict[str, int] = field(default_factory=dict)
+    own: int | None = None
 
 
 @dataclass(frozen=True)
 class Part:
-    """The prepared rows of a run of source files. In each split's shards they follow each other in `files` order."""
+    """The prepared rows of a run of source files. In each split's shards they follow each other in `files` order.
+
+    `seen` has the raw columns of the dataset that they were prepared for.
+    """
 
     files: list[PartFile]
     shards: dict[str, list[PartShard]]
     schemas: list[str] = field(default_factory=list)
+    columns: list[list[RawColumn]] = field(default_factory=list)
+    seen: list[RawColumn] = field(default_factory=list)
 
     @property
     def all_shards(self) -> list[PartShard]:
         return [shard for shards in self.shards.values() for shard in shards]
 
 
+def with_columns(part: Part, seen: list[RawColumn], own: Mapping[str, list[RawColumn]]) -> Part:
+    """With a record of the raw columns of those files that `own` has."""
+    lists = {repr(own[file.id]): own[file.id] for file in part.files if file.id in own}
+    places = {text: place for place, text in enumerate(lists)}
+    files = [replace(file, own=places[repr(own[file.id])] if file.id in own else None) for file in part.files]
+    return replace(part, files=files, columns=list(lists.values()), seen=seen)
+
+
 @dataclass
 class Build:
     """A part to make. A file in `copies` takes its rows from the part at that index of `origins`; others are read.
 
-    `stamps` has the `refreshed_at` that a file's rows keep.
+    `stamps` has the `refreshed_at` that a file's rows keep, and `own` its own raw columns.
     """
 
     files: list[SourceFile] = field(default_factory=list)
     copies: dict[str, int] = field(default_factory=dict)
     origins: list[Part] = field(default_factory=list)
     stamps: dict[str, float] = field(default_factory=dict)
+    own: dict[str, list[RawColumn]] = field(default_factory=dict)
 
     @property
     def to_process(self) -> list[SourceFile]:

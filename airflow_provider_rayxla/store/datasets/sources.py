@@ -1,7 +1,10 @@
 """Turning the `source` argument into a list of files, each with an identity that changes when its content does."""
 
+import os
 import re
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from airflow_provider_rayxla.protocol.dataset import SourceFile
@@ -78,6 +81,28 @@ def list_sources(store: Store, patterns: Iterable[str], base: Path, *, missing_o
         for entry in entries:
             found.setdefault(entry.uri, entry)
     return [describe(store, entry) for entry in found.values()]
+
+
+def with_places(files: list[SourceFile], patterns: list[str], base: Path, *, by_path: bool) -> list[SourceFile]:
+    """Name each local file by as much of its path as its rows depend on, so that it is known again when it moves.
+
+    That is its own name and its `key=value` folders. With `by_path`, where rows have the path, it is all below `base`,
+    or else from the folder on that all `patterns` share.
+    """
+    fixed = (base / _WILDCARD.split(pattern.removeprefix("file://"))[0] for pattern in patterns if not is_s3(pattern))
+    folders = [path if path.is_dir() else path.parent for path in fixed]
+    above = Path(os.path.commonpath(folders or [Path("/")])).parent
+    placed, met = [], Counter[tuple[str, str]]()
+    for file in files:
+        path = Path(file.name)
+        if file.uploaded and by_path:
+            file = replace(file, place=os.path.relpath(path, base if path.is_relative_to(base) else above))
+        elif file.uploaded:
+            place = "/".join([*(part for part in path.parent.parts if "=" in part), path.name])
+            met[place, file.version] += 1
+            file = replace(file, place=f"{place}#{met[place, file.version]}")
+        placed.append(file)
+    return placed
 
 
 def fetch(storage: Storage, file: SourceFile, path: Path) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
-from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError, did_you_mean
 from airflow_provider_rayxla.store.backends.storage import in_parallel
 from airflow_provider_rayxla.store.root import Store
 
@@ -83,6 +83,12 @@ class Alias:
 
     def current(self) -> Version | None:
         return self._read(count) if (count := self._count()) else None
+
+    def checkpoint_uri(self) -> str:
+        if current := self.current():
+            return current.checkpoint_uri
+        near = did_you_mean(str(self), map(str, self.all(self.store)))
+        raise ConfigurationError(f"Nothing was promoted to {self} in {self.store.root}.{near}")
 
     def history(self) -> list[Version]:
         return in_parallel(self._read, range(1, self._count() + 1))

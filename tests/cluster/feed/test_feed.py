@@ -8,13 +8,14 @@ import pytest
 import torch
 
 from airflow_provider_rayxla.cluster.feed import order
-from airflow_provider_rayxla.cluster.feed.loaders import Batching, EvaluationFeed, TrainingFeed
+from airflow_provider_rayxla.cluster.feed.loaders import EvaluationFeed, TrainingFeed
 from airflow_provider_rayxla.cluster.feed.shard_cache import LIMIT_VARIABLE
 from airflow_provider_rayxla.errors import ConfigurationError, DataError, StoreError
 from airflow_provider_rayxla.protocol.dataset import Shard
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.store.datasets import batch_checks
 from airflow_provider_rayxla.store.node_cache import FOLDER_VARIABLE
+from airflow_provider_rayxla.usercode.batching import Batching
 from tests.support.datasets import make_dataset
 
 
@@ -156,7 +157,7 @@ def test_collate_gets_columns_of_any_type(tmp_path):
     assert [tokens.tolist() for tokens in batch["tokens"]] == [[1], [2, 3]]
     np.testing.assert_equal(batch["count"], [1, np.nan])
     with pytest.raises(DataError, match=r"'text' \(1 nulls\), 'tokens' \(list.*'blob' \(binary\), 'count' \(1 nulls"):
-        batch_checks.check_tensors(dataset)
+        batch_checks.check_tensors(dataset.columns)
 
 
 def test_an_error_in_collate_or_a_damaged_shard_reaches_the_training_thread(dataset):

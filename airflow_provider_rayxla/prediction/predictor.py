@@ -1,0 +1,112 @@
+"""A model with its own preparation, for a service."""
+
+import os
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import chdir, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from airflow_provider_rayxla.prediction import raw_input
+from airflow_provider_rayxla.prediction.cpu_model import CpuModel
+from airflow_provider_rayxla.prediction.scoring import Scorer, model_inputs
+from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.protocol.contract import Contract
+from airflow_provider_rayxla.protocol.dataset import Preparation, Recipe
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.secrets import HIDDEN
+from airflow_provider_rayxla.rows import batches, columns, raw_types
+from airflow_provider_rayxla.rows.preparation import Preparer
+from airflow_provider_rayxla.rows.recovery import recover
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
+from airflow_provider_rayxla.usercode.archived_code import ArchivedCode, archived_code
+from airflow_provider_rayxla.usercode.batching import Batching, make_collate
+from airflow_provider_rayxla.usercode.transform import load_transform
+
+_WORKING_FOLDER = threading.RLock()
+
+
+def _check_variables(preparation: Preparation, *, known: bool) -> None:
+    """A secret may have been rotated, and format 1 has not `known` which variables are secret."""
+    for name, checksum in preparation.variables.items():
+        secret, value = checksum.startswith(HIDDEN), os.environ.get(name)
+        if value is None or (not secret and digest(value) != checksum):
+            said = f"The model's transform ran with the variable {name}, which is unset or has another value here."
+            if known and not secret:
+                raise ConfigurationError(f"{said} Set it as runtime_env['env_vars'] did in training.")
+            warnings.warn(said, stacklevel=4)
+
+
+class _Archive:
+    """Code that came with data files runs in their folder, as it does in a job, where relative paths find them."""
+
+    def __init__(self, checkpoint: Checkpoint, uri: str | None) -> None:
+        self.code: ArchivedCode | None = archived_code(checkpoint.storage, uri) if uri else None
+        paths = self.code.folder.rglob("*") if self.code else ()
+        self._has_data = any(path.is_file() and path.suffix not in (".py", ".pyc") for path in paths)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        if self.code and self._has_data:
+            with _WORKING_FOLDER, chdir(self.code.folder):
+                yield
+        else:
+            yield
+
+
+class Predictor:
+    """Gives for raw rows what `RayXLAPredictOperator` gives. Calls from several threads take turns."""
+
+    def __init__(self, checkpoint: Checkpoint, batch_size: int | None = None) -> None:
+        record = checkpoint.own_record()
+        self.checkpoint_uri, self._lock = checkpoint.uri, threading.Lock()
+        contract = record.contract or Contract()
+        if record.recipe and not record.contract:
+            contract, warning = recover(checkpoint.storage, record)
+            warnings.warn(warning, stacklevel=3)
+        self._contract = contract
+        self._recipe = recipe = replace(record.recipe or Recipe(), contract=contract, predicting=True)
+        _check_variables(recipe.preparation, known=record.contract is not None)
+        function = recipe.preparation.transform
+        self._transforms = _Archive(checkpoint, (function and function.code_uri) or record.code_uri)
+        self._models = _Archive(checkpoint, record.code_uri)
+        with self._transforms.entered():
+            transform = load_transform(checkpoint.storage, recipe.preparation, self._transforms.code)
+        with self._models.entered():
+            self._model = CpuModel(checkpoint)
+            self._batching = Batching(record.seed, 0, make_collate(record, self._models.code))
+        self._preparer = Preparer(recipe, contract.raw, transform)
+        self._scorer = Scorer(self._step, contract, batch_size or record.global_batch_size or 32, pad=False)
+
+    def _step(self, given: dict[str, Any], first: int) -> Any:
+        return self._model.predict(self._batching(given, training=False, epoch=0, step=first))
+
+    def predict(self, rows: Any, keep_columns: str | Sequence[str] = ()) -> pd.DataFrame:
+        """`rows` is a DataFrame, an Arrow table, a list of dicts, or one dict. The result has the `keep_columns` and
+        then what `predict_step` returns, for each row that the transform returns, in its order."""
+        keep = [keep_columns] if isinstance(keep_columns, str) else list(keep_columns)
+        with self._lock:
+            with self._transforms.entered():
+                prepared = self._prepared(rows, keep)
+            if not len(prepared):
+                return pd.DataFrame(columns=keep)
+            inputs = model_inputs(
+                columns.describe(prepared), len(prepared), keep, collated=bool(self._batching.collate)
+            )
+            with self._models.entered():
+                return batches.to_frame(self._scorer(prepared, inputs, keep))
+
+    def _prepared(self, rows: Any, keep: list[str]) -> pa.Table:
+        plain = isinstance(rows, pd.DataFrame) and len(rows) and not keep
+        if plain and (prepared := self._preparer.of_frame(rows, self._conformed)) is not None:
+            return prepared
+        table = self._conformed(rows)
+        return self._preparer(table, keep) if len(table) else table
+
+    def _conformed(self, rows: Any) -> pa.Table:
+        options, contract = self._recipe.reading.read_options, self._contract
+        return raw_types.conform(raw_input.to_table(rows), contract.raw, options, lenient=not contract.complete)

@@ -1,0 +1,70 @@
+"""Raw rows in the form that a transform gets. A column has one form, whether or not this batch holds its nulls."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from airflow_provider_rayxla.protocol.contract import RawColumn
+from airflow_provider_rayxla.protocol.errors import DataError
+from airflow_provider_rayxla.rows.arrays import to_numpy
+
+
+def with_floats(table: pa.Table, raw: Sequence[RawColumn]) -> pa.Table:
+    """Whole numbers with nulls among them, and a column with no values at all, as pandas would read them."""
+    floats = {column.name for column in raw if column.null_form == "float"}
+    for index, field in enumerate(table.schema):
+        if pa.types.is_null(field.type) or (field.name in floats and pa.types.is_integer(field.type)):
+            try:
+                table = table.set_column(index, field.name, table[index].cast(pa.float64()))
+            except pa.ArrowInvalid as error:
+                raise DataError(
+                    f"The column {field.name!r} was float64 for the transform in training, which would round a value "
+                    f"here. Train on data that has such values, or read it as text. {error}"
+                ) from None
+    return table
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+
+
+def _needs_care(values: pa.ChunkedArray, form: str | None) -> bool:
+    """Arrow would make floats of whole numbers with nulls, and give a form that depends on the batch."""
+    plain = pa.types.is_integer(values.type) or pa.types.is_boolean(values.type)
+    return bool(values.null_count or form) if plain else "struct<" in str(values.type)
+
+
+def _series(values: pa.ChunkedArray) -> Any:
+    if pa.types.is_integer(values.type):
+        nullable = pd.api.types.pandas_dtype(str(values.type).replace("uint", "UInt").replace("int", "Int"))
+        return values.to_pandas(types_mapper={values.type: nullable}.get)
+    return values.to_pandas(integer_object_nulls=True).astype(object)
+
+
+def to_frame(table: pa.Table, raw: Sequence[RawColumn] = ()) -> pd.DataFrame:
+    """With every digit of every whole number."""
+    if not raw and all(_is_number(values.type) and not values.null_count for values in table.columns):
+        # A service's usual answer, for which Arrow's general way takes as long as a small model.
+        return pd.DataFrame(dict(zip(table.column_names, map(np.array, table.columns), strict=True)), copy=False)
+    forms, frame = {column.name: column.null_form for column in raw}, table.to_pandas(use_threads=False)
+    for name, values in zip(table.column_names, table.columns, strict=True):
+        if _needs_care(values, forms.get(name)):
+            frame[name] = _series(values)
+    return frame
+
+
+def to_batch(table: pa.Table, batch_format: str, raw: Sequence[RawColumn]) -> Any:
+    if batch_format == "pyarrow":
+        return table
+    table, forms = with_floats(table, raw), {column.name: column.null_form for column in raw}
+    if batch_format == "pandas":
+        return to_frame(table, raw)
+    return {
+        name: _series(values).to_numpy(object, copy=True, na_value=None)
+        if _needs_care(values, forms.get(name))
+        else np.array(to_numpy(values.combine_chunks()))
+        for name, values in zip(table.column_names, table.columns, strict=True)
+    }

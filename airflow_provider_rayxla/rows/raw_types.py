@@ -1,0 +1,126 @@
+"""The types of raw columns: finding a file's own, and giving rows those of their dataset or of a model's training."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.contract import RawColumn
+from airflow_provider_rayxla.protocol.errors import DataError
+from airflow_provider_rayxla.rows import columns
+from airflow_provider_rayxla.rows.readers import parse_text
+from airflow_provider_rayxla.rows.readers.conversions import EXACT_IN_FLOAT, first_refused, magnitude
+
+_MOST_CATEGORIES = 1000
+_REFUSALS = (pa.ArrowException, ValueError)
+
+
+@cache
+def _arrow_type(name: str, encoded: str | None) -> pa.DataType:
+    return columns.decode_schema(encoded).field(0).type if encoded else pa.type_for_alias(name)
+
+
+def arrow_type(column: RawColumn) -> pa.DataType:
+    return _arrow_type(column.type, column.encoded)
+
+
+def _of_type(name: str, kind: pa.DataType) -> RawColumn:
+    with suppress(ValueError):
+        if pa.type_for_alias(str(kind)) == kind:
+            return RawColumn(name, str(kind))
+    return RawColumn(name, str(kind), columns.encode_schema(pa.schema([("", kind)])))
+
+
+def describe(table: pa.Table) -> list[RawColumn]:
+    found = []
+    for name, values in zip(table.column_names, table.columns, strict=True):
+        # Only in these types does a null change what a transform gets.
+        counts = any(test(values.type) for test in (pa.types.is_integer, pa.types.is_boolean, pa.types.is_null))
+        column = replace(_of_type(name, values.type), nulls=counts and values.null_count > 0)
+        if pa.types.is_integer(values.type):
+            column = replace(column, exact=magnitude(values) > EXACT_IN_FLOAT)
+        elif pa.types.is_dictionary(values.type) and column.is_text:
+            words = values.combine_chunks().dictionary
+            column = replace(column, categories=words.to_pylist() if len(words) <= _MOST_CATEGORIES else None)
+        found.append(column)
+    return found
+
+
+def widen(one: RawColumn, other: RawColumn) -> RawColumn:
+    """A type for the values of both. Where no other will do it is text, as it would be in a single CSV file."""
+    kinds = [arrow_type(one), arrow_type(other)]
+    if not all(map(pa.types.is_dictionary, kinds)):
+        kinds = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds]
+    rounds = any(column.exact for column in (one, other)) and any(map(pa.types.is_floating, kinds))
+    with suppress(pa.ArrowException):
+        if not rounds:
+            return _of_type(one.name, columns.common_type(*kinds))
+    return RawColumn(one.name, "string")
+
+
+def _family(kind: pa.DataType) -> object:
+    """Arrow would take a number for a time, and a local time for UTC."""
+    return (getattr(kind, "tz", None) is None) if pa.types.is_temporal(kind) else "not a time"
+
+
+def _cast(values: pa.Array, column: RawColumn, kind: pa.DataType, options: Json) -> pa.Array:
+    if values.null_count == len(values):
+        return pa.nulls(len(values), kind)
+    values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+    if pa.types.is_dictionary(kind):
+        values = values.cast(kind.value_type)
+        words = pa.concat_arrays([pa.array(column.categories or [], values.type), values.drop_null()]).unique()
+        return pa.DictionaryArray.from_arrays(pc.index_in(values, words), words, ordered=kind.ordered)
+    if column.is_text:
+        return values.cast(kind)
+    if values.type in (pa.string(), pa.large_string()):
+        return parse_text(column.name, values, kind, options)
+    result = values.cast(kind)
+    drops_part = pa.types.is_boolean(kind) or pa.types.is_date(kind)
+    if _family(values.type) != _family(kind) or (drops_part and not result.cast(values.type).equals(values)):
+        raise ValueError("another kind of value")
+    return result
+
+
+def _converted(values: pa.ChunkedArray, column: RawColumn, options: Json, *, lenient: bool) -> pa.Array:
+    array = values.combine_chunks()
+    # Where the transform has always seen floats, a fraction is nothing new to it.
+    for kind in (arrow_type(column), *[pa.float64()] * (column.null_form == "float")):
+        convert = partial(_cast, column=column, kind=kind, options=options)
+        with suppress(*_REFUSALS):
+            return convert(array)
+    if lenient:
+        return array
+    raise DataError(
+        f"{repr(first_refused(array.drop_null(), convert))[:80]} in the column {column.name!r} does not fit its type, "
+        f"which is {column.type} in the training data. Correct the value, or train with another type in "
+        "read_options['column_types']."
+    )
+
+
+def conform(table: pa.Table, raw: Iterable[RawColumn], options: Json, *, lenient: bool = False) -> pa.Table:
+    """The table's columns in the order and the types of `raw`, and then its others. `lenient` leaves a misfit be."""
+    found = dict(zip(table.column_names, table.columns, strict=True))
+    known = {}
+    for column in (column for column in raw if column.name in found):
+        values = found[column.name]
+        fits = column.type == "null" or (values.type == arrow_type(column) and column.categories is None)
+        known[column.name] = values if fits else _converted(values, column, options, lenient=lenient)
+    return pa.table({**known, **found, **known})
+
+
+def placeholder(kind: pa.DataType, number: int, count: int) -> pa.Array:
+    """`count` made-up values, which differ with `number`. They are null where nothing can be made up."""
+    if pa.types.is_fixed_size_list(kind):
+        items = placeholder(kind.value_type, number, count * kind.list_size)
+        return pa.FixedSizeListArray.from_arrays(items, kind.list_size)
+    if pa.types.is_dictionary(kind):
+        return placeholder(kind.value_type, number, count).dictionary_encode()
+    for whole in (pa.int64(), pa.int32()):
+        with suppress(pa.ArrowException):
+            return pa.repeat(pa.scalar(number, whole), count).cast(pa.float64() if pa.types.is_null(kind) else kind)
+    return pa.nulls(count, kind)

@@ -1,0 +1,37 @@
+"""How columns become a model's batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from airflow_provider_rayxla.protocol.model import ModelSpec
+from airflow_provider_rayxla.usercode import building
+from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
+
+
+def make_collate(model: ModelSpec, code: ArchivedCode | None = None) -> Callable[..., Any] | None:
+    if model.collate is None:
+        return None
+    collate = building.resolve(model.collate, "collate", code)
+    keywords = building.keywords_for(
+        collate, {**model.collate_kwargs, "training": None, "rng": None}, "collate_kwargs", 1
+    )
+    return partial(collate, **keywords)
+
+
+@dataclass(frozen=True)
+class Batching:
+    """One rank's."""
+
+    seed: int
+    rank: int
+    collate: Callable[..., Any] | None = None
+
+    def __call__(self, columns: dict[str, Any], *, training: bool, epoch: int, step: int) -> Any:
+        if self.collate is None:
+            return {name: torch.from_numpy(column) for name, column in columns.items()}
+        return self.collate(columns, training=training, rng=np.random.default_rng([self.seed, epoch, step, self.rank]))
