@@ -94,6 +94,10 @@ def test_the_second_model_starts_from_the_champion_and_is_compared_with_it(finis
     assert "against the champion's 0." in finished.output
 
 
+def test_the_promoted_model_answers_for_raw_flights_as_its_batch_job_does(finished):
+    assert finished.result("third")["predictor()"] == "equal to the batch job for all 1,000 flights"
+
+
 def test_the_demo_stays_on_loopback(finished):
     if finished.contacts is None:
         pytest.skip("strace is missing, or may not trace here, so the demo's connections were not watched")

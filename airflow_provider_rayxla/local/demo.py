@@ -1,4 +1,4 @@
-"""`rayxla demo`: run the example DAG twice on a local stack."""
+"""`rayxla demo`: retrain the example's model twice on a local stack, and predict with it."""
 
 import shutil
 import signal
@@ -8,7 +8,7 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-from airflow_provider_rayxla.local import flights
+from airflow_provider_rayxla.local import flights, serving
 from airflow_provider_rayxla.local.process import ServiceError
 from airflow_provider_rayxla.local.progress import RunFollower
 from airflow_provider_rayxla.local.stack import Stack
@@ -82,7 +82,7 @@ class _Demo:
                     'torch-xla is not installed (it has no build for macOS or Arm), so training uses device="cpu".'
                 )
                 conf["device"] = "cpu"
-            succeeded = all(self._run_dag(run_id, conf) for run_id in _RUNS)
+            succeeded = all(self._run_dag(run_id, conf) for run_id in _RUNS) and self._predict()
             if ui:
                 self._stay_up()
         return 0 if succeeded else 1
@@ -109,6 +109,12 @@ class _Demo:
             },
         )
         return True
+
+    def _predict(self) -> bool:
+        self.say("The promoted model predicts for coming flights: as a batch job, and then in this process")
+        if found := serving.compare(self._stack, self.say):
+            _show("Result of the third run", found)
+        return found is not None
 
     def _show_logins(self) -> None:
         airflow, ray = self._stack.airflow, self._stack.ray
