@@ -122,13 +122,13 @@ class Bench(ExitStack):
             time.sleep(self.poll_seconds)
         return job.conclude(outcome)
 
-    def operator(self, kind, **arguments):
+    def operator(self, kind, code=CODE, **arguments):
         """An operator's whole work, from planning to the result."""
         from airflow_provider_rayxla.jobs.packaging.environment import Environment
 
         operator = kind(task_id="task", **arguments)
         task_try = SimpleNamespace(task=TASK, record=Record(0), context={}, earlier_error=lambda: None)
-        plan = operator.plan(task_try, Environment.of(CODE, ".", operator.runtime_env or {}))
+        plan = operator.plan(task_try, Environment.of(code, ".", operator.runtime_env or {}))
         watch = operator.watch(TASK, plan, None)
         return to_json(plan.ready) if plan.ready else self._finish(watch, operator.submission(plan, watch))
 

@@ -14,7 +14,8 @@ kind, count, *uris = sys.argv[1:]
 
 def feed():
     from airflow_provider_rayxla import open_dataset
-    from airflow_provider_rayxla.cluster.feed.loaders import Batching, TrainingFeed
+    from airflow_provider_rayxla.cluster.feed.loaders import TrainingFeed
+    from airflow_provider_rayxla.usercode.batching import Batching
 
     loader = TrainingFeed(open_dataset(uris[0]), "train", BATCH, 1, Batching(0, 0))
 
