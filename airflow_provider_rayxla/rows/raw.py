@@ -4,6 +4,7 @@ import tempfile
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import WHOLE, Recipe, SourceFile
 from airflow_provider_rayxla.protocol.errors import DataError
 from airflow_provider_rayxla.rows import raw_types, splits
-from airflow_provider_rayxla.rows.readers import FROM_FOLDER, format_of, read_file
+from airflow_provider_rayxla.rows.readers import FROM_FOLDER, format_of, outline_parquet, read_file
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets import raw_columns, sources
 
@@ -35,12 +36,20 @@ class RawReader:
     def format(self, file: SourceFile) -> str:
         return file.format or self.recipe.reading.format or format_of(file.name)
 
+    def known_columns(self, file: SourceFile) -> list[RawColumn] | None:
+        """What `survey` would find, if the format or a Parquet footer tells it without a download."""
+        if self.format(file) != "parquet":
+            return _FIXED_COLUMNS.get(self.format(file))
+        read_end = partial(self.storage.read_end, file.uri, etag=None if file.uploaded else file.version)
+        table = outline_parquet(file.name, self._options(file), read_end) if file.size else None
+        return None if table is None else raw_types.describe(table)
+
     def survey(self, files: Sequence[SourceFile]) -> dict[str, list[RawColumn]]:
         """By id, the columns that each file has when it is read on its own."""
-        own = {file.id: _FIXED_COLUMNS[self.format(file)] for file in files if self.format(file) in _FIXED_COLUMNS}
-        for file, path in self._downloaded([file for file in files if file.id not in own]):
-            own[file.id] = raw_columns.combine(map(raw_types.describe, self._read(file, path, [])), raw_types.widen)
-        return own
+        return {
+            file.id: raw_columns.combine(map(raw_types.describe, self._read(file, path, [])), raw_types.widen)
+            for file, path in self._downloaded(files)
+        }
 
     def files(self, files: Sequence[SourceFile], raw: list[RawColumn]) -> Iterator[tuple[SourceFile, Pieces]]:
         """Each file with its rows by split, which must be read before the next file is asked for."""

@@ -29,13 +29,14 @@ def recover(storage: Storage, record: CheckpointMetadata) -> tuple[Contract, str
     order, reader, own = ColumnOrder(store, (manifest or record).recipe), RawReader(storage, record.recipe), []
     for file, before in zip(files[:_MOST_FILES], accumulate((file.size for file in files), initial=0), strict=False):
         with suppress(RayXLAError):
-            own += [order.sorted(reader.survey([file])[file.id], remember=False)] if before < _MOST_BYTES else []
+            found = reader.known_columns(file) or (reader.survey([file])[file.id] if before < _MOST_BYTES else None)
+            own += [] if found is None else [order.sorted(found, remember=False)]
     said = "This checkpoint has no record of the columns that it was trained with."
     if own:
         contract = Contract(raw_columns.merge(own, [], raw_types.widen), complete=len(own) == len(files))
         rest = "What its transform returns" if contract.complete else "Whether other files had other types or columns"
-        found = f"Their order and types come from {len(own)} of its {len(files)} source files."
-        return contract, f"{said} {found} {rest} cannot be checked."
+        origin = f"Their order and types come from {len(own)} of its {len(files)} source files."
+        return contract, f"{said} {origin} {rest} cannot be checked."
     if manifest and not record.recipe.preparation.transform:
         raw = [RawColumn(n, "string" if c["type"] == "string" else "null") for n, c in manifest.columns.items()]
         return Contract(raw), f"{said} Its dataset tells their order and which are text. Other types cannot be checked."

@@ -118,8 +118,10 @@ class Preprocessing:
         """Each file's, found before any is transformed, so that the transform gets a column in one type."""
         unknown = [file for file in request.files if file.id not in held.own]
         self.driver.update(phase="reading types", done=0, total=len(unknown), unit="files")
-        found: dict[str, list[RawColumn]] = {}
-        for _, some in tasks.each(partial(_survey, self.store.root, request.recipe), _groups(unknown), **self._options):
+        known = in_parallel(RawReader(self.store.storage, request.recipe).known_columns, unknown)
+        found = {file.id: own for file, own in zip(unknown, known, strict=True) if own is not None}
+        groups = _groups([file for file in unknown if file.id not in found])
+        for _, some in tasks.each(partial(_survey, self.store.root, request.recipe), groups, **self._options):
             found.update(some)
             self.driver.update(done=len(found))
             self.driver.advanced()

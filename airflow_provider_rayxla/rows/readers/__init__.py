@@ -13,12 +13,12 @@ from airflow_provider_rayxla.protocol.errors import DataError
 from airflow_provider_rayxla.rows.read_options import FORMATS
 from airflow_provider_rayxla.rows.readers.delimited import read_delimited
 from airflow_provider_rayxla.rows.readers.json_lines import read_json
-from airflow_provider_rayxla.rows.readers.parquet import read_parquet
+from airflow_provider_rayxla.rows.readers.parquet import outline, read_parquet
 from airflow_provider_rayxla.rows.readers.plain import read_bytes, read_text
 from airflow_provider_rayxla.rows.readers.selection import FROM_FOLDER, parse_text, select
 from airflow_provider_rayxla.rows.readers.source import Refusal, Source
 
-__all__ = ["FROM_FOLDER", "format_of", "parse_text", "read_file"]
+__all__ = ["FROM_FOLDER", "format_of", "outline_parquet", "parse_text", "read_file"]
 
 _READERS: dict[str, Callable[[Source], Iterator[pa.Table]]] = {
     "parquet": read_parquet,
@@ -66,3 +66,12 @@ def read_file(
             yield from (table.slice(start, rows) for start in range(0, len(table), rows))
     except Refusal as refusal:
         raise DataError(f"{name}, line {refusal.line}: {refusal}" if refusal.line else f"{name}: {refusal}") from None
+
+
+def outline_parquet(name: str, options: Json, read_end: Callable[[int], bytes]) -> pa.Table | None:
+    """Made-up rows with the columns that `read_file` would give, or None if the file must be read for that."""
+    source = Source(Path(), name, options)
+    try:
+        return next(select(source, "parquet", [outline(source, read_end)]))
+    except (Refusal, ValueError, OverflowError, OSError, pa.ArrowException):
+        return None

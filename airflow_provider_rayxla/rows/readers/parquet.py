@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from airflow_provider_rayxla.rows.readers.source import Refusal, Source
 
 _PROBE_ROWS = 256
+_USUAL_FOOTER_BYTES = 64 << 10
 _UNNAMED_INDEX = "__index_level_0__"
 
 
@@ -61,3 +62,34 @@ def read_parquet(source: Source) -> Iterator[pa.Table]:
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
             cause = " ".join(str(error).split())
             raise Refusal(f"it is cut off, damaged or not Parquet. Write it again or set format. {cause}") from None
+
+
+def _extremes(metadata: pq.FileMetaData, field: pa.Field) -> pa.Array:
+    """Three values that stand for a column: its least, its greatest, and a null if it has one."""
+    if pa.types.is_dictionary(field.type):
+        raise ValueError("categories are in the data")
+    if not (pa.types.is_integer(field.type) or pa.types.is_boolean(field.type)):
+        return pa.nulls(3, field.type)
+    (index,) = (index for index in range(metadata.num_columns) if metadata.schema.column(index).path == field.name)
+    groups = [metadata.row_group(number).column(index).statistics for number in range(metadata.num_row_groups)]
+    if not all(group and group.has_null_count and (group.has_min_max or not group.num_values) for group in groups):
+        raise ValueError("no statistics")
+    bounds = [bound for group in groups if group.has_min_max for bound in (group.min, group.max)]
+    least, greatest = min(bounds, default=None), max(bounds, default=None)
+    return pa.array([least, greatest, None if any(group.null_count for group in groups) else least], field.type)
+
+
+def outline(source: Source, read_end: Callable[[int], bytes]) -> pa.Table:
+    """From the footer alone, a few rows with the file's types, and the range and nulls of its whole numbers.
+
+    Raises ValueError if the footer does not tell.
+    """
+    end = read_end(_USUAL_FOOTER_BYTES)
+    if not end.endswith(b"PAR1") or source.options.keys() & {"column_types", "date_formats"}:
+        raise ValueError("the values decide")
+    size = int.from_bytes(end[-8:-4], "little") + 8
+    file = pq.ParquetFile(pa.BufferReader(end if size <= len(end) else read_end(size)))
+    if not file.metadata.num_rows:
+        raise ValueError("no rows")
+    schema = file.schema_arrow
+    return pa.table({name: _extremes(file.metadata, schema.field(name)) for name in _columns(source, schema)})

@@ -22,6 +22,9 @@ class Backend(Protocol):
 
     def read(self, uri: str) -> bytes: ...
 
+    def read_end(self, uri: str, count: int, etag: str | None = None) -> bytes:
+        """The last `count` bytes, or all of a shorter object. `etag` is as for `download`."""
+
     def write(self, uri: str, data: bytes) -> None: ...
 
     def create(self, uri: str, data: bytes) -> bool:

@@ -49,6 +49,13 @@ class DirectoryBackend:
             _unless_missing(error)
             raise FileNotFoundError(uri) from None
 
+    def read_end(self, uri: str, count: int, etag: str | None = None) -> bytes:
+        with Path(uri).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - count))
+            data = file.read()
+        self._check_version(uri, etag)
+        return data
+
     def write(self, uri: str, data: bytes) -> None:
         with _draft(uri) as draft:
             draft.write_bytes(data)
@@ -87,6 +94,9 @@ class DirectoryBackend:
 
     def download(self, uri: str, path: Path, etag: str | None = None) -> None:
         shutil.copyfile(uri, path)
+        self._check_version(uri, etag)
+
+    def _check_version(self, uri: str, etag: str | None) -> None:
         if etag is not None and ((entry := self.stat(uri)) is None or entry.etag != etag):
             raise SourceError(f"{uri} changed after it was listed. Run the task again.")
 

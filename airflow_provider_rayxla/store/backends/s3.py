@@ -115,6 +115,11 @@ class S3Backend:
         self._get(uri, blocks.append)
         return b"".join(blocks)
 
+    def read_end(self, uri: str, count: int, etag: str | None = None) -> bytes:
+        with _typed("read", uri):
+            version = {"IfMatch": f'"{etag}"'} if etag else {}
+            return bytes(self.client.get_object(**_locate(uri), **version, Range=f"bytes=-{count}")["Body"].read())
+
     def download(self, uri: str, path: Path, etag: str | None = None) -> None:
         with path.open("wb") as file:
             self._get(uri, file.write, etag)

@@ -56,6 +56,9 @@ class Storage:
     def read(self, uri: str) -> bytes:
         return self.backend(uri).read(uri)
 
+    def read_end(self, uri: str, count: int, etag: str | None = None) -> bytes:
+        return self.backend(uri).read_end(uri, count, etag)
+
     def write(self, uri: str, data: bytes) -> None:
         self.backend(uri).write(uri, data)
 
