@@ -26,7 +26,11 @@ def recover(storage: Storage, record: CheckpointMetadata) -> tuple[Contract, str
     assert store is not None
     manifest = Dataset.open(storage, record.dataset_uri).record if storage.stat(record.dataset_uri) else None
     files = [file for files in manifest.sources.values() for file in files] if manifest else []
-    order, reader, own = ColumnOrder(store, (manifest or record).recipe), RawReader(storage, record.recipe), []
+    order, reader, own = (
+        ColumnOrder(store, manifest.recipe if manifest else record.recipe),
+        RawReader(storage, record.recipe),
+        [],
+    )
     for file, before in zip(files[:_MOST_FILES], accumulate((file.size for file in files), initial=0), strict=False):
         with suppress(RayXLAError):
             found = reader.known_columns(file) or (reader.survey([file])[file.id] if before < _MOST_BYTES else None)

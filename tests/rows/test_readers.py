@@ -68,6 +68,7 @@ FORMS = {
     "pipes": CLEAN.replace(",", "|"),
     "sep line": "sep=;\n" + SEMICOLONS,
     "BOM": "\ufeff" + CLEAN,
+    "two BOMs": "\ufeff\ufeff" + CLEAN,
     **{
         codec: CLEAN.encode(codec) for codec in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
     },
@@ -183,6 +184,29 @@ def test_a_sample_may_end_within_a_character(read, small_blocks, codec, shift):
     same(read(f"{line}\n".encode(codec), "a.txt"), {"text": [line]})
 
 
+@pytest.mark.parametrize("codec", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("line", ["A 最", "a a", "0 0 0"])
+def test_one_short_line_tells_its_byte_order(read, codec, line):
+    same(read(line.encode(codec), "a.txt"), {"text": [line]})
+
+
+def test_a_named_wide_encoding_holds_for_a_single_line(read):
+    same(read('[{"a":"上海"}]'.encode("utf-16-le"), "a.json", encoding="utf-16"), {"a": ["上海"]})
+
+
+@pytest.mark.parametrize("other", ["x", '5" nail'])
+def test_a_late_phone_number_makes_its_column_text(read, other):
+    assert read("a,b\n" + f"1.5,{other}\n" * 5000 + "+4915112345678,x\n")["a"][-1].as_py() == "+4915112345678"
+
+
+def test_any_number_but_zero_is_a_true_flag_if_that_is_asked_for(read):
+    same(read('{"a": 2}\n{"a": 0}', "a.jsonl", column_types={"a": "bool"}), {"a": [True, False]})
+
+
+def test_a_last_total_among_others_is_a_row(read):
+    same(read('a,b\nTotal,1\n"y" ,2\nTotal,3\n'), {"a": ["Total", "y", "Total"], "b": [1, 2, 3]})
+
+
 def test_a_byte_order_mark_wins_over_the_encoding(read):
     for codec in ("utf-8-sig", "utf-16", "utf-32"):
         same(read(CLEAN.encode(codec), encoding="cp1251"), ROWS)
@@ -219,7 +243,6 @@ def test_a_declared_time_has_its_unit_and_zone(read):
         ("timestamp[s]", datetime(2024, 2, 1, 10, 0, 0, 500)),
         ("timestamp[us]", 1706781600),
         ("date32[day]", datetime(2024, 2, 1, 10)),
-        ("bool", 2),
         ("int64", 1.5),
         ("double", "x"),
         ("null", 7),

@@ -29,12 +29,11 @@ def cast(values: pa.Array, name: str) -> pa.Array:
         return pa.nulls(len(values), kind)
     # Whoever asks for a float accepts its rounding.
     result = values.cast(kind, safe=not pa.types.is_floating(kind))
-    # Arrow would take a number for a time, a local time for UTC, any number for a flag and any time for its day.
+    # Arrow would take a number for a time, a local time for UTC, and any time for its day.
     is_exact_time = "[" in name
     if is_exact_time and (not pa.types.is_temporal(values.type) or _has_zone(values.type) != _has_zone(kind)):
         raise ValueError("another kind of time")
-    is_flag = name == "bool" and pa.types.is_primitive(values.type)
-    if (is_exact_time or is_flag) and not result.cast(values.type).equals(values):
+    if is_exact_time and not result.cast(values.type).equals(values):
         raise ValueError("changed")
     return result
 

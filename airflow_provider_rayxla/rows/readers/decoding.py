@@ -20,6 +20,7 @@ _NARROW = ["utf_8", "cp1252"]
 _WIDE_SAMPLE = re.compile(rb".{0,4095}\Z|(?:.{4})*[^\xd8-\xdb]{4}|.*", re.DOTALL)
 _NARROW_SAMPLE = re.compile(rb"[\x80-\xff][^\r\n]{0,500}[\x80-\xbf]*")
 _LINE_END = re.compile("[\r\n]")
+_ASCII = re.compile("[\t-~]")
 _NOT_TEXT = {
     b"PK\x03\x04": "a ZIP archive or an Excel workbook. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save it as CSV",
@@ -35,11 +36,16 @@ _ZERO_BYTES = (
 
 
 def _detect(sample: bytes, candidates: list[str]) -> str | None:
-    """Tables score as noise in any encoding, so there is no threshold. Of the matches, one with lines is best."""
+    """Tables score as noise in any encoding, so there is no threshold. The best match has lines, and most ASCII."""
     matches = charset_normalizer.from_bytes(
         sample, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False
     )
-    best = min(matches, key=lambda match: (match.encoding == "cp1252", not _LINE_END.search(str(match))), default=None)
+
+    def rank(match: charset_normalizer.CharsetMatch) -> tuple[bool, bool, float]:
+        text = str(match)
+        return match.encoding != "cp1252", bool(_LINE_END.search(text)), len(_ASCII.findall(text)) / (len(text) or 1)
+
+    best = max(matches, key=rank, default=None)
     return best.encoding if best else None
 
 
@@ -61,14 +67,14 @@ class Text:
         # A byte order mark wins over `encoding`, which serves many files.
         marked = head.startswith((codecs.BOM_UTF8, *_WIDE_MARKS))
         self._given: str | None = None if marked else source.options.get("encoding")
-        self._codec = self._given
+        self._codec = "utf-8-sig" if head.startswith(codecs.BOM_UTF8) else self._given
         """None while the file has been ASCII, which says nothing about the rest."""
         has_zeros = head.count(0) * 100 > len(head)
         if head.startswith(_WIDE_MARKS) or (has_zeros and self._given in (None, "utf-16", "utf-32")):
             self._codec = _detect(_WIDE_SAMPLE.findall(head)[0], _WIDE)
             # Almost any bytes decode as UTF-16, but damaged ones lose their line ends by it.
-            sign = "[\r\n]" if b"\n" in head else "[\t-~]"
-            if not self._codec or not (marked or re.search(sign, head.decode(self._codec, "ignore"))):
+            sign = _LINE_END if b"\n" in head else _ASCII
+            if not self._codec or not (marked or self._given or sign.search(head.decode(self._codec, "ignore"))):
                 raise Refusal(_ZERO_BYTES)
         elif self._given in ("utf-16", "utf-32"):
             self._codec = f"{self._given}-le"

@@ -25,8 +25,10 @@ _Cells = list[pa.ChunkedArray]
 """A block's columns: text, or numbers where Arrow could parse them exactly."""
 
 
-def _has_leading_zeros(data: bytes, delimiter: str) -> bool:
-    """Whether a value may start like 007 or 0x7, both of which Arrow would read as 7."""
+def _has_codes(data: bytes, delimiter: str) -> bool:
+    """Whether a value may be like 007, 0x7 or a phone number, all of which Arrow would read as numbers."""
+    if b"+" in data and re.search(rb"\+\d{8}", data):
+        return True
     codes, mark, zero = np.frombuffer(data, np.uint8), ord(delimiter), ord("0")
     for start in range(0, len(codes), _SCAN_BYTES):
         window = codes[start : start + _SCAN_BYTES + 2]
@@ -79,7 +81,7 @@ class _Reader:
     def _with_numbers(self, block: Block, *, surveyed: bool) -> _Cells | None:
         """The block with the numbers that are known so far parsed by Arrow, unless that could hide something."""
         types = {index: kind for index, column in self.columns.items() if (kind := column.native_type)}
-        if not block.regular or not types or (not surveyed and _has_leading_zeros(block.data, self.dialect.delimiter)):
+        if not block.regular or not types or (not surveyed and _has_codes(block.data, self.dialect.delimiter)):
             return None
         if not (cells := self._by_arrow(block, types)):
             return None
@@ -141,19 +143,20 @@ class _Reader:
                     line,
                 )
 
-    def _refuse_totals(self, cells: _Cells) -> None:
+    def _refuse_totals(self, before: _Cells, cells: _Cells) -> None:
         """A spreadsheet's last row of sums would pass for one more example, with extreme values."""
         row = {index: cells[index][-1].as_py() for index in self.columns}
         words = [(index, cell) for index, cell in row.items() if isinstance(cell, str) and re.search(r"[^\W\d]", cell)]
         if len(row) > 1 and len(words) == 1 and _TOTAL.fullmatch(words[0][1]):
             index, word = words[0]
-            if pc.sum(pc.equal(cells[index], word)).as_py() == 1:
+            texts = [part[index] for part in (before, cells) if part and part[index].type == pa.string()]
+            if sum(pc.sum(pc.equal(text, word)).as_py() for text in texts) == 1:
                 fix = f"{setting(skip_footer=1)} to leave it out, or {setting(skip_footer=0)} to keep it"
                 raise ValueRefusal(self.columns[index].name, word.strip(), f"seems to start a row of sums. Set {fix}.")
 
     def tables(self) -> Iterator[pa.Table]:
         held: list[_Cells] = []
-        last: _Cells = []
+        last: tuple[_Cells, _Cells] = [], []
         rows = 0
         for number, block in enumerate(self._blocks()):
             cells = self._cells(block)
@@ -161,9 +164,9 @@ class _Reader:
                 column.observe(cells[index])
             # A small first block and one more are kept; a longer file is parsed again.
             held = [*held, cells] if number < 2 else []
-            last, rows = cells if len(cells[0]) else last, rows + len(cells[0])
+            last, rows = (last[1], cells) if len(cells[0]) else last, rows + len(cells[0])
         if rows > 1 and "skip_footer" not in self.options:
-            self._refuse_totals(last)
+            self._refuse_totals(*last)
         settle(list(self.columns.values()), self.source, self.dialect.delimiter)
         if self.skipped:
             self.source.note(f"left out {self.skipped} row(s) with too few or too many values.")

@@ -120,8 +120,7 @@ def _by_python(source: Source) -> Iterator[list[Json]]:
         raise Refusal("the array is never closed, so the file is cut off. Write it again.", line)
 
 
-def _by_arrow(source: Source, schema: pa.Schema | None = None) -> Iterator[pa.Table]:
-    text = Text(source)
+def _by_arrow(text: Text, schema: pa.Schema | None = None) -> Iterator[pa.Table]:
     if not next(text.pieces(), b"").removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
         raise ValueError("not lines")  # An array may be one line of any length.
     for block in text.blocks():
@@ -143,9 +142,9 @@ def read_json(source: Source) -> Iterator[pa.Table]:
     """Arrow reads the lines that it can read exactly, and Python's parser the rest."""
     kind: Json = {}
     held: list[pa.Table] = []
-    done = 0
+    done, text = 0, Text(source)
     try:
-        for number, table in enumerate(_by_arrow(source)):
+        for number, table in enumerate(_by_arrow(text)):
             kind = _widened(kind, {name: _kind_of(table[name].combine_chunks()) for name in table.column_names})
             held = [*held, table] if number < 2 else []
     except (ValueError, pa.ArrowException):
@@ -154,7 +153,7 @@ def read_json(source: Source) -> Iterator[pa.Table]:
         schema = _schema(kind, source)
         with suppress(ValueError, pa.ArrowException):  # It refuses a number where the schema has a string.
             same = held and all(table.schema == schema for table in held)
-            for table in [pa.concat_tables(held)] if same else _by_arrow(source, schema):
+            for table in [pa.concat_tables(held)] if same else _by_arrow(text, schema):
                 done += len(table)
                 yield table
             return
