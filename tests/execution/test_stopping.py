@@ -31,7 +31,9 @@ def test_clear_stops_the_job_and_submits_anew_and_marking_the_task_stops_that(bo
         airflow.mark(*task.running(try_number=2).key, state)
 
     for task in pair:
-        wait_for(lambda: "has stopped" in task.log(2), f"the {task.mode} task to confirm the stop")  # noqa: B023
+        # By its id, since this try may also have seen the first job stop.
+        stopped = f"Job {task.jobs()[1]['submission_id']} has stopped"
+        wait_for(lambda: stopped in task.log(2), f"the {task.mode} task to confirm the stop")  # noqa: B023
         assert [status in ENDED for status in task.statuses()] == [True, True]
 
 
