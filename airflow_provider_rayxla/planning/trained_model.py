@@ -54,8 +54,7 @@ class TrainedModel:
         ours, theirs = self.record.contract, dataset.record.contract
         if not alike(self.recipe.preparation, dataset.record.recipe.preparation) or ours is None or theirs is None:
             return False
-        one, other = ((as_seen(c.raw), [raw.categories for raw in c.raw], c.prepared) for c in (ours, theirs))
-        return one == other
+        return (as_seen(ours.raw), ours.prepared) == (as_seen(theirs.raw), theirs.prepared)
 
     def rows_of(
         self, dataset: Dataset, splits: Sequence[str], carried: Sequence[str] = (), *, predicting: bool = False

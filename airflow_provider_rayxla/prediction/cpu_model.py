@@ -1,10 +1,12 @@
 """A checkpoint's model on this process's CPU, called as `Trainer.predict` calls it but with no loop to start."""
 
+import random
 import threading
 from typing import Any
 from unittest import mock
 
 import lightning
+import numpy as np
 import torch
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.trainer import setup
@@ -40,8 +42,10 @@ class CpuModel:
     def __init__(self, checkpoint: Checkpoint) -> None:
         record = checkpoint.own_record()
         # What a model draws when it is built, and does not save, is then what it was in training.
-        with _LOADING, isolate_rng(include_cuda=False), mock.patch.dict("os.environ"):
-            lightning.seed_everything(record.seed, verbose=False)
+        with _LOADING, isolate_rng(include_cuda=False):
+            # Not seed_everything, which also sets variables of the whole process.
+            for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+                seed(record.seed)
             self.trainer = _trainer(record.trainer_kwargs.get("precision") or "32-true")
             self.model = loading.load_model(checkpoint, self._set_up)
         self.trainer.precision_plugin.convert_module(self.model)

@@ -62,6 +62,8 @@ class Predictor:
     """Gives for raw rows what `RayXLAPredictOperator` gives. Calls from several threads take turns."""
 
     def __init__(self, checkpoint: Checkpoint, batch_size: int | None = None) -> None:
+        if batch_size is not None and batch_size < 1:
+            raise ConfigurationError(f"batch_size is {batch_size}, but must be at least 1.")
         record = checkpoint.own_record()
         self.checkpoint_uri, self._lock = checkpoint.uri, threading.Lock()
         contract = record.contract or Contract()
@@ -85,10 +87,10 @@ class Predictor:
     def _step(self, given: dict[str, Any], first: int) -> Any:
         return self._model.predict(self._batching(given, training=False, epoch=0, step=first))
 
-    def predict(self, rows: Any, keep_columns: str | Sequence[str] = ()) -> pd.DataFrame:
+    def predict(self, rows: Any, keep_columns: str | Sequence[str] | None = None) -> pd.DataFrame:
         """`rows` is a DataFrame, an Arrow table, a list of dicts, or one dict. The result has the `keep_columns` and
         then what `predict_step` returns, for each row that the transform returns, in its order."""
-        keep = [keep_columns] if isinstance(keep_columns, str) else list(keep_columns)
+        keep = [keep_columns] if isinstance(keep_columns, str) else list(dict.fromkeys(keep_columns or ()))
         with self._lock:
             with self._transforms.entered():
                 prepared = self._prepared(rows, keep)

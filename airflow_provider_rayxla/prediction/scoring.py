@@ -58,14 +58,16 @@ class Scorer:
         given, size = table.select(inputs), self.batch_size
         gaps = table[ABSENT].unique().to_pylist() if ABSENT in table.column_names else []
         for gap in (gap for gap in gaps if (gap, *inputs) not in self._checked):
-            self._check(given.slice(0, size), *json.loads(gap or "[[], []]"))
+            absent, spoiled = json.loads(gap or "[[], []]")
+            nulls = [name for name in self._trained.names if name in table.column_names and name not in inputs]
+            self._check(given.slice(0, size), list(dict.fromkeys([*absent, *nulls])), spoiled)
             self._checked.add((gap, *inputs))
         parts = [self._predict(given.slice(at, size), start + at) for at in range(0, len(table), size)]
         output = parts[0]
         if len(parts) > 1:
             schema = columns.common_schema((("a batch", part.schema) for part in parts), optional_columns=False)
             output = pa.concat_tables(columns.conform(part, schema) for part in parts)
-        for name in reversed(keep):
+        for name in reversed(dict.fromkeys(keep)):
             if name in output.column_names:
                 raise ConfigurationError(f"{name!r} is both in keep_columns and returned by predict_step.")
             output = output.add_column(0, name, table[CARRIED + name if CARRIED + name in table.column_names else name])

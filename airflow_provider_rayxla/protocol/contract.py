@@ -4,13 +4,14 @@ from dataclasses import dataclass, field
 
 # A column of prepared rows that says which columns of training their source lacked. No model sees it.
 ABSENT = "rayxla.absent"
+MOST_CATEGORIES = 1000
 
 
 @dataclass(frozen=True)
 class RawColumn:
     """`type` is Arrow's name, and `encoded` its serialized form where the name does not give the type back.
 
-    `exact`: the whole numbers must not become floats. `categories`: those of a dictionary, if all files agree.
+    `exact`: the whole numbers must not become floats. `categories`: those of a dictionary, unless they are many.
     """
 
     name: str
@@ -32,9 +33,9 @@ class RawColumn:
         return "object" if self.nulls and self.type == "bool" else None
 
 
-def as_seen(columns: list[RawColumn]) -> list[tuple[str, str, str | None]]:
+def as_seen(columns: list[RawColumn]) -> list[tuple[str, str, list[str] | None, str | None]]:
     """All that a transform can tell two lists of columns apart by."""
-    return [(column.name, column.type, column.null_form) for column in columns]
+    return [(column.name, column.type, column.categories, column.null_form) for column in columns]
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 
+def is_number(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+
+
 def is_tensor_type(kind: pa.DataType) -> bool:
     while pa.types.is_fixed_size_list(kind):
         kind = kind.value_type
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+    return is_number(kind) or bool(pa.types.is_boolean(kind))
 
 
 def to_arrow(values: Any) -> pa.Array:

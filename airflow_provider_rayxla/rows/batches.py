@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.errors import DataError
-from airflow_provider_rayxla.rows.arrays import to_numpy
+from airflow_provider_rayxla.rows.arrays import is_number, to_numpy
+from airflow_provider_rayxla.rows.readers.conversions import EXACT_IN_FLOAT, magnitude
 
 
 def with_floats(table: pa.Table, raw: Sequence[RawColumn]) -> pa.Table:
@@ -27,14 +29,25 @@ def with_floats(table: pa.Table, raw: Sequence[RawColumn]) -> pa.Table:
     return table
 
 
-def _is_number(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
+def first_nulls(table: pa.Table, raw: Sequence[RawColumn]) -> list[str]:
+    """The columns of whole numbers that have a null here and had none in training, and that floats would hold."""
+    whole = {column.name for column in raw if column.type.startswith(("int", "uint")) and not column.nulls}
+    pairs = zip(table.column_names, table.columns, strict=True)
+    gaps = ((name, values) for name, values in pairs if values.null_count and name in whole)
+    return [name for name, values in gaps if pa.types.is_integer(values.type) and magnitude(values) <= EXACT_IN_FLOAT]
+
+
+def _holds_long_numbers(values: pa.ChunkedArray) -> bool:
+    """Whether a null stands in lists of whole numbers that a float would round."""
+    while pa.types.is_list(values.type) or pa.types.is_large_list(values.type):
+        values = pc.list_flatten(values)
+    return bool(pa.types.is_integer(values.type) and values.null_count and magnitude(values) > EXACT_IN_FLOAT)
 
 
 def _needs_care(values: pa.ChunkedArray, form: str | None) -> bool:
     """Arrow would make floats of whole numbers with nulls, and give a form that depends on the batch."""
     plain = pa.types.is_integer(values.type) or pa.types.is_boolean(values.type)
-    return bool(values.null_count or form) if plain else "struct<" in str(values.type)
+    return bool(values.null_count or form) if plain else "struct<" in str(values.type) or _holds_long_numbers(values)
 
 
 def _series(values: pa.ChunkedArray) -> Any:
@@ -46,7 +59,7 @@ def _series(values: pa.ChunkedArray) -> Any:
 
 def to_frame(table: pa.Table, raw: Sequence[RawColumn] = ()) -> pd.DataFrame:
     """With every digit of every whole number."""
-    if not raw and all(_is_number(values.type) and not values.null_count for values in table.columns):
+    if not raw and all(is_number(values.type) and not values.null_count for values in table.columns):
         # A service's usual answer, for which Arrow's general way takes as long as a small model.
         return pd.DataFrame(dict(zip(table.column_names, map(np.array, table.columns), strict=True)), copy=False)
     forms, frame = {column.name: column.null_form for column in raw}, table.to_pandas(use_threads=False)

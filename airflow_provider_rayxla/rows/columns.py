@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from airflow_provider_rayxla.protocol.dataset import Column
 from airflow_provider_rayxla.protocol.errors import DataError
@@ -126,18 +127,31 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.Table.from_arrays(columns, schema=schema)
 
 
+def close(one: NDArray[Any], other: NDArray[Any]) -> NDArray[np.bool_]:
+    """For each feature of two arrays of rows, whether it is equal but for the rounding of floats."""
+    if one.dtype.kind != "f" or other.dtype.kind != "f":
+        return np.asarray((one == other).all(axis=0))
+    # Relative to the feature's spread too, or values that are tiny or close together would all be equal.
+    known = np.isfinite(one)
+    spread = one.max(axis=0, where=known, initial=-np.inf) - one.min(axis=0, where=known, initial=np.inf)
+    margin = 1e-6 * np.where(np.isfinite(spread), spread, 0)
+    return np.asarray(np.isclose(one, other, 8 * np.finfo(one.dtype).eps, margin, equal_nan=True).all(axis=0))
+
+
 def same_values(one: pa.ChunkedArray, other: pa.ChunkedArray) -> bool:
-    """Equal, but for the rounding of floats."""
     if len(one) == len(other) == one.null_count == other.null_count:
         return True
     if "float" in str(one.type) or "double" in str(one.type):
         with suppress(TypeError, ValueError):
             a, b = (to_numpy(values.combine_chunks()) for values in (one, other))
-            # Relative to the column's spread too, or values that are tiny or close together would all be equal.
-            margin = 1e-6 * np.ptp(a[np.isfinite(a)]) if np.isfinite(a).any() else 0
-            rounding = 8 * np.finfo(a.dtype).eps
-            return a.shape == b.shape and bool(np.allclose(a, b, rtol=rounding, atol=margin, equal_nan=True))
+            if a.dtype.kind == "f":
+                return a.shape == b.shape and bool(close(a, b).all())
     return bool(one.equals(other) or (one.type != other.type and one.to_pylist() == other.to_pylist()))
+
+
+def same_tables(one: pa.Table, other: pa.Table) -> bool:
+    names = one.column_names
+    return names == other.column_names and all(same_values(one[name], other[name]) for name in names)
 
 
 def _nulls(column: pa.Array) -> int:

@@ -2,17 +2,20 @@
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from airflow_provider_rayxla.protocol.contract import ABSENT, RawColumn
 from airflow_provider_rayxla.protocol.dataset import CARRIED, Recipe
 from airflow_provider_rayxla.protocol.errors import DataError
 from airflow_provider_rayxla.rows import absent_columns, batches, columns, raw_types
-from airflow_provider_rayxla.rows.keep_columns import Run, kept_columns
+from airflow_provider_rayxla.rows.keep_columns import kept_columns
+from airflow_provider_rayxla.rows.origins import Run
 
 
 class Preparer:
@@ -30,9 +33,15 @@ class Preparer:
         given = rows
         if self.contract and self.contract.complete:
             given = rows.select([name for name in rows.column_names if name in self._names])
-        gap = self._gap(given) if self.contract else None
-        result = self.transform(self._batch(given)) if self.transform else given
-        prepared = columns.from_batch(result)
+        given = self._with_first_nulls_as_nan(given) if self.contract and self.transform else given
+        # The ordinary run comes before the trials, which must not show in a transform that keeps a state.
+        try:
+            result = self.transform(self._batch(given)) if self.transform else given
+            prepared = columns.from_batch(result)
+        except Exception:
+            self._gap(given)
+            raise
+        gap = self._gap(given)
         run = Run(given, self._batch, self.transform, result, prepared) if self.transform else None
         return self._finished(prepared, kept_columns(keep, rows, prepared, run) if len(prepared) else {}, gap)
 
@@ -44,11 +53,17 @@ class Preparer:
         usable = self._dtypes and self.contract and self.contract.complete
         if not (self.transform and usable and plain and names in self._gaps):
             return None
+        # Floats that lie row by row in memory would be summed in another order than Arrow's, and round differently.
+        floats = [name for name in names if dtypes[name].kind == "f"]
+        if len(floats) > 1 and not frame[floats[len(floats) // 2]].to_numpy().flags.c_contiguous:
+            return None
         frame = (frame if tuple(dtypes) == names else frame[list(names)]).reset_index(drop=True)
         if odd := {
             name: frame[name] for name in names if name not in self._dtypes or dtypes[name] != self._dtypes[name]
         }:
-            for name, values in self._batch(conformed(odd)).items():
+            if batches.first_nulls(table := conformed(odd), self.raw):
+                return None
+            for name, values in self._batch(table).items():
                 frame[name] = values
         return self._finished(columns.from_batch(self.transform(frame)), {}, self._gaps[names])
 
@@ -62,20 +77,41 @@ class Preparer:
     def _batch(self, rows: pa.Table) -> Any:
         return batches.to_batch(rows, self.recipe.preparation.batch_format, self.raw)
 
+    def _trial(self, rows: pa.Table) -> pa.Table:
+        assert self.transform is not None
+        return self._as_trained(columns.from_batch(self.transform(self._batch(rows))))
+
+    def _with_first_nulls_as_nan(self, given: pa.Table) -> pa.Table:
+        """Most code expects floats around a null. They are withheld where 7.0 would not give what 7 gives."""
+        names = batches.first_nulls(given, self.raw)
+
+        def changed(table: pa.Table, change: Callable[[Any], Any]) -> pa.Table:
+            pairs = zip(table.column_names, table.columns, strict=True)
+            return pa.table({name: change(values) if name in names else values for name, values in pairs})
+
+        def floats(table: pa.Table) -> pa.Table:
+            return changed(table, lambda values: values.cast(pa.float64()))
+
+        with suppress(Exception):
+            whole = changed(given, lambda values: values.fill_null(pc.max(values).as_py() or 0)) if names else None
+            if whole is not None and columns.same_tables(self._trial(whole), self._trial(floats(whole))):
+                return floats(given)
+        return given
+
     def _gap(self, given: pa.Table) -> str | None:
         names = tuple(given.column_names)
-        if names not in self._gaps:
-            absent, spoiled = [name for name in self._names if name not in names], []
-            if absent and (transform := self.transform):
-
-                def run(rows: pa.Table) -> pa.Table:
-                    return self._as_trained(columns.from_batch(transform(self._batch(rows))))
-
-                spoiled = absent_columns.influenced(run, given, self._schema, absent, absent, handed_through=False)
-            if spoiled and not self.recipe.predicting:
-                raise absent_columns.lacking(absent, f"its input {spoiled[0]!r} depends on that")
-            self._gaps[names] = json.dumps([absent, spoiled]) if absent else None
-        return self._gaps[names]
+        if self.contract is None or names in self._gaps:
+            return self._gaps.get(names)
+        absent = [name for name in self._names if name not in names]
+        spoiled: list[str] | None = []
+        if absent and self.transform:
+            spoiled = absent_columns.influenced(self._trial, given, self._schema, absent, absent, handed_through=False)
+        if spoiled and not self.recipe.predicting:
+            raise absent_columns.lacking(absent, f"its input {spoiled[0]!r} depends on that")
+        gap = json.dumps([absent, spoiled or []]) if absent else None
+        if spoiled is not None:
+            self._gaps[names] = gap
+        return gap
 
     def _as_trained(self, prepared: pa.Table) -> pa.Table:
         if self._prepared is None or not len(prepared):

@@ -97,7 +97,7 @@ class RawReader:
             table = table.set_column(0, "path", [[file.place]]) if splitting.split_hash_by else table.select(["bytes"])
         elif splitting.by_content and not splitting.split_hash_by:
             table = table.select([field.name for field in table.schema if field.metadata != FROM_FOLDER])
-        return splits.assign(table, splitting.splits or {}, splitting.split_hash_by)
+        return splits.assign(table, splitting.splits or {}, splitting.split_hash_by, typed_text=splitting.by_content)
 
     def _conformed(self, file: SourceFile, pieces: Pieces, raw: list[RawColumn]) -> Pieces:
         lenient = self.recipe.contract is not None and not self.recipe.contract.complete

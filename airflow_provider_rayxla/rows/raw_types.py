@@ -1,5 +1,6 @@
 """The types of raw columns: finding a file's own, and giving rows those of their dataset or of a model's training."""
 
+import json
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -9,13 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.protocol.contract import RawColumn
+from airflow_provider_rayxla.protocol.contract import MOST_CATEGORIES, RawColumn
 from airflow_provider_rayxla.protocol.errors import DataError
 from airflow_provider_rayxla.rows import columns
+from airflow_provider_rayxla.rows.arrays import is_number
 from airflow_provider_rayxla.rows.readers import parse_text
 from airflow_provider_rayxla.rows.readers.conversions import EXACT_IN_FLOAT, first_refused, magnitude
 
-_MOST_CATEGORIES = 1000
 _REFUSALS = (pa.ArrowException, ValueError)
 
 
@@ -45,7 +46,7 @@ def describe(table: pa.Table) -> list[RawColumn]:
             column = replace(column, exact=magnitude(values) > EXACT_IN_FLOAT)
         elif pa.types.is_dictionary(values.type) and column.is_text:
             words = values.combine_chunks().dictionary
-            column = replace(column, categories=words.to_pylist() if len(words) <= _MOST_CATEGORIES else None)
+            column = replace(column, categories=words.to_pylist() if len(words) <= MOST_CATEGORIES else None)
         found.append(column)
     return found
 
@@ -55,6 +56,10 @@ def widen(one: RawColumn, other: RawColumn) -> RawColumn:
     kinds = [arrow_type(one), arrow_type(other)]
     if not all(map(pa.types.is_dictionary, kinds)):
         kinds = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds]
+    if any(map(is_number, kinds)):
+        kinds = [pa.int8() if pa.types.is_boolean(kind) else kind for kind in kinds]
+    if len({zone for kind in kinds if (zone := getattr(kind, "tz", None))}) > 1:
+        kinds = [pa.timestamp(kind.unit, "UTC") for kind in kinds]
     rounds = any(column.exact for column in (one, other)) and any(map(pa.types.is_floating, kinds))
     with suppress(pa.ArrowException):
         if not rounds:
@@ -67,19 +72,41 @@ def _family(kind: pa.DataType) -> object:
     return (getattr(kind, "tz", None) is None) if pa.types.is_temporal(kind) else "not a time"
 
 
+def _as_text(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    if pa.types.is_nested(values.type):
+        return pa.array([item if item is None else json.dumps(item, default=str) for item in values.to_pylist()], kind)
+    if pa.types.is_floating(values.type) and magnitude(values) <= EXACT_IN_FLOAT:
+        # Arrow would write a long code, which a null beside it has made a float, as 1.2345678901e+10.
+        whole = pc.equal(pc.floor(values), values)
+        return pc.if_else(whole, values.cast(pa.int64(), safe=False).cast(kind), values.cast(kind))
+    return values.cast(kind)
+
+
+def _as_categories(values: pa.Array, column: RawColumn, kind: pa.DataType) -> pa.Array:
+    values = _as_text(values, kind.value_type) if column.is_text else values.cast(kind.value_type)
+    if column.categories is None:
+        # Codes that were made up here would pass for those of training.
+        return values
+    words = pa.concat_arrays([pa.array(column.categories, values.type), values.drop_null()]).unique()
+    return pa.DictionaryArray.from_arrays(pc.index_in(values, words), words, ordered=kind.ordered)
+
+
 def _cast(values: pa.Array, column: RawColumn, kind: pa.DataType, options: Json) -> pa.Array:
-    if values.null_count == len(values):
+    if values.null_count == len(values) and column.categories is None:
         return pa.nulls(len(values), kind)
+    if pa.types.is_dictionary(values.type) and pa.types.is_dictionary(kind) and column.categories is None:
+        return values
     values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
     if pa.types.is_dictionary(kind):
-        values = values.cast(kind.value_type)
-        words = pa.concat_arrays([pa.array(column.categories or [], values.type), values.drop_null()]).unique()
-        return pa.DictionaryArray.from_arrays(pc.index_in(values, words), words, ordered=kind.ordered)
+        return _as_categories(values, column, kind)
     if column.is_text:
-        return values.cast(kind)
+        return _as_text(values, kind)
     if values.type in (pa.string(), pa.large_string()):
         return parse_text(column.name, values, kind, options)
-    result = values.cast(kind)
+    if pa.types.is_floating(values.type) and pa.types.is_integer(kind) and magnitude(values) > EXACT_IN_FLOAT:
+        raise ValueError("its last digits are lost")
+    # By way of text, a decimal takes any number that it can hold, and rounds none.
+    result = values.cast(pa.string() if pa.types.is_decimal(kind) else values.type).cast(kind)
     drops_part = pa.types.is_boolean(kind) or pa.types.is_date(kind)
     if _family(values.type) != _family(kind) or (drops_part and not result.cast(values.type).equals(values)):
         raise ValueError("another kind of value")
@@ -118,6 +145,8 @@ def placeholder(kind: pa.DataType, number: int, count: int) -> pa.Array:
     if pa.types.is_fixed_size_list(kind):
         items = placeholder(kind.value_type, number, count * kind.list_size)
         return pa.FixedSizeListArray.from_arrays(items, kind.list_size)
+    if pa.types.is_struct(kind) and kind.num_fields:
+        return pa.StructArray.from_arrays([placeholder(field.type, number, count) for field in kind], fields=list(kind))
     if pa.types.is_dictionary(kind):
         return placeholder(kind.value_type, number, count).dictionary_encode()
     for whole in (pa.int64(), pa.int32()):

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,19 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
+from airflow_provider_rayxla.rows.readers.column_types import null_words
 
 Hashes = NDArray[np.uint64]
 Places = NDArray[np.uint16]
 
 _WHOLE_NUMBER = r"^(0|-?[1-9][0-9]{0,17})$"
+# What a file without a stray word would have read as a fraction, a date, a flag or a null.
+_TYPED_TEXT = {
+    r"^-?[0-9]{1,15}\.[0-9]+([eE][-+]?[0-9]{1,2})?$": pa.float64(),
+    r"^[0-9]{4}-[0-9]{2}-[0-9]{2}([T ][0-9]{2}:[0-9]{2}(:[0-9]{2}(\.[0-9]{1,6})?)?)?$": pa.timestamp("us"),
+    r"^[0-9-]{10}[T ][0-9:]{5,8}(\.[0-9]{1,6})?(Z|[-+][0-9:]{2,5})$": pa.timestamp("us", "UTC"),
+    r"^(?i:true|false)$": pa.bool_(),
+}
 _NULL = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -42,6 +51,22 @@ def _of_text(column: pa.Array) -> Hashes:
     hashes = _of_bytes(words.cast(pa.large_binary()).to_pylist())
     numeric = pc.match_substring_regex(words, _WHOLE_NUMBER)
     hashes[numeric.to_numpy(zero_copy_only=False)] = words.filter(numeric).cast(pa.int64()).to_numpy().view(np.uint64)
+    return hashes[encoded.indices.to_numpy()]  # type: ignore[no-any-return]
+
+
+def _of_typed_text(column: pa.ChunkedArray) -> Hashes:
+    encoded = column.combine_chunks().fill_null("").dictionary_encode()
+    words = encoded.dictionary
+    hashes = np.where(pc.is_in(words, pa.array(null_words({}), words.type)), _NULL, _of_text(words))
+    for pattern, kind in _TYPED_TEXT.items():
+        typed = np.flatnonzero(pc.match_substring_regex(words, pattern))
+        try:
+            hashes[typed] = _of_values(words.take(typed).cast(kind))
+        except pa.ArrowInvalid:
+            # A day that is not in the calendar must not move the other rows.
+            for index in typed:
+                with suppress(pa.ArrowInvalid):
+                    hashes[index] = _of_values(words.slice(index, 1).cast(kind))[0]
     return hashes[encoded.indices.to_numpy()]  # type: ignore[no-any-return]
 
 
@@ -76,22 +101,28 @@ def _of_values(column: Any) -> Hashes:
     return np.where(column.is_null().to_numpy(zero_copy_only=False), _NULL, hashes) if column.null_count else hashes
 
 
-def row_hashes(table: pa.Table, columns: Sequence[str]) -> Hashes:
-    """Independent of the columns' order. A null counts as no column at all, as it does in JSON."""
+def row_hashes(table: pa.Table, columns: Sequence[str], *, typed_text: bool = False) -> Hashes:
+    """Independent of the columns' order. A null counts as no column at all, as it does in JSON.
+
+    With `typed_text`, "1.5" is 1.5 too, and likewise for dates and flags. Format 1's splits were made without.
+    """
     total = np.zeros(len(table), np.uint64)
     for name in columns or table.column_names:
         if name not in table.column_names:
             near = did_you_mean(name, table.column_names)
             raise ConfigurationError(f"split_hash_by names {name!r}, which is not a column of the raw rows.{near}")
-        values = _of_values(table[name])
+        is_text = table[name].type in (pa.string(), pa.large_string())
+        values = _of_typed_text(table[name]) if typed_text and is_text else _of_values(table[name])
         total += np.where(values == _NULL, np.uint64(0), _mix(_mix(values) ^ _of_bytes([name.encode()])))
     return _mix(total)
 
 
-def assign(table: pa.Table, fractions: Mapping[str, float], columns: Sequence[str]) -> Places:
+def assign(
+    table: pa.Table, fractions: Mapping[str, float], columns: Sequence[str], *, typed_text: bool = False
+) -> Places:
     """Each row's split, by its place among the sorted names. They share the hash range in that order."""
     edges = np.cumsum([fractions[name] for name in sorted(fractions)])[:-1]
-    shares = (row_hashes(table, columns) >> np.uint64(11)) / 2.0**53
+    shares = (row_hashes(table, columns, typed_text=typed_text) >> np.uint64(11)) / 2.0**53
     return np.searchsorted(edges, shares, side="right").astype(np.uint16)
 
 

@@ -1,6 +1,7 @@
 """A model sees rows as it did in training, in a batch job and in a service alike."""
 
 import datetime
+import decimal
 
 import pandas as pd
 import pytest
@@ -71,6 +72,94 @@ def test_categories_have_the_codes_of_training(models, raw, predict):
     checkpoint = models.train(rows, "{'x': f.color.cat.codes}")
 
     assert predict(checkpoint, frame(color=["blue", "pink"])).prediction.tolist() == [2, 3]
+
+
+def test_categories_have_one_code_across_files_and_too_many_are_not_made_up(models, preprocess, raw):
+    files = [
+        raw(f"{number}.parquet", frame(c=pd.Categorical(["b"], categories=list(words))).to_parquet())
+        for number, words in enumerate(("ab", "cb"))
+    ]
+    checkpoint = models.train(files, "{'x': f.c.cat.codes}")
+
+    assert models.dataset.to_arrow()["x"].to_pylist() == [1, 1]
+    assert checkpoint.predictor().predict({"c": ["c", "b"]}).prediction.tolist() == [2, 1]
+    many = frame(c=pd.Categorical(map(str, range(1001))))
+    predictor = models.train(many, "{'x': f.c.cat.codes}").predictor()
+    assert predictor.predict(many[900:902]).prediction.tolist() == many.c.cat.codes[900:902].tolist()
+    with pytest.raises(AttributeError, match=r"Can only use \.cat"):
+        predictor.predict({"c": "900"})
+
+
+@pytest.mark.parametrize(
+    ("transform", "expected"),
+    [
+        ("np.where(f.a > 1, 5, 6)", [5, 6]),
+        ("f[['a', 'b']].fillna(1.5).to_numpy('float32')[:, 0]", [7, 1.5]),
+        ("f.a.astype(str).map({'7': 3}).fillna(0)", [3, 0]),
+    ],
+)
+def test_a_first_null_among_whole_numbers_changes_no_other_row(models, raw, predict, transform, expected):
+    checkpoint = models.train(raw("t.csv", b"a,b\n7,1\n"), f"{{'x': {transform}}}")
+
+    assert predict(checkpoint, frame(a=[7, None], b=[1, 1])).prediction.tolist() == expected
+
+
+def test_long_codes_that_pandas_made_floats_keep_their_digits_or_are_refused(models, raw):
+    source = raw("t.csv", f"code,id\n012,{BIG}\n".encode())
+    predictor = models.train(source, "{'x': f.code.fillna('').str.len()}").predictor()
+
+    assert predictor.predict(frame(code=[12345678901, None], id=1)).prediction.tolist() == [11, 0]
+    with pytest.raises(DataError, match="column 'id' does not fit"):
+        predictor.predict(frame(code="1", id=[BIG, None]))
+
+
+def test_a_decimal_takes_whole_numbers_and_rounds_nothing(models, predict):
+    checkpoint = models.train(frame(price=[decimal.Decimal("120.50")]), "{'x': f.price.astype(float)}")
+
+    assert predict(checkpoint, frame(price=[20])).prediction.tolist() == [20]
+    with pytest.raises(DataError, match=r"1\.239 in the column 'price'"):
+        predict(checkpoint, frame(price=[1.239]))
+
+
+def test_records_with_times_and_mixed_values_are_the_same_text_in_batch_and_in_a_service(models):
+    rows = [{"at": datetime.datetime(2024, 1, 31, 10), "v": value} for value in (True, "a")]
+    checkpoint = models.train(rows, "{'x': (f['at'] + f.v).map(lambda text: sum(text.encode()))}")
+
+    assert checkpoint.predictor().predict(rows).prediction.tolist() == models.dataset.to_arrow()["x"].to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("features", "absent", "prices"),
+    [
+        (
+            "pd.get_dummies(f.drop(columns='y', errors='ignore')).reindex(columns=['carrier_UA'], fill_value=0)",
+            "carrier",
+            [1],
+        ),
+        ("f.reindex(columns=['price', 'rooms'], fill_value=0)", "rooms", [1, 9e8]),
+        ("(f[['price']] * f.reindex(columns=['rooms'], fill_value=1).to_numpy())", "rooms", [0]),
+        ("f[f.price > 0].reindex(columns=['rooms'], fill_value=0)", "rooms", [-1, 1, *[-1] * 200]),
+    ],
+    ids=["one-hot text", "beside large values", "times zero", "in filtered rows"],
+)
+def test_a_missing_column_is_named_although_made_up_values_hardly_show(models, raw, features, absent, prices):
+    source = raw("t.csv", b"price,rooms,carrier,y\n2500000,5,UA,no\n300000,2,AA,yes\n")
+    transform = (
+        f"{{'x': {features}.to_numpy(float), **({{'y': f.y.map({{'yes': 1, 'no': 0}})}} if 'y' in f else {{}})}}"
+    )
+    predictor = models.train(source, transform, "batch['x'][:, -1]").predictor()
+    rows = frame(price=prices, rooms=2, carrier="UA")
+
+    assert len(predictor.predict(rows))
+    with pytest.raises(DataError, match=f"lack '{absent}'"):
+        predictor.predict(rows.drop(columns=absent))
+
+
+def test_the_trials_for_an_absent_label_do_not_show_in_a_transform_with_a_memory(models, raw):
+    new = "f[[a not in __import__('c').SEEN and not __import__('c').SEEN.add(a) for a in f.a]]"
+    checkpoint = models.train(raw("t.csv", b"a,y\n-1,0\n"), f"{{'x': {new}.a}}", files={"c.py": "SEEN = set()"})
+
+    assert checkpoint.predictor().predict({"a": list(range(100))}).prediction.tolist() == list(range(100))
 
 
 @pytest.mark.parametrize(

@@ -167,3 +167,22 @@ def test_building_the_trainer_does_not_look_for_accelerators(models, source):
         lightning.Trainer(accelerator="cpu", logger=False)
 
     assert ours == 0 < counted.call_count
+
+
+def test_a_variable_that_the_models_module_sets_stays_set(models, source, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    more = "import os\nos.environ.setdefault('MY_SCALE', '10')"
+
+    predictor = models.train(source, "{'x': f.a}", "batch['x'] * int(os.environ['MY_SCALE'])", more).predictor()
+
+    assert predictor.predict({"a": 1}).prediction.tolist() == [10]
+
+
+def test_a_frames_layout_in_memory_changes_no_bit(models):
+    values = np.random.default_rng(0).normal(size=(200, 30))
+    rows = pd.DataFrame(values, columns=[f"f{n}" for n in range(30)], copy=False)
+    checkpoint = models.train(rows, "{'x': f.to_numpy().sum(axis=1)}")
+    predictor = checkpoint.predictor()
+
+    for _ in range(2):
+        assert predictor.predict(rows).prediction.tolist() == models.dataset.to_arrow()["x"].to_pylist()

@@ -57,16 +57,26 @@ def kept(transform, rows):
     return (result[f"{CARRIED}id"].to_pylist(), [int(x) for x in result["x"].to_pylist()]) if len(result) else ([], [])
 
 
-def test_no_chain_of_pandas_operations_pairs_an_id_with_another_row():
+def put_back(frame, result):
+    """A common way to give a merged or sorted frame its index again, which labels its rows wrongly."""
+    return result.set_index(frame.index) if len(result) == len(frame) else result
+
+
+@pytest.mark.parametrize("index_put_back", [False, True])
+def test_no_chain_of_pandas_operations_pairs_an_id_with_another_row(index_put_back):
     refused = 0
     for seed in range(600):
         chance = random.Random(seed)
         names, end = chance.choices(list(STEPS), k=chance.randint(1, 4)), chance.choice(list(ENDS))
 
-        def transform(frame, names=names, end=end):
+        if index_put_back and "shuffle anew" in names:
+            continue  # Nothing tells that from a column of noise.
+
+        def transform(given, names=names, end=end):
+            frame = given
             for name in names:
                 frame = STEPS[name](frame)
-            return ENDS[end](frame)
+            return ENDS[end](put_back(given, frame) if index_put_back else frame)
 
         try:
             found, right = kept(transform, rows_of(chance.choice([1, 2, 3, 5, 17, 1000]), seed))
@@ -76,10 +86,10 @@ def test_no_chain_of_pandas_operations_pairs_an_id_with_another_row():
             refused += 1
         else:
             assert found == right, (seed, names, end)
-    assert 0 < refused < 300
+    assert 0 < refused < 300, refused
 
 
-@pytest.mark.parametrize("count", [2, 1000])
+@pytest.mark.parametrize("count", [2, 5, 1000])
 @pytest.mark.parametrize(
     "transform",
     [
@@ -92,6 +102,11 @@ def test_no_chain_of_pandas_operations_pairs_an_id_with_another_row():
         lambda f: GROUPS.merge(f, on="group").query("y > 0.1").drop(columns="id"),
         lambda f: f.sort_values("y").reset_index(drop=True).query("y > 0.1")[["id", "x"]],
         lambda f: f.assign(id=f.id % 2)[["id", "x"]],
+        lambda f: {"x": f.x, "centered": f.y - f.y.mean()},
+        lambda f: f.assign(step=f.y.diff(), nth=f.groupby("group").cumcount())[["x", "step", "nth"]],
+        lambda f: f.drop_duplicates("group")[["x", "group"]],
+        lambda f: pd.concat([f, f], ignore_index=True).query("x > 1").iloc[:-1][["id", "x"]],
+        lambda f: f.merge(GROUPS, on="group", how="outer").dropna().set_index(f.index)[["id", "x"]],
     ],
 )
 def test_ordinary_transforms_are_traced_and_not_refused(transform, count):
@@ -104,6 +119,10 @@ def test_ordinary_transforms_are_traced_and_not_refused(transform, count):
     "transform",
     [
         lambda f: GROUPS.merge(f, on="group").query("y > 0.002")[["x"]],
+        lambda f: pd.DataFrame({"x": f.sort_values("y").x.to_numpy()}, index=f.index),
+        lambda f: f.drop(columns="id").groupby("group").max().reset_index(drop=True),
+        lambda f: {"x": f.assign(epoch=1.7e12 + f.y).sort_values("y")[["x", "epoch"]].to_numpy()},
+        lambda f: f.sort_values("y", ignore_index=True).assign(id=lambda g: g.id.clip(upper=500))[["id", "x"]],
         lambda f: f.sort_values("y").reset_index(drop=True).query("y > 0.002")[["x"]],
         lambda f: f.sort_values("y").reset_index(drop=True).assign(id=lambda g: g.id * 2)[["id", "x"]],
     ],
@@ -111,3 +130,22 @@ def test_ordinary_transforms_are_traced_and_not_refused(transform, count):
 def test_renumbered_rows_without_their_id_are_refused(transform):
     with pytest.raises(ConfigurationError, match="cannot be traced"):
         kept(transform, rows_of(1000))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_an_aggregate_of_a_few_rows_gets_no_id(seed):
+    with pytest.raises(ConfigurationError, match="cannot be traced"):
+        kept(lambda f: f.drop(columns="id").groupby("group").max().reset_index(drop=True), rows_of(5, seed))
+
+
+def test_a_column_that_the_transform_changed_is_kept_raw_by_way_of_the_id():
+    def transform(frame):
+        return frame.sort_values("y", ignore_index=True).assign(group=lambda g: g.group.clip(upper=1))[["id", "group"]]
+
+    rows = rows_of(50)
+
+    result = Preparer(Recipe(), [], transform)(rows, ["id", "group"])
+
+    assert result[f"{CARRIED}group"].to_pylist() == rows.sort_by("y")["group"].to_pylist()
+    with pytest.raises(ConfigurationError, match="'group', but the transform's rows cannot be traced"):
+        Preparer(Recipe(), [], transform)(rows, ["group"])

@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import sys
+import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import PurePath
@@ -45,7 +46,9 @@ def is_estimator(value: Any) -> bool:
 
 def _skops(subject: str) -> Any:
     try:
-        import skops.io
+        # It looks at every attribute of every module, and Airflow warns of each that is deprecated.
+        with warnings.catch_warnings(action="ignore"):
+            import skops.io
     except ModuleNotFoundError as error:
         raise ConfigurationError(
             f"{subject} needs the packages skops and scikit-learn, and there is no module {error.name!r} here. "

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from airflow_provider_rayxla.protocol.contract import RawColumn, as_seen
+from airflow_provider_rayxla.protocol.contract import MOST_CATEGORIES, RawColumn, as_seen
 from airflow_provider_rayxla.protocol.dataset import Preparation
 from airflow_provider_rayxla.protocol.errors import DataError
 
@@ -13,7 +13,9 @@ Widen = Callable[[RawColumn, RawColumn], RawColumn]
 def _both(one: RawColumn, other: RawColumn, widen: Widen) -> RawColumn:
     typed = [column for column in (one, other) if column.type != "null"] or [one]
     wider = typed[0] if typed[0].type == typed[-1].type else widen(one, other)
-    categories = typed[0].categories if typed[0].categories == typed[-1].categories else None
+    lists = [column.categories for column in typed if column.categories is not None]
+    words = list(dict.fromkeys(word for some in lists for word in some))
+    categories = words if len(lists) == len(typed) and len(words) <= MOST_CATEGORIES else None
     return replace(wider, nulls=one.nulls or other.nulls, exact=one.exact or other.exact, categories=categories)
 
 
@@ -34,7 +36,7 @@ def merge(own: Iterable[list[RawColumn]], fitted_on: Sequence[RawColumn], widen:
         if old.type != "null":
             # A first null must not turn the 7 that a vocabulary holds into 7.0.
             pinned = old.exact or (not old.nulls and old.type == new.type)
-            new = replace(_both(old, new, widen), exact=pinned or new.exact, categories=old.categories)
+            new = replace(_both(old, new, widen), exact=pinned or new.exact)
         kept[old.name] = new
         if new.is_text and not old.is_text and old.type != "null":
             raise DataError(
@@ -48,6 +50,7 @@ def merge(own: Iterable[list[RawColumn]], fitted_on: Sequence[RawColumn], widen:
 def look_alike(own: list[RawColumn], seen: list[RawColumn], wanted: list[RawColumn], preparation: Preparation) -> bool:
     """Whether a file with the columns `own`, read as `seen`, gave the rows that it would give if read as `wanted`."""
     names = {column.name for column in own}
-    depth = 3 if preparation.transform and preparation.batch_format != "pyarrow" else 2
+    # Categories show only to a transform, and the form of nulls only in pandas and NumPy.
+    depth = 2 if not preparation.transform else 3 if preparation.batch_format == "pyarrow" else 4
     one, other = ([facts[:depth] for facts in as_seen(columns) if facts[0] in names] for columns in (seen, wanted))
     return one == other

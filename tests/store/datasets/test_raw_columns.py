@@ -3,6 +3,7 @@
 import shutil
 from unittest import mock
 
+import pandas as pd
 import pytest
 
 from airflow_provider_rayxla.errors import DataError
@@ -174,3 +175,34 @@ def test_local_files_that_were_cached_under_their_absolute_path_stay_in_the_cach
 
     assert (again["cache"], again["dataset_uri"]) == ("hit", as_in_format_1["dataset_uri"])
     assert (more["files_processed"], preprocess.frame(more).a.tolist()) == (1, [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "kind", "text"),
+    [
+        ([True], [0], "int64", ["1", "0"]),
+        ([pd.Timestamp("2024-01-01", tz="UTC")], [pd.Timestamp("2024-01-01", tz="Europe/Berlin")], "datetime64", None),
+        ([{"a": 1}], [{"a": "x"}], "str", ['{"a": 1}', '{"a": "x"}']),
+        ([[BIG, None]], [[1]], "object", [f"[{BIG} None]", "[1]"]),
+    ],
+    ids=["flags and numbers", "two zones", "unlike structs", "long ids in lists"],
+)
+def test_parquet_files_of_unlike_types_give_one(preprocess, raw, one, other, kind, text):
+    files = [raw(f"{number}.parquet", pd.DataFrame({"v": v}).to_parquet()) for number, v in enumerate((one, other))]
+
+    seen = preprocess.frame(preprocess(source=files, transform="t:seen"))
+
+    assert seen.type[0] == seen.type[1] and seen.type[0].startswith(kind)
+    assert seen.text.tolist() == (text or ["2024-01-01 00:00:00+00:00", "2023-12-31 23:00:00+00:00"])
+
+
+@pytest.mark.parametrize("value", ["{}.25", "2024-01-{:02}", "2024-01-{:02}T10:00:00Z", "true", "NA"])
+def test_a_stray_word_in_one_snapshot_moves_no_repeated_row(preprocess, raw, value):
+    rows = "id,v\n0,\n" + "".join(f"{n},{value.format(n)}\n" for n in range(1, 29))
+    raw("dt=1/a.csv", rows.encode())
+    raw("dt=2/a.csv", f"{rows}98,2024-02-31\n99,unknown\n".encode())
+
+    result = preprocess(source=raw.prefix, splits=HALVES)
+
+    train, test = (set(preprocess.frame(result, split).id) for split in HALVES)
+    assert train and test and not train & test
