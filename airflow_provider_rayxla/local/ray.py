@@ -12,6 +12,8 @@ from airflow_provider_rayxla.local.process import Service, ServiceError
 HEAD = "ray"
 
 _STARTS = 3
+# The raylet gives its agent 15 s to start, and the client server gives the node 30 s. A busy machine can exceed both.
+_TOO_SLOW = ("timed out during startup", "Timed out waiting for node info")
 
 _TUNING = {
     # Ray would start one Python process per logical CPU, of which there are more than real ones.
@@ -107,8 +109,7 @@ class RayCluster(Service):
                 self._wait(self._agent_answers, f"Ray to answer at {self.url}")
                 return
             except ServiceError as error:
-                # The raylet gives its agent 15 s to start, which no setting changes and a busy machine can exceed.
-                if start == _STARTS or "timed out during startup" not in str(error):
+                if start == _STARTS or not any(sign in str(error) for sign in _TOO_SLOW):
                     raise
             self._kill(HEAD)
             self.launch()
