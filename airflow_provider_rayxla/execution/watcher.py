@@ -64,6 +64,7 @@ class Watcher:
     def __init__(self, watch: Watch, job: Job, notes: Notes) -> None:
         self.watch, self.job, self.notes, self.clock = watch, job, notes, job.clock
         self._cursor: Cursor | None = None
+        self.last_line_count = 0
         self._group: str | None = None
         self._progress: Progress | None = None
         self._published = Progress()
@@ -203,6 +204,7 @@ class Watcher:
                 saved = self.notes.get(CURSOR_KEY) or {}
                 self._cursor = from_json(Cursor, saved.get(info.job_id, {}))
             lines = follow(lambda n, most: self.job.client.log_tail(info, n, most), self._cursor, final=info.ended)
+            self.last_line_count = len(lines)
             for line in lines:
                 # Our own calm lines stay in view; the rest folds away under the phase that printed it.
                 self._enter_group(None if line.startswith("[rayxla] ") else self._phase(info))

@@ -25,6 +25,7 @@ _KILL_SECONDS = 25
 _SETTLE_SECONDS = 3
 _LONGEST_SETTLE_SECONDS = 60
 _CONNECT_ATTEMPTS = 10
+_LINES_PER_SECOND = 1000
 
 
 class RayJobTrigger(BaseTrigger):
@@ -50,7 +51,9 @@ class RayJobTrigger(BaseTrigger):
         while (outcome := await _POLLS.run(watcher.poll)) is None:
             await asyncio.sleep(watcher.delay())
         self._fired = True
-        await asyncio.sleep(min(self.not_before - time.time(), _LONGEST_SETTLE_SECONDS))
+        # The triggerer drops the lines that it has not yet written when a trigger ends, and does not say when it has.
+        writing = watcher.last_line_count / _LINES_PER_SECOND
+        await asyncio.sleep(max(writing, min(self.not_before - time.time(), _LONGEST_SETTLE_SECONDS)))
         yield TriggerEvent({"watch": self.watch, "outcome": to_json(outcome)})
 
     async def _connect(self) -> Watcher:
