@@ -104,6 +104,7 @@ class Predictor:
 
     def _prepared(self, rows: Any, keep: list[str]) -> pa.Table:
         plain = isinstance(rows, pd.DataFrame) and len(rows) and not keep
+        plain = plain and "null_values" not in self._recipe.reading.read_options
         if plain and (prepared := self._preparer.of_frame(rows, self._conformed)) is not None:
             return prepared
         table = self._conformed(rows)
@@ -111,4 +112,5 @@ class Predictor:
 
     def _conformed(self, rows: Any) -> pa.Table:
         options, contract = self._recipe.reading.read_options, self._contract
-        return raw_types.conform(raw_input.to_table(rows), contract.raw, options, lenient=not contract.complete)
+        table = raw_types.with_nulls(raw_input.to_table(rows), options)
+        return raw_types.conform(table, contract.raw, options, lenient=not contract.complete)

@@ -102,6 +102,8 @@ class RawReader:
     def _conformed(self, file: SourceFile, pieces: Pieces, raw: list[RawColumn]) -> Pieces:
         lenient = self.recipe.contract is not None and not self.recipe.contract.complete
         for split, table in pieces:
+            if self.recipe.predicting and file.format:
+                table = raw_types.with_nulls(table, self.recipe.reading.read_options)
             try:
                 table = raw_types.conform(table, raw, self.recipe.reading.read_options, lenient=lenient)
             except DataError as error:

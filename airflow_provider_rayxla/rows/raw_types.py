@@ -1,6 +1,7 @@
 """The types of raw columns: finding a file's own, and giving rows those of their dataset or of a model's training."""
 
 import json
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -138,6 +139,21 @@ def conform(table: pa.Table, raw: Iterable[RawColumn], options: Json, *, lenient
         fits = column.type == "null" or (values.type == arrow_type(column) and column.categories is None)
         known[column.name] = values if fits else _converted(values, column, options, lenient=lenient)
     return pa.table({**known, **found, **known})
+
+
+def with_nulls(table: pa.Table, options: Json) -> pa.Table:
+    """For rows that are given as values: the `null_values` of the training files, such as -999, are null here too."""
+    words = [word.strip() for word in options.get("null_values", ())]
+    numbers = [float(word) for word in words if re.fullmatch(r"[-+]?\d+(\.\d*)?", word)]
+    for index, values in enumerate(table.columns if words else ()):
+        if is_number(values.type):
+            missing = pc.is_in(values.cast(pa.float64(), safe=False), pa.array(numbers, pa.float64()))
+        elif values.type in (pa.string(), pa.large_string()):
+            missing = pc.is_in(values, pa.array(words, values.type))
+        else:
+            continue
+        table = table.set_column(index, table.field(index), pc.if_else(missing, pa.scalar(None, values.type), values))
+    return table
 
 
 def placeholder(kind: pa.DataType, number: int, count: int) -> pa.Array:

@@ -104,6 +104,14 @@ def test_a_first_null_among_whole_numbers_changes_no_other_row(models, raw, pred
     assert predict(checkpoint, frame(a=[7, None], b=[1, 1])).prediction.tolist() == expected
 
 
+@pytest.mark.parametrize("predict", ["csv", "records", "frame served", "dicts served"], indirect=True)
+def test_what_stood_for_a_null_in_training_is_null_in_rows_that_come_as_values(models, raw, predict):
+    source, options = raw("t.csv", b"t,c\n5.5,UA\n-999,?\n"), {"null_values": ["-999", "?"]}
+    checkpoint = models.train(source, "{'x': f.t.fillna(0) + 100 * f.c.isna()}", read_options=options)
+
+    assert predict(checkpoint, frame(t=[-999, 1], c=["UA", "?"])).prediction.tolist() == [0, 101]
+
+
 def test_long_codes_that_pandas_made_floats_keep_their_digits_or_are_refused(models, raw):
     source = raw("t.csv", f"code,id\n012,{BIG}\n".encode())
     predictor = models.train(source, "{'x': f.code.fillna('').str.len()}").predictor()
