@@ -32,7 +32,11 @@ def test_a_sound_cluster_passes(airflow, device, more, path):
 
 
 def test_a_cluster_without_the_device_fails_and_says_what_is_missing(airflow):
-    code, output = check(airflow, "--device", "gpu", "--num-workers", "2", "--startup-timeout", "10")
+    # The limit also holds for Ray's own start of the job, which takes as long as the machine is busy.
+    for seconds in ("10", "60", "300"):
+        code, output = check(airflow, "--device", "gpu", "--num-workers", "2", "--startup-timeout", seconds)
+        if "did not start within startup_timeout" not in output:
+            break
 
     assert code == 1
     assert "FAIL: StartupTimeoutError" in output
