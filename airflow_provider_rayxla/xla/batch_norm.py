@@ -4,13 +4,13 @@ torch-xla feeds a batch's biased variance into the running one, and PyTorch the 
 evaluate differently from one trained anywhere else, by a factor of (n - 1) / n for n values per channel.
 """
 
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
 import torch
 import torch_xla
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 _LAYERS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
@@ -24,7 +24,7 @@ def _is_biased() -> bool:
 
 
 def _scale(layer: Any, inputs: tuple[torch.Tensor, ...], power: int) -> None:
-    if layer.training and layer.running_var is not None and inputs:
+    if layer.training and layer.track_running_stats and layer.running_var is not None and inputs:
         count = inputs[0].numel() // layer.num_features
         if count > 1:
             # A new tensor, because autograd has kept the old one.
@@ -39,11 +39,10 @@ def _after(layer: Any, inputs: Any, output: Any) -> None:
     _scale(layer, inputs, 1)
 
 
-def correct(module: nn.Module) -> list[RemovableHandle]:
+def correct(module: nn.Module, undo: ExitStack) -> None:
     """Scaling the running value down before the update and up after it scales just the batch's share."""
     layers = [layer for layer in module.modules() if isinstance(layer, _LAYERS)]
-    if not layers or not _is_biased():
-        return []
-    return [
-        hook for one in layers for hook in (one.register_forward_pre_hook(_before), one.register_forward_hook(_after))
-    ]
+    for layer in layers if layers and _is_biased() else ():
+        undo.enter_context(layer.register_forward_pre_hook(_before))
+        # Always, because an activation checkpoint ends its second pass by an exception, which may come in this layer.
+        undo.enter_context(layer.register_forward_hook(_after, always_call=True))

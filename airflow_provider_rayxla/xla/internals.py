@@ -1,6 +1,18 @@
-"""Every use of Lightning's private API by the strategies. `tests/xla/test_internals.py` fails when one changes."""
+"""Every use of a private API of Lightning or PyTorch by the strategies.
 
+`tests/xla/test_internals.py` fails when one changes.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from types import ModuleType
 from typing import Any
+from unittest import mock
+
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from torch.utils import checkpoint
 
 
 def skip_sigterm_broadcast(trainer: Any) -> None:
@@ -11,5 +23,98 @@ def skip_sigterm_broadcast(trainer: Any) -> None:
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
 
 
-def syncs_batch_norm(strategy: Any) -> bool:
-    return strategy._layer_sync is not None
+def take_batch_norm_sync(strategy: Any) -> bool:
+    """Whether `sync_batchnorm` is on. Lightning's way to do it, which needs CUDA, is then switched off."""
+    wanted, strategy._layer_sync = strategy._layer_sync is not None, None
+    return wanted
+
+
+def replace_content(parameter: Any, content: torch.Tensor) -> None:
+    """`parameter.data = content`, which PyTorch refuses between the CPU and XLA.
+
+    `torch.utils.swap_tensors` refuses a parameter that anything else refers to, and swaps its attributes away.
+    """
+    hooks = {name: getattr(parameter, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+    torch._C._swap_tensor_impl(parameter, content.detach().requires_grad_(parameter.requires_grad))
+    for name, registered in hooks.items():
+        if registered is not None:
+            setattr(parameter, name, registered)
+
+
+def restore_stock_gru() -> None:
+    """torch-xla puts its own class in `nn.GRU`, which refuses packed sequences and drops a bidirectional subclass."""
+    torch.nn.GRU = getattr(torch.nn.GRU, "_orig", torch.nn.GRU)  # type: ignore[misc]
+
+
+def replace_packing(pack: Callable[..., Any]) -> None:
+    """`pack` gets the kernel behind `pack_padded_sequence`, and then that kernel's arguments."""
+    kernels: Any = torch._VF
+    kernels._pack_padded_sequence = partial(pack, kernels._pack_padded_sequence)
+
+
+def register_device_module(name: str, module: ModuleType) -> None:
+    torch._register_device_module(name, module)
+
+
+def before_recomputing(change: Callable[[Any], Any]) -> None:
+    """Pass the inputs of every activation checkpoint through `change` when its part is run again."""
+    frame: Any = checkpoint._CheckpointFrame
+    make, detach = frame.__init__, checkpoint.detach_variable
+
+    def make_frame(self: Any, recompute: Callable[..., Any], *args: Any) -> None:
+        make(self, lambda *inputs: recompute(*change(inputs)), *args)
+
+    frame.__init__ = make_frame
+    # With use_reentrant=True.
+    checkpoint.detach_variable = lambda inputs: detach(change(inputs))
+
+
+def recompute_without_reentering(undo: ExitStack) -> None:
+    """Under DDP, a reentrant activation checkpoint reports a gradient twice. The other kind does the same job."""
+    reentrant: Any = checkpoint.CheckpointFunction.apply
+
+    def apply(function: Any, preserve: bool, *inputs: Any) -> Any:
+        if not any(getattr(one, "requires_grad", False) for one in inputs):
+            # The one difference: here the reentrant kind gives no gradient at all.
+            return reentrant(function, preserve, *inputs)
+        return checkpoint.checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=preserve)
+
+    undo.enter_context(mock.patch.object(checkpoint.CheckpointFunction, "apply", apply))
+
+
+def _around(undo: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    undo.enter_context(mock.patch.object(owner, name, partial(wrapper, getattr(owner, name))))
+
+
+def filter_monitored_values(trainer: Any, change: Callable[[Any], Any], undo: ExitStack) -> None:
+    """Pass each logged value through `change` before a scheduler or one of Lightning's callbacks decides by it."""
+
+    def candidates(monitor: str, original: Any, trainer: Any) -> Any:
+        values = original(trainer)
+        return {**values, monitor: change(values[monitor])} if monitor in values else values
+
+    _around(undo, trainer.fit_loop.epoch_loop, "_get_monitor_value", lambda original, key: change(original(key)))
+    for callback in trainer.callbacks:
+        if isinstance(callback, EarlyStopping):
+            _around(undo, callback, "_evaluate_stopping_criteria", lambda original, value: original(change(value)))
+        elif isinstance(callback, ModelCheckpoint) and callback.monitor:
+            _around(undo, callback, "_monitor_candidates", partial(candidates, callback.monitor))
+
+
+def before_loops_decide(
+    trainer: Any, action: Callable[[], None], by_clock: Callable[[bool], bool], undo: ExitStack
+) -> None:
+    """Run `action` between the hooks and each look at `should_stop`. `by_clock` gets a timed validation's verdict."""
+
+    def should_validate(original: Any, *args: Any) -> bool:
+        action()
+        return bool(original(*args) if trainer._val_check_time_interval is None else by_clock(original(*args)))
+
+    def followed(original: Any) -> Any:
+        result = original()
+        action()
+        return result
+
+    _around(undo, trainer.fit_loop.epoch_loop, "_should_check_val_fx", should_validate)
+    _around(undo, trainer.fit_loop.epoch_loop.val_loop, "run", followed)
+    _around(undo, trainer.fit_loop, "on_advance_end", followed)

@@ -1,6 +1,7 @@
 """The `cpu` and `gpu` devices: Ray's own Lightning strategies, with the same safeguards as the XLA ones."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,16 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
 
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
-from airflow_provider_rayxla.xla import control, internals, loaders, process, values
+from airflow_provider_rayxla.xla import (
+    control,
+    decisions,
+    host_gradients,
+    internals,
+    loaders,
+    process,
+    sync_batch_norm,
+    values,
+)
 from airflow_provider_rayxla.xla.gradient_check import check_sum
 from airflow_provider_rayxla.xla.plugins import WorkerEnvironment
 
@@ -30,6 +40,11 @@ def _prove(device: torch.device) -> None:
 class _Safeguards:
     lightning_module: Any
     root_device: Any
+    world_size: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._undo = ExitStack()
 
     def setup(self, trainer: Trainer) -> None:
         # Made here, where all ranks pass together, because making a group is a collective itself.
@@ -40,6 +55,17 @@ class _Safeguards:
         if trainer.state.fn == "fit":
             with torch.random.fork_rng(devices=[]):
                 _prove(self.root_device)
+            if self.world_size > 1:
+                decisions.share(trainer, self._undo)
+
+    def teardown(self) -> None:
+        self._undo.close()
+        super().teardown()  # type: ignore[misc]
+
+    def optimizer_step(self, optimizer: Any, closure: Any, model: Any = None, **kwargs: Any) -> Any:
+        if self.world_size > 1:
+            closure = decisions.with_shared_loss(optimizer, closure, lambda loss: self.reduce(loss.clone()))
+        return super().optimizer_step(optimizer, closure, model, **kwargs)  # type: ignore[misc]
 
     def process_dataloader(self, dataloader: object) -> object:
         several = process.current().world_size > 1
@@ -53,7 +79,35 @@ class _Safeguards:
 
 
 class _DDP(_Safeguards, RayDDPStrategy):
-    pass
+    _syncs_norms = False
+
+    def setup(self, trainer: Trainer) -> None:
+        if self.root_device.type == "cpu":
+            self._syncs_norms = internals.take_batch_norm_sync(self) or self._syncs_norms
+        super().setup(trainer)
+        self._averaged_by_ddp = {
+            parameter for parameter in self.lightning_module.parameters() if parameter.requires_grad
+        }
+        internals.recompute_without_reentering(self._undo)
+        if self._syncs_norms and self.world_size > 1 and trainer.state.fn == "fit":
+            sync_batch_norm.synchronize(self._undo)
+
+    def backward(self, closure_loss: torch.Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """As Lightning's, but also averages what was frozen or did not exist at the start, which DDP never does."""
+        module, precision = self.lightning_module, self.precision_plugin
+        self.pre_backward(closure_loss)
+        closure_loss = precision.pre_backward(closure_loss, module)
+        precision.backward(closure_loss, module, optimizer, *args, **kwargs)
+        late = [one for one in module.parameters() if one.requires_grad and one not in self._averaged_by_ddp]
+        accumulating = not getattr(self.model, "require_backward_grad_sync", True)
+        if late and self.world_size > 1 and not accumulating:
+            for parameter in host_gradients.used_anywhere(late, "thawed layers"):
+                assert parameter.grad is not None
+                torch.distributed.all_reduce(parameter.grad)
+                parameter.grad /= self.world_size
+        loss: torch.Tensor = precision.post_backward(closure_loss, module)
+        self.post_backward(loss)
+        return loss
 
 
 class _FSDP(_Safeguards, RayFSDPStrategy):

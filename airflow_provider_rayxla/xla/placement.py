@@ -13,30 +13,29 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
-from airflow_provider_rayxla.xla import control
+from airflow_provider_rayxla.xla import control, internals
 from airflow_provider_rayxla.xla.process import Place
 
 _AXIS = "data"
 
 
-def move(module: nn.Module, device: torch.device) -> dict[Tensor, Tensor]:
-    """`module.to(device)`, keeping tied tensors tied. Returns each old parameter's successor.
+def move(module: nn.Module, device: torch.device) -> None:
+    """`module.to(device)` as it is on CUDA: each parameter stays the same object, with its hooks and attributes.
 
-    A move between the CPU and XLA makes a new parameter for every place that held one.
+    Between the CPU and XLA, PyTorch would make new ones, which no optimizer, list or tied layer knows of.
     """
-    slots = [
+    for parameter in module.parameters():
+        if parameter.device.type != device.type:
+            internals.replace_content(parameter, parameter.detach().to(device))
+    buffers = [
         (owner, name, tensor)
         for owner in module.modules()
-        for named in (owner.named_parameters, owner.named_buffers)
-        for name, tensor in named(recurse=False, remove_duplicate=False)
+        for name, tensor in owner.named_buffers(recurse=False, remove_duplicate=False)
     ]
     module.to(device)
     successors: dict[Tensor, Tensor] = {}
-    for owner, name, old in slots:
-        new = successors.setdefault(old, getattr(owner, name))
-        if new is not getattr(owner, name):
-            setattr(owner, name, new)
-    return successors
+    for owner, name, old in buffers:
+        setattr(owner, name, successors.setdefault(old, getattr(owner, name)))
 
 
 class Placement:

@@ -9,6 +9,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.xla import process
+from airflow_provider_rayxla.xla.precision import rounding_late
 
 PRECISIONS = ("32-true", "bf16-mixed", "bf16-true")
 
@@ -72,5 +73,10 @@ class WorkerEnvironment(LightningEnvironment):
 def for_xla(plugin: Precision | None) -> Precision | None:
     """The plugin that Lightning chose for `Trainer(precision=...)`, with its CUDA autocast replaced by XLA's."""
     if plugin is not None and plugin.precision not in PRECISIONS:
-        raise ConfigurationError(f"precision={plugin.precision!r} does not run on XLA. Use {', '.join(PRECISIONS)}.")
-    return MixedPrecision("bf16-mixed", "xla") if type(plugin) is MixedPrecision else plugin
+        raise ConfigurationError(
+            f"precision={plugin.precision!r} does not run on XLA. Use {', '.join(PRECISIONS)}. "
+            "For a script, set it in trainer_kwargs."
+        )
+    if type(plugin) is MixedPrecision:
+        return MixedPrecision("bf16-mixed", "xla")
+    return plugin and rounding_late(plugin, "xla")

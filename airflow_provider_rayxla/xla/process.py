@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib import import_module
 from pathlib import Path
 
 from airflow_provider_rayxla.devices import get_device
@@ -155,6 +156,7 @@ def _start_xla(place: Place) -> None:
             raise ReplicaError(f"XLA sees {xr.world_size()} replicas, but there are {place.world_size} workers.")
     # Touched at once: autograd sizes its device queues at the first backward pass, even one on the CPU.
     torch_xla.device()
+    import_module("airflow_provider_rayxla.xla.compatibility").install()
     if place.spans_hosts and xr.process_count() != place.world_size:
         raise ReplicaError(
             f"XLA sees {xr.process_count()} hosts, but there are {place.world_size} workers. "

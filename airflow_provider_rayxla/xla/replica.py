@@ -1,15 +1,14 @@
 """One worker's copy of a model on its XLA devices. The strategies say when; this says how."""
 
 import warnings
-from collections.abc import Iterable
+from contextlib import ExitStack
 
 import torch
 import torch_xla
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
-from airflow_provider_rayxla.xla import batch_norm, control, gradients, values
+from airflow_provider_rayxla.xla import batch_norm, compatibility, control, gradients, sync_batch_norm, values
 from airflow_provider_rayxla.xla.diagnostics import Diagnostics
 from airflow_provider_rayxla.xla.placement import Placement, move
 from airflow_provider_rayxla.xla.process import Place
@@ -21,9 +20,7 @@ class Replica:
         self.placement = Placement(place, shard=shard)
         self.diagnostics = Diagnostics()
         self.shared_seed = 0
-        self._successors: dict[Tensor, Tensor] = {}
         self._has_buffers = False
-        self._hooks: list[RemovableHandle] = []
 
     def sync(self) -> None:
         """Start running what was recorded so far. It does not wait for the device."""
@@ -36,11 +33,14 @@ class Replica:
                 stacklevel=1,
             )
 
+    check_optimizers = staticmethod(compatibility.check_optimizers)
+    explaining = staticmethod(compatibility.explaining)
+
     def prove_gradient_path(self) -> None:
         gradients.prove(self.placement)
 
-    def adopt(self, module: nn.Module) -> None:
-        """Start from rank 0's weights, and move them to the device."""
+    def adopt(self, module: nn.Module, undo: ExitStack, *, sync_norms: bool) -> None:
+        """Start from rank 0's weights, and move them to the device. `undo` takes back what the device needs changed."""
         tensors: list[Tensor] = [*module.parameters(), *module.buffers()]
         if any(isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer) for tensor in tensors):
             raise ConfigurationError("The model has lazy layers without weights. Run one batch through it in setup().")
@@ -50,20 +50,16 @@ class Replica:
             for tensor, first in zip(tensors, received, strict=True):
                 if first is not None:
                     tensor.data = first.to(tensor.device)
-        self._successors = move(module, self.placement.device)
+        move(module, self.placement.device)
         self.placement.lay_out(module.parameters())
-        self._hooks = self._hooks or batch_norm.correct(module)
+        compatibility.adapt(module, undo)
+        # On one mesh, a batch's statistics are those of all workers already.
+        if sync_norms and self.place.world_size > 1 and not self.place.spans_hosts:
+            sync_batch_norm.synchronize(undo)
+        else:
+            batch_norm.correct(module, undo)
         self._has_buffers = next(module.buffers(), None) is not None
         values.route_metrics(module, already_global=self.place.spans_hosts)
-
-    def repoint(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
-        """Replace parameters that the model listed before it moved. Left on the CPU, they would never train."""
-        for optimizer in optimizers:
-            for group in optimizer.param_groups:
-                group["params"] = [self._successors.get(parameter, parameter) for parameter in group["params"]]
-            for old in [parameter for parameter in optimizer.state if parameter in self._successors]:
-                optimizer.state[self._successors[old]] = optimizer.state.pop(old)
-        self._successors = {}
 
     def begin(self, module: nn.Module, seed: int, stage: str) -> None:
         """Before a training batch, or a whole pass of another stage."""
@@ -86,11 +82,11 @@ class Replica:
         self.sync()
         self.diagnostics.step_ends()
 
-    def release(self, module: nn.Module, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+    def mean_loss(self, loss: Tensor) -> Tensor:
+        return gradients.mean_loss(self.placement, loss)
+
+    def release(self, module: nn.Module) -> None:
         """Bring the model back to the CPU, whole and with its ties."""
         self.sync()
         module.zero_grad()
-        while self._hooks:
-            self._hooks.pop().remove()
-        self._successors = move(module, torch.device("cpu"))
-        self.repoint(optimizers)
+        move(module, torch.device("cpu"))

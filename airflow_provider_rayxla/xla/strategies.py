@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Generator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -19,8 +19,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from airflow_provider_rayxla.protocol.errors import ConfigurationError
-from airflow_provider_rayxla.xla import control, internals, loaders, process, values
+from airflow_provider_rayxla.xla import control, decisions, internals, loaders, process, values
 from airflow_provider_rayxla.xla.plugins import WorkerAccelerator, WorkerEnvironment, for_xla
 
 if TYPE_CHECKING:
@@ -42,6 +41,8 @@ class RayDDPXLAStrategy(ParallelStrategy):
         self._replica: Replica | None = None
         self._accumulating = False
         self._batch_index = 0
+        self._syncs_norms = False
+        self._undo = ExitStack()
 
     @property
     def replica(self) -> Replica:
@@ -85,15 +86,16 @@ class RayDDPXLAStrategy(ParallelStrategy):
     # Setting up and tearing down
 
     def setup(self, trainer: Trainer) -> None:
-        place = process.current()
-        if internals.syncs_batch_norm(self) and place.world_size > 1 and not place.spans_hosts:
-            raise ConfigurationError("sync_batchnorm=True needs CUDA. Batch norm does span the devices of one worker.")
+        self._syncs_norms = internals.take_batch_norm_sync(self) or self._syncs_norms
         if self.shards_parameters:
             self.replica.check_can_shard()
         internals.skip_sigterm_broadcast(trainer)
         super().setup(trainer)
         if trainer.state.fn == "fit":
+            self.replica.check_optimizers(self.optimizers)
             self.replica.prove_gradient_path()
+            if self.world_size > 1:
+                decisions.share(trainer, self._undo)
 
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Generator[None, None, None]:
@@ -103,11 +105,7 @@ class RayDDPXLAStrategy(ParallelStrategy):
 
     def model_to_device(self) -> None:
         assert self.model is not None
-        self.replica.adopt(self.model)
-
-    def setup_optimizers(self, trainer: Trainer) -> None:
-        super().setup_optimizers(trainer)
-        self.replica.repoint(self.optimizers)
+        self.replica.adopt(self.model, self._undo, sync_norms=self._syncs_norms and self._trainer.state.fn == "fit")
 
     def load_optimizer_state_dict(self, checkpoint: Any) -> None:
         super().load_optimizer_state_dict(checkpoint)
@@ -115,8 +113,9 @@ class RayDDPXLAStrategy(ParallelStrategy):
             self.replica.placement.lay_out_state(optimizer)
 
     def teardown(self) -> None:
+        self._undo.close()
         if self._replica is not None and self.model is not None:
-            self._replica.release(self.model, self.optimizers)
+            self._replica.release(self.model)
         super().teardown()
 
     # The step
@@ -171,19 +170,23 @@ class RayDDPXLAStrategy(ParallelStrategy):
         module, precision = self.lightning_module, self.precision_plugin
         assert module is not None
         closure_loss = precision.pre_backward(closure_loss, module)
-        precision.backward(closure_loss, module, optimizer, *args, **kwargs)
+        with self.replica.explaining():
+            precision.backward(closure_loss, module, optimizer, *args, **kwargs)
         batch = f"epoch {self._trainer.current_epoch}, batch {self._batch_index}"
         self.replica.after_backward(module, batch, average=not self._accumulating)
         return precision.post_backward(closure_loss, module)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        output = super().training_step(*args, **kwargs)
+        with self.replica.explaining():
+            output = super().training_step(*args, **kwargs)
         if self.lightning_module is not None and not self.lightning_module.automatic_optimization:
             self.replica.end_step()
         return output
 
     def optimizer_step(self, optimizer: Any, closure: Any, model: Any = None, **kwargs: Any) -> Any:
         fresh = len(optimizer.state)
+        if self.world_size > 1:
+            closure = decisions.with_shared_loss(optimizer, closure, self.replica.mean_loss)
         output = super().optimizer_step(optimizer, closure, model, **kwargs)
         if len(optimizer.state) != fresh:
             self.replica.placement.lay_out_state(optimizer)
@@ -242,6 +245,13 @@ class RayDDPXLAStrategy(ParallelStrategy):
     def to_host(self, data: Any) -> Any:
         """`data` with whole CPU tensors in place of XLA ones. The hosts of one mesh must ask for it together."""
         return apply_to_collection(data, Tensor, lambda tensor: tensor.detach().cpu())
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        # A copy of a weight that is read before it was computed, as an average's may be, would share the weight's
+        # memory, which the next step reuses.
+        if self._replica is not None:
+            self.replica.sync()
+        return super().lightning_module_state_dict()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         self.replica.sync()

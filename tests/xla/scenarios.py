@@ -226,3 +226,13 @@ def fit_without_exchange():
 
     with mock.patch("airflow_provider_rayxla.xla.control.sum_in_place"):
         return fit("ddp", modules.Plain)
+
+
+def graph_of_recomputing(reentrant):
+    import torch_xla
+    from torch.utils.checkpoint import checkpoint
+
+    x = torch.ones(3).to(torch_xla.device()).requires_grad_()
+    loss = checkpoint(lambda values: values.tanh().square(), x, use_reentrant=reentrant).sum()
+    loss.backward()
+    return torch_xla._XLAC._get_xla_tensors_hlo([loss, x.grad])

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import lightning
+import torch
 
 from airflow_provider_rayxla.xla import internals
 
@@ -19,7 +20,19 @@ def test_the_fit_loop_still_broadcasts_sigterm_through_the_method_that_is_replac
 def test_synced_batch_norm_can_be_seen():
     synced = lightning.Trainer(accelerator="cpu", strategy="ddp", sync_batchnorm=True, logger=False)
 
-    assert internals.syncs_batch_norm(synced.strategy)
+    assert [internals.take_batch_norm_sync(synced.strategy) for _ in range(2)] == [True, False]
+
+
+def test_a_parameter_keeps_its_identity_hooks_and_attributes_when_its_content_is_replaced():
+    parameter = torch.nn.Parameter(torch.ones(2))
+    parameter.rate, view = 0.2, parameter[:1]
+    parameter.register_hook(lambda gradient: gradient * 3)
+
+    internals.replace_content(parameter, torch.zeros(2, dtype=torch.float64))
+    parameter.sum().backward()
+
+    assert (type(parameter), parameter.rate, parameter.dtype) == (torch.nn.Parameter, 0.2, torch.float64)
+    assert (parameter.grad.tolist(), view.tolist()) == ([3, 3], [1])
 
 
 def test_torch_xla_still_sets_up_replication_from_a_local_rank_and_size():

@@ -220,8 +220,14 @@ def test_an_exception_in_a_dataset_fails_the_run(groups):
     assert error == "OSError: unreadable sample"
 
 
-@pytest.mark.parametrize(
-    ("option", "words"), [({"precision": "16-true"}, "bf16-mixed"), ({"sync_batchnorm": True}, "CUDA")]
-)
-def test_what_xla_cannot_do_is_refused(groups, option, words):
-    assert words in failures(groups("ddp-2-workers")[1], scenarios.fit, "ddp", modules.Plain, **option)
+def test_a_precision_that_xla_lacks_is_refused(groups):
+    assert "bf16-mixed" in failures(
+        groups("ddp-2-workers")[1], scenarios.fit, "ddp", modules.Plain, precision="16-true"
+    )
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_compiler_cannot_merge_an_activation_checkpoints_two_passes(groups, reentrant):
+    graph = groups("ddp-2-workers")[1].run(scenarios.graph_of_recomputing, reentrant)[0]
+
+    assert (graph.count(" opt-barrier("), graph.count(" tanh(")) == (1, 2)
