@@ -189,8 +189,9 @@ class Watcher:
         if progress == self._published or not (self._is_due("publish", _PUBLISH_SECONDS) or moved):
             return
         try:
-            if progress.checkpoint_uri != self._published.checkpoint_uri:
-                self.notes.set("checkpoint_uri", progress.checkpoint_uri)
+            for key in ("checkpoint_uri", "artifacts_uri"):
+                if getattr(progress, key) != getattr(self._published, key):
+                    self.notes.set(key, getattr(progress, key))
             self.notes.set(PROGRESS_KEY, to_json(progress))
             self._published = progress
         except Exception as error:

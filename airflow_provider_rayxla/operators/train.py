@@ -11,14 +11,14 @@ from airflow_provider_rayxla.protocol.train import TrainResult
 
 
 class RayXLATrainOperator(BaseDeviceOperator):
-    """Trains a LightningModule on Ray Train workers. A retry resumes from the task instance's latest checkpoint.
+    """Trains a LightningModule, or runs a training script, on Ray Train workers. A retry resumes the run.
 
     Returns `checkpoint_uri`, `last_checkpoint_uri`, `metrics`, `epoch`, `step`, `resumed_from_step`, `run_uri`,
-    `dataset_uri` and `job_id`.
+    `dataset_uri`, `artifacts_uri` and `job_id`.
     """
 
     template_fields: Sequence[str] = (
-        *("model", "model_kwargs", "object_args", "dataset", "global_batch_size", "shuffle"),
+        *("model", "script", "model_kwargs", "object_args", "dataset", "global_batch_size", "shuffle"),
         *("collate", "collate_kwargs"),
         *("datamodule", "datamodule_kwargs", "trainer_kwargs", "seed", "strategy", "monitor", "metric_mode"),
         *("checkpoint_every", "keep_checkpoints", "warm_start", "allow_state_change", "resume_from", "resume_on_retry"),
@@ -31,7 +31,8 @@ class RayXLATrainOperator(BaseDeviceOperator):
     def __init__(
         self,
         *,
-        model: Code,
+        model: Code | None = None,
+        script: Sequence[Any] | str | None = None,
         model_kwargs: Json | str | None = None,
         object_args: Mapping[str, Any] | str | None = None,
         dataset: Any = None,
@@ -58,6 +59,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
     ) -> None:
         super().__init__(**kwargs)
         self.model = model
+        self.script = script
         self.model_kwargs = model_kwargs
         self.object_args = object_args
         self.dataset = dataset

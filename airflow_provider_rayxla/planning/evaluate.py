@@ -61,7 +61,7 @@ def _shape(given: Arguments, trained_on: Shape) -> Shape:
 
 
 def _rows(inputs: Inputs, trained: TrainedModel, model: ModelSpec, dataset: Dataset | None, split: str) -> Rows:
-    if (model.datamodule or dataset is None) and split not in ("test", "val"):
+    if (model.reads_dataset or dataset is None) and split not in ("test", "val"):
         raise ConfigurationError(f"split is {split!r}, but a DataModule has loaders for 'test' and 'val' only.")
     if dataset is None:
         if trained.record.recipe and not inputs.given.has("datamodule"):
@@ -71,9 +71,9 @@ def _rows(inputs: Inputs, trained: TrainedModel, model: ModelSpec, dataset: Data
         raise DataError(f"The split {split!r} of {dataset.uri} has no rows to evaluate.")
     if warning := trained.leak_warning(dataset, split):
         inputs.log.warning("[rayxla] %s, so rows of %r may have been trained on.", warning, split)
-    rows = trained.rows_of(dataset, dataset.splits if model.datamodule else [split])
+    rows = trained.rows_of(dataset, dataset.splits if model.reads_dataset else [split])
     if rows.dataset is not dataset:
         inputs.log.info("[rayxla] The dataset was not prepared as the model's was. Its own way is used.")
-    if rows.dataset and not (model.datamodule or model.collate):
+    if rows.dataset and not (model.reads_dataset or model.collate):
         check_tensors(rows.dataset.columns)
     return rows

@@ -19,6 +19,7 @@ from airflow_provider_rayxla.planning.plan import Inputs, Plan
 from airflow_provider_rayxla.planning.references import resolve_checkpoint, resolve_dataset
 from airflow_provider_rayxla.planning.resources import worker_shape
 from airflow_provider_rayxla.planning.runtime_env import without_secrets
+from airflow_provider_rayxla.planning.script import script_model
 from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DivergedError
 from airflow_provider_rayxla.protocol.model import ModelSpec
@@ -112,9 +113,13 @@ def _spec(inputs: Inputs) -> TrainSpec:
 
 
 def _model(inputs: Inputs) -> ModelSpec:
+    if inputs.given.has("script"):
+        return script_model(inputs)
     given, model = inputs.given, inputs.reference("model")
     if model is None:
-        raise ConfigurationError("model is not set. Name a LightningModule as 'module:Class'.")
+        raise ConfigurationError(
+            "model is not set. Name a LightningModule as 'module:Class', or give script=['train.py', ...]."
+        )
     model_kwargs, object_args = stage_arguments(inputs)
     for name in ("collate", "datamodule"):
         if given.read(f"{name}_kwargs", as_dict) and not given.has(name):
@@ -167,7 +172,7 @@ def _check_state(given: Arguments, name: str, theirs: str, ours: str) -> None:
 
 
 def _check_feed(spec: TrainSpec, dataset: Dataset | None) -> None:
-    if dataset is None or spec.model.datamodule:
+    if dataset is None or spec.model.reads_dataset:
         for name, value in (("global_batch_size", spec.global_batch_size), ("collate", spec.model.collate)):
             if value is not None:
                 raise ConfigurationError(

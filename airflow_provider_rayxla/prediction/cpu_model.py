@@ -1,52 +1,21 @@
 """A checkpoint's model on this process's CPU, called as `Trainer.predict` calls it but with no loop to start."""
 
-import random
-import threading
 from typing import Any
-from unittest import mock
 
-import lightning
-import numpy as np
 import torch
-from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.trainer import setup
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.seed import isolate_rng
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.usercode import loading
-
-# Loading borrows the process's random generators.
-_LOADING = threading.Lock()
-
-
-def _trainer(precision: Any) -> lightning.Trainer:
-    # Private: where torch-xla is installed, this banner asks a cloud's metadata host for TPUs.
-    with mock.patch.object(setup, "_log_device_info"):
-        trainer = lightning.Trainer(
-            accelerator="cpu",
-            devices=1,
-            precision=precision,
-            plugins=[LightningEnvironment()],
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-        )
-    trainer.state.fn, trainer.predicting = TrainerFn.PREDICTING, True
-    return trainer
+from airflow_provider_rayxla.xla.precision import rounding_late
 
 
 class CpuModel:
     def __init__(self, checkpoint: Checkpoint) -> None:
         record = checkpoint.own_record()
-        # What a model draws when it is built, and does not save, is then what it was in training.
-        with _LOADING, isolate_rng(include_cuda=False):
-            # Not seed_everything, which also sets variables of the whole process.
-            for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-                seed(record.seed)
-            self.trainer = _trainer(record.trainer_kwargs.get("precision") or "32-true")
+        self._precision = record.trainer_kwargs.get("precision") or "32-true"
+        with loading.seeded(record.seed):
             self.model = loading.load_model(checkpoint, self._set_up)
         self.trainer.precision_plugin.convert_module(self.model)
         self._takes_index = is_param_in_hook_signature(self.model.predict_step, "batch_idx", min_args=2)
@@ -56,9 +25,10 @@ class CpuModel:
             self.model.on_predict_start()
             self.model.on_predict_epoch_start()
 
-    def _set_up(self, model: lightning.LightningModule) -> None:
-        self.trainer.strategy.connect(model)
-        model.trainer = self.trainer
+    def _set_up(self, model: Any, datamodule: Any) -> None:
+        self.trainer = trainer = loading.attach_trainer(model, datamodule, self._precision)
+        trainer.state.fn, trainer.predicting = TrainerFn.PREDICTING, True
+        trainer.strategy.precision_plugin = rounding_late(trainer.precision_plugin, "cpu")
         model.prepare_data()
         model.setup(TrainerFn.PREDICTING)
 

@@ -5,6 +5,7 @@ from typing import NotRequired, TypedDict
 
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.dataset import Request
+from airflow_provider_rayxla.protocol.script_arguments import DATASET, named_in
 from airflow_provider_rayxla.protocol.shape import Shape
 
 
@@ -28,6 +29,13 @@ class ModelSpec:
     collate_kwargs: Json = field(default_factory=dict)
     datamodule: str | None = None
     datamodule_kwargs: Json = field(default_factory=dict)
+    # A file and its arguments. It builds the model, and `model` is then only the file's name.
+    script: list[str] | None = None
+
+    @property
+    def reads_dataset(self) -> bool:
+        """Whether the user's code reads the dataset's files itself, where otherwise we feed it batches."""
+        return bool(self.datamodule) or DATASET in named_in(self.script or [])
 
 
 @dataclass(frozen=True)

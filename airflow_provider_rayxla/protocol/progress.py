@@ -40,6 +40,7 @@ class Progress:
     checkpoint: str | None = None
     # Training. `checkpoint_uri` is the best so far, and `seconds` says where the time went.
     run_uri: str | None = None
+    artifacts_uri: str | None = None
     strategy: str | None = None
     monitor: str | None = None
     step: int | None = None

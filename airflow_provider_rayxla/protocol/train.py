@@ -48,6 +48,7 @@ class TrainResult:
     resumed_from_step: int | None
     run_uri: str
     dataset_uri: str | None
+    artifacts_uri: str | None = None
 
     def __str__(self) -> str:
         metrics = ", ".join(f"{name} {number:.4g}" for name, number in self.metrics.items() if number is not None)

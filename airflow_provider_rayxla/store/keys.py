@@ -87,6 +87,7 @@ def of_model(model: ModelSpec, shape: Shape, global_batch_size: int | None) -> J
             "collate_kwargs": model.collate_kwargs,
             "datamodule": model.datamodule,
             "datamodule_kwargs": model.datamodule_kwargs,
+            **({"script": model.script} if model.script else {}),
         },
         "shape": {
             "device": shape.device,

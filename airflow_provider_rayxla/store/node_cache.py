@@ -60,8 +60,24 @@ def made_once(kind: str, name: str, fill: Callable[[Path], object]) -> Path:
 
 def release(folder: Path) -> None:
     """This process is done with a folder. The last one to say so removes it."""
-    os.close(_held.pop(folder))
+    descriptor = _held.pop(folder)
+    # Closing alone would leave the lock to a data loader's forked workers.
+    fcntl.flock(descriptor, fcntl.LOCK_UN)
+    os.close(descriptor)
     _remove_unless_held(folder)
+
+
+def wait_for_others(folder: Path) -> None:
+    """Until every other process that uses the folder has released it."""
+    # Under this lock nobody removes the folder, as one could in the moment between two kinds of lock.
+    while True:
+        with locked(folder.with_name(f"{folder.name}.lock")):
+            try:
+                fcntl.flock(_held[folder], fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            except BlockingIOError:
+                fcntl.flock(_held[folder], fcntl.LOCK_SH)
+        time.sleep(0.05)
 
 
 def _remove_unless_held(folder: Path) -> None:

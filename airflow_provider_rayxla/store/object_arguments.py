@@ -51,6 +51,15 @@ def _upload(store: Store, path: Path, name: str) -> str:
     return folder
 
 
+def file_name(uri: str) -> str:
+    """The name under which an argument lies in its folder on a node. A folder is that folder itself."""
+    return uri.rpartition("/")[2]
+
+
+def folder_key(checksum: str, name: str) -> str:
+    return digest([checksum, name]) if name else checksum
+
+
 def list_files(storage: Storage, uri: str) -> dict[str, Entry]:
     """A folder's files by relative name, or a single file under the name ''."""
     if not uri.endswith("/"):

@@ -31,12 +31,12 @@ _MANIFESTS = {
 }
 _DATA = re.compile(
     rf"cache/{_HASH}/shards/{_HASH}\.parquet|states/{_HASH}\.state|code/{_HASH}\.zip|uploads/{_HASH}(\.npy|/.+)"
-    rf"|{_CHECKPOINT}|runs/[^/]+/((attempts|history|pins)/[\w.-]+\.json|curves\.json)"
+    rf"|{_CHECKPOINT}|runs/[^/]+/((attempts|history|pins)/[\w.-]+\.json|curves\.json|artifacts/.+)"
     r"|jobs/[^/]+/(staged/\d+\.parquet|probe-[0-9a-f]{8})"
 )
 _PATTERNS = [(re.compile(pattern), kind) for pattern, kind in _MANIFESTS.items()]
 _FOLDERS = ("index", "datasets", "cache", "states", "code", "uploads", "runs", "jobs")
-# What a model needs in order to load and predict. Its dataset, its ledger and where it started are not among them.
+# What a model needs in order to load and predict. Only a script, which is run again, needs its dataset too.
 _MODEL_NEEDS = ("code_uri", "object_args", "state_uri", "recipe")
 # A job writes at least every minute, and Ray installs its environment for at most about this long before that.
 _ALIVE_SECONDS = 1800
@@ -101,7 +101,8 @@ class _Survey:
     def _needs(self, path: str) -> list[str]:
         kind = self.kinds.get(path)
         if kind == "checkpoint":
-            return self._units([self.read(path).get(key) for key in _MODEL_NEEDS])
+            needs = [*_MODEL_NEEDS, *(["dataset_uri"] if self.read(path).get("script") else [])]
+            return self._units([self.read(path).get(key) for key in needs])
         return self._units(self.read(path)) if kind in ("dataset", "part", "shard") else []
 
     def _units(self, value: Any) -> list[str]:

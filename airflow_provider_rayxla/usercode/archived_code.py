@@ -41,6 +41,8 @@ class ArchivedCode:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
         self.package = _PREFIX + folder.name
+        # Names that the host can import too, and that are the archive's while its script runs.
+        self.shadows: set[str] = set()
         self._host_path = list(sys.path)
         self._views = {
             "sys": _view(sys, path=[str(self.folder), *sys.path]),
@@ -55,6 +57,27 @@ class ArchivedCode:
         if self._owns(name):
             return self._load(name)
         return self._views.get(name) or importlib.import_module(name)
+
+    def run_as_main(self, name: str) -> None:
+        """As `python <name>` in such a job. Meanwhile, a library that imports by name gets the archive's modules."""
+        file, main = self.folder / name, ModuleType("__main__")
+        vars(main).update(__file__=str(file), __builtins__=self._builtins)
+        if str(file.parent) not in self._views["sys"].path:
+            self._views["sys"].path.insert(0, str(file.parent))
+        tops = {entry.name.removesuffix(".py") for folder in self.search_path() for entry in Path(folder).iterdir()}
+        self.shadows = {top for top in tops if top.isidentifier() and self._owns(top) and _find_elsewhere(top)}
+        hidden = {key: sys.modules.pop(key) for key in self._shadowed()} | {"__main__": sys.modules["__main__"]}
+        sys.modules["__main__"] = main
+        try:
+            exec(compile(file.read_bytes(), file, "exec"), vars(main))
+        finally:
+            for key in self._shadowed():
+                del sys.modules[key]
+            sys.modules.update(hidden)
+            self.shadows = set()
+
+    def _shadowed(self) -> list[str]:
+        return [key for key in list(sys.modules) if key.partition(".")[0] in self.shadows]
 
     def _import(
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] | None = (), level: int = 0
@@ -201,7 +224,8 @@ class _Finder:
         if parent:
             for_caller = type(sys.modules.get(parent)) is _CallersModule
         else:
-            for_caller = _calling_archive(name) is not None and _find_elsewhere(name) is None
+            code = _calling_archive(name)
+            for_caller = code is not None and (name in code.shadows or _find_elsewhere(name) is None)
         return ModuleSpec(name, _CallersLoader(), is_package=True) if for_caller else None
 
     def _archived(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from airflow_provider_rayxla.protocol.model import ModelSpec
-from airflow_provider_rayxla.usercode import building
+from airflow_provider_rayxla.usercode import building, objects
 from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
 
 
@@ -17,9 +17,8 @@ def make_collate(model: ModelSpec, code: ArchivedCode | None = None) -> Callable
     if model.collate is None:
         return None
     collate = building.resolve(model.collate, "collate", code)
-    keywords = building.keywords_for(
-        collate, {**model.collate_kwargs, "training": None, "rng": None}, "collate_kwargs", 1
-    )
+    given = objects.keywords_for(collate, model.collate_kwargs, code)
+    keywords = building.keywords_for(collate, {**given, "training": None, "rng": None}, "collate_kwargs", 1)
     return partial(collate, **keywords)
 
 

@@ -17,8 +17,8 @@ from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
 _OWN_FOLDER = str(Path(__file__).parent.parent)
 _FRAMEWORKS = tuple(f"/site-packages/{name}/" for name in ("lightning", "lightning_utilities", "ray", "torch"))
 
-# Where Ray unpacked working_dir. The long path would push the file's own name and line out of sight.
-_UNPACKED = re.compile(r'File "[^"\n]*/_ray_pkg_\w+/')
+# Where working_dir was unpacked. The long path would push the file's own name and line out of sight.
+_UNPACKED = re.compile(r'File "[^"\n]*/(_ray_pkg_\w+|workspaces/[0-9a-f]+)/')
 
 
 def is_users(filename: str) -> bool:
@@ -109,7 +109,9 @@ def _from_text(value: Any, parameter: inspect.Parameter) -> Any:
     return value
 
 
-def keywords_for(function: Callable[..., Any], given: Mapping[str, Any], argument: str, positional: int = 0) -> Any:
+def keywords_for(
+    function: Callable[..., Any], given: Mapping[str, Any], argument: str, positional: int = 0, *, complete: bool = True
+) -> Any:
     """`given`, converted from text where needed, if `function` takes it after `positional` arguments."""
     try:
         signature = inspect.signature(function)
@@ -122,13 +124,7 @@ def keywords_for(function: Callable[..., Any], given: Mapping[str, Any], argumen
             if key not in known:
                 raise ConfigurationError(f"{name} takes no keyword {key!r} ({argument}).{did_you_mean(key, known)}")
     try:
-        signature.bind(*[None] * positional, **given)
+        (signature.bind if complete else signature.bind_partial)(*[None] * positional, **given)
     except TypeError as error:
         raise ConfigurationError(f"{name} cannot be called with {argument}: {error}.") from None
     return {key: _from_text(value, known[key]) if key in known else value for key, value in given.items()}
-
-
-def build(reference: str, given: Mapping[str, Any], argument: str, code: ArchivedCode | None = None) -> Any:
-    """Call the class or function that the argument `argument` names, with the keywords of `<argument>_kwargs`."""
-    factory = resolve(reference, argument, code)
-    return factory(**keywords_for(factory, given, f"{argument}_kwargs"))

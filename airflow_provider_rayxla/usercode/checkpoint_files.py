@@ -4,6 +4,7 @@ Stock checkpoints often hold arbitrary objects among their hyperparameters, whic
 given an inert stand-in for each name that it does not trust.
 """
 
+import argparse
 import logging
 import pickle
 import threading
@@ -15,6 +16,7 @@ from airflow_provider_rayxla.protocol.errors import FormatError, name_some
 
 # torch keeps one list of allowed names for the whole process.
 _reading = threading.Lock()
+TAG = "rayxla_type"
 
 
 def read_tensors(path: Path, suffix: str) -> Any:
@@ -35,7 +37,25 @@ def read_checkpoint(path: Path, uri: str) -> Json:
         raise FormatError(f"{uri} is not a Lightning checkpoint: {str(error).partition('. ')[0]}") from None
     if not isinstance(content, dict) or "state_dict" not in content:
         raise FormatError(f"{uri} is not a Lightning checkpoint: it has no 'state_dict'.")
-    return content
+    return _untagged(content) if TAG in content else content
+
+
+def tagged(kind: str, data: Any) -> Json:
+    """How a checkpoint of ours holds a NumPy array or a Namespace, neither of which torch reads safely."""
+    return {TAG: kind, "data": data}
+
+
+def _untagged(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_untagged, value))
+    if type(value) is list:
+        value[:] = map(_untagged, value)
+    elif isinstance(value, dict):
+        for key in value:
+            value[key] = _untagged(value[key])
+        if value.keys() == {TAG, "data"}:
+            return value["data"].numpy() if value[TAG] == "array" else argparse.Namespace(**value["data"])
+    return value
 
 
 def _load(path: Path, allowed: dict[str, Any]) -> Any:

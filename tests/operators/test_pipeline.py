@@ -105,7 +105,9 @@ print(json.dumps(model(torch.eye(4)).tolist()))
     assert json.loads(output.stdout) == pytest.approx(ours(torch.eye(4)).tolist())
 
 
-def test_the_task_fails_with_the_error_of_the_rank_that_raised_once(pipeline, airflow):
+def test_the_task_fails_with_the_error_of_the_rank_that_raised_once_and_keeps_what_the_other_wrote(
+    pipeline, airflow, s3
+):
     task = Task(airflow, "RayXLATrainOperator", **pipeline.train, model="models:FailsOnRankOne", deferrable=True)
 
     error = task.error()
@@ -115,6 +117,7 @@ def test_the_task_fails_with_the_error_of_the_rank_that_raised_once(pipeline, ai
     assert error["traceback"].splitlines()[1].endswith("in training_step")
     assert task.log().count("ValueError: this batch is cursed") == 1
     assert "Restart" not in task.log()
+    assert Storage(s3.client).read(f"{task.xcom('artifacts_uri')}/batch.txt") == b"2"
 
 
 @pytest.mark.parametrize("module", ["airflow", "airflow_provider_rayxla"])

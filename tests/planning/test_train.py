@@ -167,3 +167,43 @@ def test_a_stock_starting_checkpoint_that_was_overwritten_is_another_one(tries, 
     second = tries(warm_start=str(path))
 
     assert second["run_uri"] != first["run_uri"] and second["reuse_key"] != first["reuse_key"]
+
+
+SCRIPT = {"model": None, "dataset": None, "global_batch_size": None, "script": ["project/train.py"]}
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        ["./project/train.py", "--lr", 0.1, "a b"],
+        "project/train.py --lr 0.1 'a b'",
+        "['project/train.py', '--lr', 0.1, 'a b']",
+    ],
+)
+def test_a_script_is_a_list_a_command_line_or_a_rendered_list_and_other_arguments_start_clean(tries, script):
+    first = tries(**{**SCRIPT, "script": script})
+    assert first["model"]["script"] == ["project/train.py", "--lr", "0.1", "a b"]
+
+    assert tries(**{**SCRIPT, "script": script}, trainer_kwargs={"max_epochs": 9})["run_uri"] == first["run_uri"]
+    assert tries(**SCRIPT)["run_uri"] != first["run_uri"]
+    assert "the script's arguments changed" in tries.log
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"script": None}, "model is not set.*script="),
+        ({"model": "models:Regression"}, "script and model are both given"),
+        ({"global_batch_size": 8}, "script and global_batch_size are both given"),
+        ({"script": ["project/trian.py"]}, "no file in working_dir. Did you mean 'project/train.py'"),
+        ({"script": ["python", "project/train.py"]}, "Leave out the launcher"),
+        ({"script": []}, "must be a file and its arguments"),
+        ({"script": ["project/train.py", {"dataset_uri": "x"}]}, "write {dataset} or {name} in an argument"),
+        ({"script": ["project/train.py", "--data={dataset}"]}, "the task has no dataset="),
+        ({"object_args": {"table": __file__}}, "would not get 'table'"),
+        (lambda tries: {"dataset": tries.dataset()}, "would not get 'dataset'"),
+    ],
+)
+def test_a_script_that_cannot_work_is_refused_before_any_job(tries, change, words):
+    with pytest.raises(ConfigurationError, match=words):
+        tries(**{**SCRIPT, **(change(tries) if callable(change) else change)})

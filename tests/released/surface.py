@@ -132,4 +132,5 @@ def lost(released, now, where=""):
         ]
     if isinstance(released, list):
         return [f"{where} no longer has {item!r}" for item in released if item not in now]
-    return [] if released == now else [f"{where} was {released!r}, and is {now!r}"]
+    # An argument that was required may gain a default.
+    return [] if released in (now, "required") else [f"{where} was {released!r}, and is {now!r}"]

@@ -64,6 +64,17 @@ def test_a_hit_keeps_its_dataset_and_the_shards_that_it_shares_stay_reusable(loc
     assert preprocess(source=days[1:])["files_reused"] == 2
 
 
+def test_a_promoted_scripts_dataset_stays_since_loading_reads_it_and_old_artifacts_go(local, preprocess, raw):
+    dataset = preprocess.open(preprocess(source=raw("a.csv", points(5))))
+    runs.pin(local.storage, checkpoint(local, "one", 1, script=["train.py", "{dataset}"], dataset_uri=dataset.uri))
+    local.storage.write(log := local.uri("runs", "one", "artifacts", "logs", "a b.txt"), b"")
+    age(local)
+
+    pruning.prune(local, DAY)
+
+    assert {dataset.uri, *dataset.files()} <= files(local) and log not in files(local)
+
+
 def test_what_an_alias_and_its_history_need_stays_and_the_rest_of_their_runs_goes(local):
     needs = [
         local.put_bytes("code", b"a", ".zip"),

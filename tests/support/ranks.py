@@ -12,6 +12,7 @@ import uuid
 from pathlib import Path
 
 from airflow_provider_rayxla.devices.base import Group, Worker
+from airflow_provider_rayxla.usercode import old_imports
 from airflow_provider_rayxla.xla import process
 
 USER_CODE = Path(__file__).parent.parent / "user_code"
@@ -23,6 +24,9 @@ SHAPES = {
     "ddp-2-workers-of-2": ("ddp", "xla-cpu", 2, 2),
     "fsdp-2-workers-of-2": ("fsdp", "xla-cpu", 2, 2),
     "cpu-2-workers": ("ddp", "cpu", 2, 1),
+    "cpu-1-worker": ("ddp", "cpu", 1, 1),
+    # Each worker has a node's folders to itself.
+    "cpu-2-nodes": ("ddp", "cpu", 2, 1, (("A_NODE_EACH", "1"),)),
 }
 # Imported once, by the process that all ranks are forked from. None of these imports torch-xla, which must wait for
 # a rank's variables.
@@ -49,12 +53,16 @@ def _serve(pipe, device, rank, world, devices, environment, run_id):
     torch.set_num_threads(1)
     sys.path.insert(0, str(USER_CODE))
     workers = tuple(Worker(index, local_rank=index) for index in range(world))
+    if environment.get("A_NODE_EACH"):
+        workers = tuple(Worker(index, node_rank=index) for index in range(world))
+        os.environ["RAYXLA_CACHE_DIR"] += f"/node-{rank}"
     process.assign(device, Group(workers, devices_per_worker=devices, run_id=run_id), rank)
     if not process.start().device.xla:
         import ray.train.torch
 
         # Ray's own strategy asks its worker for the device, and there is none here.
         ray.train.torch.get_device = lambda: torch.device("cpu")
+    old_imports.redirect()
     while True:
         function, args, kwargs = cloudpickle.loads(pipe.recv_bytes())
         try:
@@ -66,7 +74,7 @@ def _serve(pipe, device, rank, world, devices, environment, run_id):
 
 class Ranks:
     def __init__(self, device="xla-cpu", world=1, devices=1, environment=None):
-        self.settings = device, world, devices, environment or {}
+        self.settings = device, world, devices, dict(environment or {})
         self.world = world
         self.members = []
 

@@ -1,10 +1,15 @@
 """The training worker's own code on a group of plain processes: many runs for one start-up. See ranks.py."""
 
+import logging
+import sys
 import uuid
+from contextlib import contextmanager
 from dataclasses import replace
+from types import ModuleType
 
 import torch
 
+from airflow_provider_rayxla.jobs.packaging.environment import Environment
 from airflow_provider_rayxla.protocol.codec import to_json
 from airflow_provider_rayxla.protocol.job import JobSpec
 from airflow_provider_rayxla.protocol.model import ModelSpec
@@ -36,25 +41,35 @@ class RecordingLink:
         pass
 
 
-def work(root, spec, code_uri, object_args=None):
+@contextmanager
+def own_modules():
+    """A real worker serves one job. These serve many, so what a script imported must not outlive it."""
+    path, handlers = list(sys.path), list(logging.root.handlers)
+    try:
+        yield
+    finally:
+        sys.path[:], logging.root.handlers = path, handlers
+        for name, module in list(sys.modules.items()):
+            if "/workspaces/" in str(vars(module).get("__file__") if isinstance(module, ModuleType) else ""):
+                del sys.modules[name]
+
+
+def work(root, job_id, spec, code_uri, object_args=None):
     from unittest import mock
 
     from airflow_provider_rayxla.cluster.runtime import object_store
+    from airflow_provider_rayxla.cluster.train.attempt import Attempt
     from airflow_provider_rayxla.cluster.train.job import Payload
-    from airflow_provider_rayxla.cluster.train.worker import Training
+    from airflow_provider_rayxla.cluster.train.worker import train
     from airflow_provider_rayxla.usercode.checkpoint_files import read_checkpoint
     from airflow_provider_rayxla.xla import process
 
     weights = spec.warm_start and read_checkpoint(spec.warm_start, "")["state_dict"]
-    job = JobSpec("train", uuid.uuid4().hex, {}, TaskRef("d", "r", "t"), code_uri=code_uri)
+    job = JobSpec("train", job_id, {}, TaskRef("d", "r", "t"), code_uri=code_uri)
     link = RecordingLink(process.current().rank)
-    training = Training(link, Payload(root, job, spec, object_args or {}, weights))
-    try:
-        with mock.patch.object(object_store, "get", lambda value: value):
-            result = training.train()
-    finally:
-        if training.publisher:
-            training.publisher._queue.join()
+    attempt = Attempt(link, Payload(root, job, spec, object_args or {}, weights))
+    with mock.patch.object(object_store, "get", lambda value: value), own_modules():
+        result = train(attempt)
     return {
         **(to_json(result) if result else {}),
         "said": "\n".join(link.said),
@@ -68,10 +83,13 @@ class Trainings:
     def __init__(self, root, ranks, strategy="ddp", **defaults):
         self.store, self.ranks, self.strategy, self.defaults = Store(Storage(), str(root)), ranks, strategy, defaults
 
+    def archive(self, folder):
+        return self.store.put_bytes("code", Environment.of(folder.parent, folder.name, {}).archive.data, ".zip")
+
     def run(self, name):
         return Run(self.store, self.store.uri("runs", name))
 
-    def __call__(self, model, run=None, code_uri=None, **options):
+    def __call__(self, model, run=None, code_uri=None, paths=None, **options):
         options = {**self.defaults, **options}
         of_model = {key: options.pop(key) for key in list(options) if key in ModelSpec.__dataclass_fields__}
         device, world, devices, _ = self.ranks.settings
@@ -81,7 +99,7 @@ class Trainings:
             ModelSpec(model, **of_model),
             3,
         )
-        return self.ranks.run(work, self.store.root, replace(spec, **options), code_uri)[0]
+        return self.ranks.run(work, self.store.root, uuid.uuid4().hex, replace(spec, **options), code_uri, paths)[0]
 
 
 def weights(result, key="last_checkpoint_uri"):

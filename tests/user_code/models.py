@@ -46,7 +46,12 @@ class Observed(Regression):
 
 class FailsOnRankOne(Regression):
     def training_step(self, batch, batch_idx):
+        note = Path(self.trainer.default_root_dir, "batch.txt")
+        if self.global_rank == 0:
+            note.write_text(str(batch_idx))
         if self.global_rank == 1 and batch_idx == 2:
+            while note.read_text() != "2":
+                time.sleep(0.05)
             raise ValueError("this batch is cursed")
         return self.loss(batch)
 

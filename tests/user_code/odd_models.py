@@ -71,14 +71,6 @@ class Kind(enum.Enum):
 
 
 class Unsavable(Regression):
-    def __init__(self, what: str):
-        super().__init__()
-        self.what = what
-        if what == "lambda":
-            self.hparams["activation"] = lambda x: x
-        if what == "main":
-            self.hparams["config"] = type("Config", (), {"__module__": "__main__"})()
-
     def on_save_checkpoint(self, checkpoint):
         checkpoint["kind"] = Kind.WIDE
 

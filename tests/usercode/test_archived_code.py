@@ -18,7 +18,7 @@ from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.usercode import building
+from airflow_provider_rayxla.usercode import building, objects
 from airflow_provider_rayxla.usercode.archived_code import archived_code
 from tests.support.checkpoints import metadata
 
@@ -168,7 +168,7 @@ def test_threads_that_open_and_import_at_once_each_get_their_own(store_code, hos
     def run(uri):
         together.wait()
         code = archived_code(Storage(), uri)
-        return code, building.build("entry:run", {}, "model", code), import_module("kit.absolute").OWNER
+        return code, objects.build("entry:run", {}, "model", code), import_module("kit.absolute").OWNER
 
     with ThreadPoolExecutor(len(uris)) as pool:
         codes, owners, hosts = zip(*pool.map(run, uris), strict=True)
@@ -190,9 +190,7 @@ def test_objects_of_archived_classes_are_copied_and_pickled_even_to_a_spawned_pr
                 import helper
                 return helper.OWNER
     """
-    settings = building.build(
-        "entry:Settings", {"width": "3"}, "model", archive({**project("old"), "entry.py": source})
-    )
+    settings = objects.build("entry:Settings", {"width": "3"}, "model", archive({**project("old"), "entry.py": source}))
     child = "import pickle, sys; print(pickle.load(sys.stdin.buffer).owner())"
 
     assert settings == copy.deepcopy(settings) == pickle.loads(pickle.dumps(settings)) == type(settings)(3)
@@ -216,7 +214,7 @@ def test_a_namespace_package_is_shared_with_its_installed_parts(archive, tmp_pat
         project("old", "from loose import library; from loose.inner import part; return library, part.OWNER")
     )
 
-    assert building.build("entry:run", {}, "model", code) == (import_module("loose.library"), "old")
+    assert objects.build("entry:run", {}, "model", code) == (import_module("loose.library"), "old")
 
 
 def test_a_folder_outside_the_archive_that_it_puts_on_the_path_is_searched(archive, tmp_path, monkeypatch):
@@ -243,7 +241,7 @@ def test_errors_name_the_users_modules_and_lines(archive):
     with pytest.raises(ConfigurationError, match=r"the module 'helpre'.*'helper'"):
         building.resolve("helpre:Thing", "model", code)
     with pytest.raises(ModuleNotFoundError, match=r"^No module named 'kit\.gone'$"):
-        building.build("entry:run", {}, "model", code)
+        objects.build("entry:run", {}, "model", code)
     with pytest.raises(ZeroDivisionError) as caught:
         code.import_module("broken")
     assert 'broken.py", line 2, in <module>\n    1 / 0' in building.as_typed(caught.value).traceback

@@ -2,18 +2,21 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import lightning
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from airflow_provider_rayxla.cluster.evaluate.loader_sharding import ShardedLoader, can_shard, count_rows
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
+from airflow_provider_rayxla.cluster.train.snapshots import snapshot
 from airflow_provider_rayxla.cluster.train.starting_point import SafeCheckpointIO, local_copy
 from airflow_provider_rayxla.cluster.trainer import builders
 from airflow_provider_rayxla.cluster.trainer.metric_weights import EveryRowOnce, evaluation_feed
 from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
+from airflow_provider_rayxla.cluster.trainer.trained import with_model
+from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.evaluate import EvaluateResult, EvaluateSpec
 from airflow_provider_rayxla.store import node_cache
@@ -23,6 +26,7 @@ from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint, plain_metrics
 from airflow_provider_rayxla.usercode.archived_code import archived_code
 from airflow_provider_rayxla.usercode.batching import Batching, make_collate
+from airflow_provider_rayxla.usercode.scripts import Fit
 from airflow_provider_rayxla.xla import control, process
 
 
@@ -41,6 +45,15 @@ class _Progress(Callback):
             )
 
     on_test_batch_end = on_validation_batch_end = _batch_end  # type: ignore[assignment]
+
+
+class _Loaders(LightningDataModule):
+    def __init__(self, loaders: Any) -> None:
+        super().__init__()
+        self.loaders = loaders
+
+    def val_dataloader(self) -> Any:
+        return self.loaders
 
 
 def _redirect(owner: Any, split: str, hook: str, counting: EveryRowOnce, link: Link) -> None:
@@ -70,14 +83,40 @@ def _uses_test_step(model: LightningModule) -> bool:
     return is_overridden("test_step", model)
 
 
+def _data_of_script(call: Fit, split: str, script: list[str]) -> LightningDataModule | None:
+    if call.datamodule is not None or call.train_dataloaders is None:
+        return call.datamodule  # type: ignore[no-any-return]
+    if split == "val" and call.val_dataloaders is not None:
+        return _Loaders(call.val_dataloaders)
+    if not is_overridden(f"{split}_dataloader", call.model):
+        way_out = "Evaluate split='val', or give" if call.val_dataloaders is not None else "Give"
+        raise ConfigurationError(
+            f"{script[0]} passes loaders to fit, and none is for {split!r}. {way_out} this task a datamodule."
+        )
+    return None
+
+
+def _name_of(datamodule: Any, script: list[str]) -> str:
+    """What promotion tells a script's data by. Without saved hyperparameters, any argument may have chosen it."""
+    settings = snapshot(dict(datamodule.hparams), lambda tensor: tensor.tolist(), "hyper_parameters") or script
+    return f"{type(datamodule).__name__} of {script[0]} with arguments {digest(repr(settings))[:12]}"
+
+
 def work(link: Link, payload: Payload[EvaluateSpec]) -> EvaluateResult:
-    storage, place, split = Storage(), process.current(), payload.spec.asked.split
-    lightning.seed_everything(payload.metadata.seed, workers=True, verbose=False)
-    dataset = Dataset.open(storage, payload.spec.rows) if payload.spec.rows else None
-    model = builders.build_model(payload.spec.model, payload.objects)
-    code_uri = payload.spec.datamodule_code_uri
+    dataset = Dataset.open(Storage(), payload.spec.rows) if payload.spec.rows else None
+    return with_model(payload, partial(_evaluate, link, payload, dataset), dataset)
+
+
+def _evaluate(link: Link, payload: Payload[EvaluateSpec], dataset: Dataset | None, call: Fit) -> EvaluateResult:
+    storage, place, asked, model = Storage(), process.current(), payload.spec.asked, call.model
+    split, script, code_uri = asked.split, payload.spec.model.script, payload.spec.datamodule_code_uri
     code = archived_code(storage, code_uri) if code_uri else None
     datamodule = builders.build_datamodule(payload.spec.model, dataset, code)
+    if script and datamodule is None and (dataset is None or payload.spec.model.reads_dataset):
+        datamodule = _data_of_script(call, split, script)
+        if dataset is None and datamodule is not None:
+            asked = replace(asked, datamodule=_name_of(datamodule, script))
+        dataset = None
     tests, counting, feed = _uses_test_step(model), EveryRowOnce(None), None
     if dataset is not None and datamodule is None:
         if payload.spec.model.collate is None:
@@ -99,4 +138,4 @@ def work(link: Link, payload: Payload[EvaluateSpec]) -> EvaluateResult:
         node_cache.release(path.parent)
     counts = control.gather("counting rows", progress.rows)
     rows = counts[0] if place.spans_hosts else sum(counts)
-    return replace(payload.spec.asked, metrics=plain_metrics(trainer.callback_metrics), rows=rows)
+    return replace(asked, metrics=plain_metrics(trainer.callback_metrics), rows=rows)

@@ -19,7 +19,7 @@ from airflow_provider_rayxla.prediction.scoring import Scorer
 from airflow_provider_rayxla.protocol.dataset import Shard
 from airflow_provider_rayxla.protocol.predict import PredictSpec
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.usercode import building
+from airflow_provider_rayxla.usercode import building, old_imports
 from airflow_provider_rayxla.xla import process
 
 # A shard, a run of its rows, and the URI for their predictions.
@@ -51,6 +51,7 @@ class PredictingActor:
         )
         if device.xla or process.current().problem:
             process.start()
+        old_imports.redirect()
         building.import_all(self.payload.imports)
         # Imported late, because torch-xla reads the variables that were just set.
         with process.importing():

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import lightning
 import torch
 from lightning.pytorch import Callback
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -13,10 +12,12 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from airflow_provider_rayxla.cluster.train.starting_point import SafeCheckpointIO, local_copy
 from airflow_provider_rayxla.cluster.trainer import builders
 from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
+from airflow_provider_rayxla.cluster.trainer.trained import with_model
 from airflow_provider_rayxla.protocol.predict import PredictSpec
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
+from airflow_provider_rayxla.usercode.scripts import Fit
 from airflow_provider_rayxla.xla import process
 
 
@@ -59,14 +60,15 @@ class Session(Callback):
         threading.Thread(target=self._serve, args=(payload,), daemon=True).start()
 
     def _serve(self, payload: Payload[PredictSpec]) -> None:
-        try:
-            lightning.seed_everything(payload.metadata.seed, verbose=False)
-            model = builders.build_model(payload.spec.model, payload.objects)
+        def predict(call: Fit) -> None:
             xla = process.current().device.xla
             trainer = builders.build_trainer(payload.trainer_kwargs(xla=xla), "ddp" if xla else None, [self])
             trainer.strategy.checkpoint_io = SafeCheckpointIO(payload.spec.checkpoint_uri)
             _returning_errors(trainer.strategy)
-            trainer.predict(model, self._inbox, return_predictions=False, ckpt_path=self._path)
+            trainer.predict(call.model, self._inbox, return_predictions=False, ckpt_path=self._path)
+
+        try:
+            with_model(payload, predict)
         except BaseException as error:
             self._outbox.put(error)
 

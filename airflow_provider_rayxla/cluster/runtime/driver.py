@@ -42,6 +42,7 @@ class Driver:
         self._clock, self._end_process = clock, end_process
         self.files, self.spec, self.store = files, spec, files.store
         self.describe_stall: Callable[[], str] = lambda: ""
+        self.wind_up: Callable[[], None] = lambda: None
         self.started_at = clock.time()
         self._progress = Progress(job_id=spec.job_id, kind=spec.kind, started_at=self.started_at)
         self._lock = threading.Lock()
@@ -100,6 +101,8 @@ class Driver:
         self._ending.acquire()
         if code:
             threading.Thread(target=self._end_regardless, daemon=True).start()
+            with suppress(Exception):
+                self.wind_up()
         self.update(phase=phase, ended_at=self._clock.time(), failed_in=self.phase if code else None)
         # A result is worth waiting out an outage for. A failure is not worth holding the workers for.
         deadline = self._clock.monotonic() + (0 if code else _FINAL_WRITE_SECONDS)

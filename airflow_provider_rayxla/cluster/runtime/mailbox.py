@@ -1,9 +1,12 @@
 """How workers talk to their driver: an actor that holds their messages until the driver collects them."""
 
+import math
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import ray
@@ -13,6 +16,7 @@ from airflow_provider_rayxla.protocol.progress import Progress, takes_fields_of
 from airflow_provider_rayxla.usercode.building import is_users
 
 _HEARTBEAT_SECONDS = 1.0
+_SILENT_SECONDS = 10.0
 
 Message = tuple[int, str, Any]
 
@@ -20,9 +24,20 @@ Message = tuple[int, str, Any]
 class Mailbox:
     def __init__(self) -> None:
         self._messages: list[Message] = []
+        self._ending = False
+        self._unsaved: dict[int, float] = {}
 
-    def post(self, rank: int, kind: str, content: Any) -> None:
+    def post(self, rank: int, kind: str, content: Any) -> bool:
+        """True once the job is about to fail."""
         self._messages.append((rank, kind, content))
+        if kind == "position":
+            self._unsaved[rank] = time.monotonic() if content.get("unsaved") else -math.inf
+        return self._ending
+
+    def wind_up(self) -> bool:
+        """Tell the workers that the job fails. True when none that still answers has files left to save."""
+        self._ending = True
+        return all(time.monotonic() - seen > _SILENT_SECONDS for seen in self._unsaved.values())
 
     def collect(self) -> list[Message]:
         messages, self._messages = self._messages, []
@@ -35,6 +50,8 @@ class Link:
     def __init__(self, mailbox: Any, rank: int) -> None:
         self.mailbox, self.rank = mailbox, rank
         self.step = 0
+        # Saves what would be lost if the job failed now, whichever rank or limit is the cause.
+        self.last_words: Callable[[], None] | None = None
         self._ticks = 0
         self._thread = threading.get_ident()
         self.post("started", None)
@@ -67,10 +84,19 @@ class Link:
             time.sleep(60)
 
     def _beat(self) -> None:
+        saving: threading.Thread | None = None
         while True:
             control = sys.modules.get("airflow_provider_rayxla.xla.control")
-            self.post("position", {"ticks": self._ticks, "exchanges": getattr(control, "entered", 0), **self._where()})
-            time.sleep(_HEARTBEAT_SECONDS)
+            unsaved = saving.is_alive() if saving else self.last_words is not None
+            position = {"ticks": self._ticks, "exchanges": getattr(control, "entered", 0), "unsaved": unsaved}
+            with suppress(ray.exceptions.RayError):
+                if ray.get(self.post("position", {**position, **self._where()})) and self.last_words and not saving:
+                    saving = threading.Thread(target=self.last_words, daemon=True)
+                    saving.start()
+            if saving and saving.is_alive():
+                saving.join(_HEARTBEAT_SECONDS)
+            else:
+                time.sleep(_HEARTBEAT_SECONDS)
 
     def _where(self) -> dict[str, Any]:
         frames = [(f.f_code, line) for f, line in traceback.walk_stack(sys._current_frames().get(self._thread))]

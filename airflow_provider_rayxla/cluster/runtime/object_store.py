@@ -14,7 +14,7 @@ import ray
 
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError
-from airflow_provider_rayxla.protocol.model import ObjectArgument
+from airflow_provider_rayxla.protocol.model import ModelSpec, ObjectArgument
 from airflow_provider_rayxla.store import node_cache, object_arguments
 from airflow_provider_rayxla.store.backends.base import format_bytes
 from airflow_provider_rayxla.usercode.checkpoint_files import read_tensors
@@ -35,6 +35,8 @@ class _Tensor:
 class _Folder:
     checksum: str
     files: dict[str, list[Any]]
+    # The one file that is wanted, or nothing for the whole folder.
+    file: str = ""
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -80,7 +82,9 @@ def get(reference: Any) -> Any:
                 for piece in pieces:
                     file.write(ray.get(piece).data)
 
-    return str(node_cache.made_once("folders", value.checksum, write))
+    return str(
+        node_cache.made_once("folders", object_arguments.folder_key(value.checksum, value.file), write) / value.file
+    )
 
 
 def check_fits(sizes: dict[str, int]) -> None:
@@ -95,19 +99,21 @@ def check_fits(sizes: dict[str, int]) -> None:
         )
 
 
-def _put_folder(folder: Path, checksum: str) -> Any:
+def _put_folder(folder: Path, checksum: str, file: str) -> Any:
     def pieces(path: Path) -> list[Any]:
         data = np.memmap(path, np.uint8, mode="r") if path.stat().st_size else np.empty(0, np.uint8)
         return [ray.put(np.asarray(data[at : at + _PIECE_BYTES])) for at in range(0, len(data), _PIECE_BYTES)]
 
     files = {path.relative_to(folder).as_posix(): pieces(path) for path in folder.rglob("*") if path.is_file()}
-    return ray.put(_Folder(checksum, files))
+    return ray.put(_Folder(checksum, files, file))
 
 
-def load_arguments(
-    driver: Driver, records: dict[str, ObjectArgument]
-) -> tuple[dict[str, Any], dict[str, ObjectArgument]]:
-    """Download each object argument once. Returns the references, and the records with their checksums."""
+def load_arguments(driver: Driver, model: ModelSpec) -> tuple[dict[str, Any], dict[str, ObjectArgument]]:
+    """Download each object argument once. Returns the references, and the records with their checksums.
+
+    A script gets every argument as a path.
+    """
+    records = model.object_args
     check_fits({f"object_args[{name!r}]": record["size"] for name, record in records.items()})
     storage, references, checked = driver.store.storage, {}, dict(records)
     for name, record in records.items():
@@ -115,15 +121,16 @@ def load_arguments(
         uri, scratch = record["uri"], Path(tempfile.mkdtemp(prefix="rayxla-"))
         try:
             entries = object_arguments.list_files(storage, uri)
-            checksum = object_arguments.fetch(storage, uri, scratch / "value", entries) if entries else None
+            file = object_arguments.file_name(uri)
+            checksum = object_arguments.fetch(storage, uri, scratch / file, entries) if entries else None
             if "sha256" in record:
                 object_arguments.check_unchanged(name, record, checksum)
             elif checksum is None or object_arguments.version_of(driver.store, uri, entries) != record["version"]:
                 raise SourceError(f"object_args[{name!r}] at {uri} changed after the task looked at it. Run it again.")
-            if uri.endswith("/"):
-                references[name] = _put_folder(scratch / "value", str(checksum))
+            if model.script or not file:
+                references[name] = _put_folder(scratch, str(checksum), file)
             else:
-                references[name] = put(object_arguments.decode(uri, scratch / "value", read_tensors))
+                references[name] = put(object_arguments.decode(uri, scratch / file, read_tensors))
         finally:
             shutil.rmtree(scratch)
         checked[name] = {**record, "sha256": str(checksum)}

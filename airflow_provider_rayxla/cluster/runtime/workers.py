@@ -20,11 +20,12 @@ from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, JobFailedError, RayXLAError, name_some
 from airflow_provider_rayxla.protocol.progress import WAITING
 from airflow_provider_rayxla.protocol.shape import Shape
-from airflow_provider_rayxla.usercode import building
+from airflow_provider_rayxla.usercode import building, old_imports
 from airflow_provider_rayxla.xla import process
 from airflow_provider_rayxla.xla.config import WorkerConfig
 
 _COLLECT_SECONDS = 0.5
+_WIND_UP_SECONDS = 60
 
 
 def _work(config: Json) -> None:
@@ -32,11 +33,13 @@ def _work(config: Json) -> None:
     link = Link(config["mailbox"], process.current().rank)
     try:
         process.start()
+        old_imports.redirect()
         building.import_all(config["imports"])
         link.tick()
         with process.importing():
             function: Callable[[Link, Any], Any] = import_module(config["module"]).work
         result = function(link, ray.get(config["payload"]))
+        link.last_words = None
         if link.rank == 0:
             link.finish(result)
     except BaseException as error:
@@ -99,6 +102,7 @@ class Workers:
         self._losses = 0
         self._collecting = threading.Lock()
         driver.describe_stall = lambda: describe_stall(self._positions)
+        driver.wind_up = self._wind_up
         driver.update(device=shape.device, num_workers=shape.num_workers, devices_per_worker=shape.devices_per_worker)
 
     def expect(self) -> None:
@@ -141,6 +145,11 @@ class Workers:
         if not self._results:
             raise JobFailedError("The workers ended without a result.")
         return self._results[-1]
+
+    def _wind_up(self) -> None:
+        deadline = time.monotonic() + _WIND_UP_SECONDS
+        while not ray.get(self.mailbox.wind_up.remote(), timeout=10) and time.monotonic() < deadline:
+            time.sleep(0.1)
 
     def _relay(self) -> None:
         try:

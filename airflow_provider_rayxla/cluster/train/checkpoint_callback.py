@@ -1,37 +1,52 @@
 """When to save a checkpoint, and what goes into it."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import FSDPStrategy
+from torch import Tensor
 
 from airflow_provider_rayxla.cluster.feed.loaders import TrainingFeed
-from airflow_provider_rayxla.cluster.train import resume_callback
-from airflow_provider_rayxla.cluster.train.checkpoint_publisher import Pending, Publisher
+from airflow_provider_rayxla.cluster.train.attempt import Attempt
+from airflow_provider_rayxla.cluster.train.checkpoint_publisher import Pending
 from airflow_provider_rayxla.cluster.train.progress_callback import Reporting
+from airflow_provider_rayxla.cluster.train.resume_callback import Resuming
 from airflow_provider_rayxla.cluster.train.snapshots import snapshot
+from airflow_provider_rayxla.cluster.train.user_checkpoints import Retention
 from airflow_provider_rayxla.cluster.trainer import internals
 from airflow_provider_rayxla.cluster.trainer.builders import to_host
+from airflow_provider_rayxla.protocol.checkpoint import Metrics
+from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
 from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.store.models.checkpoints import plain_metrics
-from airflow_provider_rayxla.xla import control, process
+from airflow_provider_rayxla.usercode.checkpoint_files import TAG
+from airflow_provider_rayxla.xla import control, decisions, drift, process
+
+_LAST_HOOKS = ("on_train_end", "on_fit_end")
 
 
 class Saving(Callback):
     """Saves at every epoch's end, at the interval, and after each validation that could give a new best.
 
-    Only rank 0 has a `publisher`, but all ranks take part in every save.
+    Only rank 0 has a publisher, but all ranks take part in every save.
     """
 
-    def __init__(self, spec: TrainSpec, publisher: Publisher | None, reporting: Reporting) -> None:
-        self.spec, self.publisher, self.reporting = spec, publisher, reporting
+    def __init__(self, attempt: Attempt, reporting: Reporting, resuming: Resuming, retention: Retention) -> None:
+        self.attempt, self.reporting, self.resuming, self.retention = attempt, reporting, resuming, retention
+        self._before_end: Any = None
         self._saved_at = self._asked_at = time.monotonic()
         self._step = self._next_question = self._asked_step = 0
         self._validated_step: int | None = None
         self._before_validation: dict[str, Any] = {}
         self._validation_names: set[str] = set()
+
+    @property
+    def spec(self) -> TrainSpec:
+        return self.attempt.spec
 
     def state_dict(self) -> dict[str, Any]:
         # A resumed run has the last validation's values, and must still know that they are not its training's.
@@ -41,12 +56,18 @@ class Saving(Callback):
         self._validation_names = set(state_dict["validation_names"])
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        internals.after_each_batch(trainer, partial(self._after_batch, trainer))
-        internals.after_each_epoch(trainer, partial(self._save, trainer, epoch_end=True))
+        def unless_tuning(action: Callable[[], None]) -> Callable[[], None]:
+            # A finder runs the same loops, with the callbacks set aside.
+            return lambda: action() if internals.callbacks_of(trainer, Saving) else None
+
+        internals.after_each_batch(trainer, unless_tuning(partial(self._after_batch, trainer)))
+        internals.after_each_epoch(trainer, unless_tuning(partial(self._save, trainer, epoch_end=True)))
+        internals.before_train_end(trainer, unless_tuning(partial(self._note_weights, trainer)))
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._step = self._asked_step = trainer.global_step
         self._saved_at = self._asked_at = time.monotonic()
+        self.retention.saving()
         # A dry run, so that what cannot be saved fails now and not after the first epoch.
         snapshot(internals.dump_checkpoint(trainer), lambda tensor: tensor)
 
@@ -96,7 +117,9 @@ class Saving(Callback):
                 if (validated if name in self._validation_names else epoch_end)
             }
         )
-        monitor = self.spec.monitor
+        metrics = self._shared(metrics)
+        # One that is taken from a ModelCheckpoint is for that to complain about.
+        monitor = self.attempt.payload.spec.monitor
         complete = epoch_end and (validated or not trainer.enable_validation)
         if monitor and complete and monitor not in metrics:
             raise ConfigurationError(
@@ -104,27 +127,61 @@ class Saving(Callback):
             )
         return metrics
 
+    def _shared(self, own: Metrics) -> Metrics:
+        """A value that was logged in training without `sync_dist` is of one rank's rows."""
+        ranks = control.gather("sharing the metrics", own)
+        values = {name: [one[name] for one in ranks if name in one] for name in own}
+        return {name: None if None in of else decisions.mean_of(of) for name, of in values.items()}  # type: ignore[arg-type]
+
     def _save(self, trainer: Trainer, *, epoch_end: bool) -> None:
         with self.reporting.saving(trainer):
             metrics = self._metrics(trainer, epoch_end)
-            content = internals.dump_checkpoint(trainer)
-            own = snapshot(resume_callback.capture(trainer, content), to_host, "the state of the data loader")
-            ranks = control.gather("saving a checkpoint", own)
-            if self.publisher or process.current().spans_hosts:
-                content = snapshot(content, to_host)
-            if self.publisher:
-                content[resume_callback.KEY] = {"epoch_end": epoch_end, "ranks": ranks}
-                loaders = internals.training_loaders(trainer)
-                seekable = all(isinstance(one, TrainingFeed) or hasattr(one, "load_state_dict") for one in loaders)
-                pending = Pending(
-                    content=content,
-                    parameters=[name for name, _ in trainer.lightning_module.named_parameters()],
-                    step=trainer.global_step,
-                    epoch=trainer.current_epoch - epoch_end,
-                    epoch_end=epoch_end,
-                    resumable=epoch_end or seekable,
-                    finished=epoch_end and internals.stops_early(trainer),
-                    metrics=metrics,
-                )
-                self.publisher.submit(pending)
+            self.retention.saving()
+            content = self._content(trainer)
+            resume = self.resuming.capture(trainer, content, epoch_end=epoch_end)
+            loaders = internals.training_loaders(trainer)
+            seekable = all(isinstance(one, TrainingFeed) or hasattr(one, "load_state_dict") for one in loaders)
+            finished = epoch_end and internals.stops_early(trainer)
+            self._submit(trainer, {**content, **resume}, metrics, epoch_end, epoch_end or seekable, finished)
         self._saved_at = time.monotonic()
+
+    def _content(self, trainer: Trainer) -> Json:
+        content = internals.dump_checkpoint(trainer)
+        # Under PyTorch's FSDP, each rank has its own part of the weights.
+        if trainer.world_size > 1 and not isinstance(trainer.strategy, FSDPStrategy):
+            drift.check(trainer.lightning_module, trainer.global_step)
+        return content
+
+    def _submit(
+        self, trainer: Trainer, content: Json, metrics: Metrics, epoch_end: bool, resumable: bool, finished: bool
+    ) -> None:
+        publisher = self.attempt.publisher
+        if publisher or process.current().spans_hosts:
+            content = {**snapshot(content, to_host), TAG: "checkpoint"}
+        if publisher:
+            parameters = [name for name, _ in trainer.lightning_module.named_parameters()]
+            step, epoch = trainer.global_step, trainer.current_epoch - epoch_end
+            publisher.submit(Pending(content, parameters, step, epoch, epoch_end, resumable, finished, metrics))
+
+    def _digest(self, trainer: Trainer) -> Any:
+        weights = internals.dump_checkpoint(trainer)["state_dict"]
+        if not (trainer.is_global_zero or process.current().spans_hosts):
+            return None
+        tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
+        return dict(zip(tensors, drift.digest(tensors.values()).tolist(), strict=True))
+
+    def _note_weights(self, trainer: Trainer) -> None:
+        owners = [trainer.lightning_module, *internals.callbacks_of(trainer, Callback)]
+        hooks = {getattr(getattr(one, name), "__func__", None) for one in owners for name in _LAST_HOOKS}
+        if hooks - {getattr(kind, name) for kind in (LightningModule, Callback) for name in _LAST_HOOKS}:
+            self._before_end = [self._digest(trainer)]
+
+    def after_fit(self, trainer: Trainer) -> None:
+        """Save once more if a hook at the very end changed the weights, as SWA's does. Nothing has measured those."""
+        if not self._before_end or not trainer.global_step:
+            return
+        if control.broadcast("looking at the final weights", self._digest(trainer) != self._before_end[0]):
+            self.attempt.link.say(
+                "The weights changed as training ended. The last checkpoint has them, with no metrics."
+            )
+            self._submit(trainer, self._content(trainer), {}, epoch_end=True, resumable=False, finished=False)

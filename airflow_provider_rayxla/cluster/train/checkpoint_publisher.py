@@ -23,6 +23,7 @@ from airflow_provider_rayxla.store.models.runs import Run
 _UPLOAD_PAUSES = (1, 2, 5, 10, 20, 40, 60, 60, 60, 60)
 # XCom learns of a new best checkpoint a little late. The old one must outlast that, in case the task is marked done.
 _GRACE_SECONDS = 45
+_LINGER_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,12 @@ class Publisher:
         spec: TrainSpec,
         provenance: CheckpointMetadata,
         ledger: list[Saved],
+        before_upload: Callable[[], None],
         on_published: Callable[[list[Saved]], None],
         on_error: Callable[[BaseException], Any],
     ) -> None:
         self.run, self.attempt, self.spec, self.provenance, self.ledger = run, attempt, spec, provenance, ledger
-        self._on_published, self._on_error = on_published, on_error
+        self._before_upload, self._on_published, self._on_error = before_upload, on_published, on_error
         self._queue: queue.Queue[Pending] = queue.Queue(1)
         self._dropped: list[tuple[float, Saved]] = []
         self._count = 0
@@ -66,6 +68,12 @@ class Publisher:
         self._queue.join()
         self._raise_if_failed()
         self._remove_dropped(0)
+
+    def linger(self) -> None:
+        """After a failure: a checkpoint that is on its way saves the next try those steps."""
+        deadline = time.monotonic() + _LINGER_SECONDS
+        while self._queue.unfinished_tasks and self._error is None and time.monotonic() < deadline:
+            time.sleep(0.05)
 
     def _raise_if_failed(self) -> None:
         if self._error is not None:
@@ -121,6 +129,7 @@ class Publisher:
         for pause in (*_UPLOAD_PAUSES, None):
             try:
                 self.run.check_current(self.attempt)
+                self._before_upload()
                 Checkpoint.publish(self.run.store, path, uri, metadata)
                 return
             except StoreError as error:

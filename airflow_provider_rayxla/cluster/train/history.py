@@ -7,10 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from lightning.pytorch.loggers import Logger
-
 from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.protocol.errors import StoreError
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError
 from airflow_provider_rayxla.store.models.checkpoints import plain_metrics
 from airflow_provider_rayxla.store.models.curves import Curves, Point
 from airflow_provider_rayxla.store.models.runs import Run
@@ -24,6 +22,7 @@ class History:
     def __init__(self, run: Run, attempt: int) -> None:
         self.run, self.attempt = run, attempt
         self.curves = Curves()
+        self.open = True
         self.marks: dict[str, list[int]] = {"checkpoints": [], "resumes": []}
         self.latest: dict[str, float | None] = {}
         self._start_step = self._chunks = 0
@@ -54,6 +53,13 @@ class History:
                 self.curves.extend(name, plain)
                 self.latest[name] = plain[-1][1]
 
+    def add_logged(self, metrics: Mapping[str, Any], step: int) -> None:
+        # A logger may be given text or tables too. The loss of every step is recorded already.
+        for name, value in metrics.items():
+            with suppress(ConfigurationError):
+                if name != "epoch":
+                    self.add("loss (logged)" if name == "loss" else name, [(step, plain_metrics({name: value})[name])])
+
     def view(self) -> Json:
         with self._lock:
             return {
@@ -80,28 +86,5 @@ class History:
 
     def close(self) -> None:
         self.write()
+        self.open = False
         self._writer.shutdown()
-
-
-class HistoryLogger(Logger):
-    """Receives `self.log`'s values at Lightning's own pace, which is when they are read from the device anyway."""
-
-    def __init__(self, history: History | None, step: Any) -> None:
-        self.history, self.step = history, step
-
-    @property
-    def name(self) -> str:
-        return "rayxla"
-
-    @property
-    def version(self) -> int:
-        return 0
-
-    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
-        """Checkpoint metadata has them."""
-
-    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        for name, value in plain_metrics(metrics).items() if self.history else ():
-            # The loss of every step is recorded already.
-            if name != "epoch" and self.history:
-                self.history.add("loss (logged)" if name == "loss" else name, [(self.step(), value)])

@@ -35,7 +35,7 @@ class Payload:
 
 def _check_modules(model: ModelSpec) -> None:
     """Catch a mistyped module before any worker is asked for, and without importing it."""
-    for argument in ("model", "collate", "datamodule"):
+    for argument in () if model.script else ("model", "collate", "datamodule"):
         reference = getattr(model, argument)
         if reference and find_spec(top := reference.partition(":")[0].partition(".")[0]) is None:
             raise no_such_module(top, argument)
@@ -56,10 +56,11 @@ def run(driver: Driver) -> TrainResult:
         dataset_uri=spec.dataset_uri, run_uri=spec.run_uri, monitor=spec.monitor, strategy=spec.shape.strategy
     )
     # A retry shows its run's curves from the start, not only once it has workers again.
-    driver.update(**Run(driver.store, spec.run_uri).curves() or {})
+    stored = Run(driver.store, spec.run_uri)
+    driver.update(artifacts_uri=stored.artifacts_uri, **stored.curves() or {})
     _check_modules(spec.model)
     workers = Workers(driver, spec.shape, spec.max_failures)
-    references, records = object_store.load_arguments(driver, spec.model.object_args)
+    references, records = object_store.load_arguments(driver, spec.model)
     payload = Payload(
         root=driver.store.root,
         job=replace(driver.spec, params={}),

@@ -14,6 +14,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
+from airflow_provider_rayxla.cluster.train import loggers
 from airflow_provider_rayxla.cluster.train.history import History
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import DivergedError
@@ -91,13 +92,16 @@ class Reporting(Callback):
     def on_validation_batch_end(self, *args: Any) -> None:
         self.link.tick()
 
+    # For what a script does after `fit`.
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end  # type: ignore[assignment]
+
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if not trainer.sanity_checking:
             self._turn_to("waiting for data")
 
     def on_exception(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:
         """The last values are those that explain a failure, above all a loss that diverged."""
-        if self.history and self._batches:
+        if self.history and self.history.open and self._batches:
             self.link.update(step=trainer.global_step, **self.history.view())
             wait([self.history.write()], _LAST_WRITE_SECONDS)
 
@@ -142,6 +146,7 @@ class Reporting(Callback):
             self.link.say(_line(progress, self.history.latest))
         if now - self._written_at >= _WRITE_SECONDS:
             self._written_at = now
+            loggers.flush(trainer)
             self.history.write()
 
     def _note_xla(self, trainer: Trainer) -> None:

@@ -1,7 +1,6 @@
 """What Lightning's checkpoint leaves out and an exact resume needs: each rank's own state."""
 
 import random
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,14 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_utilities.core.apply_func import apply_to_collection
 from torchmetrics import Metric
 
+from airflow_provider_rayxla.cluster.train import loggers, user_checkpoints
+from airflow_provider_rayxla.cluster.train.attempt import Attempt
+from airflow_provider_rayxla.cluster.train.changed_state import ChangedState
+from airflow_provider_rayxla.cluster.train.snapshots import snapshot
 from airflow_provider_rayxla.cluster.trainer import internals
+from airflow_provider_rayxla.cluster.trainer.builders import to_host
 from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.xla import control
 
 KEY = "rayxla"
 _ALL_RANKS = 2**32 - 1
@@ -21,7 +26,7 @@ def _metrics(module: LightningModule) -> dict[str, Metric]:
     return {name: metric for name, metric in module.named_modules() if isinstance(metric, Metric)}
 
 
-def capture(trainer: Trainer, content: Json) -> Json:
+def _of_rank(trainer: Trainer, content: Json) -> Json:
     """XLA's generator is not here: the strategies seed it from the epoch and the batch."""
     name, keys, *rest = np.random.get_state()
     device = trainer.strategy.root_device
@@ -48,13 +53,31 @@ def _seed(*key: int) -> int:
 class Resuming(Callback):
     """Gives each rank random numbers of its own, and after a resume exactly those that it would have drawn next."""
 
-    def __init__(self, seed: int, say: Callable[[str], None]) -> None:
-        self.seed, self.say = seed, say
+    _changes: ChangedState
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.start, self.say, self.of_script = attempt.start, attempt.link.say, bool(attempt.spec.model.script)
+        self.retried = attempt.number > 1
+        # A script may have seeded itself.
+        self.seed = control.broadcast("the seed", torch.initial_seed()) if self.of_script else attempt.spec.seed
         self._saved: Json | None = None
         self._own: Json | None = None
         self._totals: Json = {}
 
+    def capture(self, trainer: Trainer, content: Json, *, epoch_end: bool) -> Json:
+        """Our entry for the checkpoint whose other `content` this is."""
+        own = {**_of_rank(trainer, content), "changes": self._changes.capture()}
+        ranks = control.gather("saving a checkpoint", snapshot(own, to_host, "the state of the data loader"))
+        loggers.flush(trainer)
+        pruned, rows = self._changes.capture_pruning(), loggers.count_rows(trainer)
+        return {KEY: {"epoch_end": epoch_end, "ranks": ranks, "pruned": pruned, "logged_rows": rows}}
+
     def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: Json) -> None:
+        if hasattr(self, "_changes"):
+            # A finder has put back a checkpoint of its own.
+            return
+        if self.start.own:
+            user_checkpoints.follow_folders(trainer, checkpoint)
         self._saved = checkpoint.get(KEY)
         if self._saved is None:
             return
@@ -70,12 +93,29 @@ class Resuming(Callback):
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         # Not earlier: the model's weights and a DataModule's random split must come out the same on all ranks.
-        _seed(self.seed, trainer.global_rank)
+        if trainer.world_size > 1 or not self.of_script:
+            _seed(self.seed, trainer.global_rank)
+        self._changes = ChangedState(trainer)
+        if changes := self._saved_changes():
+            self._changes.prepare(changes)
+        if self.retried:
+            loggers.continue_tables(
+                trainer, self._saved.get("logged_rows", {}) if self._saved and self.start.own else {}
+            )
         internals.make_loaders_repeatable(trainer, lambda epoch: _seed(self.seed, _ALL_RANKS, epoch))
+
+    def _saved_changes(self) -> Json | None:
+        """None for a stock checkpoint, and for one of format 1."""
+        return (self._own or self._saved["ranks"][0]).get("changes") if self._saved else None
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if self._saved is not None:
-            internals.continue_undisturbed(trainer, mid_epoch=not self._saved["epoch_end"])
+            mid_epoch = not self._saved["epoch_end"]
+            internals.continue_undisturbed(trainer, mid_epoch=mid_epoch)
+            if changes := self._saved_changes():
+                self._changes.restore(changes, self._saved["pruned"], own_run=self.start.own, mid_epoch=mid_epoch)
+        if self.start.own and self.start.metadata and self.start.metadata.finished:
+            trainer.should_stop = True
         if self._own is not None and self._saved is not None:
             self._restore(trainer, self._own, self._saved["epoch_end"])
         elif trainer.global_step:

@@ -13,6 +13,7 @@ from airflow_provider_rayxla.protocol.codec import Json, digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DamagedCheckpointError, name_some
 from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.store import node_cache
+from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.models.runs import Run
 from airflow_provider_rayxla.usercode.checkpoint_files import read_checkpoint
@@ -48,7 +49,9 @@ def choose(run: Run, spec: TrainSpec, job_id: str, say: Say) -> Start:
                 raise DamagedCheckpointError(f"The metadata of {checkpoint} is damaged.")
             metadata = checkpoint.own_record()
             if not metadata.resumable:
-                say(f"Passing over step {metadata.step}: this loader resumes only at an epoch's end.")
+                # The other kind is the one taken after `fit`, whose end is simply run again.
+                if not metadata.epoch_end:
+                    say(f"Passing over step {metadata.step}: this loader resumes only at an epoch's end.")
                 continue
             local_copy(checkpoint, job_id)
         except DamagedCheckpointError as error:
@@ -56,11 +59,16 @@ def choose(run: Run, spec: TrainSpec, job_id: str, say: Say) -> Start:
             damaged.add(checkpoint if isinstance(checkpoint, str) else checkpoint.uri)
             continue
         present = [saved for saved in metadata.ledger if saved.uri not in damaged and storage.stat(saved.uri)]
-        if metadata.monitor != spec.monitor:
-            metrics = (Checkpoint.open(storage, saved.uri).metadata.get("metrics", {}) for saved in present)
-            present = [replace(saved, score=own.get(spec.monitor)) for saved, own in zip(present, metrics, strict=True)]
         return Start(checkpoint.uri, metadata, True, present)
     return Start(resume_from, Checkpoint.open(storage, resume_from).record) if resume_from else Start()
+
+
+def ledger_for(storage: Storage, start: Start, monitor: str | None) -> list[Saved]:
+    """The run's checkpoints, scored by today's `monitor`."""
+    if start.metadata is None or start.metadata.monitor == monitor:
+        return start.ledger
+    metrics = (Checkpoint.open(storage, saved.uri).metadata.get("metrics", {}) for saved in start.ledger)
+    return [replace(saved, score=own.get(monitor)) for saved, own in zip(start.ledger, metrics, strict=True)]
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
@@ -77,6 +85,15 @@ class SafeCheckpointIO(TorchCheckpointIO):
             raise ConfigurationError(f"{self.uri} holds weights only, so it cannot be resumed. Pass it as warm_start.")
         self.step = int(content["global_step"])
         return content
+
+    def serve(self, strategy: Any, path: Path) -> None:
+        """Be the reader of `path`, which every node has. The user's own files stay with the user's plugin."""
+        load = strategy.load_checkpoint
+
+        def either(wanted: Any, **options: Any) -> Any:
+            return self.load_checkpoint(path) if wanted == path else load(wanted, **options)
+
+        strategy.load_checkpoint = either
 
 
 def warm_start(model: LightningModule, weights: dict[str, Any], uri: str, say: Say) -> None:

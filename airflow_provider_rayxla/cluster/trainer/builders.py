@@ -5,12 +5,15 @@ import tempfile
 import warnings
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import BatchSizeFinder, Checkpoint, ProgressBar
+from lightning.pytorch.loggers.logger import DummyLogger
+from lightning.pytorch.utilities.compile import from_compiled
 
 from airflow_provider_rayxla.cluster.runtime import object_store
 from airflow_provider_rayxla.cluster.trainer import internals
@@ -18,17 +21,17 @@ from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.usercode import building
+from airflow_provider_rayxla.usercode import building, loading, objects
 from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
 from airflow_provider_rayxla.xla import process
+from airflow_provider_rayxla.xla.internals import restore_stock_gru
+from airflow_provider_rayxla.xla.precision import rounding_late
 
 
 def _expect(value: Any, kind: type, argument: str, reference: str) -> Any:
     if not isinstance(value, kind):
-        legacy = any(base.__module__.startswith("pytorch_lightning") for base in type(value).__mro__)
-        advice = " Import it from `lightning`, not from `pytorch_lightning`." if legacy else ""
         raise ConfigurationError(
-            f"{argument} is {reference!r}, which gave {type(value).__name__}, not a {kind.__name__}.{advice}"
+            f"{argument} is {reference!r}, which gave {type(value).__name__}, not a {kind.__name__}."
         )
     return value
 
@@ -43,9 +46,8 @@ def build_model(spec: ModelSpec, references: dict[str, Any]) -> LightningModule:
     values = {name: object_store.get(reference) for name, reference in references.items()}
     shared = _shared_memory(list(values.values()))
     with internals.never_copying(values.values()):
-        model = _expect(
-            building.build(spec.model, {**spec.model_kwargs, **values}, "model"), LightningModule, "model", spec.model
-        )
+        built = objects.build(spec.model, spec.model_kwargs, "model", ready=values)
+    model = _expect(for_device(built), LightningModule, "model", spec.model)
     if any(isinstance(leaf, torch.Tensor) and leaf._version for leaf in shared):
         raise ConfigurationError(
             "The model changed an object argument in place, which all workers share. Clone it first."
@@ -54,6 +56,13 @@ def build_model(spec: ModelSpec, references: dict[str, Any]) -> LightningModule:
     internals.hide_hyperparameters(model, [v for v in values.values() if not isinstance(v, int | None)])
     own_what_changes(model, shared)
     return model  # type: ignore[no-any-return]
+
+
+def for_device(model: Any) -> Any:
+    """What `torch.compile` made of a whole model, as a LightningModule. XLA compiles every step anyway."""
+    if loading.uncompiled(model) is model or process.current().device.xla:
+        return loading.uncompiled(model)
+    return from_compiled(model)
 
 
 def own_what_changes(model: LightningModule, shared: list[Any]) -> None:
@@ -74,30 +83,26 @@ def build_datamodule(
     if spec.datamodule is None:
         return None
     files = {"files": {split: dataset.files(split) for split in dataset.splits}} if dataset else {}
-    built = building.build(spec.datamodule, {**spec.datamodule_kwargs, **files}, "datamodule", code)
+    built = objects.build(spec.datamodule, spec.datamodule_kwargs, "datamodule", code, files)
     return _expect(built, LightningDataModule, "datamodule", spec.datamodule)  # type: ignore[no-any-return]
 
 
-def _instantiate(value: Any) -> Any:
-    """Objects written as in LightningCLI. A bare class name is looked up among Lightning's callbacks and loggers."""
-    if isinstance(value, list):
-        return [_instantiate(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if "class_path" not in value:
-        return {key: _instantiate(item) for key, item in value.items()}
-    path = value["class_path"]
-    if odd := set(value) - {"class_path", "init_args", "dict_kwargs"}:
-        raise ConfigurationError(f"The entry for {path} has the key {min(odd)!r}. Put its arguments under 'init_args'.")
-    if "." not in path and ":" not in path:
-        path = f"lightning.pytorch.{'loggers' if path.endswith('Logger') else 'callbacks'}.{path}"
-    factory = building.resolve(path, "class_path")
-    given = _instantiate({**value.get("init_args", {}), **value.get("dict_kwargs", {})})
-    return factory(**building.keywords_for(factory, given, "init_args"))
+class QuietLogger(DummyLogger):
+    """Takes whatever a model logs or draws, and writes nothing."""
+
+    def __init__(self, folder: str) -> None:
+        super().__init__()
+        self.folder = folder
+
+    @property
+    def save_dir(self) -> str:
+        return self.folder
+
+    root_dir = log_dir = save_dir
 
 
-def _as_list(value: Any) -> list[Any]:
-    return [] if value is None or isinstance(value, bool) else value if isinstance(value, list) else [value]
+def as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
 def _device_options(strategy: str | None) -> Json:
@@ -109,36 +114,58 @@ def _device_options(strategy: str | None) -> Json:
     return {"strategy": strategies.RayFSDPXLAStrategy() if strategy == "fsdp" else strategies.RayDDPXLAStrategy()}
 
 
-def build_trainer(
-    given: Json, strategy: str | None, callbacks: Sequence[Callback], loggers: Sequence[Any] = ()
-) -> Trainer:
-    """The user's callbacks and loggers come first, so ours see what they did. No `strategy`: one plain device."""
+def trainer_keywords(given: Json) -> Json:
+    return building.keywords_for(Trainer, objects.keywords_for(Trainer, given), "trainer_kwargs")  # type: ignore[no-any-return]
+
+
+def without_default_bar(options: Json) -> Json:
+    """A bar fills the task's log and waits for the device on every step, so there is one only if it is asked for."""
+    wanted = any(isinstance(callback, ProgressBar) for callback in as_list(options.get("callbacks")))
+    return options if options.get("enable_progress_bar") is not None else {**options, "enable_progress_bar": wanted}
+
+
+def initialize(trainer: Trainer, init: Callable[..., None], options: Json, strategy: str | None) -> None:
+    """Call the Trainer's own `__init__` with this worker's device. No `strategy`: one plain device."""
     # Lightning's banner would say that no TPU is in use, since it knows only its own accelerator.
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", ".*(log_every_n_steps|not resumable|does not have many workers).*")
     warnings.filterwarnings("ignore", r".*add the following callbacks: \['Saving'\]")
-    options = building.keywords_for(Trainer, _instantiate(given), "trainer_kwargs")
+    warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
     device = _device_options(strategy)
-    own = _as_list(options.get("callbacks"))
-    return Trainer(
-        **{
-            "enable_progress_bar": False,
-            "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in own),
-            "default_root_dir": tempfile.gettempdir(),
-            **options,
-            **device,
-            "callbacks": [*own, *callbacks],
-            "logger": [*_as_list(options.get("logger")), *loggers] or False,
-            "plugins": [*_as_list(options.get("plugins")), *device.get("plugins", [])],
-        }
-    )
+    plugins = [*as_list(options.get("plugins")), *device.get("plugins", [])]
+    init(**{**without_default_bar(options), **device, "plugins": plugins})
+    if not process.current().device.xla:
+        # Lightning has imported torch-xla, wherever that is installed.
+        restore_stock_gru()
+        trainer.strategy.precision_plugin = rounding_late(trainer.precision_plugin, trainer.strategy.root_device.type)
+
+
+def build_trainer(
+    given: Json, strategy: str | None, callbacks: Sequence[Callback], root: Path | None = None
+) -> Trainer:
+    """The user's callbacks come first, so ours see what they did. Without a `root`, nothing that is logged is kept."""
+    options, folder = trainer_keywords(given), str(root or tempfile.gettempdir())
+    own = as_list(options.get("callbacks"))
+    defaults = {
+        "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in own),
+        "default_root_dir": folder,
+        "logger": None if root else QuietLogger(folder),
+    }
+    # Lightning searches for a batch size only where no strategy for several processes is in use.
+    place = process.current()
+    if any(isinstance(one, BatchSizeFinder) for one in own) and place.world_size == 1 and not place.device.xla:
+        strategy = None
+    trainer = Trainer.__new__(Trainer)
+    initialize(trainer, trainer.__init__, {**defaults, **options, "callbacks": [*own, *callbacks]}, strategy)  # type: ignore[misc]
+    return trainer
 
 
 def before_placement(trainer: Trainer, action: Callable[[], None]) -> None:
-    """Run `action` when the model is complete, `configure_model` included, and still whole on the host."""
+    """Run `action` once, when the model is complete, `configure_model` included, and still whole on the host."""
     setup = trainer.strategy.setup
 
     def preceded(trainer: Trainer) -> None:
+        trainer.strategy.setup = setup  # type: ignore[method-assign]
         action()
         setup(trainer)
 

@@ -2,16 +2,20 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning.fabric.utilities.data import AttributeDict, _set_sampler_epoch
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from lightning.pytorch.callbacks import BatchSizeFinder
 from lightning.pytorch.core.mixins import hparams_mixin
 from lightning.pytorch.utilities import parsing
 from lightning.pytorch.utilities.seed import isolate_rng
+from torch.nn.utils.prune import BasePruningMethod
+
+C = TypeVar("C")
 
 
 @contextmanager
@@ -61,6 +65,79 @@ def after_each_batch(trainer: Any, action: Callable[[], None]) -> None:
 def after_each_epoch(trainer: Any, action: Callable[[], None]) -> None:
     """Later than any callback: plateau schedulers and early stopping have seen the epoch's metrics."""
     _after(trainer.fit_loop, "on_advance_end", action)
+
+
+def before_train_end(trainer: Any, action: Callable[[], None]) -> None:
+    """Earlier than any callback's `on_train_end`."""
+    end = trainer.fit_loop.on_run_end
+
+    def preceded() -> None:
+        action()
+        end()
+
+    trainer.fit_loop.on_run_end = preceded
+
+
+def end_even_if_done(trainer: Any) -> None:
+    """Resumed at its last step, a run would skip `on_train_end`, where SWA for one puts its average in the model."""
+    loop, run = trainer.fit_loop, trainer.fit_loop.run
+
+    def at_least_the_end() -> None:
+        loop.run = run
+        loop.setup_data()
+        if not loop.skip:
+            run()
+            return
+        loop.reset()
+        loop.on_run_start()
+        loop.on_run_end()
+
+    loop.run = at_least_the_end
+
+
+def around_prepare_data(trainer: Any, context: Callable[[], AbstractContextManager[None]]) -> None:
+    prepare = trainer._data_connector.prepare_data
+
+    def within() -> None:
+        with context():
+            prepare()
+
+    trainer._data_connector.prepare_data = within
+
+
+def open_writer(logger: Any) -> Any:
+    """A TensorBoard logger's writer, if it has one. Asking for `experiment` would make one."""
+    return logger._experiment
+
+
+def is_tuning(trainer: Any) -> bool:
+    """Whether this `fit` is a `Tuner`'s, which ends before the first epoch."""
+    return any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
+
+
+def callbacks_of(trainer: Any, *kinds: type[C]) -> list[C]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, kinds)]
+
+
+def found_batch_sizes(trainer: Any) -> dict[str, int]:
+    names = (finder._batch_arg_name for finder in callbacks_of(trainer, BatchSizeFinder))
+    return {name: int(parsing.lightning_getattr(trainer.lightning_module, name) or 0) for name in names}
+
+
+def set_batch_sizes(trainer: Any, sizes: dict[str, int]) -> None:
+    for name, size in sizes.items() if callbacks_of(trainer, BatchSizeFinder) else ():
+        parsing.lightning_setattr(trainer.lightning_module, name, size)
+
+
+def pruned_tensors(layer: Any) -> list[str]:
+    return [hook._tensor_name for hook in layer._forward_pre_hooks.values() if isinstance(hook, BasePruningMethod)]
+
+
+def continue_averaging(swa: Any, trainer: Any, *, mid_epoch: bool) -> None:
+    """SWA sets itself up at an epoch's start, which a run resumed in mid-epoch or at its very end does not pass."""
+    swa._accumulate_grad_batches = trainer.accumulate_grad_batches
+    if mid_epoch and swa._scheduler_state is not None:
+        swa.on_train_epoch_start(trainer, trainer.lightning_module)
 
 
 def dump_checkpoint(trainer: Any) -> dict[str, Any]:
@@ -161,6 +238,12 @@ def add_running_totals(trainer: Any, saved: dict[str, Any]) -> None:
             )
             if item.meta.is_mean_reduction:
                 item.cumulated_batch_size = item.cumulated_batch_size + rows
+
+
+def forget_how_values_were_logged(trainer: Any) -> None:
+    """Lightning refuses a name that is logged with other options than before, in a pass that we had no part in."""
+    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        loop._results.clear()
 
 
 def save_metric(metric: Any) -> dict[str, Any]:

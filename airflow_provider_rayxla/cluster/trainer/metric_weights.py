@@ -55,6 +55,7 @@ class EveryRowOnce(Callback):
         log(name, value, *args, **options)
 
     def _start(self, trainer: Trainer, module: LightningModule) -> None:
+        internals.forget_how_values_were_logged(trainer)
         module.log = partial(self._log, module.log)  # type: ignore[method-assign]
 
     def _batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int, *args: Any) -> None:
@@ -72,6 +73,10 @@ class EveryRowOnce(Callback):
 
     def _end(self, trainer: Trainer, module: LightningModule) -> None:
         del module.log
+
+    def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
+        # A learning rate finder may validate next, with the callbacks set aside.
+        internals.forget_how_values_were_logged(trainer)
 
     on_validation_start = on_test_start = _start  # type: ignore[assignment]
     on_validation_batch_start = on_test_batch_start = _batch_start  # type: ignore[assignment]

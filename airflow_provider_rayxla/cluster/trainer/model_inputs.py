@@ -53,5 +53,5 @@ def payload(driver: Driver, spec: S, dataset: Dataset | None) -> Payload[S]:
     spec = replace(spec, rows=dataset.uri if dataset else None, request=None)
     driver.update(checkpoint=spec.checkpoint_uri, dataset_uri=spec.rows, done=None, total=None)
     metadata = Checkpoint.open(driver.store.storage, spec.checkpoint_uri).own_record()
-    objects, _ = object_store.load_arguments(driver, spec.model.object_args)
+    objects, _ = object_store.load_arguments(driver, spec.model)
     return Payload(driver.store.root, driver.spec.job_id, driver.spec.imports, spec, metadata, objects)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import io
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.dataset import Column, Manifest, Shard
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError
+from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage, in_parallel
 from airflow_provider_rayxla.store.datasets.states import decode_state
 from airflow_provider_rayxla.store.root import Store
@@ -67,6 +69,23 @@ class Dataset:
 
     def rows(self, split: str = "train") -> int:
         return sum(shard.rows for shard in self.shards(split))
+
+    def local_folder(self) -> Path:
+        """A copy on this machine, with a folder for each split: `train/00000.parquet` and so on."""
+
+        def fill(folder: Path) -> None:
+            def fetch(item: tuple[str, Path]) -> None:
+                try:
+                    self.store.storage.download(*item)
+                except FileNotFoundError:
+                    raise damaged_shard(item[0]) from None
+
+            for split in self.splits:
+                (folder / split).mkdir()
+                files = enumerate(self.files(split))
+                in_parallel(fetch, [(uri, folder / split / f"{index:05d}.parquet") for index, uri in files], threads=8)
+
+        return node_cache.made_once("datasets", Path(self.uri).stem, fill)
 
     def to_arrow(self, split: str = "train") -> pa.Table:
         """A whole split, in memory."""

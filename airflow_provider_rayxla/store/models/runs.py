@@ -33,6 +33,7 @@ def definition_of(spec: TrainSpec) -> dict[str, str]:
     precision = str(trainer.get("precision") or 32)
     parts = {
         "the model": model.model,
+        "the script's arguments": model.script,
         "the model's arguments": [model.model_kwargs, model.object_args],
         "the data": [
             spec.dataset_uri,
@@ -95,6 +96,7 @@ class Run:
 
     def __init__(self, store: Store, uri: str) -> None:
         self.store, self.uri = store, uri
+        self.artifacts_uri = f"{uri}/artifacts"
 
     def _claim_uri(self, attempt: int) -> str:
         return f"{self.uri}/attempts/{attempt:04d}.json"

@@ -118,6 +118,7 @@ export function sectionsOf({ kind, progress, result, comparison, rejection }) {
     ["Fitted state", result?.state_uri],
     ["Checkpoint", ["evaluate", "predict"].includes(kind) ? (result?.checkpoint_uri ?? at.checkpoint) : null],
     ["Run", result?.run_uri ?? at.run_uri],
+    ["Artifacts", result?.artifacts_uri ?? at.artifacts_uri],
     ["Ray job", at.job_id],
   ];
   const own = {

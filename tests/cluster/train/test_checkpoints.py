@@ -82,17 +82,9 @@ def test_a_loss_that_stays_non_finite_fails_and_such_weights_are_never_saved(tra
 
 
 @pytest.mark.parametrize("shape", ["ddp-1-worker", "ddp-2-workers"])
-@pytest.mark.parametrize(
-    ("what", "words"),
-    [
-        ("lambda", r"\['activation'\].*<lambda>.*ignore="),
-        ("main", r"\['config'\].*__main__.Config"),
-        ("extra", r"\['kind'\].*Kind"),
-    ],
-)
-def test_what_cannot_be_saved_fails_before_the_first_step(trainings, shape, what, words):
-    with pytest.raises(RankError, match=f"ConfigurationError: .*{words}"):
-        trainings(shape)("odd_models:Unsavable", model_kwargs={"what": what})
+def test_state_that_cannot_be_saved_fails_before_the_first_step(trainings, shape):
+    with pytest.raises(RankError, match=r"ConfigurationError: .*\['kind'\].*Kind"):
+        trainings(shape)("odd_models:Unsavable")
 
 
 def test_metrics_are_plain_numbers():
@@ -126,7 +118,9 @@ def writing(tmp_path, monkeypatch):
     run = Run(Store(Uploads(), str(tmp_path)), f"{tmp_path}/runs/r")
     spec = TrainSpec(run.uri, Shape("cpu"), ModelSpec("m:M"), 0)
     attempt = run.claim_attempt("job")
-    return checkpoint_publisher.Publisher(run, attempt, spec, metadata(), [], lambda _: None, lambda _: None)
+    return checkpoint_publisher.Publisher(
+        run, attempt, spec, metadata(), [], lambda: None, lambda _: None, lambda _: None
+    )
 
 
 def pending(step):

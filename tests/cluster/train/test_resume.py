@@ -70,8 +70,9 @@ def test_a_datamodule_resumes_exactly_from_an_epochs_end_or_in_mid_epoch_if_stat
 
 def test_other_workers_and_edited_code_continue_from_the_same_step_and_say_so(trainings, interrupt):
     interrupt(trainings("fsdp-4-devices", checkpoint_steps=5), 17)
+    train = trainings("ddp-2-workers")
 
-    resumed = trainings("ddp-2-workers")(MODEL, run="disturbed", code_uri="other.zip")
+    resumed = train(MODEL, run="disturbed", code_uri=train.archive(Path(models.__file__).parent))
 
     assert (resumed["resumed_from_step"], resumed["step"]) == (15, 24)
     assert "the order of the rows differs" in resumed["said"]

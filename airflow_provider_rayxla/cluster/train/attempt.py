@@ -1,0 +1,138 @@
+"""One start of a run's workers: where it begins, what it publishes, and its result."""
+
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+from airflow_provider_rayxla import __version__
+from airflow_provider_rayxla.cluster.runtime.mailbox import Link
+from airflow_provider_rayxla.cluster.train import starting_point, user_checkpoints
+from airflow_provider_rayxla.cluster.train.checkpoint_publisher import Publisher
+from airflow_provider_rayxla.cluster.train.history import History
+from airflow_provider_rayxla.cluster.train.job import Payload
+from airflow_provider_rayxla.devices.versions import installed
+from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Saved
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, JobStoppedError
+from airflow_provider_rayxla.protocol.train import TrainResult
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.store.job_files import JobFiles
+from airflow_provider_rayxla.store.models import runs
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.models.runs import Run
+from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.usercode import building
+from airflow_provider_rayxla.xla import control
+
+_SHOWN_CHECKPOINTS = 20
+
+
+class Attempt:
+    """On every rank. Rank 0 decides where to start, and alone has a `history` and a `publisher`."""
+
+    def __init__(self, link: Link, payload: Payload) -> None:
+        self.link, self.payload, self.spec = link, payload, payload.spec
+        self.store = Store(Storage(), payload.root)
+        self.run = Run(self.store, self.spec.run_uri)
+        self.dataset = Dataset.open(self.store.storage, self.spec.dataset_uri) if self.spec.dataset_uri else None
+        self.publisher: Publisher | None = None
+        claimed = self._claim() if link.rank == 0 else (0, starting_point.Start())
+        self.number, self.start = control.broadcast("choosing where to start", claimed)
+        self.history = History(self.run, self.number) if link.rank == 0 else None
+        link.tick()
+
+    def _claim(self) -> tuple[int, starting_point.Start]:
+        job = self.payload.job
+        # A job that was replaced may still restart its workers. It must not take the run back from its successor.
+        if reason := JobFiles(self.store, job.job_id).stop_reason():
+            raise JobStoppedError(f"Job {job.job_id} was stopped: {reason}.")
+        number = self.run.claim_attempt(job.job_id)
+        start = starting_point.choose(self.run, self.spec, job.job_id, self.link.say)
+        if start.own and start.metadata and start.metadata.code_uri != job.code_uri:
+            self.link.say("WARNING: The code in working_dir changed since the checkpoint. Resuming with the new code.")
+        return number, start
+
+    def begin_publishing(self, trainer: Trainer, before: Any, after: Any) -> None:
+        """Once the Trainer has all its callbacks. `before()` and `after(step)` are called around each upload."""
+        if self.spec.monitor is None and (found := user_checkpoints.monitored(trainer)):
+            self.spec = replace(self.spec, monitor=found[0], metric_mode=found[1])
+            self.link.say(f"The best checkpoint is the one with the {found[1]} {found[0]}, as ModelCheckpoint says.")
+            self.link.update(monitor=found[0])
+        if self.link.rank != 0:
+            return
+
+        def published(ledger: list[Saved]) -> None:
+            after(ledger[-1].step)
+            self._show(ledger)
+
+        ledger = starting_point.ledger_for(self.store.storage, self.start, self.spec.monitor)
+        provenance = self._provenance(str(trainer.precision))
+        self.publisher = Publisher(self.run, self.number, self.spec, provenance, ledger, before, published, self._fail)
+        self._show(ledger)
+
+    def _fail(self, error: BaseException) -> None:
+        self.link.fail(building.as_typed(error, " while saving a checkpoint"))
+
+    def _show(self, ledger: list[Saved]) -> None:
+        if ledger:
+            best = runs.best(ledger, self.spec.metric_mode)
+            shown = [saved for saved in ledger if saved == best or saved in ledger[-_SHOWN_CHECKPOINTS:]]
+            self.link.tick()
+            self.link.update(checkpoint_uri=best.uri, checkpoints=shown)
+
+    def _provenance(self, precision: str) -> CheckpointMetadata:
+        spec, job, dataset = self.spec, self.payload.job, self.dataset
+        packages = installed(("torch", "lightning", "torch-xla", "torchmetrics", "numpy"))
+        return CheckpointMetadata(
+            **vars(spec.model),
+            run_uri=spec.run_uri,
+            dataset_uri=spec.dataset_uri,
+            global_batch_size=spec.global_batch_size,
+            seed=spec.seed,
+            # Evaluation and prediction take the precision from here, and a script chooses its own.
+            trainer_kwargs={**spec.trainer_kwargs, "precision": precision}
+            if spec.model.script
+            else spec.trainer_kwargs,
+            monitor=spec.monitor,
+            metric_mode=spec.metric_mode,
+            warm_start=spec.warm_start,
+            resume_from=spec.resume_from,
+            job_id=job.job_id,
+            code_uri=job.code_uri,
+            imports=job.imports,
+            runtime_env=job.runtime_env,
+            state_uri=dataset.state_uri if dataset else None,
+            recipe=spec.recipe,
+            contract=dataset.record.contract if dataset else None,
+            workers=spec.shape,
+            versions={**packages, "airflow-provider-rayxla": __version__},
+            airflow=job.task,
+        )
+
+    def result(self, step: int, resumed_from: int | None) -> TrainResult | None:
+        """Waits for the last checkpoint to reach the store."""
+        if self.publisher is None or self.history is None:
+            return None
+        self.publisher.close()
+        self.history.close()
+        ledger = self.publisher.ledger
+        if not ledger:
+            raise ConfigurationError(
+                f"Training took no step from step {step}, so there is no checkpoint. "
+                "max_epochs and max_steps count from the start of a resumed run, and the loader must not be empty."
+            )
+        best = runs.best(ledger, self.spec.metric_mode)
+        if self.spec.monitor and best.score is None:
+            self.link.say(f"WARNING: No checkpoint has a finite {self.spec.monitor}, so the last one is returned.")
+        return TrainResult(
+            checkpoint_uri=best.uri,
+            last_checkpoint_uri=ledger[-1].uri,
+            metrics=Checkpoint.open(self.store.storage, best.uri).own_record().metrics,
+            epoch=best.epoch,
+            step=best.step,
+            resumed_from_step=resumed_from,
+            run_uri=self.run.uri,
+            dataset_uri=self.spec.dataset_uri,
+            artifacts_uri=self.run.artifacts_uri,
+        )

@@ -1,0 +1,103 @@
+"""One call of `Trainer.fit`, ours or a script's, with our checkpoints, resume and progress."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from airflow_provider_rayxla.cluster.runtime import object_store
+from airflow_provider_rayxla.cluster.train import changed_state, loggers, starting_point, user_checkpoints
+from airflow_provider_rayxla.cluster.train.artifacts import Artifacts
+from airflow_provider_rayxla.cluster.train.attempt import Attempt
+from airflow_provider_rayxla.cluster.train.checkpoint_callback import Saving
+from airflow_provider_rayxla.cluster.train.progress_callback import Reporting
+from airflow_provider_rayxla.cluster.train.resume_callback import Resuming
+from airflow_provider_rayxla.cluster.trainer import builders, internals
+from airflow_provider_rayxla.cluster.trainer.metric_weights import EveryRowOnce
+from airflow_provider_rayxla.protocol.train import TrainResult
+from airflow_provider_rayxla.store import node_cache
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
+from airflow_provider_rayxla.usercode.scripts import Fit
+from airflow_provider_rayxla.xla import control
+
+
+class _Setup(Callback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        self.action()
+
+
+def warm_start(attempt: Attempt, call: Fit) -> None:
+    if (uri := attempt.spec.warm_start) and not attempt.start.uri:
+        weights = object_store.get(attempt.payload.warm_weights)
+        trainer, say = call.trainer, attempt.link.say
+        builders.before_placement(
+            trainer, lambda: starting_point.warm_start(trainer.lightning_module, weights, uri, say)
+        )
+
+
+def _keep_files(attempt: Attempt, artifacts: Artifacts, trainer: Trainer) -> None:
+    if not artifacts.use_root(trainer.default_root_dir):
+        attempt.link.say(f"default_root_dir is {trainer.default_root_dir}, which is not copied to artifacts_uri.")
+    loggers.open_folders(trainer)
+    control.gather("opening the loggers", None)
+    artifacts.begin()
+    artifacts.flush_loggers = partial(loggers.flush, trainer)
+    # Downloads, as a rule, which every attempt makes again.
+    internals.around_prepare_data(trainer, artifacts.ignoring)
+    loggers.listen(trainer, attempt.history)
+    control.gather("fetching the artifacts", None)
+
+
+def _from_start(attempt: Attempt, call: Fit, stack: ExitStack) -> tuple[Fit, starting_point.SafeCheckpointIO | None]:
+    start = attempt.start
+    if start.uri is None:
+        warm_start(attempt, call)
+        return call, None
+    checkpoint = Checkpoint(attempt.store.storage, start.uri, start.metadata)
+    path = starting_point.local_copy(checkpoint, attempt.payload.job.job_id)
+    stack.callback(node_cache.release, path.parent)
+    attempt.link.say(f"Resuming from {f'step {start.metadata.step}, ' if start.metadata else ''}{start.uri}")
+    reader = starting_point.SafeCheckpointIO(start.uri)
+    reader.serve(call.trainer.strategy, path)
+    if start.own:
+        internals.end_even_if_done(call.trainer)
+        # An undisturbed run has no such pass here, and validation hooks may count or change things.
+        call.trainer.num_sanity_val_steps = 0
+    return replace(call, ckpt_path=path), reader
+
+
+def fit(
+    attempt: Attempt, artifacts: Artifacts, call: Fit, rows_in: Callable[[int], int] | None = None
+) -> TrainResult | None:
+    """Rank 0 gets the result. `rows_in` says how many rows of each validation batch count."""
+    trainer, spec, link = call.trainer, attempt.spec, attempt.link
+    _keep_files(attempt, artifacts, trainer)
+    retention = user_checkpoints.Retention(trainer)
+    reporting = Reporting(link, attempt.history, attempt.payload.started_at, spec.global_batch_size)
+    resuming = Resuming(attempt)
+    saving = Saving(attempt, reporting, resuming, retention)
+
+    def set_up() -> None:
+        attempt.begin_publishing(trainer, artifacts.sync, retention.published)
+        if attempt.start.uri:
+            changed_state.skip_tuning(trainer)
+
+    for_fit_alone = [_Setup(set_up), saving, resuming]
+    trainer.callbacks += [EveryRowOnce(rows_in), reporting, *for_fit_alone]
+    with ExitStack() as stack:
+        call, reader = _from_start(attempt, call, stack)
+        call.run()
+    saving.after_fit(trainer)
+    trainer.callbacks = [callback for callback in trainer.callbacks if callback not in for_fit_alone]
+    if trainer.global_step:
+        reporting.report(trainer, phase="uploading")
+    result = attempt.result(trainer.global_step, reader.step if reader else None)
+    retention.published(math.inf)
+    link.say(reporting.summary())
+    return result

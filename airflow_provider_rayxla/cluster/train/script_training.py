@@ -1,0 +1,88 @@
+"""Training by the user's own script. Its Trainer gets our device, and its `fit` all that ours has."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from lightning.pytorch.plugins import ClusterEnvironment
+
+from airflow_provider_rayxla.cluster.train import fitting, user_checkpoints
+from airflow_provider_rayxla.cluster.train.artifacts import Artifacts
+from airflow_provider_rayxla.cluster.train.attempt import Attempt
+from airflow_provider_rayxla.cluster.trainer import builders, internals
+from airflow_provider_rayxla.cluster.trainer.workspace import command_line
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.train import TrainResult
+from airflow_provider_rayxla.usercode import scripts
+from airflow_provider_rayxla.xla import process
+
+# With the values that a Trainer has when the script says nothing.
+_GIVE_WAY = {"accelerator": "auto", "devices": "auto", "num_nodes": 1, "strategy": "auto"}
+
+
+class ScriptTraining:
+    def __init__(self, attempt: Attempt, artifacts: Artifacts, script: list[str]) -> None:
+        self.attempt, self.artifacts, self.script = attempt, artifacts, script
+        self._said = self._fitted = False
+        self._result: TrainResult | None = None
+
+    def run(self) -> TrainResult | None:
+        arguments = command_line(self.script, self.attempt.payload.objects, self.attempt.dataset)
+        self.attempt.link.tick()
+        scripts.run(arguments, self._make_trainer, self._fit)
+        if not self._fitted:
+            raise scripts.never_fitted(self.script[0])
+        return self._result
+
+    def _make_trainer(self, trainer: Any, init: Callable[..., None], given: Json) -> None:
+        spec, place = self.attempt.spec, process.current()
+        alone = place.world_size == 1
+        if self._fitted and not alone and given.get("devices") in (1, "1", [0]) and given.get("num_nodes", 1) == 1:
+            # Lightning's own advice for an exact test. Perhaps only rank 0 gets here, so the others cannot take part.
+            self.attempt.link.say("The Trainer with devices=1 that follows fit runs on each worker's CPU, on its own.")
+            scripts.on_this_cpu(trainer, init, builders.without_default_bar(given))
+            return
+        self._say_what_gives_way(given)
+        own = {name: value for name, value in given.items() if name not in _GIVE_WAY}
+        own["plugins"] = [
+            one for one in builders.as_list(own.get("plugins")) if not isinstance(one, ClusterEnvironment)
+        ]
+        added = builders.trainer_keywords(spec.trainer_kwargs)
+        callbacks = [*builders.as_list(own.get("callbacks")), *builders.as_list(added.get("callbacks"))]
+        options = {**own, **added, "callbacks": callbacks}
+        # One worker then draws its rows just as the script does on a laptop.
+        if alone:
+            options["use_distributed_sampler"] = False
+        plain = alone and not place.device.xla and spec.shape.strategy == "ddp"
+        builders.initialize(trainer, init, options, None if plain else spec.shape.strategy)
+        user_checkpoints.share_when_loaded(trainer, self.artifacts)
+
+    def _say_what_gives_way(self, given: Json) -> None:
+        shape = self.attempt.spec.shape
+        chosen = {name: given[name] for name, default in _GIVE_WAY.items() if given.get(name, default) != default}
+        if chosen and not self._said:
+            self._said = True
+            plain = (str, int, list)
+            asked = ", ".join(f"{k}={v if isinstance(v, plain) else type(v).__name__}" for k, v in chosen.items())
+            self.attempt.link.say(
+                f"The script's {asked} gave way to the task's: {shape.num_workers} {shape.device} worker(s) "
+                f"with {shape.strategy}. Each worker's loader has the script's batch size."
+            )
+
+    def _fit(self, call: scripts.Fit) -> None:
+        call = replace(call, model=builders.for_device(call.model))
+        if internals.is_tuning(call.trainer):
+            fitting.warm_start(self.attempt, call)
+            call.run()
+            return
+        if self._fitted:
+            raise ConfigurationError(
+                f"{self.script[0]} calls Trainer.fit a second time, but a task is one run, with one series of "
+                f"checkpoints. Give each fit a task of its own, joined by warm_start. The first fit's checkpoints "
+                f"are in {self.attempt.run.uri}."
+            )
+        self._fitted = True
+        self._result = fitting.fit(self.attempt, self.artifacts, call)
+        user_checkpoints.share_after_fit(call.trainer, self.artifacts)
+        self.attempt.link.update(phase="finishing the script")

@@ -1,0 +1,129 @@
+"""The files of the user's own `ModelCheckpoint`s. They outlive a resume, and reach every node that loads them."""
+
+import os
+import threading
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from airflow_provider_rayxla.cluster.train.artifacts import Artifacts
+from airflow_provider_rayxla.cluster.trainer import internals
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.store.backends.base import file_sha256
+from airflow_provider_rayxla.xla import control, process
+
+_PATHS = ("best_model_path", "kth_best_model_path", "last_model_path")
+_PIECE_BYTES = 64 << 20
+
+
+def _savers(trainer: Trainer) -> list[ModelCheckpoint]:
+    return internals.callbacks_of(trainer, ModelCheckpoint)
+
+
+def monitored(trainer: Trainer) -> tuple[str, str] | None:
+    """The metric and mode by which the user ranks checkpoints. A counter is only their way to keep the latest few."""
+    ranked = (one for one in _savers(trainer) if one.monitor not in (None, "step", "epoch"))
+    return next(((str(one.monitor), one.mode) for one in ranked), None)
+
+
+def follow_folders(trainer: Trainer, checkpoint: Json) -> None:
+    """Each attempt stands in a folder of its own, and a callback forgets its best score if its folder has changed."""
+    for saver in _savers(trainer):
+        state = checkpoint.get("callbacks", {}).get(saver.state_key)
+        if not state or not state.get("dirpath") or not saver.dirpath:
+            continue
+
+        def moved(path: str, old: str = str(state["dirpath"]), new: str = str(saver.dirpath)) -> str:
+            return new + path.removeprefix(old) if path.startswith(old) else path
+
+        best = state["best_model_path"]
+        # A logger that names each of its runs anew leaves the old files under the old name.
+        if control.broadcast("finding the best file", not best or "://" in best or Path(moved(best)).exists()):
+            state.update({name: moved(state[name]) for name in _PATHS}, dirpath=saver.dirpath)
+            state["best_k_models"] = {moved(path): score for path, score in state["best_k_models"].items()}
+
+
+class Retention:
+    """Puts off removing a file while a checkpoint of ours, from which the run may yet resume, counts on it."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self._remove = trainer, trainer.strategy.remove_checkpoint
+        self._needed: dict[int, set[str]] = {}
+        self._waiting: set[str] = set()
+        self._lock = threading.Lock()
+        trainer.strategy.remove_checkpoint = self._remove_when_free  # type: ignore[method-assign,assignment]
+
+    def _remove_when_free(self, path: Any) -> None:
+        if self.trainer.is_global_zero:
+            with self._lock:
+                self._waiting.add(str(path))
+            self.published(0)
+
+    def saving(self) -> None:
+        paths = {path for one in _savers(self.trainer) for path in (one.best_model_path, *one.best_k_models)}
+        with self._lock:
+            self._needed[self.trainer.global_step] = paths
+
+    def published(self, step: float) -> None:
+        with self._lock:
+            self._needed = {at: paths for at, paths in self._needed.items() if at >= step}
+            for path in self._waiting.difference(*self._needed.values()):
+                self._waiting.remove(path)
+                self._remove(path)
+
+
+def on_every_node(path: Any, artifacts: Artifacts) -> Any:
+    """Rank 0's file, at the path that this rank can read. All ranks must call it together."""
+    workers = process.current().group.workers
+    if len({worker.node_rank for worker in workers}) == 1:
+        return path
+    source = Path(str(path)).absolute()
+    facts = (source, artifacts.workspace, file_sha256(source)) if dist.get_rank() == 0 and source.is_file() else None
+    if (facts := control.broadcast("sharing a checkpoint's file", facts)) is None:
+        return path
+    source, workspace, checksum = facts
+    target = artifacts.workspace / source.relative_to(workspace) if source.is_relative_to(workspace) else source
+    lacks = artifacts.copies and dist.get_rank() != 0 and not (target.is_file() and file_sha256(target) == checksum)
+    if any(control.gather("asking for a checkpoint's file", lacks)):
+        with artifacts.ignoring():
+            _send(source, target if lacks else None)
+        control.gather("receiving a checkpoint's file", None)
+    return str(target)
+
+
+def _send(source: Path, target: Path | None) -> None:
+    sends = dist.get_rank() == 0
+    size = control.broadcast("the size of a file", source.stat().st_size if sends else 0)
+    if target:
+        target.parent.mkdir(parents=True, exist_ok=True)
+    with source.open("rb") if sends else Path(target or os.devnull).open("wb") as file:
+        for start in range(0, size, _PIECE_BYTES):
+            piece = torch.empty(min(_PIECE_BYTES, size - start), dtype=torch.uint8)
+            if sends:
+                file.readinto(piece.numpy().data)
+            dist.broadcast(piece, src=0, group=control.group())
+            if not sends:
+                file.write(piece.numpy().data)
+
+
+def share_when_loaded(trainer: Trainer, artifacts: Artifacts) -> None:
+    load = trainer.strategy.load_checkpoint
+    trainer.strategy.load_checkpoint = lambda path, **options: load(on_every_node(path, artifacts), **options)  # type: ignore[method-assign]
+
+
+def share_after_fit(trainer: Trainer, artifacts: Artifacts) -> None:
+    """For `load_from_checkpoint`, which any rank may call on the best file, or on one that the script saves."""
+    for saver in _savers(trainer):
+        for name in ("best_model_path", "last_model_path"):
+            setattr(saver, name, on_every_node(getattr(saver, name), artifacts))
+    save = trainer.save_checkpoint
+
+    def save_everywhere(filepath: Any, *args: Any, **kwargs: Any) -> None:
+        save(filepath, *args, **kwargs)
+        on_every_node(filepath, artifacts)
+
+    trainer.save_checkpoint = save_everywhere  # type: ignore[method-assign]

@@ -1,0 +1,2 @@
+def flat(column):
+    return column.squeeze(1)
