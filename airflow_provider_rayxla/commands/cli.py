@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from datetime import datetime
 from importlib import import_module
 
 from airflow_provider_rayxla.commands.connections import use_airflow_database
@@ -22,6 +23,20 @@ def _parser() -> argparse.ArgumentParser:
     demo = commands.add_parser("demo", help="run the example pipeline on a local Airflow, Ray and S3")
     demo.add_argument("--ui", action="store_true", help="stay up afterwards, and print Airflow's address and login")
     demo.set_defaults(run=_demo)
+
+    run = commands.add_parser("run", help="try your own DAG on this machine, apart from its store and its cluster")
+    run.add_argument("dag_file", metavar="DAG_FILE")
+    run.add_argument("--dag-id", help="needed if the file has several DAGs")
+    run.add_argument("--device", help="default: the DAG's if it is cpu or xla-cpu, else the nearest of those two")
+    run.add_argument("--num-workers", default="1", help="default: %(default)s, whatever the DAG says")
+    run.add_argument("--max-steps", metavar="N", help="end each training after N steps")
+    run.add_argument("--source", action="append", default=[], metavar="[TASK_ID=]PATH", help="a local sample")
+    run.add_argument("--skip", action="append", default=[], metavar="TASK_ID", help="count this task as done")
+    run.add_argument("--conf", metavar="JSON", help="the run's conf, which sets its params")
+    run.add_argument("--logical-date", type=datetime.fromisoformat, metavar="DATE", help="default: now")
+    run.add_argument("--store", metavar="FOLDER", help="keeps the cache between runs (default: a new temporary one)")
+    run.add_argument("--install", action="store_true", help="install the packages that runtime_env lists")
+    run.set_defaults(run=lambda arguments: import_module("airflow_provider_rayxla.commands.run").main(arguments))
 
     check = commands.add_parser("check", help="prove a cluster, its devices and its access to the store")
     check.add_argument("--conn-id", default="ray_default", help="the Ray connection (default: %(default)s)")

@@ -1,0 +1,117 @@
+"""One run of a DAG file in this process, through Airflow's `dag.test()`. Airflow's settings must be in place first."""
+
+import re
+import sys
+import time
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+from unittest import mock
+
+from airflow.dag_processing.dagbag import DagBag
+from airflow.sdk import BaseOperator
+
+from airflow_provider_rayxla.commands.overrides import Overrides
+from airflow_provider_rayxla.hooks.store import StoreConnection
+from airflow_provider_rayxla.operators.base import BaseRayOperator
+from airflow_provider_rayxla.operators.store_base import BaseStoreOperator
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError, did_you_mean
+from airflow_provider_rayxla.sensors.job import RayJobSensor
+
+_OURS = (BaseRayOperator, BaseStoreOperator, RayJobSensor)
+_CALLBACKS = ("on_execute_callback", "on_success_callback", "on_retry_callback", "on_skipped_callback")
+
+
+def load(file: Path, dag_id: str | None) -> Any:
+    """The file's DAG. As in a deployment, modules beside it can be imported."""
+    sys.path += [str(file.parent), str(Path.cwd())]
+    bag = DagBag(dag_folder=str(file), safe_mode=False)
+    if bag.import_errors:
+        raise ConfigurationError(f"{file.name} cannot be imported.", traceback="\n".join(bag.import_errors.values()))
+    if dag_id is None and len(bag.dags) == 1:
+        return next(iter(bag.dags.values()))
+    if dag_id not in bag.dags:
+        choose = f"It has {', '.join(sorted(bag.dags))}. Choose one with --dag-id." if bag.dags else "It defines none."
+        raise ConfigurationError(f"Which DAG of {file.name}? {choose}{did_you_mean(dag_id or '', bag.dags)}")
+    return bag.dags[dag_id]
+
+
+def check_task_ids(dag: Any, task_ids: Sequence[str]) -> None:
+    for task_id in task_ids:
+        if task_id not in dag.task_dict:
+            raise ConfigurationError(f"{dag.dag_id} has no task {task_id!r}.{did_you_mean(task_id, dag.task_dict)}")
+
+
+class _Console:
+    """A task's log, without the folds that are for Airflow's UI."""
+
+    def info(self, message: str, /, *args: Any, **_: Any) -> None:
+        text = message % args if args else message
+        if not text.startswith("::"):
+            print(f"  {text.removeprefix('[rayxla] ')}", flush=True)
+
+    warning = error = exception = info
+
+    def debug(self, *args: Any, **_: Any) -> None:
+        return None
+
+
+def _no_s3(self: StoreConnection) -> NoReturn:
+    raise ConfigurationError(
+        "The task names an s3:// URI, and `rayxla run` reads nothing beyond this machine. For its source, give a "
+        "local sample with --source. For a checkpoint or an object argument, name a local copy in the DAG."
+    )
+
+
+class DagRun:
+    def __init__(self, dag: Any, overrides: Overrides, say: Callable[[str], None]) -> None:
+        self.dag, self.overrides, self.say = dag, overrides, say
+        self.errors: dict[str, BaseException | None] = {}
+
+    def _rendering(self, render: Any) -> Any:
+        def localized(task: Any, *args: Any, **kwargs: Any) -> None:
+            self.say(f"Task {task.task_id}")
+            if isinstance(task, _OURS):
+                self.overrides.before_rendering(task)
+            render(task, *args, **kwargs)
+            if isinstance(task, _OURS):
+                self.overrides.after_rendering(task)
+
+        return localized
+
+    def _failed(self, context: Any) -> None:
+        self.errors[context["ti"].task_id] = context.get("exception")
+
+    def run(self, conf: Json, logical_date: datetime | None, skip: Sequence[str]) -> dict[str, str]:
+        """Each task instance's state. Nothing is retried, and nobody is notified."""
+        self.dag.on_success_callback = self.dag.on_failure_callback = None
+        for task in self.dag.tasks:
+            quiet = {
+                **dict.fromkeys(_CALLBACKS, ()),
+                "on_failure_callback": [self._failed],
+                "retries": 0,
+                "email": None,
+            }
+            getattr(task, "partial_kwargs", vars(task)).update(quiet)
+        # Private, but the one method that runs just before both a plain and a mapped task.
+        rendering = self._rendering(BaseOperator._do_render_template_fields)
+        with mock.patch.object(BaseOperator, "_do_render_template_fields", rendering):
+            for base in _OURS:
+                base.log = _Console()  # type: ignore[method-assign,assignment]
+            StoreConnection._client = _no_s3  # type: ignore[method-assign]
+            run = self.dag.test(
+                run_conf=conf,
+                mark_success_pattern="|".join(map(re.escape, skip)) or None,
+                **({"logical_date": logical_date, "run_after": logical_date} if logical_date else {}),
+            )
+        instances = sorted(
+            run.get_task_instances(), key=lambda one: one.end_date.timestamp() if one.end_date else time.time()
+        )
+        return {one.task_id + f"[{one.map_index}]" * (one.map_index >= 0): str(one.state) for one in instances}
+
+    def causes(self) -> list[str]:
+        """Of our own tasks' failures. Airflow has printed those of the others."""
+        ours = {name: error for name, error in self.errors.items() if isinstance(error, RayXLAError)}
+        return [f"{name} failed with {type(error).__name__}: {error}" for name, error in ours.items()]
