@@ -14,11 +14,14 @@ from airflow.sdk import BaseOperator
 
 from airflow_provider_rayxla.commands.overrides import Overrides
 from airflow_provider_rayxla.hooks.store import StoreConnection
+from airflow_provider_rayxla.operators import promote
 from airflow_provider_rayxla.operators.base import BaseRayOperator
 from airflow_provider_rayxla.operators.store_base import BaseStoreOperator
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError, did_you_mean
 from airflow_provider_rayxla.sensors.job import RayJobSensor
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.models import runs
 
 _OURS = (BaseRayOperator, BaseStoreOperator, RayJobSensor)
 _CALLBACKS = ("on_execute_callback", "on_success_callback", "on_retry_callback", "on_skipped_callback")
@@ -81,6 +84,11 @@ class DagRun:
 
         return localized
 
+    def _pin(self, storage: Storage, uri: str) -> None:
+        """A promotion marks its checkpoint where that lies, which may be the DAG's real store."""
+        if uri.startswith(f"{self.overrides.store}/"):
+            runs.pin(storage, uri)
+
     def _failed(self, context: Any) -> None:
         self.errors[context["ti"].task_id] = context.get("exception")
 
@@ -97,7 +105,10 @@ class DagRun:
             getattr(task, "partial_kwargs", vars(task)).update(quiet)
         # Private, but the one method that runs just before both a plain and a mapped task.
         rendering = self._rendering(BaseOperator._do_render_template_fields)
-        with mock.patch.object(BaseOperator, "_do_render_template_fields", rendering):
+        with (
+            mock.patch.object(BaseOperator, "_do_render_template_fields", rendering),
+            mock.patch.object(promote, "pin", self._pin),
+        ):
             for base in _OURS:
                 base.log = _Console()  # type: ignore[method-assign,assignment]
             StoreConnection._client = _no_s3  # type: ignore[method-assign]

@@ -4,6 +4,7 @@ jsonargparse would do this, but a cluster need not have it.
 """
 
 import inspect
+import logging
 import random
 import sys
 import types
@@ -96,6 +97,8 @@ class _Builder:
         options = _options(hint)
         if isinstance(value, str) and options and all(map(_is_callable, options)) and {".", ":"} & set(value):
             return building.resolve(value, "an argument", self.code)
+        if options and all(one in (dict, list, Mapping, str) for one in options):
+            return value
         if isinstance(value, list):
             return [self._convert(item, _inner(options, of_mapping=False)[0]) for item in value]
         if not isinstance(value, dict):
@@ -160,13 +163,16 @@ def build(
         return function(**building.keywords_for(function, {**keywords, **(ready or {})}, f"{argument}_kwargs"))
 
     rewind = _generators_now()
-    keywords = builder.keywords(function, given)
     try:
-        return call(keywords)
-    except (TypeError, AttributeError, KeyError):
+        return call(builder.keywords(function, given))
+    except Exception as error:
         # Without a type hint, it may be one that builds the entries itself.
         if builder.guessed:
             rewind()
             with suppress(Exception):
-                return call(given)
+                built = call(given)
+                logging.getLogger(__name__).warning(
+                    "%s got its class_path entries as dicts, since building them failed: %s", reference, error
+                )
+                return built
         raise

@@ -12,6 +12,7 @@ import torch
 from lightning.pytorch.plugins import HalfPrecision, Precision
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 _NOT_LAYERS = {nn.Module.__module__, nn.Sequential.__module__, nn.MSELoss.__module__}
@@ -23,12 +24,41 @@ def _is_layer_with_weights(module: nn.Module) -> bool:
     return bool(origins - _NOT_LAYERS) and bool([*module.parameters(recurse=False), *module.buffers(recurse=False)])
 
 
+def _rounded(values: Any, dtype: torch.dtype) -> Any:
+    return apply_to_collection(
+        values, Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor
+    )
+
+
 class _RoundInputs:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
 
     def __call__(self, layer: nn.Module, args: Any, kwargs: Any) -> Any:
-        return apply_to_collection((args, kwargs), Tensor, lambda t: t.to(self.dtype) if t.is_floating_point() else t)
+        return _rounded((args, kwargs), self.dtype)
+
+
+class _MatchingTypes(TorchFunctionMode):
+    """Gives one type to the operands of an operation that refuses a mix, as `F.layer_norm` and `lerp` do."""
+
+    def __init__(self, device_type: str, dtype: torch.dtype) -> None:
+        self.device_type, self.dtype = device_type, dtype
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return func(*args, **kwargs or {})
+        except RuntimeError as error:
+            if "type" not in str(error).lower() and "autocast" not in str(error):
+                raise
+            name = getattr(func, "__name__", "")
+            # Autocast on a GPU refuses binary cross entropy, whose labels stay as they are.
+            dtype = torch.float32 if "autocast" in str(error) else self.dtype
+            if name.endswith("_") and isinstance(args[0], Tensor) and args[0].is_floating_point():
+                # It may write to its first operand, which therefore must not be copied.
+                dtype = args[0].dtype
+            args, kwargs = _rounded((args, kwargs or {}), dtype)
+            with torch.autocast(self.device_type, enabled=False):
+                return func(*args, **kwargs)
 
 
 class LateRounding(HalfPrecision):
@@ -51,7 +81,8 @@ class LateRounding(HalfPrecision):
 
     @contextmanager
     def forward_context(self) -> Generator[None, None, None]:
-        with super().forward_context(), torch.autocast(self.device_type, dtype=self.dtype):
+        matching = _MatchingTypes(self.device_type, self.dtype)
+        with super().forward_context(), torch.autocast(self.device_type, dtype=self.dtype), matching:
             yield
 
     def teardown(self) -> None:

@@ -427,7 +427,8 @@ class Exact(Base):
         self.mix = nn.Parameter(torch.eye(4))
 
     def forward(self, x):
-        return self.head(self.backbone(x) + self.backbone(x @ self.mix))
+        by_hand = nn.functional.layer_norm(x, (4,), self.mix[0]).lerp(self.mix[1], 0.5)
+        return self.head(self.backbone(x) + self.backbone(x @ self.mix) + self.backbone(by_hand))
 
     def on_before_batch_transfer(self, batch, index):
         assert batch["id"].tolist() == [2.0**24 + 1] * len(batch["id"])

@@ -94,3 +94,11 @@ class Shuffled(lightning.LightningDataModule):
         from torchdata.stateful_dataloader import StatefulDataLoader
 
         return StatefulDataLoader(rows, batch_size=4, shuffle=True)
+
+
+class LoadedLate(lightning.Callback):
+    """Makes the strategy load a checkpoint after `on_fit_start`, as PyTorch's FSDP does."""
+
+    def setup(self, trainer, module, stage):
+        kind = type(trainer.strategy)
+        trainer.strategy.__class__ = type(kind.__name__, (kind,), {"restore_checkpoint_after_setup": True})

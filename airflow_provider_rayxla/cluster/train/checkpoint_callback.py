@@ -168,12 +168,14 @@ class Saving(Callback):
         if not (trainer.is_global_zero or process.current().spans_hosts):
             return None
         tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
-        return dict(zip(tensors, drift.digest(tensors.values()).tolist(), strict=True))
+        # On the host both times, since a GPU sums in another order.
+        return list(tensors), drift.digest(tensor.cpu() for tensor in tensors.values()).tobytes()
 
     def _note_weights(self, trainer: Trainer) -> None:
         owners = [trainer.lightning_module, *internals.callbacks_of(trainer, Callback)]
         hooks = {getattr(getattr(one, name), "__func__", None) for one in owners for name in _LAST_HOOKS}
-        if hooks - {getattr(kind, name) for kind in (LightningModule, Callback) for name in _LAST_HOOKS}:
+        stock = {getattr(kind, name) for kind in (LightningModule, Callback) for name in _LAST_HOOKS}
+        if any(control.gather("ending the training", bool(hooks - stock))):
             self._before_end = [self._digest(trainer)]
 
     def after_fit(self, trainer: Trainer) -> None:

@@ -1,7 +1,7 @@
 """The user's loggers: our history listens to them, their files are kept whole, and a resume continues them."""
 
 import csv
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,20 +49,20 @@ def flush(trainer: Trainer) -> None:
             writer.flush()
 
 
-def _tables(trainer: Trainer) -> list[tuple[Any, Path, list[list[str]]]]:
-    writers = [logger.experiment for logger in _local(trainer) if isinstance(logger, CSVLogger)]
-    paths = [(writer, Path(writer.metrics_file_path)) for writer in writers if trainer.is_global_zero]
-    return [(writer, path, list(csv.reader(path.read_text().splitlines()))) for writer, path in paths if path.exists()]
+def _tables(trainer: Trainer) -> Iterator[tuple[int, Any, Path, list[list[str]]]]:
+    for number, logger in enumerate(trainer.loggers if trainer.is_global_zero else ()):
+        if isinstance(logger, CSVLogger) and (path := Path(logger.experiment.metrics_file_path)).exists():
+            yield number, logger.experiment, path, list(csv.reader(path.read_text().splitlines()))
 
 
-def count_rows(trainer: Trainer) -> dict[str, int]:
-    return {str(path).removeprefix(trainer.default_root_dir): len(rows) for _, path, rows in _tables(trainer)}
+def count_rows(trainer: Trainer) -> dict[int, int]:
+    return {number: len(rows) for number, _, _, rows in _tables(trainer)}
 
 
-def continue_tables(trainer: Trainer, counts: Mapping[str, int]) -> None:
+def continue_tables(trainer: Trainer, counts: Mapping[int, int]) -> None:
     """Cut each CSV file back to what it held at the checkpoint, since the later steps are taken again."""
-    for writer, path, rows in _tables(trainer):
-        if kept := rows[: counts.get(str(path).removeprefix(trainer.default_root_dir), 0)]:
+    for number, writer, path, rows in _tables(trainer):
+        if kept := rows[: counts.get(number, 0)]:
             with path.open("w", newline="") as file:
                 csv.writer(file).writerows(kept)
             writer.metrics_keys = kept[0]

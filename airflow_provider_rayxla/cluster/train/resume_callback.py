@@ -26,6 +26,14 @@ def _metrics(module: LightningModule) -> dict[str, Metric]:
     return {name: metric for name, metric in module.named_modules() if isinstance(metric, Metric)}
 
 
+def _generators(trainer: Trainer) -> list[torch.Generator]:
+    """Those that the user gave to a training loader or to its sampler."""
+    loaders = internals.training_loaders(trainer)
+    batchers = [getattr(loader, "batch_sampler", None) for loader in loaders]
+    owners = [*loaders, *(getattr(owner, "sampler", None) for owner in (*loaders, *batchers))]
+    return [owner.generator for owner in owners if isinstance(getattr(owner, "generator", None), torch.Generator)]
+
+
 def _of_rank(trainer: Trainer, content: Json) -> Json:
     """XLA's generator is not here: the strategies seed it from the epoch and the batch."""
     name, keys, *rest = np.random.get_state()
@@ -36,6 +44,7 @@ def _of_rank(trainer: Trainer, content: Json) -> Json:
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
         "loaders": content["loops"]["fit_loop"]["state_dict"].get("combined_loader", []),
+        "generators": [generator.get_state() for generator in _generators(trainer)],
         "totals": internals.save_running_totals(trainer),
         "metrics": {name: internals.save_metric(metric) for name, metric in _metrics(trainer.lightning_module).items()},
         "logged": dict(trainer.callback_metrics),
@@ -63,24 +72,29 @@ class Resuming(Callback):
         self._saved: Json | None = None
         self._own: Json | None = None
         self._totals: Json = {}
+        self._loads_late = False
 
     def capture(self, trainer: Trainer, content: Json, *, epoch_end: bool) -> Json:
         """Our entry for the checkpoint whose other `content` this is."""
         own = {**_of_rank(trainer, content), "changes": self._changes.capture()}
         ranks = control.gather("saving a checkpoint", snapshot(own, to_host, "the state of the data loader"))
         loggers.flush(trainer)
-        pruned, rows = self._changes.capture_pruning(), loggers.count_rows(trainer)
-        return {KEY: {"epoch_end": epoch_end, "ranks": ranks, "pruned": pruned, "logged_rows": rows}}
+        files = {"logged_rows": loggers.count_rows(trainer), "folders": user_checkpoints.folders(trainer)}
+        return {KEY: {"epoch_end": epoch_end, "ranks": ranks, "pruned": self._changes.capture_pruning(), **files}}
 
     def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: Json) -> None:
-        if hasattr(self, "_changes"):
-            # A finder has put back a checkpoint of its own.
-            return
+        # Without our entry it is a stock checkpoint, or one that a finder has put back.
+        if KEY in checkpoint:
+            self._take(trainer, checkpoint)
+        if self._loads_late:
+            self._loads_late = False
+            self._prepare(trainer)
+
+    def _take(self, trainer: Trainer, checkpoint: Json) -> None:
+        self._saved = checkpoint[KEY]
+        assert self._saved is not None
         if self.start.own:
-            user_checkpoints.follow_folders(trainer, checkpoint)
-        self._saved = checkpoint.get(KEY)
-        if self._saved is None:
-            return
+            user_checkpoints.follow_folders(trainer, checkpoint, self._saved.get("folders", []))
         ranks = self._saved["ranks"]
         if len(ranks) == trainer.world_size:
             self._own = ranks[trainer.global_rank]
@@ -96,13 +110,19 @@ class Resuming(Callback):
         if trainer.world_size > 1 or not self.of_script:
             _seed(self.seed, trainer.global_rank)
         self._changes = ChangedState(trainer)
+        internals.make_loaders_repeatable(trainer, lambda epoch: _seed(self.seed, _ALL_RANKS, epoch))
+        # As under PyTorch's FSDP.
+        self._loads_late = bool(self.start.uri) and trainer.strategy.restore_checkpoint_after_setup
+        if not self._loads_late:
+            self._prepare(trainer)
+
+    def _prepare(self, trainer: Trainer) -> None:
         if changes := self._saved_changes():
             self._changes.prepare(changes)
         if self.retried:
             loggers.continue_tables(
                 trainer, self._saved.get("logged_rows", {}) if self._saved and self.start.own else {}
             )
-        internals.make_loaders_repeatable(trainer, lambda epoch: _seed(self.seed, _ALL_RANKS, epoch))
 
     def _saved_changes(self) -> Json | None:
         """None for a stock checkpoint, and for one of format 1."""
@@ -129,6 +149,8 @@ class Resuming(Callback):
             if name in own["metrics"]:
                 state = apply_to_collection(own["metrics"][name], torch.Tensor, lambda tensor: tensor.to(device))
                 internals.restore_metric(metric, state)
+        for generator, state in zip(_generators(trainer), own.get("generators", []), strict=False):
+            generator.set_state(state)
         random.setstate(own["python"])
         np.random.set_state(own["numpy"])
         torch.set_rng_state(own["torch"])

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 from lightning.pytorch.plugins import ClusterEnvironment
 
@@ -42,6 +43,10 @@ class ScriptTraining:
             # Lightning's own advice for an exact test. Perhaps only rank 0 gets here, so the others cannot take part.
             self.attempt.link.say("The Trainer with devices=1 that follows fit runs on each worker's CPU, on its own.")
             scripts.on_this_cpu(trainer, init, builders.without_default_bar(given))
+            # Else torchmetrics and `prepare_data` would still wait for them.
+            unaware = mock.patch("torch.distributed.is_initialized", lambda: False)
+            for name in ("validate", "test", "predict"):
+                setattr(trainer, name, unaware(getattr(trainer, name)))
             return
         self._say_what_gives_way(given)
         own = {name: value for name, value in given.items() if name not in _GIVE_WAY}

@@ -1,6 +1,7 @@
 """The files of the user's own `ModelCheckpoint`s. They outlive a resume, and reach every node that loads them."""
 
 import os
+import shutil
 import threading
 from pathlib import Path
 from typing import Any
@@ -30,21 +31,36 @@ def monitored(trainer: Trainer) -> tuple[str, str] | None:
     return next(((str(one.monitor), one.mode) for one in ranked), None)
 
 
-def follow_folders(trainer: Trainer, checkpoint: Json) -> None:
-    """Each attempt stands in a folder of its own, and a callback forgets its best score if its folder has changed."""
+def folders(trainer: Trainer) -> list[str]:
+    """Those whose files a resume gets back, though under other paths."""
+    return [str(Path(trainer.default_root_dir).absolute()), str(Path.cwd())]
+
+
+def _fetch(path: str, into: str, moves: list[tuple[str, str]]) -> None:
+    old = Path(path)
+    places = [Path(new, old.relative_to(was)) for was, new in moves if old.is_relative_to(was)]
+    found = next((place for place in (*places, old) if place.is_file()), None)
+    if found and not Path(into).exists():
+        Path(into).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(found, into)
+
+
+def follow_folders(trainer: Trainer, checkpoint: Json, old_folders: list[str]) -> None:
+    """A callback forgets its best score if its folder has changed.
+
+    That it has with each attempt, which stands in a folder of its own, and may name others by the time of day.
+    """
     for saver in _savers(trainer):
         state = checkpoint.get("callbacks", {}).get(saver.state_key)
-        if not state or not state.get("dirpath") or not saver.dirpath:
+        old, new = str((state or {}).get("dirpath") or ""), str(saver.dirpath or "")
+        if not old or not new or "://" in old + new:
             continue
-
-        def moved(path: str, old: str = str(state["dirpath"]), new: str = str(saver.dirpath)) -> str:
-            return new + path.removeprefix(old) if path.startswith(old) else path
-
-        best = state["best_model_path"]
-        # A logger that names each of its runs anew leaves the old files under the old name.
-        if control.broadcast("finding the best file", not best or "://" in best or Path(moved(best)).exists()):
-            state.update({name: moved(state[name]) for name in _PATHS}, dirpath=saver.dirpath)
-            state["best_k_models"] = {moved(path): score for path, score in state["best_k_models"].items()}
+        paths = {path for path in (*map(state.get, _PATHS), *state["best_k_models"]) if path.startswith(old)}
+        moved = {path: new + path.removeprefix(old) for path in paths}
+        for path in paths if trainer.is_global_zero else ():
+            _fetch(path, moved[path], list(zip(old_folders, folders(trainer), strict=False)))
+        state.update({name: moved.get(state[name], state[name]) for name in _PATHS}, dirpath=saver.dirpath)
+        state["best_k_models"] = {moved.get(path, path): score for path, score in state["best_k_models"].items()}
 
 
 class Retention:
@@ -63,14 +79,18 @@ class Retention:
                 self._waiting.add(str(path))
             self.published(0)
 
+    def _in_use(self) -> set[str]:
+        return {path for one in _savers(self.trainer) for path in (one.best_model_path, *list(one.best_k_models))}
+
     def saving(self) -> None:
-        paths = {path for one in _savers(self.trainer) for path in (one.best_model_path, *one.best_k_models)}
         with self._lock:
-            self._needed[self.trainer.global_step] = paths
+            self._needed[self.trainer.global_step] = self._in_use()
 
     def published(self, step: float) -> None:
         with self._lock:
             self._needed = {at: paths for at, paths in self._needed.items() if at >= step}
+            # A name may have been written again.
+            self._waiting -= self._in_use()
             for path in self._waiting.difference(*self._needed.values()):
                 self._waiting.remove(path)
                 self._remove(path)

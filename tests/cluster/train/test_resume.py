@@ -43,8 +43,16 @@ def test_interruptions_in_mid_epoch_and_at_an_epochs_end_change_no_bit(trainings
     assert resumed["progress"]["marks"]["resumes"] == [2, 6, 12, 16]
 
 
-@pytest.mark.parametrize("limits", [{"max_steps": 30}, {"max_epochs": 3, "val_check_interval": 4}], ids=str)
-def test_a_limit_in_steps_and_validation_in_mid_epoch_resume_exactly_too(trainings, interrupt, limits):
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"max_steps": 30},
+        {"max_epochs": 3, "val_check_interval": 4},
+        {"max_epochs": 3, "callbacks": [{"class_path": "resumable.LoadedLate"}]},
+    ],
+    ids=str,
+)
+def test_a_limit_in_steps_validation_in_mid_epoch_and_a_late_load_resume_exactly_too(trainings, interrupt, limits):
     train = trainings("cpu-2-workers", trainer_kwargs=limits, checkpoint_steps=4)
 
     for step in (5, 13, 21):

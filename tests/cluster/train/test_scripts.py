@@ -95,6 +95,21 @@ def test_an_interrupted_script_ends_with_the_same_weights_best_file_and_logs(
         assert ours == theirs
 
 
+def test_a_loaders_generator_and_a_best_file_in_a_folder_named_by_the_time_outlast_a_resume(script, tmp_path):
+    arguments, trap = ["cpu-1-worker", "--own-ways", "--root", "out"], tmp_path / "trap"
+    undisturbed = script(*arguments)
+    trap.write_text("19")
+    with pytest.raises(RankError, match="InterruptedError"):
+        script(*arguments, "--trap", trap, run="disturbed")
+
+    resumed = script(*arguments, run="disturbed")
+
+    assert_identical(weights(resumed), weights(undisturbed))
+    assert seen(resumed)["loaded"] == seen(undisturbed)["loaded"]
+    table = "working_dir/lightning_logs/version_0/metrics.csv"
+    assert files(resumed)[table].read_text() == files(undisturbed)[table].read_text()
+
+
 def test_what_follows_fit_finds_the_best_file_on_every_node(script, groups):
     result = script("cpu-2-nodes", "--then", "alone")
     groups("cpu-2-nodes")[1].stop()

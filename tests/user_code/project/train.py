@@ -4,6 +4,7 @@ import argparse
 import json
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytorch_lightning as pl
@@ -18,6 +19,7 @@ parser.add_argument("--trap", type=Path)
 parser.add_argument("--table", type=Path)
 parser.add_argument("--root")
 parser.add_argument("--stateful", action="store_true")
+parser.add_argument("--own-ways", action="store_true", help="a generator for the loader, and folders named by the time")
 parser.add_argument("--then", default="test")
 args = parser.parse_args()
 signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1))
@@ -66,9 +68,13 @@ if args.stateful:
     from torchdata.stateful_dataloader import StatefulDataLoader as Loader
 else:
     Loader = DataLoader
-train, held_out = Loader(rows, batch_size=4, shuffle=True), DataLoader(rows, batch_size=4)
-model, best = Net(args.hidden), pl.callbacks.ModelCheckpoint(monitor="score")
-logger = pl.loggers.CSVLogger(args.root or ".")
+generator = torch.Generator().manual_seed(1) if args.own_ways else None
+train, held_out = Loader(rows, batch_size=4, shuffle=True, generator=generator), DataLoader(rows, batch_size=4)
+model, best = (
+    Net(args.hidden),
+    pl.callbacks.ModelCheckpoint(f"saved/{time.time_ns()}" if args.own_ways else None, monitor="score"),
+)
+logger = pl.loggers.CSVLogger(Path(__file__).parent if args.own_ways else args.root or ".")
 trainer = pl.Trainer(
     accelerator="cpu",
     devices=1,
@@ -78,6 +84,7 @@ trainer = pl.Trainer(
     log_every_n_steps=1,
     default_root_dir=args.root,
 )
+Path(trainer.default_root_dir).mkdir(exist_ok=True)
 Path("started.txt").write_text("before fit")
 if args.then == "nothing":
     sys.exit(0)
@@ -107,6 +114,6 @@ if args.then == "predict":
     trainer.predict(model, DataLoader(x, batch_size=4))
 if args.then == "alone":
     # Lightning's recipe for a test that counts no row twice.
-    torch.distributed.destroy_process_group()
     if trainer.is_global_zero:
         Path("alone.json").write_text(json.dumps(pl.Trainer(devices=1, logger=False).test(model, held_out)[0]))
+    torch.distributed.destroy_process_group()
