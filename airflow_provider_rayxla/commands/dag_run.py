@@ -3,6 +3,7 @@
 import re
 import sys
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -22,6 +23,7 @@ from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAEr
 from airflow_provider_rayxla.sensors.job import RayJobSensor
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models import runs
+from airflow_provider_rayxla.usercode.building import is_users
 
 _OURS = (BaseRayOperator, BaseStoreOperator, RayJobSensor)
 _CALLBACKS = ("on_execute_callback", "on_success_callback", "on_retry_callback", "on_skipped_callback")
@@ -66,6 +68,14 @@ def _no_s3(self: StoreConnection) -> NoReturn:
         "The task names an s3:// URI, and `rayxla run` reads nothing beyond this machine. For its source, give a "
         "local sample with --source. For a checkpoint or an object argument, name a local copy in the DAG."
     )
+
+
+def _described(error: BaseException | None) -> str:
+    if error is None or isinstance(error, RayXLAError):
+        return f"{type(error).__name__}: {error}" if error else "no error that Airflow passed on."
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if "/site-packages/" not in frame.filename and is_users(frame.filename)]
+    return f"{type(error).__name__}: {error}\n{''.join(traceback.format_list(own or frames[-3:]))}".rstrip()
 
 
 class DagRun:
@@ -123,6 +133,4 @@ class DagRun:
         return {one.task_id + f"[{one.map_index}]" * (one.map_index >= 0): str(one.state) for one in instances}
 
     def causes(self) -> list[str]:
-        """Of our own tasks' failures. Airflow has printed those of the others."""
-        ours = {name: error for name, error in self.errors.items() if isinstance(error, RayXLAError)}
-        return [f"{name} failed with {type(error).__name__}: {error}" for name, error in ours.items()]
+        return [f"{name} failed with {_described(error)}" for name, error in self.errors.items()]

@@ -9,6 +9,7 @@ from airflow_provider_rayxla.planning import arguments
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 
 RAY_CONN_ID = "ray_default"
+_LAST_VALIDATION = {"class_path": "airflow_provider_rayxla.cluster.train.last_validation.LastValidation"}
 _LOCAL_DEVICES = ("cpu", "xla-cpu")
 _INSTALLERS = ("pip", "uv", "conda")
 # The rest names an image, an interpreter or archives that belong to the cluster.
@@ -57,7 +58,10 @@ class Overrides:
             }
         if self.max_steps and hasattr(task, "trainer_kwargs"):
             given = arguments.as_dict("trainer_kwargs", task.trainer_kwargs)
-            task.trainer_kwargs = {**given, "max_steps": self.max_steps}
+            own = given.get("callbacks") or []
+            callbacks = [*(own if isinstance(own, list) else [own]), _LAST_VALIDATION]
+            limits = {"max_steps": self.max_steps, "min_epochs": None, "min_steps": None}
+            task.trainer_kwargs = {**given, **limits, "callbacks": callbacks}
 
 
 def _standing_in(sample: Path, source: Any) -> Any:

@@ -22,6 +22,7 @@ from airflow_provider_rayxla.planning.arguments import as_dict, as_int
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError
 
 _REQUIRED_MODULES = ("ray", "torch", "lightning")
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _GOOD_STATES = ("success", "skipped")
 
 
@@ -64,7 +65,7 @@ def _isolate(folder: Path, file: Path, ray: RayCluster, kept: dict[str, str]) ->
         "CORE__DAGBAG_IMPORT_TIMEOUT": 300,
         "CORE__HOSTNAME_CALLABLE": f"{hostname.__module__}.{hostname.__name__}",
         "DAG_PROCESSOR__DAG_BUNDLE_STORAGE_PATH": folder / "bundles",
-        "LOGGING__LOGGING_LEVEL": "ERROR",
+        "LOGGING__LOGGING_LEVEL": "CRITICAL",
     }
     variables = {name: value for name, value in os.environ.items() if name.startswith("AIRFLOW_VAR_")}
     environment = {
@@ -121,13 +122,21 @@ def _run(options: argparse.Namespace, stack: ExitStack) -> bool:
 
 
 def main(options: argparse.Namespace) -> int:
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+    stack = ExitStack()
+
+    def stop(number: int, _frame: object) -> None:
+        # Not by an exception, which Airflow would take for one task's failure, and go on with the next.
+        for other in _STOP_SIGNALS:
+            signal.signal(other, signal.SIG_IGN)
+        stack.close()
+        os.write(sys.stderr.fileno(), b"Stopped.\n")
+        os._exit(128 + number)
+
+    for number in _STOP_SIGNALS:
+        signal.signal(number, stop)
     try:
-        with ExitStack() as stack:
+        with stack:
             return 0 if _run(options, stack) else 1
     except (RayXLAError, ServiceError) as error:
         print(error, file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        return 130

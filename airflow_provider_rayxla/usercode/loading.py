@@ -16,7 +16,7 @@ from airflow_provider_rayxla.store import node_cache, object_arguments
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
-from airflow_provider_rayxla.usercode import building, objects, scripts
+from airflow_provider_rayxla.usercode import building, objects, script_settings, scripts
 from airflow_provider_rayxla.usercode.archived_code import ArchivedCode, archived_code
 from airflow_provider_rayxla.usercode.checkpoint_files import read_checkpoint, read_tensors
 
@@ -91,6 +91,8 @@ def load_model(checkpoint: Checkpoint, set_up: Callable[[Any, Any], None] = lamb
 
         def complete(model: Any, datamodule: Any = None) -> Any:
             model = uncompiled(model)
+            if metadata.script:
+                script_settings.check_when_loaded(model, metadata.model)
             set_up(model, datamodule)
             try:
                 return load_weights(model, content).eval()

@@ -5,6 +5,7 @@ torch-xla is imported only once a Trainer runs, so these classes can be imported
 
 from __future__ import annotations
 
+import copy
 import hashlib
 from collections.abc import Generator
 from contextlib import ExitStack, contextmanager
@@ -24,6 +25,12 @@ from airflow_provider_rayxla.xla.plugins import WorkerAccelerator, WorkerEnviron
 
 if TYPE_CHECKING:
     from airflow_provider_rayxla.xla.replica import Replica
+
+
+def _copied_to_host(module: torch.nn.Module) -> torch.nn.Module:
+    copies: dict[int, Any] = {id(one): one.cpu() for one in module.buffers()}
+    copies |= {id(one): torch.nn.Parameter(one.detach().cpu(), one.requires_grad) for one in module.parameters()}
+    return copy.deepcopy(module, copies).cpu()
 
 
 class RayDDPXLAStrategy(ParallelStrategy):
@@ -256,6 +263,8 @@ class RayDDPXLAStrategy(ParallelStrategy):
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         self.replica.sync()
         if self.is_global_zero or process.current().spans_hosts:
+            # A layer may be among the hyperparameters.
+            checkpoint = apply_to_collection(checkpoint, torch.nn.Module, _copied_to_host)
             super().save_checkpoint(self.to_host(checkpoint), filepath, storage_options)
 
 

@@ -31,10 +31,10 @@ def main(root, rounds):
         save(saving, trainer, **options)
         times["ours"].append(time.perf_counter() - start)
         # As if the next checkpoint were minutes away.
-        saving.publisher.close()
+        saving.attempt.publisher.close()
 
     Saving._save = both_ways
-    size = training.store.storage.stat(training.train()["checkpoint_uri"]).size
+    size = training.store.storage.stat(training.train().checkpoint_uri).size
     print(json.dumps({**times, "size": size}))
 
 

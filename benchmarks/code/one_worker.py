@@ -15,9 +15,11 @@ def training_of(root, model, progress, **trainer_kwargs):
     process.assign("xla-cpu", Group((Worker(0),)), 0)
     process.start()
     # Imported late, because torch-xla reads the variables that were just set.
+    from airflow_provider_rayxla.cluster.train.attempt import Attempt
     from airflow_provider_rayxla.cluster.train.job import Payload
-    from airflow_provider_rayxla.cluster.train.worker import Training
+    from airflow_provider_rayxla.cluster.train.worker import train
 
     spec = TrainSpec(f"{root}/runs/r", Shape("xla-cpu"), model, 0, trainer_kwargs=trainer_kwargs)
     link = SimpleNamespace(rank=0, update=progress.update, **dict.fromkeys(("say", "tick", "fail"), lambda *_: None))
-    return Training(link, Payload(root, JobSpec("train", "job", {}, TaskRef("bench", "", "task")), spec, {}))
+    attempt = Attempt(link, Payload(root, JobSpec("train", "job", {}, TaskRef("bench", "", "task")), spec, {}))
+    return SimpleNamespace(store=attempt.store, train=lambda: train(attempt))

@@ -8,11 +8,8 @@ from hydra.utils import instantiate
 @hydra.main(version_base="1.3", config_path="conf", config_name="config")
 def main(config):
     lightning.seed_everything(config.seed)
-    data, model, trainer = (
-        instantiate(config.data),
-        instantiate(config.model),
-        instantiate(config.trainer, _convert_="all"),
-    )
+    data, model = instantiate(config.data), instantiate(config.model)
+    trainer = instantiate(config.trainer)
     trainer.fit(model, datamodule=data)
     trainer.test(model, datamodule=data, ckpt_path="best", weights_only=False)
 

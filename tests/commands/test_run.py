@@ -1,11 +1,13 @@
 """`rayxla run`, as a user starts it: from a shell that holds their real settings."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from airflow_provider_rayxla import RayPreprocessOperator, RayXLAPredictOperator, RayXLATrainOperator, open_checkpoint
@@ -29,13 +31,14 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters())
 """,
     "dag.py": """from pathlib import Path
-from airflow.sdk import DAG
+from airflow.sdk import DAG, task
 from airflow.providers.standard.operators.bash import BashOperator
 from airflow_provider_rayxla import RayPreprocessOperator, RayXLATrainOperator
 HERE = Path(__file__).parent
 real = {"store": str(HERE / "real-store"), "ray_conn_id": "production", "aws_conn_id": "production"}
 alarm = {"retries": 3, "on_failure_callback": lambda context: (HERE / "paged").touch()}
 with DAG("broken", default_args={**real, **alarm}):
+    task(lambda: 1 / 0, task_id="own")()
     RayPreprocessOperator(task_id="prepare", source="s3://raw/rows/")
     BashOperator(task_id="export", bash_command=f"touch {HERE}/exported") >> RayXLATrainOperator.partial(
         task_id="train", model="model:Model", working_dir="code", device="tpu", num_workers=8, deferrable=True,
@@ -68,13 +71,13 @@ def run(tmp_path):
 def test_a_dag_for_tpus_and_s3_trains_its_script_evaluates_and_promotes_here(run, tmp_path):
     points(200).to_csv(tmp_path / "sample.csv", index=False)
 
-    code, output = run(EXAMPLE, "--source", "sample.csv", "--max-steps", "10")
+    code, output = run(EXAMPLE, "--source", "sample.csv", "--max-steps", "3")
 
     assert code == 0, output
     assert "prepare: success, train: success, evaluate: success, promote: success" in output
     record = open_checkpoint("prices@production", store=tmp_path / "trial").record
     assert (record.workers.device, record.monitor) == ("xla-cpu", "val_loss")
-    assert max(saved.step for saved in record.ledger) <= 10 and "step-10.ckpt" in str(list(tmp_path.rglob("*.ckpt")))
+    assert record.step == 3 and "val_loss" in record.metrics
     assert "'test_loss': " in output
 
 
@@ -87,9 +90,33 @@ def test_an_error_shows_with_the_users_line_and_nothing_real_is_touched(run, tmp
     assert code == 1, output
     end = output[output.index("export: left out") :]
     assert 'File "model.py", line 9, in training_step' in end and "no_such_method" in end
+    assert "own failed with ZeroDivisionError" in end and 'dag.py", line 9' in end
     assert "give a local sample with --source" in end
     assert {path.name for path in tmp_path.iterdir()} - {"__pycache__"} == {"code", "dag.py", "trial"}
     assert len(list(tmp_path.glob("trial/jobs/*"))) == 1
+
+
+@pytest.mark.long
+@pytest.mark.services
+def test_ctrl_c_ends_the_whole_run_and_its_ray(tmp_path):
+    dag = """import time
+from airflow.sdk import DAG, task
+with DAG("slow"):
+    for name in "ab":
+        task(lambda: time.sleep(600), task_id=name)()
+"""
+    write_files(tmp_path, {"dag.py": dag})
+    command = [Path(sys.executable).with_name("rayxla"), "run", "dag.py", "--store", "trial"]
+    with subprocess.Popen(
+        command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        next(line for line in process.stdout if "] Task " in line)
+        children = psutil.Process(process.pid).children(recursive=True)
+
+        process.send_signal(signal.SIGINT)
+
+        assert (process.stdout.read(), process.wait()) == ("Stopped.\n", 130)
+    assert children and not [one for one in psutil.wait_procs(children, 30)[1] if one.status() != "zombie"]
 
 
 @pytest.mark.parametrize(

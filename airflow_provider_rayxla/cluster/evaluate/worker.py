@@ -117,6 +117,10 @@ def _evaluate(link: Link, payload: Payload[EvaluateSpec], dataset: Dataset | Non
         if dataset is None and datamodule is not None:
             asked = replace(asked, datamodule=_name_of(datamodule, script))
         dataset = None
+    elif script and datamodule is None:
+        link.say(
+            f"{script[0]} takes no {{dataset}}, so the model gets the dataset's columns, not the script's loaders."
+        )
     tests, counting, feed = _uses_test_step(model), EveryRowOnce(None), None
     if dataset is not None and datamodule is None:
         if payload.spec.model.collate is None:

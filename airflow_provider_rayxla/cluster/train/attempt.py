@@ -13,6 +13,7 @@ from airflow_provider_rayxla.cluster.train.history import History
 from airflow_provider_rayxla.cluster.train.job import Payload
 from airflow_provider_rayxla.devices.versions import installed
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Saved
+from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, JobStoppedError
 from airflow_provider_rayxla.protocol.train import TrainResult
 from airflow_provider_rayxla.store.backends.storage import Storage
@@ -37,6 +38,8 @@ class Attempt:
         self.run = Run(self.store, self.spec.run_uri)
         self.dataset = Dataset.open(self.store.storage, self.spec.dataset_uri) if self.spec.dataset_uri else None
         self.publisher: Publisher | None = None
+        # What each checkpoint holds beside Lightning's entries and those for a resume.
+        self.extras: Json = {}
         claimed = self._claim() if link.rank == 0 else (0, starting_point.Start())
         self.number, self.start = control.broadcast("choosing where to start", claimed)
         self.history = History(self.run, self.number) if link.rank == 0 else None

@@ -157,7 +157,7 @@ class Saving(Callback):
     ) -> None:
         publisher = self.attempt.publisher
         if publisher or process.current().spans_hosts:
-            content = {**snapshot(content, to_host), TAG: "checkpoint"}
+            content = {**snapshot(content, to_host), **self.attempt.extras, TAG: "checkpoint"}
         if publisher:
             parameters = [name for name, _ in trainer.lightning_module.named_parameters()]
             step, epoch = trainer.global_step, trainer.current_epoch - epoch_end

@@ -85,6 +85,8 @@ def fit(
 
     def set_up() -> None:
         attempt.begin_publishing(trainer, artifacts.sync, retention.published)
+        for folder in user_checkpoints.folders_left_on_the_node(trainer):
+            link.say(f"WARNING: ModelCheckpoint writes to {folder}, outside the root folder, so not to artifacts_uri.")
         if attempt.start.uri:
             changed_state.skip_tuning(trainer)
 

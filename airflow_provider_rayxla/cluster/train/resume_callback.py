@@ -30,7 +30,7 @@ def _generators(trainer: Trainer) -> list[torch.Generator]:
     """Those that the user gave to a training loader or to its sampler."""
     loaders = internals.training_loaders(trainer)
     batchers = [getattr(loader, "batch_sampler", None) for loader in loaders]
-    owners = [*loaders, *(getattr(owner, "sampler", None) for owner in (*loaders, *batchers))]
+    owners: list[Any] = [*loaders, *(getattr(owner, "sampler", None) for owner in (*loaders, *batchers))]
     return [owner.generator for owner in owners if isinstance(getattr(owner, "generator", None), torch.Generator)]
 
 

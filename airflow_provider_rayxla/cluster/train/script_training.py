@@ -15,7 +15,7 @@ from airflow_provider_rayxla.cluster.trainer.workspace import command_line
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.train import TrainResult
-from airflow_provider_rayxla.usercode import scripts
+from airflow_provider_rayxla.usercode import script_settings, scripts
 from airflow_provider_rayxla.xla import process
 
 # With the values that a Trainer has when the script says nothing.
@@ -77,6 +77,8 @@ class ScriptTraining:
 
     def _fit(self, call: scripts.Fit) -> None:
         call = replace(call, model=builders.for_device(call.model))
+        # At the first call, which is as far as the script is run in order to load the model.
+        self.attempt.extras.setdefault(script_settings.KEY, script_settings.of(call.model))
         if internals.is_tuning(call.trainer):
             fitting.warm_start(self.attempt, call)
             call.run()

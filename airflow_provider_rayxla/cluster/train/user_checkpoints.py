@@ -36,6 +36,12 @@ def folders(trainer: Trainer) -> list[str]:
     return [str(Path(trainer.default_root_dir).absolute()), str(Path.cwd())]
 
 
+def folders_left_on_the_node(trainer: Trainer) -> list[str]:
+    own = (str(saver.dirpath) for saver in _savers(trainer) if saver.dirpath and "://" not in str(saver.dirpath))
+    kept = [Path(folder).resolve() for folder in folders(trainer)]
+    return [folder for folder in own if not any(map(Path(folder).resolve().is_relative_to, kept))]
+
+
 def _fetch(path: str, into: str, moves: list[tuple[str, str]]) -> None:
     old = Path(path)
     places = [Path(new, old.relative_to(was)) for was, new in moves if old.is_relative_to(was)]

@@ -102,7 +102,10 @@ class QuietLogger(DummyLogger):
 
 
 def as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    """Hydra, for one, passes sequences of its own."""
+    return (
+        [] if value is None else list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+    )
 
 
 def _device_options(strategy: str | None) -> Json:
@@ -124,13 +127,17 @@ def without_default_bar(options: Json) -> Json:
     return options if options.get("enable_progress_bar") is not None else {**options, "enable_progress_bar": wanted}
 
 
-def initialize(trainer: Trainer, init: Callable[..., None], options: Json, strategy: str | None) -> None:
-    """Call the Trainer's own `__init__` with this worker's device. No `strategy`: one plain device."""
+def quieten() -> None:
     # Lightning's banner would say that no TPU is in use, since it knows only its own accelerator.
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", ".*(log_every_n_steps|not resumable|does not have many workers).*")
-    warnings.filterwarnings("ignore", r".*add the following callbacks: \['Saving'\]")
+    warnings.filterwarnings("ignore", ".*add the following callbacks")
     warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
+
+
+def initialize(trainer: Trainer, init: Callable[..., None], options: Json, strategy: str | None) -> None:
+    """Call the Trainer's own `__init__` with this worker's device. No `strategy`: one plain device."""
+    quieten()
     device = _device_options(strategy)
     plugins = [*as_list(options.get("plugins")), *device.get("plugins", [])]
     init(**{**without_default_bar(options), **device, "plugins": plugins})

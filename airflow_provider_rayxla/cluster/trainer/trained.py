@@ -10,7 +10,7 @@ from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
 from airflow_provider_rayxla.cluster.trainer.workspace import command_line, workspace
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.usercode import scripts
+from airflow_provider_rayxla.usercode import script_settings, scripts
 
 T = TypeVar("T")
 
@@ -18,18 +18,21 @@ T = TypeVar("T")
 def with_model(payload: Payload[Any], use: Callable[[scripts.Fit], T], dataset: Dataset | None = None) -> T:
     """Call `use` with the model, and with the data that a script gave to `fit`.
 
-    A script reads `dataset`, or else the one that it was trained on.
+    A script reads `dataset`, but always with the training rows that it had: it may build the model from those.
     """
     metadata, spec, storage = payload.metadata, payload.spec.model, Storage()
     lightning.seed_everything(metadata.seed, workers=True, verbose=False)
     if not spec.script:
         return use(scripts.Fit(None, builders.build_model(spec, payload.objects)))
-    if dataset is None and metadata.dataset_uri:
-        dataset = Dataset.open(storage, metadata.dataset_uri)
+    training = Dataset.open(storage, metadata.dataset_uri) if metadata.dataset_uri else None
+    builders.quieten()
 
     def unwrapped(call: scripts.Fit) -> T:
         call.model = builders.for_device(call.model)
+        script_settings.check_when_loaded(call.model, spec.model)
         return use(call)
 
     with workspace(storage, metadata.code_uri, payload.job_id):
-        return scripts.until_fit(command_line(spec.script, payload.objects, dataset), unwrapped, seed=metadata.seed)
+        return scripts.until_fit(
+            command_line(spec.script, payload.objects, dataset or training, training), unwrapped, seed=metadata.seed
+        )

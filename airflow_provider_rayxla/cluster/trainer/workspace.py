@@ -36,9 +36,11 @@ def workspace(storage: Storage, code_uri: str | None, *owner: object) -> Iterato
         node_cache.release(folder)
 
 
-def command_line(script: list[str], references: Json, dataset: Dataset | None) -> list[str]:
+def command_line(
+    script: list[str], references: Json, dataset: Dataset | None, training: Dataset | None = None
+) -> list[str]:
     """The script's arguments, with paths on this node for its object arguments and its dataset."""
     paths = {name: object_store.get(reference) for name, reference in references.items()}
     if dataset and script_arguments.DATASET in script_arguments.named_in(script):
-        paths[script_arguments.DATASET] = str(dataset.local_folder())
+        paths[script_arguments.DATASET] = str(dataset.local_folder(training))
     return script_arguments.filled(script, paths)

@@ -6,7 +6,7 @@ import io
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
+from airflow_provider_rayxla.protocol.codec import Json, digest, from_json, to_json
 from airflow_provider_rayxla.protocol.dataset import Column, Manifest, Shard
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError
 from airflow_provider_rayxla.store import node_cache
@@ -70,8 +70,13 @@ class Dataset:
     def rows(self, split: str = "train") -> int:
         return sum(shard.rows for shard in self.shards(split))
 
-    def local_folder(self) -> Path:
-        """A copy on this machine, with a folder for each split: `train/00000.parquet` and so on."""
+    def local_folder(self, training: Dataset | None = None) -> Path:
+        """A copy on this machine, with a folder for each split: `train/00000.parquet` and so on.
+
+        With `training`, the split `train` is that dataset's.
+        """
+        splits = {split: self.files(split) for split in self.splits}
+        splits |= {"train": training.files("train")} if training and "train" in training.splits else {}
 
         def fill(folder: Path) -> None:
             def fetch(item: tuple[str, Path]) -> None:
@@ -80,12 +85,12 @@ class Dataset:
                 except FileNotFoundError:
                     raise damaged_shard(item[0]) from None
 
-            for split in self.splits:
+            for split, uris in splits.items():
                 (folder / split).mkdir()
-                files = enumerate(self.files(split))
+                files = enumerate(uris)
                 in_parallel(fetch, [(uri, folder / split / f"{index:05d}.parquet") for index, uri in files], threads=8)
 
-        return node_cache.made_once("datasets", Path(self.uri).stem, fill)
+        return node_cache.made_once("datasets", digest(splits), fill)
 
     def to_arrow(self, split: str = "train") -> pa.Table:
         """A whole split, in memory."""

@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from airflow_provider_rayxla import open_checkpoint
+from airflow_provider_rayxla.errors import DataError
 from airflow_provider_rayxla.protocol.script_arguments import filled
 from tests.support.data import points
 from tests.support.datasets import make_dataset
@@ -214,6 +215,26 @@ def test_a_scripts_model_loads_with_its_own_classes_and_object_arguments(script,
 
     assert_identical(model.state_dict(), weights(result, "checkpoint_uri"))
     assert model(torch.ones(2, 3)).tolist() == (model.layers(torch.ones(2, 3))[:, 0] + 5).tolist()
+
+
+def test_a_script_that_now_builds_its_model_from_other_data_is_refused(script, tmp_path):
+    table = tmp_path / "live.json"
+    table.write_text('{"offset": 0.5}')
+    checkpoint = open_checkpoint(script("cpu-1-worker", "--table", table))
+    assert checkpoint.load_model().offset == 0.5
+
+    table.write_text('{"offset": 0.7}')
+
+    with pytest.raises(DataError, match="builds the model with another 'offset'"):
+        checkpoint.load_model()
+
+
+def test_for_an_evaluation_the_script_reads_the_new_rows_beside_those_it_was_trained_on(tmp_path):
+    old, new = (make_dataset(tmp_path / "store", train=points(size), test=points(size + 1)) for size in (3, 7))
+
+    folder = new.local_folder(old)
+
+    assert [len(pd.read_parquet(folder / split)) for split in ("train", "test")] == [3, 8]
 
 
 def test_the_hydra_example_trains_tests_and_loads(script, process_is_left_as_it_was):

@@ -1,5 +1,7 @@
 """What trains in stock Lightning, in one eager process, trains here to the same weights."""
 
+from pathlib import Path
+
 import lightning
 import pytest
 import torch
@@ -223,6 +225,16 @@ def test_a_batch_size_is_found_on_one_cpu_worker_and_kept_by_a_resume(trainings,
     assert_identical(weights(resumed), weights(undisturbed))
     with pytest.raises(RankError, match="Batch size finder"):
         trainings("ddp-2-workers", **options)("recipes:SizesItsBatches")
+
+
+def test_the_users_own_checkpoint_holds_nothing_of_xla_even_among_the_hyperparameters(trainings):
+    options = {**LIMITS, "max_epochs": 1, "callbacks": [entry("ModelCheckpoint")]}
+
+    result = trainings("ddp-2-workers", trainer_kwargs=options)("recipes:FromParts", model_kwargs=PARTS)
+
+    (file,) = Path(result["artifacts_uri"]).rglob("*.ckpt")
+    assert not [name for name in torch.serialization.get_unsafe_globals_in_checkpoint(file) if "_rebuild" in name]
+    assert b"xla:0" not in file.read_bytes()
 
 
 def test_torchs_own_compiler_is_passed_over_on_xla(trainings):
