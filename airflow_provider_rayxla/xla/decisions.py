@@ -1,5 +1,7 @@
 """Decisions that a rank would take on its own loss or clock. Taken alone, they make the replicas differ."""
 
+import inspect
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -8,10 +10,13 @@ from unittest import mock
 
 import torch
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from airflow_provider_rayxla.xla import control, internals
+
+_SHARED_ALREADY = ("builtins", "abc", "typing", "torch", "lightning", __name__.partition(".")[0])
 
 
 def mean_of(values: list[float]) -> float:
@@ -29,6 +34,16 @@ def shared(value: Any) -> Any:
     return torch.tensor(mean, dtype=value.dtype if value.is_floating_point() else None).to(value.device)
 
 
+def _may_stop_alone(trainer: Any) -> bool:
+    """Whether the source of the model or of a callback speaks of `should_stop`. Lightning's own stop all ranks."""
+    kinds = {kind for owner in (trainer.lightning_module, *trainer.callbacks) for kind in type(owner).__mro__}
+    own = {kind.__module__ for kind in kinds if kind.__module__.partition(".")[0] not in _SHARED_ALREADY}
+    try:
+        return LambdaCallback in kinds or any("should_stop" in inspect.getsource(sys.modules[name]) for name in own)
+    except (KeyError, OSError, TypeError):
+        return True
+
+
 def share(trainer: Trainer, undo: ExitStack) -> None:
     """For one `fit` on several workers."""
 
@@ -42,7 +57,10 @@ def share(trainer: Trainer, undo: ExitStack) -> None:
     own_step = ReduceLROnPlateau.step
     undo.enter_context(mock.patch.object(ReduceLROnPlateau, "step", step))
     internals.filter_monitored_values(trainer, shared, undo)
-    internals.before_loops_decide(trainer, stop_together, partial(control.broadcast, "timing a validation"), undo)
+    # An exchange in every step is paid only where it may be needed.
+    often = any(control.gather("looking at the callbacks", _may_stop_alone(trainer)))
+    by_clock = partial(control.broadcast, "timing a validation")
+    internals.before_loops_decide(trainer, stop_together, by_clock, undo, each_batch=often)
 
 
 def with_shared_loss(optimizer: Any, closure: Callable[[], Any], mean: Callable[[Tensor], Tensor]) -> Callable[[], Any]:

@@ -1,5 +1,6 @@
 """What XLA compiled and what it left to the CPU, and why compilations keep coming when they do."""
 
+import re
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from airflow_provider_rayxla.protocol.errors import name_some
 # Healthy runs compile in their first steps, and again around the first validation and a shorter last batch.
 _WARM_UP_STEPS = 3
 _TOLERATED = 6
+_ONLY_COPIES = re.compile("_copy_from|_to_copy|_to_cpu|clone|detach|empty|alias|lift|_local_scalar|_propagate")
 _SCALAR_READ = "aten::_local_scalar_dense"
 
 
@@ -29,6 +31,12 @@ def _shapes(value: Any, path: str) -> Iterator[tuple[str, tuple[int, ...]]]:
     elif isinstance(value, list | tuple):
         for index, item in enumerate(value):
             yield from _shapes(item, f"{path}[{index}]")
+
+
+def recorded_operations() -> int:
+    """How many operations that compute something this process has recorded. Copies and transfers do not count."""
+    names = (name for name in met.counter_names() if name.startswith("xla::") and not _ONLY_COPIES.search(name))
+    return sum(met.counter_value(name) or 0 for name in names)
 
 
 def _compilations() -> int:

@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.trainer.connectors.logger_connector import logger_connector, result
 from torch.utils import checkpoint
 
 
@@ -21,6 +22,22 @@ def skip_sigterm_broadcast(trainer: Any) -> None:
     The flag can never be set here, because Ray Train runs the loop off the main thread, where signals do not arrive.
     """
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None
+
+
+def read_bar_values_late(trainer: Any, undo: ExitStack) -> None:
+    """Lightning reads a value with `prog_bar=True` from the device in every step, even if no bar ever shows it."""
+    connector: Any = logger_connector._LoggerConnector
+    read, stock = result.convert_tensors_to_scalars, connector.progress_bar_metrics.fget
+
+    def when_asked(self: Any) -> Any:
+        values = stock(self)
+        values.update(read(values))
+        return values
+
+    undo.enter_context(mock.patch.object(result, "convert_tensors_to_scalars", lambda value: value))
+    undo.enter_context(mock.patch.object(connector, "progress_bar_metrics", property(when_asked)))
+    kept = trainer._logger_connector
+    undo.callback(lambda: kept._progress_bar_metrics.update(read(kept._progress_bar_metrics)))
 
 
 def take_batch_norm_sync(strategy: Any) -> bool:
@@ -102,12 +119,13 @@ def filter_monitored_values(trainer: Any, change: Callable[[Any], Any], undo: Ex
 
 
 def before_loops_decide(
-    trainer: Any, action: Callable[[], None], by_clock: Callable[[bool], bool], undo: ExitStack
+    trainer: Any, action: Callable[[], None], by_clock: Callable[[bool], bool], undo: ExitStack, *, each_batch: bool
 ) -> None:
     """Run `action` between the hooks and each look at `should_stop`. `by_clock` gets a timed validation's verdict."""
 
     def should_validate(original: Any, *args: Any) -> bool:
-        action()
+        if each_batch:
+            action()
         return bool(original(*args) if trainer._val_check_time_interval is None else by_clock(original(*args)))
 
     def followed(original: Any) -> Any:

@@ -94,11 +94,34 @@ class Placement:
         sent: Any = xm.send_cpu_data_to_device(tensor, self.device, sharding)
         return sent[0]  # type: ignore[no-any-return]
 
+    def send_ahead(self, batch: Any) -> Any:
+        """From another thread, on one host. Not by `.to()`, whose operations a sync could come between."""
+
+        def send(tensor: Tensor) -> Tensor:
+            if tensor.device.type != "cpu" or tensor.layout is not torch.strided or tensor.requires_grad:
+                return tensor
+            if self.size == 1:
+                return xm.send_cpu_data_to_device(tensor, self.device)[0]  # type: ignore[no-any-return,index]
+            if not self._divides(tensor):
+                return tensor
+            sharding = xs.ShardingSpec(self.mesh, (_AXIS, *[None] * (tensor.dim() - 1)))
+            return xm.send_cpu_data_to_device(tensor, self.device, sharding)[0]  # type: ignore[no-any-return,index]
+
+        # Only plain containers: a packed sequence, for one, keeps some of its tensors on the host.
+        if type(batch) is dict:
+            return {key: self.send_ahead(value) for key, value in batch.items()}
+        if type(batch) in (list, tuple):
+            return type(batch)(map(self.send_ahead, batch))
+        return send(batch) if type(batch) is Tensor else batch
+
+    def _divides(self, tensor: Tensor) -> bool:
+        return bool(tensor.dim() and len(tensor) and len(tensor) % self.size == 0)
+
     def split_rows(self, batch: Any) -> Any:
         """Split a batch that is on the device. A tensor whose rows do not divide evenly stays whole on each device."""
 
         def split(tensor: Tensor) -> Tensor:
-            if tensor.device.type == "xla" and tensor.dim() and len(tensor) and len(tensor) % self.size == 0:
+            if tensor.device.type == "xla" and self._divides(tensor):
                 xs.mark_sharding(tensor, self.mesh, (_AXIS, *[None] * (tensor.dim() - 1)))
             return tensor
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.xla import batch_norm, compatibility, control, gradients, sync_batch_norm, values
-from airflow_provider_rayxla.xla.diagnostics import Diagnostics
+from airflow_provider_rayxla.xla.diagnostics import Diagnostics, recorded_operations
 from airflow_provider_rayxla.xla.placement import Placement, move
 from airflow_provider_rayxla.xla.process import Place
 
@@ -21,10 +21,17 @@ class Replica:
         self.diagnostics = Diagnostics()
         self.shared_seed = 0
         self._has_buffers = False
+        self._recorded = -1
 
     def sync(self) -> None:
-        """Start running what was recorded so far. It does not wait for the device."""
+        """Start running what was recorded so far, once the device has finished what it was given before."""
         torch_xla.sync()
+        self._recorded = recorded_operations()
+
+    def sync_if_recorded(self) -> None:
+        """Even with nothing to run, a sync waits for the last step, and the next could not be traced meanwhile."""
+        if recorded_operations() != self._recorded:
+            self.sync()
 
     def check_can_shard(self) -> None:
         if self.placement.size == 1:

@@ -97,6 +97,7 @@ class RayDDPXLAStrategy(ParallelStrategy):
         if self.shards_parameters:
             self.replica.check_can_shard()
         internals.skip_sigterm_broadcast(trainer)
+        internals.read_bar_values_late(trainer, self._undo)
         super().setup(trainer)
         if trainer.state.fn == "fit":
             self.replica.check_optimizers(self.optimizers)
@@ -133,7 +134,7 @@ class RayDDPXLAStrategy(ParallelStrategy):
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         placement = self.replica.placement
         # What logging left pending runs as its own small graph, or each mix of hooks would recompile the whole step.
-        self.replica.sync()
+        self.replica.sync_if_recorded()
         if self._trainer.training and placement.place.spans_hosts:
             return super().batch_to_device(placement.send_own_rows(batch), device, dataloader_idx)
         return placement.split_rows(super().batch_to_device(batch, device, dataloader_idx))

@@ -50,16 +50,18 @@ class Metered(Regression):
         reporting._reported_at = float("inf")
         torch_xla.core.xla_model.wait_device_ops()
         counts = [(metrics.metric_data(name) or [0])[0] for name in ("TransferFromDeviceTime", "ExecuteTime")]
+        counts.append(metrics.counter_value("MarkStep") or 0)
         if index == 2:
             self.before = counts
         if index == 10:
             self.counted = {
                 "transfers": counts[0] - self.before[0],
+                "syncs_per_step": (counts[2] - self.before[2]) / 8,
                 "graphs_per_step": (counts[1] - self.before[1]) / 8,
             }
 
     def training_step(self, batch):
-        self.log("train_loss", loss := self.loss(batch))
+        self.log("train_loss", loss := self.loss(batch), prog_bar=True)
         return loss
 
     def on_train_epoch_end(self):

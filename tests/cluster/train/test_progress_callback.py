@@ -9,7 +9,7 @@ def test_recording_progress_neither_runs_nor_reads_anything_on_the_device_in_a_s
     result = trainings("ddp-1-worker")("odd_models:Metered", trainer_kwargs={"max_epochs": 1})
 
     assert result["metrics"]["transfers"] == 0
-    assert result["metrics"]["graphs_per_step"] == 1
+    assert result["metrics"]["graphs_per_step"] == result["metrics"]["syncs_per_step"] == 1
     assert [step for step, _ in result["progress"]["curves"]["loss"]] == list(range(1, 13))
     assert (result["progress"]["epoch"], result["progress"]["marks"]["checkpoints"]) == (0, [12])
 
