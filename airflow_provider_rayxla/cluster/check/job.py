@@ -52,5 +52,5 @@ def run(driver: Driver) -> CheckResult:
     driver.store.storage.delete(probes)
     if failed:
         raise StoreAccessError(f"The store {driver.store.root} cannot be used from {name_some(failed)}.")
-    result: CheckResult = workers.run(f"{__package__}.worker", shape)
+    result: CheckResult = workers.run(f"{__package__}.worker", lambda: shape)
     return result

@@ -1,5 +1,7 @@
 """The evaluation job's driver."""
 
+from functools import partial
+
 from airflow_provider_rayxla.cluster.runtime.driver import Driver
 from airflow_provider_rayxla.cluster.runtime.workers import Workers
 from airflow_provider_rayxla.cluster.trainer import model_inputs
@@ -9,6 +11,6 @@ from airflow_provider_rayxla.protocol.evaluate import EvaluateResult, EvaluateSp
 
 def run(driver: Driver) -> EvaluateResult:
     spec = from_json(EvaluateSpec, driver.spec.params)
-    payload = model_inputs.payload(driver, spec, model_inputs.prepared_dataset(driver, spec))
+    payload = partial(model_inputs.payload, driver, spec, model_inputs.prepared_dataset(driver, spec))
     result: EvaluateResult = Workers(driver, spec.shape).run(f"{__package__}.worker", payload)
     return result

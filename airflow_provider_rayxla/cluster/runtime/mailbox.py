@@ -24,6 +24,7 @@ Message = tuple[int, str, Any]
 class Mailbox:
     def __init__(self) -> None:
         self._messages: list[Message] = []
+        self._payload: list[Any] = []
         self._ending = False
         self._unsaved: dict[int, float] = {}
 
@@ -39,13 +40,19 @@ class Mailbox:
         self._ending = True
         return all(time.monotonic() - seen > _SILENT_SECONDS for seen in self._unsaved.values())
 
-    def collect(self) -> list[Message]:
+    def payload(self) -> list[Any]:
+        """A reference to the workers' input, once the driver has it."""
+        return self._payload
+
+    def collect(self, payload: list[Any]) -> list[Message]:
+        """The driver brings the payload every time, in case this actor was restarted."""
+        self._payload = payload
         messages, self._messages = self._messages, []
         return messages
 
 
 class Link:
-    """One worker's end. Nothing here waits for the device, and only `finish` and `fail` wait for the driver."""
+    """One worker's end. Nothing here waits for the device, and no report but the last waits for the driver."""
 
     def __init__(self, mailbox: Any, rank: int) -> None:
         self.mailbox, self.rank = mailbox, rank
@@ -59,6 +66,11 @@ class Link:
 
     def post(self, kind: str, content: Any) -> Any:
         return self.mailbox.post.remote(self.rank, kind, content)
+
+    def payload(self) -> Any:
+        while not (references := ray.get(self.mailbox.payload.remote())):
+            time.sleep(0.1)
+        return ray.get(references[0])
 
     def say(self, text: str) -> None:
         """Rank 0 speaks for all."""

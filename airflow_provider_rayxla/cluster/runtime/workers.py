@@ -38,7 +38,7 @@ def _work(config: Json) -> None:
         link.tick()
         with process.importing():
             function: Callable[[Link, Any], Any] = import_module(config["module"]).work
-        result = function(link, ray.get(config["payload"]))
+        result = function(link, link.payload())
         link.last_words = None
         if link.rank == 0:
             link.finish(result)
@@ -99,7 +99,8 @@ class Workers:
         )
         self._positions: dict[int, Json] = {}
         self._results: list[Any] = []
-        self._losses = 0
+        self._payload: list[Any] = []
+        self._losses, self._started = 0, False
         self._collecting = threading.Lock()
         driver.describe_stall = lambda: describe_stall(self._positions)
         driver.wind_up = self._wind_up
@@ -110,8 +111,11 @@ class Workers:
         self.driver.wait_for(self.scaling.total_resources)
         threading.Thread(target=self._relay, daemon=True).start()
 
-    def run(self, module: str, payload: Any) -> Any:
-        """Call `work(link, payload)` of `module` on every worker, and return what rank 0 returned."""
+    def run(self, module: str, make_payload: Callable[[], Any]) -> Any:
+        """Call `work(link, payload)` of `module` on every worker, and return what rank 0 returned.
+
+        The payload is made while the workers start, since it may have large arguments to download.
+        """
         # A failure is reported once, as the task's error. Ray Train would log it again with every restart.
         logging.getLogger("ray.train").setLevel(logging.ERROR)
         backend = WorkerConfig(
@@ -123,10 +127,10 @@ class Workers:
         config = {
             "mailbox": self.mailbox,
             "module": module,
-            "payload": ray.put(payload),
             "imports": self.driver.spec.imports,
         }
         self.expect()
+        threading.Thread(target=self._provide, args=(make_payload,), daemon=True).start()
         # Ray Train wants a folder of its own. Checkpoints do not go through it.
         with tempfile.TemporaryDirectory(prefix="rayxla-") as folder:
             _Trainer(
@@ -146,6 +150,20 @@ class Workers:
             raise JobFailedError("The workers ended without a result.")
         return self._results[-1]
 
+    def _provide(self, make_payload: Callable[[], Any]) -> None:
+        try:
+            payload = ray.put(make_payload())
+            with self._collecting:
+                self._payload = [payload]
+                # Loading has a phase of its own, under stall_timeout.
+                if self._started:
+                    self.driver.update(phase="starting workers")
+                elif self.driver.phase != WAITING:
+                    self.driver.wait_for(self.scaling.total_resources)
+            self._collect()
+        except Exception as error:
+            self.driver.fail(error)
+
     def _wind_up(self) -> None:
         deadline = time.monotonic() + _WIND_UP_SECONDS
         while not ray.get(self.mailbox.wind_up.remote(), timeout=10) and time.monotonic() < deadline:
@@ -161,11 +179,12 @@ class Workers:
 
     def _collect(self) -> None:
         with self._collecting:
-            messages: list[Message] = ray.get(self.mailbox.collect.remote())
+            messages: list[Message] = ray.get(self.mailbox.collect.remote(self._payload))
             for rank, kind, content in messages:
                 getattr(self, f"_on_{kind}")(rank, content)
 
     def _on_started(self, rank: int, content: None) -> None:
+        self._started = True
         if self.driver.phase == WAITING:
             self.driver.update(phase="starting workers")
 
@@ -190,6 +209,7 @@ class Workers:
         cause = RayXLAError.from_json(error)
         self._losses += 1
         self._positions.clear()
+        self._started = False
         if self._losses <= self.max_failures:
             where = "" if cause.rank is None else f" (rank {cause.rank})"
             say(f"{cause.message.partition('. ')[0]}{where}. Restart {self._losses} of {self.max_failures}.")

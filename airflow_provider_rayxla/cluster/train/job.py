@@ -3,6 +3,7 @@
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,18 @@ def _warm_weights(driver: Driver, uri: str) -> Any:
     return object_store.put(weights)
 
 
+def _payload(driver: Driver, spec: TrainSpec) -> Payload:
+    references, records = object_store.load_arguments(driver, spec.model)
+    return Payload(
+        root=driver.store.root,
+        job=replace(driver.spec, params={}),
+        spec=replace(spec, model=replace(spec.model, object_args=records)),
+        objects=references,
+        warm_weights=_warm_weights(driver, spec.warm_start) if spec.warm_start else None,
+        started_at=driver.started_at,
+    )
+
+
 def run(driver: Driver) -> TrainResult:
     spec = from_json(TrainSpec, driver.spec.params)
     driver.update(
@@ -60,16 +73,7 @@ def run(driver: Driver) -> TrainResult:
     driver.update(artifacts_uri=stored.artifacts_uri, **stored.curves() or {})
     _check_modules(spec.model)
     workers = Workers(driver, spec.shape, spec.max_failures)
-    references, records = object_store.load_arguments(driver, spec.model)
-    payload = Payload(
-        root=driver.store.root,
-        job=replace(driver.spec, params={}),
-        spec=replace(spec, model=replace(spec.model, object_args=records)),
-        objects=references,
-        warm_weights=_warm_weights(driver, spec.warm_start) if spec.warm_start else None,
-        started_at=driver.started_at,
-    )
-    result: TrainResult = workers.run(f"{__package__}.worker", payload)
+    result: TrainResult = workers.run(f"{__package__}.worker", partial(_payload, driver, spec))
     if spec.reuse_key:
         # Only a later `skip_if_unchanged` misses this. The result itself waits out an outage.
         with suppress(StoreError):
