@@ -100,7 +100,12 @@ def _spec(inputs: Inputs) -> TrainSpec:
         checkpoint_seconds=given.read("checkpoint_every", as_seconds) if timed else None,
         keep_checkpoints=given.read("keep_checkpoints", as_int),
         max_failures=given.read("max_failures", as_int, minimum=0),
+        sample_weight=given.optional("sample_weight", as_text),
+        collate_workers=given.optional("collate_workers", as_int),
     )
+    if spec.collate_workers and spec.model.collate:
+        resources = {"CPU": spec.collate_workers, **spec.shape.resources_per_worker}
+        spec = replace(spec, shape=replace(spec.shape, resources_per_worker=resources))
     if spec.seed >= 2**32:
         raise ConfigurationError(f"seed is {spec.seed}, but must be below 2**32.")
     _check_trainer_kwargs(spec)
@@ -173,7 +178,8 @@ def _check_state(given: Arguments, name: str, theirs: str, ours: str) -> None:
 
 def _check_feed(spec: TrainSpec, dataset: Dataset | None) -> None:
     if dataset is None or spec.model.reads_dataset:
-        for name, value in (("global_batch_size", spec.global_batch_size), ("collate", spec.model.collate)):
+        of_feed = {name: getattr(spec, name) for name in ("global_batch_size", "sample_weight", "collate_workers")}
+        for name, value in {**of_feed, "collate": spec.model.collate}.items():
             if value is not None:
                 raise ConfigurationError(
                     f"{name} would have no effect: it applies to a `dataset` that is fed without a `datamodule`."
@@ -183,5 +189,9 @@ def _check_feed(spec: TrainSpec, dataset: Dataset | None) -> None:
         raise ConfigurationError("global_batch_size is needed with a dataset. It is the sum over all workers.")
     batch_checks.check_batch_size(spec.global_batch_size, spec.shape)
     batch_checks.check_training_rows(dataset, spec.global_batch_size)
+    if spec.sample_weight:
+        if not spec.shuffle:
+            raise ConfigurationError("sample_weight draws rows at random, which contradicts shuffle=False.")
+        batch_checks.check_weights(dataset.columns, spec.sample_weight)
     if spec.model.collate is None:
         batch_checks.check_tensors(dataset.columns)

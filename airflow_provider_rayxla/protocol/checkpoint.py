@@ -24,6 +24,13 @@ class Saved:
     resumable: bool = True
 
 
+@dataclass(frozen=True)
+class Mixing:
+    """How a run's feed shuffles: the whole split, or so many rows at a time on each worker."""
+
+    window_rows: int | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class CheckpointMetadata(ModelSpec):
     # The same for all checkpoints of an attempt.
@@ -46,6 +53,9 @@ class CheckpointMetadata(ModelSpec):
     versions: dict[str, str | None]
     airflow: TaskRef
     contract: Contract | None = None
+    sample_weight: str | None = None
+    # None without the feed, and for a run that began under format 1.
+    mixing: Mixing | None = None
     # This checkpoint's own. `finished`: early stopping ended the run here. `ledger`: what the run had kept by then.
     metrics: Metrics = field(default_factory=dict)
     step: int = 0

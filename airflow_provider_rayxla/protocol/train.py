@@ -34,6 +34,8 @@ class TrainSpec:
     max_failures: int = 3
     start_etag: str | None = None
     reuse_key: str | None = None
+    sample_weight: str | None = None
+    collate_workers: int | None = None
     # The dataset's, as checkpoints may record it: a dataset of format 1 has checksums of secrets in its own.
     recipe: Recipe | None = None
 

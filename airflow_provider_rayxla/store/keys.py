@@ -120,4 +120,6 @@ def of_training(spec: TrainSpec) -> Json:
         "start_etag": spec.start_etag,
         "run_uri": "",
         "reuse_key": None,
+        **({"sample_weight": spec.sample_weight} if spec.sample_weight else {}),
+        **({"collate_workers": spec.collate_workers} if spec.collate_workers else {}),
     }

@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import io
+import json
 import os
 import shutil
 import tempfile
@@ -40,15 +41,35 @@ def locked(path: Path) -> Iterator[None]:
         yield
 
 
+def _listing(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.files")
+
+
+def _stamp(path: Path) -> list[int]:
+    return [path.stat().st_size, path.stat().st_mtime_ns]
+
+
+def _has_changed(folder: Path) -> bool:
+    """Whether a file was cut short, overwritten or removed since the folder was made, as by a cleaner of /tmp."""
+    try:
+        return any(_stamp(folder / name) != was for name, was in json.loads(_listing(folder).read_text()).items())
+    except (OSError, ValueError):
+        return True
+
+
 def made_once(kind: str, name: str, fill: Callable[[Path], object]) -> Path:
     """A folder that `fill` made, in this process or another. It is never seen half full."""
     folder = cache_folder(kind) / name
     with locked(folder.with_name(f"{name}.lock")):
+        if folder not in _held and folder.exists() and _has_changed(folder):
+            _remove_if_free(folder)
         if not folder.exists():
             draft = folder.with_name(f"{name}.partial")
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
             fill(draft)
+            files = (path for path in draft.rglob("*") if path.is_file())
+            _listing(folder).write_text(json.dumps({str(path.relative_to(draft)): _stamp(path) for path in files}))
             draft.rename(folder)
         os.utime(folder)
         if folder not in _held:
@@ -81,12 +102,18 @@ def wait_for_others(folder: Path) -> None:
 
 
 def _remove_unless_held(folder: Path) -> None:
-    with locked(folder.with_name(f"{folder.name}.lock")), suppress(BlockingIOError, FileNotFoundError):
+    with locked(folder.with_name(f"{folder.name}.lock")):
+        _remove_if_free(folder)
+
+
+def _remove_if_free(folder: Path) -> None:
+    with suppress(BlockingIOError, FileNotFoundError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             draft = folder.rename(folder.with_name(f"{folder.name}.partial"))
             shutil.rmtree(draft, ignore_errors=True)
+            _listing(folder).unlink()
         finally:
             os.close(descriptor)
 

@@ -207,3 +207,27 @@ def test_a_script_is_a_list_a_command_line_or_a_rendered_list_and_other_argument
 def test_a_script_that_cannot_work_is_refused_before_any_job(tries, change, words):
     with pytest.raises(ConfigurationError, match=words):
         tries(**{**SCRIPT, **(change(tries) if callable(change) else change)})
+
+
+def test_collate_workers_ask_ray_for_their_cpus_unless_the_task_does_and_keep_the_run(tries):
+    given = {"collate": "resumable:jitter"}
+    unset = tries(**given)
+
+    four, own = tries(**given, collate_workers="4"), tries(**given, collate_workers=4, resources_per_worker={"CPU": 2})
+
+    assert [one["shape"]["resources_per_worker"] for one in (unset, four, own)] == [{}, {"CPU": 4}, {"CPU": 2}]
+    assert four["run_uri"] == unset["run_uri"] != tries(**given, sample_weight="x")["run_uri"]
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"sample_weight": "xx"}, "Did you mean 'x'"),
+        ({"sample_weight": "x", "shuffle": False}, "contradicts shuffle=False"),
+        ({"sample_weight": "x", "dataset": None, "global_batch_size": None}, "sample_weight would have no effect"),
+        ({"collate_workers": 0}, "at least 1"),
+    ],
+)
+def test_weights_and_workers_that_cannot_work_are_refused(tries, given, words):
+    with pytest.raises(ConfigurationError, match=words):
+        tries(**given)

@@ -144,7 +144,14 @@ def test_a_retry_resumes_its_unfinished_run_to_the_weights_of_the_finished_one(o
     job, state = files.spec(), {"state": Dataset.open(old.storage, old.dataset["dataset_uri"]).state}
 
     (result,) = groups("ddp-1-worker")[1].run(
-        _resume, s3.env, str(tmp_path / "code"), old.store.root, from_json(TrainSpec, job.params), job.code_uri, state
+        _resume,
+        s3.env,
+        str(tmp_path / "code"),
+        old.store.root,
+        job.job_id,
+        from_json(TrainSpec, job.params),
+        job.code_uri,
+        state,
     )
 
     assert error.message.startswith("InterruptedError")

@@ -72,6 +72,10 @@ def _serve(pipe, device, rank, world, devices, environment, run_id):
         pipe.send_bytes(cloudpickle.dumps(reply))
 
 
+def set_variable(name, value):
+    os.environ[name] = value
+
+
 class Ranks:
     def __init__(self, device="xla-cpu", world=1, devices=1, environment=None):
         self.settings = device, world, devices, dict(environment or {})

@@ -102,3 +102,8 @@ class LoadedLate(lightning.Callback):
     def setup(self, trainer, module, stage):
         kind = type(trainer.strategy)
         trainer.strategy.__class__ = type(kind.__name__, (kind,), {"restore_checkpoint_after_setup": True})
+
+
+def slowly(columns, *, training, rng):
+    time.sleep(0.25 * training)
+    return jitter(columns, training=training, rng=rng)

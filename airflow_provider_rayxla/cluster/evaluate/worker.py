@@ -13,6 +13,7 @@ from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.cluster.train.snapshots import snapshot
 from airflow_provider_rayxla.cluster.train.starting_point import SafeCheckpointIO, local_copy
 from airflow_provider_rayxla.cluster.trainer import builders
+from airflow_provider_rayxla.cluster.trainer.cpus import collate_processes
 from airflow_provider_rayxla.cluster.trainer.metric_weights import EveryRowOnce, evaluation_feed
 from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
 from airflow_provider_rayxla.cluster.trainer.trained import with_model
@@ -127,7 +128,7 @@ def _evaluate(link: Link, payload: Payload[EvaluateSpec], dataset: Dataset | Non
             check_tensors(dataset.columns)
         batching = Batching(payload.metadata.seed, link.rank, make_collate(payload.spec.model))
         feed = evaluation_feed(dataset, split, payload.spec.global_batch_size, batching)
-        counting.rows_in = feed.rows_in
+        counting.rows_in, feed.collate_workers = feed.rows_in, collate_processes(payload.spec.shape)
     else:
         _redirect(datamodule or model, split, "test_dataloader" if tests else "val_dataloader", counting, link)
 

@@ -6,11 +6,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
-from airflow_provider_rayxla.cluster.feed import order, rows
-from airflow_provider_rayxla.cluster.feed.rows import Columns
+from airflow_provider_rayxla.cluster.feed import collating, format_1_order, mixing, order, rows
+from airflow_provider_rayxla.cluster.feed.rows import Columns, Reader, WeightedReader
 from airflow_provider_rayxla.cluster.feed.shard_cache import ShardCache
+from airflow_provider_rayxla.cluster.feed.weights import Draws
+from airflow_provider_rayxla.protocol.checkpoint import Mixing
 from airflow_provider_rayxla.rows.arrays import with_nulls_as_nan
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.usercode.batching import Batching
@@ -19,9 +22,9 @@ _AHEAD = 4
 _END = object()
 
 
-def ahead(produce: Callable[[], Iterator[list[Any]]]) -> Iterator[Any]:
+def ahead(produce: Callable[[], Iterator[list[Any]]], most: int = _AHEAD) -> Iterator[Any]:
     """Run `produce` in a thread. An error there is raised here, and leaving early ends the thread."""
-    ready: queue.Queue[Any] = queue.Queue(_AHEAD)
+    ready: queue.Queue[Any] = queue.Queue(most)
     left = threading.Event()
 
     def work() -> None:
@@ -48,23 +51,35 @@ def ahead(produce: Callable[[], Iterator[list[Any]]]) -> Iterator[Any]:
 
 
 class _Feed:
+    """With `collate_workers`, that many processes run `collate`. Without, the feed's own thread does."""
+
+    collate_workers: int | None = None
+
     def __init__(self, dataset: Dataset, split: str, global_batch_size: int, world: int, batching: Batching) -> None:
         self.shards, self.rows = dataset.shards(split), dataset.rows(split)
         self.global_batch_size, self.world, self.batching = global_batch_size, world, batching
         self.own_batch_size = global_batch_size // world
         self.cache = ShardCache(dataset.store.storage)
+        self.reader = Reader(self.cache, self.shards)
         self._nullable = dataset.record.nullable
 
-    def _columns(self, stretches: Sequence[order.Stretch], first: int = 0) -> Iterator[list[Columns]]:
-        chunks = rows.read(self.cache, self.shards, stretches, first * self.own_batch_size)
+    def _columns(self, reader: Reader, stretches: Sequence[order.Stretch], first: int = 0) -> Iterator[list[Columns]]:
+        chunks = reader.read(stretches, first * self.own_batch_size)
         return rows.batches((with_nulls_as_nan(chunk, self._nullable) for chunk in chunks), self.own_batch_size)
 
     def _made(self, groups: Iterator[list[Columns]], first: int, *, training: bool, epoch: int) -> Iterator[list[Any]]:
+        def make(step: int, columns: Columns) -> Any:
+            return self.batching(columns, training=training, epoch=epoch, step=step)
+
+        if self.batching.collate and self.collate_workers:
+            work, key = enumerate(chain.from_iterable(groups), first), [self.batching.seed, epoch, self.batching.rank]
+            yield from ([batch] for batch in collating.in_processes(make, work, self.collate_workers, key))
+            return
         step = first
         for group in groups:
             made, since = [], time.monotonic()
             for columns in group:
-                made.append(self.batching(columns, training=training, epoch=epoch, step=step))
+                made.append(make(step, columns))
                 step += 1
                 # Cheap batches cross to the training thread in bulk. Slow or collated ones go one by one.
                 if self.batching.collate or time.monotonic() - since > 0.005:
@@ -75,20 +90,55 @@ class _Feed:
 
 
 class TrainingFeed(_Feed):
-    """Equally many batches of one size on every rank. `position` gives the epoch and the first batch to serve."""
+    """Equally many batches of one size on every rank. `position` gives the epoch and the first batch to serve.
+
+    `mixing` is None for a run that began under format 1. `send` puts a batch on the device.
+    """
 
     shuffle = True
+    mixing: Mixing | None = Mixing()
     position: Callable[[], tuple[int, int]] = staticmethod(lambda: (0, 0))
+    send: Callable[[Any], Any] | None = None
+    _weighted: WeightedReader | None = None
 
     def __len__(self) -> int:
         return self.rows // self.global_batch_size
 
+    @property
+    def is_mixed_fully(self) -> bool:
+        return self.shuffle and self.mixing is not None and self.mixing.window_rows is None
+
+    def weigh_by(self, column: str, gather: Callable[[Any], list[Any]]) -> None:
+        """Read every weight once. `gather` gives each rank's value, so that they can share the work."""
+        self._weighted = WeightedReader(self.cache, self.shards, column)
+        if self.is_mixed_fully:
+            self._weighted.keep_all()
+            return
+        shares = gather(self._weighted.totals_of(range(self.batching.rank, len(self.shards), self.world)))
+        self._weighted.totals = [shares[index % self.world][index // self.world] for index in range(len(self.shards))]
+
+    def _epoch(self, epoch: int) -> tuple[Reader, list[order.Stretch]]:
+        where, key = (self.global_batch_size, self.world, self.batching.rank), [self.batching.seed, epoch]
+        if not self.shuffle:
+            return self.reader, order.in_order(self.shards, *where)
+        if self.mixing is None:
+            return self.reader, format_1_order.shuffled(self.shards, *where, key)
+        reader, sizes = self.reader, [shard.rows for shard in self.shards]
+        if weighted := self._weighted:
+            draws = Draws(weighted.totals, self.rows, key, weighted.column)
+            reader, sizes = weighted.drawing(draws), draws.sizes
+        if self.mixing.window_rows is None:
+            mixing.allow_open_files(len(sizes))
+            return reader, order.fully_shuffled(sizes, *where, key)
+        return reader, order.windowed(sizes, *where, key, self.mixing.window_rows)
+
+    def _batches(self, epoch: int, first: int) -> Iterator[Any]:
+        return ahead(lambda: self._made(self._columns(*self._epoch(epoch), first), first, training=True, epoch=epoch))
+
     def __iter__(self) -> Iterator[Any]:
         # A generator, so the position is read at the first batch. Lightning makes iterators earlier, and drops some.
-        epoch, first = self.position()
-        where = self.shards, self.global_batch_size, self.world, self.batching.rank
-        stretches = order.shuffled(*where, self.batching.seed, epoch) if self.shuffle else order.in_order(*where)
-        yield from ahead(lambda: self._made(self._columns(stretches, first), first, training=True, epoch=epoch))
+        batches, send = self._batches(*self.position()), self.send
+        yield from ahead(lambda: ([send(batch)] for batch in batches), 1) if send else batches
 
 
 class EvaluationFeed(_Feed):
@@ -104,9 +154,9 @@ class EvaluationFeed(_Feed):
         return max(0, min(self.own_batch_size, own - batch_index * self.own_batch_size))
 
     def _groups(self) -> Iterator[list[Columns]]:
-        yield from self._columns(order.every_row(self.shards, self.world, self.batching.rank))
+        yield from self._columns(self.reader, order.every_row(self.shards, self.world, self.batching.rank))
         if not self.rows_in(len(self) - 1):
-            yield from self._columns(order.between(self.shards, 0, 1))
+            yield from self._columns(self.reader, order.between(self.shards, 0, 1))
 
     def __iter__(self) -> Iterator[Any]:
         yield from ahead(lambda: self._made(self._groups(), 0, training=False, epoch=0))

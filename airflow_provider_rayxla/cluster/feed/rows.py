@@ -1,22 +1,30 @@
 """Reading a rank's rows from the node's shards, and cutting them into batches of columns."""
 
-from collections.abc import Iterator, Sequence
+import copy
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from airflow_provider_rayxla.cluster.feed.order import Indices, Stretch
+from airflow_provider_rayxla.cluster.feed import weights
+from airflow_provider_rayxla.cluster.feed.order import Source, Stretch
+from airflow_provider_rayxla.cluster.feed.permutation import Indices
 from airflow_provider_rayxla.cluster.feed.shard_cache import OpenShard, ShardCache
 from airflow_provider_rayxla.protocol.dataset import Shard
 from airflow_provider_rayxla.rows.arrays import to_numpy
+from airflow_provider_rayxla.store.backends.storage import in_parallel
 
 Columns = dict[str, NDArray[Any]]
 
 # Rows are gathered for many batches at once, so that the cost per shard and column is spread over them.
 _CHUNK_BYTES = 8 << 20
+_CHUNK_ROWS = 1 << 17
 _DOWNLOADS = 4
 
 
@@ -24,46 +32,136 @@ def _take(column: NDArray[Any] | pa.Array, places: Indices) -> NDArray[Any]:
     return column.take(places, axis=0) if isinstance(column, np.ndarray) else to_numpy(column.take(places))
 
 
-def _gather(shards: dict[int, OpenShard], owners: Indices, places: Indices) -> Columns:
+def _gather(shards: list[OpenShard], parts: list[tuple[int, Indices]], back: Indices | None) -> Columns:
     """Copies, never views: a batch may be changed in place, and the shard is read-only."""
-    if len(shards) == 1:
-        return {name: np.require(_take(c, places), requirements="W") for name, c in shards[owners[0]].columns.items()}
-    grouped = np.argsort(owners, kind="stable")
-    indices, counts = np.unique(owners, return_counts=True)
-    parts = list(zip(indices, np.split(places[grouped], np.cumsum(counts)[:-1]), strict=True))
+    columns = {}
+    for name in shards[parts[0][0]].columns:
+        taken = [_take(shards[owner].columns[name], places) for owner, places in parts]
+        columns[name] = (
+            np.require(taken[0], requirements="W") if back is None else np.concatenate(taken).take(back, axis=0)
+        )
+    return columns
+
+
+def _by_owner(owners: Indices, places: Indices, sources: int) -> tuple[list[tuple[int, Indices]], Indices | None]:
+    """Each source's places, and the order that puts their rows back as they were asked for."""
+    if sources == 1:
+        return [(0, places)], None
+    # NumPy sorts 16-bit numbers in linear time.
+    grouped = np.argsort(owners.astype(np.uint16) if sources <= 1 << 16 else owners, kind="stable")
+    counts = np.bincount(owners)
+    present = np.flatnonzero(counts)
     back = np.empty_like(grouped)
     back[grouped] = np.arange(len(grouped))
-    return {
-        name: np.concatenate([_take(shards[index].columns[name], rows) for index, rows in parts]).take(back, axis=0)
-        for name in shards[owners[0]].columns
-    }
+    return list(zip(present.tolist(), np.split(places[grouped], np.cumsum(counts[present])[:-1]), strict=True)), back
 
 
-def read(cache: ShardCache, shards: Sequence[Shard], stretches: Sequence[Stretch], skip: int) -> Iterator[Columns]:
-    """The rows after the first `skip`, in chunks. The next stretch is fetched while one is in use."""
-    first = 0
-    while first < len(stretches) and skip >= stretches[first].rows:
-        skip -= stretches[first].rows
-        first += 1
-    stretches = stretches[first:]
-    chunk = max(1, _CHUNK_BYTES * sum(s.rows for s in shards) // max(1, sum(s.decoded_size for s in shards)))
-    pool = ThreadPoolExecutor(_DOWNLOADS, thread_name_prefix="rayxla-shards")
+class Reader:
+    def __init__(self, cache: ShardCache, shards: Sequence[Shard]) -> None:
+        self.cache, self.shards = cache, shards
+        size = max(1, sum(shard.decoded_size for shard in shards))
+        self._chunk = min(_CHUNK_ROWS, max(1, _CHUNK_BYTES * sum(shard.rows for shard in shards) // size))
 
-    def fetch(at: int) -> dict[int, Future[OpenShard]]:
-        return {i: pool.submit(cache.open, shards[i]) for i in stretches[at].shards} if at < len(stretches) else {}
+    def fetch_soon(self) -> None:
+        """Start to bring every shard to the node. An error shows when the rows are read."""
 
-    try:
-        coming = fetch(0)
-        for at, stretch in enumerate(stretches):
-            current, coming = coming, fetch(at + 1)
-            owners, places = stretch.locate()
-            opened = {index: future.result() for index, future in current.items()}
-            for start in range(skip, stretch.rows, chunk):
-                yield _gather(opened, owners[start : start + chunk], places[start : start + chunk])
-            skip = 0
-            del opened, current, owners, places
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        def fetch() -> None:
+            with suppress(Exception):
+                in_parallel(lambda shard: bool(self.cache.open(shard)), self.shards, _DOWNLOADS)
+
+        threading.Thread(target=fetch, daemon=True, name="rayxla-shards").start()
+
+    def _rows_of_part(self, source: Source, table: pa.Table) -> Indices:
+        assert source.part is not None
+        return np.arange(source.part.start, source.part.stop, source.part.step)
+
+    def _rows_of_whole(self, shard: int, places: Indices) -> Indices:
+        return places
+
+    def _open(self, source: Source) -> OpenShard:
+        shard = self.shards[source.shard]
+        return (
+            self.cache.open(shard)
+            if source.part is None
+            else self.cache.open_part(shard, partial(self._rows_of_part, source))
+        )
+
+    def _rows(self, stretch: Stretch, opened: list[OpenShard], start: int) -> Columns:
+        parts, back = _by_owner(*stretch.locate(start, min(start + self._chunk, stretch.rows)), len(opened))
+        sources = [stretch.sources[owner] for owner, _ in parts]
+        parts = [
+            (owner, self._rows_of_whole(source.shard, places) if source.part is None else places)
+            for source, (owner, places) in zip(sources, parts, strict=True)
+        ]
+        return _gather(opened, parts, back)
+
+    def read(self, stretches: Sequence[Stretch], skip: int) -> Iterator[Columns]:
+        """The rows after the first `skip`, in chunks. The next stretch is fetched while one is in use."""
+        first = 0
+        while first < len(stretches) and skip >= stretches[first].rows:
+            skip -= stretches[first].rows
+            first += 1
+        stretches = stretches[first:]
+        pool = ThreadPoolExecutor(_DOWNLOADS, thread_name_prefix="rayxla-shards")
+
+        def fetch(at: int) -> list[Future[OpenShard]]:
+            return [pool.submit(self._open, source) for source in stretches[at].sources] if at < len(stretches) else []
+
+        try:
+            coming = fetch(0)
+            for at, stretch in enumerate(stretches):
+                current, coming = coming, fetch(at + 1)
+                opened = [future.result() for future in current]
+                for start in range(skip, stretch.rows, self._chunk):
+                    yield self._rows(stretch, opened, start)
+                skip = 0
+                del opened, current
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+class WeightedReader(Reader):
+    """Its stretches count a shard's draws, not its rows."""
+
+    totals: list[float]
+    _draws: weights.Draws
+
+    def __init__(self, cache: ShardCache, shards: Sequence[Shard], column: str) -> None:
+        super().__init__(cache, shards)
+        self.column = column
+        self._running: list[weights.Floats] = []
+
+    def keep_all(self) -> None:
+        """For a split that the node holds."""
+        ends = np.cumsum([shard.rows for shard in self.shards])
+        self._running = np.split(weights.on_disk(int(ends[-1])), ends[:-1])
+
+        def keep(index: int) -> float:
+            self._running[index][:] = weights.running_total(
+                self.cache.open(self.shards[index]).columns[self.column], self.column
+            )
+            return float(self._running[index][-1])
+
+        self.totals = in_parallel(keep, range(len(self.shards)), _DOWNLOADS)
+
+    def _running_of(self, table: pa.Table) -> weights.Floats:
+        return weights.running_total(table[self.column].to_numpy(), self.column)
+
+    def totals_of(self, indices: Iterable[int]) -> list[float]:
+        return in_parallel(
+            lambda at: float(self._running_of(self.cache.read(self.shards[at]))[-1]), indices, _DOWNLOADS
+        )
+
+    def drawing(self, draws: weights.Draws) -> Self:
+        reader = copy.copy(self)
+        reader._draws = draws
+        return reader
+
+    def _rows_of_part(self, source: Source, table: pa.Table) -> Indices:
+        return self._draws.rows(source.shard, super()._rows_of_part(source, table), self._running_of(table))
+
+    def _rows_of_whole(self, shard: int, places: Indices) -> Indices:
+        return self._draws.rows(shard, places, self._running[shard])
 
 
 def count(columns: Columns) -> int:

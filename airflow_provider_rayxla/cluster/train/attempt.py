@@ -12,7 +12,7 @@ from airflow_provider_rayxla.cluster.train.checkpoint_publisher import Publisher
 from airflow_provider_rayxla.cluster.train.history import History
 from airflow_provider_rayxla.cluster.train.job import Payload
 from airflow_provider_rayxla.devices.versions import installed
-from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Saved
+from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Mixing, Saved
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, JobStoppedError
 from airflow_provider_rayxla.protocol.train import TrainResult
@@ -40,6 +40,7 @@ class Attempt:
         self.publisher: Publisher | None = None
         # What each checkpoint holds beside Lightning's entries and those for a resume.
         self.extras: Json = {}
+        self.mixing: Mixing | None = None
         claimed = self._claim() if link.rank == 0 else (0, starting_point.Start())
         self.number, self.start = control.broadcast("choosing where to start", claimed)
         self.history = History(self.run, self.number) if link.rank == 0 else None
@@ -108,6 +109,8 @@ class Attempt:
             state_uri=dataset.state_uri if dataset else None,
             recipe=spec.recipe,
             contract=dataset.record.contract if dataset else None,
+            sample_weight=spec.sample_weight,
+            mixing=self.mixing,
             workers=spec.shape,
             versions={**packages, "airflow-provider-rayxla": __version__},
             airflow=job.task,

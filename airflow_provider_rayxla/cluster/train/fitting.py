@@ -13,6 +13,7 @@ from airflow_provider_rayxla.cluster.train import changed_state, loggers, starti
 from airflow_provider_rayxla.cluster.train.artifacts import Artifacts
 from airflow_provider_rayxla.cluster.train.attempt import Attempt
 from airflow_provider_rayxla.cluster.train.checkpoint_callback import Saving
+from airflow_provider_rayxla.cluster.train.data_wait import DataWait, advice_for
 from airflow_provider_rayxla.cluster.train.progress_callback import Reporting
 from airflow_provider_rayxla.cluster.train.resume_callback import Resuming
 from airflow_provider_rayxla.cluster.trainer import builders, internals
@@ -80,6 +81,8 @@ def fit(
     _keep_files(attempt, artifacts, trainer)
     retention = user_checkpoints.Retention(trainer)
     reporting = Reporting(link, attempt.history, attempt.payload.started_at, spec.global_batch_size)
+    waiting = DataWait(link.say, advice_for(spec))
+    internals.around_each_fetch(trainer, waiting.asking, waiting.received)
     resuming = Resuming(attempt)
     saving = Saving(attempt, reporting, resuming, retention)
 

@@ -15,6 +15,7 @@ from airflow_provider_rayxla.cluster.train.changed_state import ChangedState
 from airflow_provider_rayxla.cluster.train.snapshots import snapshot
 from airflow_provider_rayxla.cluster.trainer import internals
 from airflow_provider_rayxla.cluster.trainer.builders import to_host
+from airflow_provider_rayxla.protocol.checkpoint import Mixing
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.xla import control
 
@@ -66,6 +67,7 @@ class Resuming(Callback):
 
     def __init__(self, attempt: Attempt) -> None:
         self.start, self.say, self.of_script = attempt.start, attempt.link.say, bool(attempt.spec.model.script)
+        self.keeps_order = attempt.mixing == Mixing() or (attempt.mixing is not None and not attempt.spec.shuffle)
         self.retried = attempt.number > 1
         # A script may have seeded itself.
         self.seed = control.broadcast("the seed", torch.initial_seed()) if self.of_script else attempt.spec.seed
@@ -100,9 +102,11 @@ class Resuming(Callback):
             self._own = ranks[trainer.global_rank]
             checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = ranks[trainer.global_rank]["loaders"]
         else:
+            order = "" if self.keeps_order else "the order of the rows and "
             self.say(
                 f"The checkpoint was written by {len(ranks)} workers, and there are {trainer.world_size} now. Training "
-                "continues from the same weights and step, but the order of the rows differs."
+                f"continues from the same weights and step, but {order}"
+                "the random numbers differ."
             )
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:

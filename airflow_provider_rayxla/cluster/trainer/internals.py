@@ -67,6 +67,12 @@ def after_each_epoch(trainer: Any, action: Callable[[], None]) -> None:
     _after(trainer.fit_loop, "on_advance_end", action)
 
 
+def around_each_fetch(trainer: Any, before: Callable[[], None], after: Callable[[], None]) -> None:
+    """Around the wait for a training batch, and nothing else. The profiler gets the same two calls."""
+    _after(trainer.fit_loop.epoch_loop, "_on_before_fetch", before)
+    _after(trainer.fit_loop.epoch_loop, "_on_after_fetch", after)
+
+
 def before_train_end(trainer: Any, action: Callable[[], None]) -> None:
     """Earlier than any callback's `on_train_end`."""
     end = trainer.fit_loop.on_run_end

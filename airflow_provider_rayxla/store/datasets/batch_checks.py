@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from airflow_provider_rayxla.protocol.dataset import Column
-from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, name_some
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, did_you_mean, name_some
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 
@@ -29,6 +29,18 @@ def check_tensors(columns: Mapping[str, Column]) -> None:
             f"These columns cannot become tensors: {name_some(bad, 10)}. Drop, fill or encode them in the transform, "
             "or pass collate= to make the batches yourself."
         )
+
+
+def check_weights(columns: Mapping[str, Column], name: str) -> None:
+    if name not in columns:
+        raise ConfigurationError(
+            f"sample_weight is {name!r}, but the dataset has {name_some(columns, 10)}. "
+            f"Return the weights from the transform.{did_you_mean(name, columns)}"
+        )
+    facts = columns[name]
+    if facts["nulls"] or not facts["tensor"] or "list" in facts["type"]:
+        found = f"{facts['nulls']} nulls" if facts["nulls"] else f"the type {facts['type']}"
+        raise DataError(f"sample_weight: the column {name!r} has {found}, but must have one number in each row.")
 
 
 def check_training_rows(dataset: Dataset, global_batch_size: int) -> None:

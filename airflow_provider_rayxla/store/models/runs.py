@@ -40,6 +40,7 @@ def definition_of(spec: TrainSpec) -> dict[str, str]:
             spec.shuffle,
             trainer.get("limit_train_batches"),
             trainer.get("overfit_batches"),
+            *([spec.sample_weight] if spec.sample_weight else []),
         ],
         "collate": [model.collate, model.collate_kwargs],
         "the datamodule": [model.datamodule, model.datamodule_kwargs],

@@ -1,5 +1,8 @@
-import random
+import os
+import shutil
+import signal
 import threading
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -7,62 +10,18 @@ import pyarrow as pa
 import pytest
 import torch
 
-from airflow_provider_rayxla.cluster.feed import order
+from airflow_provider_rayxla.cluster.feed import mixing
 from airflow_provider_rayxla.cluster.feed.loaders import EvaluationFeed, TrainingFeed
-from airflow_provider_rayxla.cluster.feed.shard_cache import LIMIT_VARIABLE
-from airflow_provider_rayxla.errors import ConfigurationError, DataError, StoreError
-from airflow_provider_rayxla.protocol.dataset import Shard
+from airflow_provider_rayxla.cluster.feed.rows import WeightedReader
+from airflow_provider_rayxla.cluster.feed.shard_cache import LIMIT_VARIABLE, ShardCache
+from airflow_provider_rayxla.errors import ConfigurationError, DataError, StoreError, UserCodeError
+from airflow_provider_rayxla.protocol.checkpoint import Mixing
 from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.datasets import batch_checks
 from airflow_provider_rayxla.store.node_cache import FOLDER_VARIABLE
 from airflow_provider_rayxla.usercode.batching import Batching
 from tests.support.datasets import make_dataset
-
-
-def rows_of(stretches):
-    located = [stretch.locate() for stretch in stretches]
-    assert [len(owners) for owners, _ in located] == [stretch.rows for stretch in stretches]
-    return [pair for owners, places in located for pair in zip(owners.tolist(), places.tolist(), strict=True)]
-
-
-def random_layout(seed):
-    chance = random.Random(seed)
-    shards = [Shard("", chance.randint(1, 90), 0, chance.choice([1, 200 << 20])) for _ in range(chance.randint(4, 60))]
-    world = chance.randint(1, 4)
-    return shards, world * chance.randint(1, 5), world
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_ranks_get_equal_disjoint_shares_that_depend_only_on_seed_and_epoch(seed):
-    shards, batch, world = random_layout(seed)
-    total = sum(shard.rows for shard in shards)
-
-    def epoch(number, seed=1):
-        return [rows_of(order.shuffled(shards, batch, world, rank, seed, number)) for rank in range(world)]
-
-    shares = epoch(0)
-    assert {len(share) for share in shares} == {total // batch * batch // world}
-    assert len({row for share in shares for row in share}) == total - total % batch
-    assert shares == epoch(0) and shares != epoch(1) and shares != epoch(0, seed=2)
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_without_shuffling_the_global_batches_are_the_datasets_order_and_evaluation_has_every_row(seed):
-    shards, batch, world = random_layout(seed)
-    everything = [(index, place) for index, shard in enumerate(shards) for place in range(shard.rows)]
-    shares, own = [rows_of(order.in_order(shards, batch, world, rank)) for rank in range(world)], batch // world
-
-    merged = [row for at in range(0, len(shares[0]), own) for share in shares for row in share[at : at + own]]
-
-    assert merged == everything[: len(everything) // batch * batch]
-    assert [row for rank in range(world) for row in rows_of(order.every_row(shards, world, rank))] == everything
-
-
-def test_rows_are_mixed_across_shards_and_within_them():
-    first = rows_of(order.shuffled([Shard("", 1000, 0, 1)] * 12, 100, 1, 0, 0, 0))[:100]
-
-    assert len({shard for shard, _ in first}) >= 10
-    assert max(place for _, place in first) > 900
 
 
 @pytest.fixture(autouse=True)
@@ -79,9 +38,9 @@ def dataset(tmp_path):
     return make_dataset(tmp_path / "store", train=columns, rows_per_shard=50)
 
 
-def feed(dataset, world=1, rank=0, position=(0, 0), collate=None, batch=24):
+def feed(dataset, world=1, rank=0, position=(0, 0), collate=None, batch=24, window=None, workers=None):
     made = TrainingFeed(dataset, "train", batch, world, Batching(5, rank, collate))
-    made.position = lambda: position
+    made.position, made.mixing, made.collate_workers = lambda: position, Mixing(window), workers
     return made
 
 
@@ -101,37 +60,144 @@ def test_batches_have_one_shape_and_columns_keep_their_shape_and_type(dataset):
         )
 
 
-def test_starting_at_a_step_reads_none_of_the_earlier_batches(dataset):
+def test_starting_at_a_step_makes_none_of_the_earlier_batches(dataset):
     seen = []
-    late = feed(dataset, position=(3, 110), collate=lambda columns, **_: seen.append(1) or columns)
 
-    batches = ids(late)
+    batches = ids(feed(dataset, position=(3, 110), collate=lambda columns, **_: seen.append(1) or columns))
 
-    assert (late.cache.downloads, len(seen)) == (16, 23)
+    assert len(seen) == 23
     assert batches == ids(feed(dataset, position=(3, 0)))[110:]
 
 
-def test_a_node_downloads_about_its_own_share_and_its_workers_share_it(dataset):
-    workers = [feed(dataset, 4, 1), feed(dataset, 4, 1)]
+def test_a_nodes_workers_download_each_shard_once_and_list_the_cache_once(dataset):
+    workers = [feed(dataset, 2, 0), feed(dataset, 2, 1)]
 
     threads = [threading.Thread(target=list, args=(worker,)) for worker in workers]
     [thread.start() for thread in threads]
     [thread.join() for thread in threads]
 
-    assert 16 <= sum(worker.cache.downloads for worker in workers) <= 17
+    assert sum(worker.cache.downloads for worker in workers) == 64
+    assert sum(worker.cache.listings for worker in workers) == 1
 
 
-def test_a_dataset_larger_than_the_cache_streams_through_it(dataset, node_folder, monkeypatch):
-    monkeypatch.setattr(order, "WINDOW_SHARDS", 2)
-    monkeypatch.setenv(LIMIT_VARIABLE, "20000")
-    most, seen = 0, set()
+def test_a_split_ten_times_the_cache_is_mixed_in_windows_that_fit_it(dataset, node_folder):
+    shards = dataset.shards("train")
+    size = sum(shard.decoded_size for shard in shards)
+    chosen = mixing.best_for(shards, size // 10, workers_on_node=2)
 
-    for batch in feed(dataset):
-        seen.update(batch["id"].tolist())
-        most = max(most, len(list(node_folder.glob("*.arrow"))))
+    batches = [one for rank in range(2) for one in ids(feed(dataset, 2, rank, window=chosen.window_rows))]
 
-    assert len(seen) == 133 * 24
-    assert 0 < most < 16
+    assert (chosen.window_rows, mixing.best_for(shards, size, 2).window_rows) == (79, None)
+    assert len({row for batch in batches for row in batch}) == 133 * 24
+    assert np.mean([len({row // 50 for row in batch}) for batch in batches]) > 10
+    assert {path.suffix for path in node_folder.iterdir()} <= {".lock", ""}
+
+
+def test_the_cache_stays_within_its_limit_and_is_not_listed_for_each_download(dataset, node_folder, monkeypatch):
+    cache, shards = ShardCache(dataset.store.storage), dataset.shards("train")
+    held = cache.open(shards[0])
+    limit = 30 * next(node_folder.glob("*.shard")).stat().st_size
+    monkeypatch.setenv(LIMIT_VARIABLE, str(limit))
+
+    for shard in shards[1:]:
+        cache.open(shard)
+        assert sum(path.stat().st_size for path in node_folder.glob("*.shard")) <= limit
+
+    assert cache.downloads == 64 and cache.listings <= 16
+    cache.open(shards[0]), cache.open(shards[-1])
+    assert cache.downloads == 64 and held.columns["id"][0] == 0
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-9], lambda data: data[:900] + bytes([data[900] ^ 1]) + data[901:]],
+    ids=["emptied", "cut short", "one bit"],
+)
+def test_a_damaged_file_on_the_node_is_fetched_again(dataset, node_folder, damage):
+    expected = [batch["image"].tolist() for batch in feed(dataset)]
+    for path in sorted(node_folder.glob("*.shard"))[:3]:
+        path.write_bytes(damage(path.read_bytes()))
+    again = feed(dataset)
+
+    assert [batch["image"].tolist() for batch in again] == expected
+    assert again.cache.downloads == 3
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda path: path.write_text(""), lambda path: path.unlink()], ids=["emptied", "removed"]
+)
+def test_a_damaged_folder_on_the_node_is_made_again(damage):
+    def made():
+        folder = node_cache.made_once("code", "abc", lambda folder: (folder / "model.py").write_text("code"))
+        os.close(node_cache._held.pop(folder))
+        return folder / "model.py"
+
+    damage(made())
+
+    assert made().read_text() == "code"
+
+
+def weighted(tmp_path, weights, world=1, window=None, **options):
+    dataset = make_dataset(tmp_path / "store", 40, train={"id": np.arange(len(weights)), "w": weights})
+    feeds = [feed(dataset, world, rank, batch=20, window=window, **options) for rank in range(world)]
+    shares = [
+        WeightedReader(one.cache, one.shards, "w").totals_of(range(rank, len(one.shards), world))
+        for rank, one in enumerate(feeds)
+    ]
+    for one in feeds:
+        one.weigh_by("w", lambda own: shares)
+    return [[row for own in parts for row in own] for parts in zip(*map(ids, feeds), strict=True)]
+
+
+@pytest.mark.parametrize(("world", "window"), [(1, None), (2, None), (1, 50), (2, 50)])
+def test_rows_are_drawn_as_often_as_their_weights_say_all_through_the_epoch_and_a_resume_goes_on(
+    tmp_path, world, window
+):
+    # A rare class at the end has half of the weight. Some rows, and one whole shard, have none.
+    weights = np.where(np.arange(400) >= 390, 30.0, np.arange(400) >= 90)
+
+    batches = weighted(tmp_path, weights, world, window)
+
+    drawn, expected = Counter(row for batch in batches for row in batch), weights / weights.sum() * 400
+    assert all(np.floor(count) <= drawn[row] <= np.ceil(count) for row, count in enumerate(expected))
+    assert all(3 <= sum(row >= 390 for row in batch) <= 17 for batch in batches)
+    assert weighted(tmp_path, weights, world, window, position=(0, 7)) == batches[7:]
+    assert weighted(tmp_path, weights, world, window, position=(1, 0)) != batches
+
+
+@pytest.mark.parametrize(("wrong", "words"), [(-1.0, "has -1.0"), (np.inf, "has inf"), (0.0, "sums to 0")])
+def test_weights_that_give_no_chances_are_refused(tmp_path, wrong, words):
+    with pytest.raises(DataError, match=words):
+        weighted(tmp_path, np.full(40, wrong))
+
+
+def test_batches_are_the_same_from_any_number_of_processes_even_with_the_global_generators(dataset):
+    def collate(columns, *, training, rng):
+        return os.getpid(), columns["id"], torch.tensor(rng.random()), torch.rand(())
+
+    def made(workers, first=100):
+        batches = list(feed(dataset, position=(0, first), collate=collate, workers=workers))
+        return {batch[0] for batch in batches}, [[value.tolist() for value in batch[1:]] for batch in batches]
+
+    (here, in_thread), (_, one), (others, three) = made(None), made(1), made(3)
+
+    assert here == {os.getpid()} and len(others - here) == 3
+    assert one == three and three[10:] == made(2, first=110)[1]
+    assert [batch[:2] for batch in in_thread] == [batch[:2] for batch in three]
+
+
+@pytest.mark.parametrize(
+    ("collate", "words"),
+    [
+        (lambda columns, **_: 1 / 0, r"(?s)ZeroDivisionError in collate.*test_feed\.py"),
+        (lambda columns, **_: os.kill(os.getpid(), signal.SIGKILL), "A process that runs collate died"),
+        (lambda columns, **_: lambda: None, "in collate: Can't pickle"),
+    ],
+    ids=["raises", "crashes", "returns what cannot be sent"],
+)
+def test_what_goes_wrong_in_a_process_of_collate_is_the_error(dataset, collate, words):
+    with pytest.raises(UserCodeError, match=words):
+        list(feed(dataset, collate=collate, workers=2))
 
 
 def test_collate_runs_off_the_training_thread_with_randomness_that_a_resume_repeats(dataset):
@@ -160,10 +226,11 @@ def test_collate_gets_columns_of_any_type(tmp_path):
         batch_checks.check_tensors(dataset.columns)
 
 
-def test_an_error_in_collate_or_a_damaged_shard_reaches_the_training_thread(dataset):
+def test_an_error_in_collate_or_a_damaged_shard_reaches_the_training_thread(dataset, node_folder):
     with pytest.raises(ZeroDivisionError):
         list(feed(dataset, position=(0, 132), collate=lambda columns, **_: 1 / 0))
 
+    shutil.rmtree(node_folder)
     for uri in dataset.files():
         dataset.store.storage.write(uri, bytes(dataset.store.storage.stat(uri).size))
     with pytest.raises(StoreError, match="missing or damaged"):

@@ -3,13 +3,18 @@
 from pathlib import Path
 
 import lightning
+import numpy as np
 import pytest
 import torch
 
+from airflow_provider_rayxla.cluster.feed.shard_cache import LIMIT_VARIABLE
 from airflow_provider_rayxla.usercode.checkpoint_files import read_checkpoint
-from tests.support.ranks import RankError
+from tests.support.data import points
+from tests.support.datasets import make_dataset
+from tests.support.ranks import RankError, set_variable
 from tests.support.training import assert_identical, weights
 from tests.user_code import models
+from tests.user_code.features import encode
 
 MODEL = "resumable:Sensitive"
 SIX_STEPS_AN_EPOCH = {"max_epochs": 3, "accumulate_grad_batches": 2}
@@ -83,7 +88,7 @@ def test_other_workers_and_edited_code_continue_from_the_same_step_and_say_so(tr
     resumed = train(MODEL, run="disturbed", code_uri=train.archive(Path(models.__file__).parent))
 
     assert (resumed["resumed_from_step"], resumed["step"]) == (15, 24)
-    assert "the order of the rows differs" in resumed["said"]
+    assert "from the same weights and step, but the random numbers differ" in resumed["said"]
     assert "WARNING: The code in working_dir changed" in resumed["said"]
 
 
@@ -176,3 +181,23 @@ def test_a_resume_neither_reports_an_older_validation_nor_ranks_by_a_former_moni
         one.metadata["step"]: one.metadata["metrics"]["train_loss"] for one in train.run("disturbed").checkpoints()
     }
     assert "val_loss" not in next(train.run("disturbed").checkpoints()).metadata["metrics"]
+
+
+def test_a_weighted_run_with_a_small_cache_and_collate_processes_resumes_exactly_on_a_larger_cache(
+    trainings, interrupt, tmp_path
+):
+    rows = encode(points(200))
+    dataset = make_dataset(tmp_path / "store", 45, train={**rows, "w": np.arange(200) % 3})
+    options = {"dataset_uri": dataset.uri, "sample_weight": "w", "collate": "resumable:jitter", "checkpoint_steps": 5}
+    train = trainings("ddp-2-workers", **options)
+    train.ranks.run(set_variable, LIMIT_VARIABLE, "1000")
+    try:
+        undisturbed = train(MODEL)
+        interrupt(train, 17, collate_workers=2)
+    finally:
+        train.ranks.run(set_variable, LIMIT_VARIABLE, "")
+
+    resumed = train(MODEL, run="disturbed")
+
+    assert resumed["resumed_from_step"] == 15 and "does not fit a node's cache" in resumed["said"]
+    assert_identical(weights(resumed), weights(undisturbed))

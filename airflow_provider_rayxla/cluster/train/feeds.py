@@ -1,0 +1,84 @@
+"""The feeds of a training run, fitted to its nodes and its device."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning_utilities.core.apply_func import apply_to_collection
+
+from airflow_provider_rayxla.cluster.feed import mixing
+from airflow_provider_rayxla.cluster.feed.loaders import EvaluationFeed, TrainingFeed
+from airflow_provider_rayxla.cluster.train.attempt import Attempt
+from airflow_provider_rayxla.cluster.trainer import internals
+from airflow_provider_rayxla.cluster.trainer.cpus import collate_processes
+from airflow_provider_rayxla.cluster.trainer.metric_weights import evaluation_feed
+from airflow_provider_rayxla.protocol.checkpoint import Mixing
+from airflow_provider_rayxla.store.backends.base import format_bytes
+from airflow_provider_rayxla.usercode.batching import Batching, make_collate
+from airflow_provider_rayxla.xla import control, process
+
+
+def _choose_mixing(attempt: Attempt, feed: TrainingFeed) -> Mixing | None:
+    """A run keeps its first choice, or a resume on other nodes would see some rows twice."""
+    place, earlier = process.current(), attempt.start.metadata
+    workers, size = len(place.group.on_node_of(place.rank)), sum(shard.decoded_size for shard in feed.shards)
+    own = mixing.best_for(feed.shards, mixing.room_on_this_node(feed.cache), workers)
+    chosen: Mixing | None = mixing.narrowest(control.gather("choosing how to shuffle", own))
+    # `resume_from` may bring other rows, weights for them or another loader, and then has no order to go on with.
+    same = earlier and earlier.global_batch_size and earlier.dataset_uri == attempt.spec.dataset_uri
+    if earlier and same and (earlier.mixing or not attempt.spec.sample_weight):
+        chosen = earlier.mixing
+    if chosen and chosen.window_rows and feed.shuffle:
+        feed.cache.reserved = 2 * workers * chosen.window_rows * size // feed.rows
+        feed.cache.make_room(0)
+        attempt.link.say(
+            f"The training split, {format_bytes(size)}, does not fit a node's cache. Each worker mixes "
+            f"{chosen.window_rows:,} rows at a time, from all over the split."
+        )
+    return chosen
+
+
+def _pinned(device: torch.device, batch: Any) -> Any:
+    # A new thread would else start CUDA on the node's first GPU.
+    torch.cuda.set_device(device)
+    return apply_to_collection(batch, torch.Tensor, lambda tensor: tensor.pin_memory(), allow_frozen=True)
+
+
+def _sender(trainer: Trainer, model: LightningModule) -> Any:
+    """What the feed's thread can do for a batch's way to the device. Hooks for that way expect it on the host."""
+    place, strategy = process.current(), trainer.strategy
+    if any(is_overridden(hook, model) for hook in ("on_before_batch_transfer", "transfer_batch_to_device")):
+        return None
+    if strategy.root_device.type == "cuda":
+        return partial(_pinned, strategy.root_device)
+    # The hosts of one mesh first compare their batches' shapes, in step with each other.
+    return strategy.replica.placement.send_ahead if place.device.xla and not place.spans_hosts else None  # type: ignore[attr-defined]
+
+
+def make(
+    attempt: Attempt, trainer: Trainer, model: LightningModule
+) -> tuple[TrainingFeed | None, EvaluationFeed | None]:
+    spec, dataset = attempt.spec, attempt.dataset
+    if dataset is None or spec.global_batch_size is None:
+        return None, None
+    batching = Batching(spec.seed, attempt.link.rank, make_collate(spec.model))
+    training = TrainingFeed(dataset, "train", spec.global_batch_size, process.current().world_size, batching)
+    attempt.link.say(
+        f"Training on {training.rows:,} rows in {len(training):,} batches of {spec.global_batch_size} per epoch. "
+        f"The incomplete last batch of {training.rows % spec.global_batch_size} rows is dropped."
+    )
+    training.shuffle, training.collate_workers = spec.shuffle, spec.collate_workers or collate_processes(spec.shape)
+    training.mixing = attempt.mixing = _choose_mixing(attempt, training)
+    training.position, training.send = partial(internals.position, trainer), _sender(trainer, model)
+    if spec.sample_weight:
+        training.weigh_by(spec.sample_weight, partial(control.gather, "summing the weights"))
+    elif training.is_mixed_fully:
+        # Beside the set-up of the device, the model and the sanity check.
+        training.reader.fetch_soon()
+    if not ("val" in dataset.splits and dataset.rows("val") and is_overridden("validation_step", model)):
+        return training, None
+    validation = evaluation_feed(dataset, "val", spec.global_batch_size, batching)
+    validation.collate_workers, validation.cache.reserved = training.collate_workers, training.cache.reserved
+    return training, validation
