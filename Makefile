@@ -30,7 +30,7 @@ test-long: .venv/.installed-dev
 test-fast: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not long" $(ARGS)
 
-bench: .venv/.installed-dev .tools/astro/.installed
+bench: .venv/.installed-dev .tools/astro/.installed .tools/litdata/.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 drill: .venv/.installed-dev
@@ -50,8 +50,8 @@ $(UV):
 	$(UV) venv --python "$(PYTHON)" .venv
 
 # A baseline of the benchmarks, with those of its requirements that .venv lacks.
-.tools/astro/.installed: benchmarks/astro.txt | .venv/pyvenv.cfg
-	$(UV) pip install --python .venv --compile-bytecode --no-deps --target .tools/astro --requirement $<
+.tools/%/.installed: benchmarks/%.txt | .venv/pyvenv.cfg
+	$(UV) pip install --python .venv --compile-bytecode --no-deps --target $(@D) --requirement $<
 	touch $@
 
 # One stamp per extra. Without compiled bytecode, the first imports take twice as long.

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.harness import Bench
 
 NAMES = (
-    *("cache", "feed", "arguments", "checkpoints", "predictor"),
+    *("cache", "feed", "shuffle", "decoding", "collate", "arguments", "checkpoints", "predictor"),
     *("startup", "step", "retrain", "latency", "imports", "triggers", "growth"),
 )
 

@@ -1,9 +1,14 @@
-"""From submitting a job with two workers to the end of its first training step."""
+"""From submitting a job with two workers, a dataset and validation to the end of its first training step."""
 
 import json
+import shutil
 import time
 
+from airflow_provider_rayxla.store.root import Store
+from benchmarks.feed import floats, publish
 from benchmarks.harness import report
+
+BATCH = 256
 
 
 def run(bench):
@@ -16,11 +21,21 @@ def run(bench):
         start(*args, **kwargs)
         return json.loads(file.read_text())[0] - began
 
-    arguments = {"model": "models:Tiny", "model_kwargs": {"times": str(file)}, "trainer_kwargs": {"max_steps": 2}}
-    arguments |= {"device": "xla-cpu", "num_workers": 2, "store": bench.new_store()}
+    arguments = {"model": "models:Regression", "model_kwargs": {"times": str(file)}, "trainer_kwargs": {"max_steps": 2}}
+    store = Store(bench.storage, bench.new_store())
+    dataset = publish(store, train=floats(4), val=floats(1, 20_000, seed=1))
+    arguments |= {
+        "device": "xla-cpu",
+        "num_workers": 2,
+        "store": store.root,
+        "dataset": dataset.uri,
+        "global_batch_size": BATCH,
+    }
+    files = json.dumps({split: dataset.files(split) for split in dataset.splits})
     ours, theirs = [], []
     with bench.cluster():
         for _ in range(bench.rounds):
-            theirs.append(first_step(bench.script, "start_by_hand.py", file))
+            theirs.append(first_step(bench.script, "start_by_hand.py", file, files, BATCH))
+            shutil.rmtree(bench.folder / "node", ignore_errors=True)
             ours.append(first_step(bench.operator, RayXLATrainOperator, **arguments))
-    report("Submit to first step", ours, theirs, "at most 0.8")
+    report("Submit to first step", ours, theirs, "at most 0.6")

@@ -4,7 +4,7 @@ import json
 
 from airflow_provider_rayxla.devices.base import NOT_A_TPU
 from airflow_provider_rayxla.store.root import Store
-from benchmarks.feed import datasets
+from benchmarks.feed import floats, publish
 from benchmarks.harness import report
 
 MODEL = {"width": 1024, "depth": 3}
@@ -21,7 +21,7 @@ def run(bench):
     store, file = Store(bench.storage, bench.new_store()), bench.folder / "times"
     arguments = {
         "store": store.root,
-        "dataset": datasets(store, 1)[0].uri,
+        "dataset": publish(store, train=floats(1)).uri,
         "model": "models:Regression",
         "model_kwargs": {**MODEL, "times": str(file)},
         "global_batch_size": BATCH,
@@ -35,4 +35,4 @@ def run(bench):
             theirs.append(milliseconds(bare))
             bench.operator(RayXLATrainOperator, device="xla-cpu", **arguments)
             ours.append(milliseconds(json.loads(file.read_text())))
-    report("Time per step", ours, theirs, "at most 1.1", unit="ms")
+    report("Time per step", ours, theirs, "at most 1.08", unit="ms")

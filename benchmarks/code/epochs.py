@@ -1,15 +1,22 @@
-"""Rows per second in each epoch: `epochs.py feed <epochs> <dataset>` or `epochs.py ray <epochs> <file>...`"""
+"""Rows per second in each epoch: `epochs.py <loader> <floats or pictures> <processes> <epochs> <where>...`"""
 
 import json
+import os
 import sys
 import threading
 import time
+from pathlib import Path
 
+import numpy as np
+import pictures
 import psutil
 import torch
+from torch.utils.data import DataLoader, Dataset
 
-BATCH = 256
-kind, count, *uris = sys.argv[1:]
+kind, content, processes, count, *uris = sys.argv[1:]
+BATCH = {"floats": 256, "pictures": 64}[content]
+OPTIONS = {"batch_size": BATCH, "num_workers": int(processes), "drop_last": True}
+RNG = np.random.default_rng(0)
 
 
 def feed():
@@ -17,7 +24,9 @@ def feed():
     from airflow_provider_rayxla.cluster.feed.loaders import TrainingFeed
     from airflow_provider_rayxla.usercode.batching import Batching
 
-    loader = TrainingFeed(open_dataset(uris[0]), "train", BATCH, 1, Batching(0, 0))
+    collate = pictures.collate if content == "pictures" else None
+    loader = TrainingFeed(open_dataset(uris[0]), "train", BATCH, 1, Batching(0, 0, collate))
+    loader.collate_workers = int(processes)
 
     def epoch(number):
         loader.position = lambda: (number, 0)
@@ -51,6 +60,43 @@ def ray_data():
     return epoch
 
 
+def decoded(row):
+    return {"x": pictures.augmented(row["jpeg"], RNG), "y": row["y"]}
+
+
+def lit():
+    from litdata.streaming import downloader
+
+    # The local S3 server has no TLS.
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
+    from litdata import StreamingDataLoader, StreamingDataset
+
+    where = {"endpoint_url": os.environ["BENCH_ENDPOINT"], "region_name": os.environ["AWS_DEFAULT_REGION"]}
+    transform = decoded if content == "pictures" else None
+    rows = StreamingDataset(uris[0], uris[1], shuffle=True, storage_options=where, transform=transform)
+    loader = StreamingDataLoader(rows, **OPTIONS)
+    return lambda number: loader
+
+
+class Files(Dataset):
+    """One file for each picture, or one mapped array of all the floats."""
+
+    def __init__(self, path):
+        self.rows = sorted(path.iterdir()) if path.is_dir() else np.load(path, mmap_mode="r")
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        row = self.rows[index]
+        return decoded({"jpeg": row.read_bytes(), "y": 0}) if content == "pictures" else {"x": np.array(row), "y": 0.0}
+
+
+def local():
+    loader = DataLoader(Files(Path(uris[0])), shuffle=True, **OPTIONS)
+    return lambda number: loader
+
+
 def watch_memory():
     """From a thread, since the peak may come before the first batch."""
     while True:
@@ -59,12 +105,13 @@ def watch_memory():
         time.sleep(0.05)
 
 
-epoch, rates, peak = {"feed": feed, "ray": ray_data}[kind](), [], {"own": 0, "mapped": 0}
+epoch = {"feed": feed, "ray": ray_data, "litdata": lit, "local": local}[kind]()
+rates, peak = [], {"own": 0, "mapped": 0}
 threading.Thread(target=watch_memory, daemon=True).start()
 for number in range(int(count)):
     start, rows = time.perf_counter(), 0
     for batch in epoch(number):
-        assert isinstance(batch["x"], torch.Tensor) and batch["x"].shape == (BATCH, 64)
+        assert isinstance(batch["x"], torch.Tensor) and len(batch["x"]) == BATCH
         rows += BATCH
     rates.append(rows / (time.perf_counter() - start))
 print(json.dumps({"rows_per_second": rates, **peak}))
