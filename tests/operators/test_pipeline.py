@@ -65,7 +65,7 @@ def test_two_xla_workers_end_with_the_weights_of_one_plain_process(pipeline, s3)
 
 def test_each_key_of_the_result_is_in_xcom_singly(pipeline):
     keys = "checkpoint_uri last_checkpoint_uri metrics epoch step resumed_from_step run_uri dataset_uri job_id"
-    assert set(pipeline.trained) == set(keys.split())
+    assert set(pipeline.trained) == {*keys.split(), "artifacts_uri"}
     assert {key: pipeline.task.xcom(key) for key in pipeline.trained} == pipeline.trained
 
 

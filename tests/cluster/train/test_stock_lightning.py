@@ -175,8 +175,26 @@ def wider(*values):
     return pytest.param(*values, marks=pytest.mark.long)
 
 
-@pytest.mark.parametrize("name", [*CASES, *map(wider, WIDER)])
-@pytest.mark.parametrize("shape", ["ddp-2-workers", "cpu-2-workers", wider("fsdp-4-devices")])
+# XLA compiles for each case, so `make test` runs on it only those that the device could change.
+ALIKE_ON_XLA = {
+    *("accumulation by epoch", "early stopping with min_epochs", "early stopping on the training loss"),
+    *("learning rate finder", "chained schedules", "state in attributes", "manual plateau", "thawed in a step"),
+    *("objects as arguments", "objects among hyperparameters", "entries that the model builds"),
+}
+
+
+def in_every_run(shape, name):
+    return name in CASES and (shape == "cpu-2-workers" or (shape == "ddp-2-workers" and name not in ALIKE_ON_XLA))
+
+
+@pytest.mark.parametrize(
+    ("shape", "name"),
+    [
+        (shape, name) if in_every_run(shape, name) else wider(shape, name)
+        for shape in ("ddp-2-workers", "cpu-2-workers", "fsdp-4-devices")
+        for name in (*CASES, *WIDER)
+    ],
+)
 def test_the_weights_are_stock_lightnings(check, shape, name):
     check(shape, {**CASES, **WIDER}[name])
 
