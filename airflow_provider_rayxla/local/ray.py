@@ -46,12 +46,14 @@ class RayCluster(Service):
         cpus: int = 8,
         python: str | Path | None = None,
         object_store_bytes: int = 1 << 30,
+        ip: str = LOOPBACK,
     ) -> None:
         super().__init__(folder)
         self.python = str(python or sys.executable)
         self.token = secrets.token_hex(32)
         self._gcs_port, self._dashboard_port = free_port(), free_port()
-        self.address = f"{LOOPBACK}:{self._gcs_port}"
+        self._ip = ip
+        self.address = f"{ip}:{self._gcs_port}"
         self.url = f"http://{LOOPBACK}:{self._dashboard_port}"
         self.api = http_client(self.url)
         self.api.headers["Authorization"] = f"Bearer {self.token}"
@@ -63,7 +65,7 @@ class RayCluster(Service):
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": self.token,
             # Ray Train's own actors would otherwise search the machine for a cluster, and fail where it has two.
-            "RAY_API_SERVER_ADDRESS": self.url,
+            "RAY_API_SERVER_ADDRESS": f"http://{ip}:{self._dashboard_port}",
             "DASHBOARD_METRIC_PORT": str(free_port()),
             "AUTOSCALER_METRIC_PORT": str(free_port()),
             **(env or {}),
@@ -86,22 +88,27 @@ class RayCluster(Service):
     def launch(self) -> None:
         # Without this file the dashboard asks the clouds' metadata addresses where it runs, usage stats or not.
         Path(self._node_env["HOME"], "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        command = [
-            *(self.python, "-m", "ray.scripts.scripts", "start", "--head", "--block", "--disable-usage-stats"),
-            f"--node-ip-address={LOOPBACK}",
-            f"--port={self._gcs_port}",
-            "--include-dashboard=true",
-            f"--dashboard-host={LOOPBACK}",
-            f"--dashboard-port={self._dashboard_port}",
-            f"--dashboard-agent-listen-port={free_port()}",
+        options = [
+            *("--head", f"--port={self._gcs_port}", "--include-dashboard=true"),
+            *(f"--dashboard-host={self._ip}", f"--dashboard-port={self._dashboard_port}"),
             f"--ray-client-server-port={free_port()}",
+        ]
+        self._start_node(HEAD, self._ip, self._cpus, *options)
+
+    def _start_node(self, name: str, ip: str, cpus: int, *options: str) -> None:
+        self._spawn(name, self._node_command(ip, cpus, self._short_folder(), *options), self._node_env)
+
+    def _node_command(self, ip: str, cpus: int, folder: Path, *options: str) -> list[str]:
+        return [
+            *(self.python, "-m", "ray.scripts.scripts", "start", "--block", "--disable-usage-stats", *options),
+            f"--node-ip-address={ip}",
+            f"--dashboard-agent-listen-port={free_port()}",
             # Ray's fixed range of worker ports would collide with any other cluster on this machine.
             *("--min-worker-port=0", "--max-worker-port=0"),
-            f"--num-cpus={self._cpus}",
+            f"--num-cpus={cpus}",
             f"--object-store-memory={self._object_store_bytes}",
-            f"--temp-dir={self._short_folder()}",
+            f"--temp-dir={folder}",
         ]
-        self._spawn(HEAD, command, self._node_env)
 
     def wait_until_ready(self) -> None:
         for start in range(1, _STARTS + 1):

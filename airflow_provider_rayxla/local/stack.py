@@ -20,11 +20,11 @@ def create_buckets(s3: S3Server) -> None:
         s3.create_bucket(bucket)
 
 
-def add_connections(airflow: AirflowInstance, s3: S3Server, ray: RayCluster) -> None:
-    """Store the default connections, which are all that Airflow knows of the other two."""
-    airflow.add_connection("ray_default", conn_type="ray", host=ray.url, password=ray.token)
+def add_connections(airflow: AirflowInstance, s3: S3Server, ray: RayCluster, name: str = "default") -> None:
+    """Store the connections, which are all that Airflow knows of the other two."""
+    airflow.add_connection(f"ray_{name}", conn_type="ray", host=ray.url, password=ray.token)
     airflow.add_connection(
-        "aws_default",
+        f"aws_{name}",
         conn_type="aws",
         login=s3.access_key,
         password=s3.secret_key,

@@ -20,6 +20,7 @@ def training_of(root, model, progress, **trainer_kwargs):
     from airflow_provider_rayxla.cluster.train.worker import train
 
     spec = TrainSpec(f"{root}/runs/r", Shape("xla-cpu"), model, 0, trainer_kwargs=trainer_kwargs)
-    link = SimpleNamespace(rank=0, update=progress.update, **dict.fromkeys(("say", "tick", "fail"), lambda *_: None))
+    quiet = dict.fromkeys(("say", "tick", "fail", "preempted"), lambda *_: None)
+    link = SimpleNamespace(rank=0, update=progress.update, **quiet)
     attempt = Attempt(link, Payload(root, JobSpec("train", "job", {}, TaskRef("bench", "", "task")), spec, {}))
     return SimpleNamespace(store=attempt.store, train=lambda: train(attempt))

@@ -39,7 +39,7 @@ def drill(folder, seeds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Inject seeded faults into a retrain on the real stack.")
-    parser.add_argument("--rounds", type=int, default=7, help="seven rounds have every kind of fault")
+    parser.add_argument("--rounds", type=int, default=9, help="nine rounds have every kind of fault")
     parser.add_argument("--seed", type=int, default=0, help="the first round's; each further round takes the next")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)

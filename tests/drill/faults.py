@@ -5,6 +5,9 @@ from functools import partial
 
 from tests.drill.services import NODE_CPUS, NODES, descendants, drivers
 from tests.support.proxy import CUT, LOSE_REPLY
+from tests.support.waiting import wait_for
+
+_NOTICE_SECONDS = 8
 
 
 def _kill_one(processes, chance):
@@ -30,7 +33,45 @@ def kill_node(run, chance):
     ray, name = run.site.ray, chance.choice(NODES)
     ray.kill_node(name)
     time.sleep(chance.uniform(0, 5))
-    ray.add_node(name, NODE_CPUS)
+    ray.add_nodes(name, cpus=NODE_CPUS)
+    return True
+
+
+def vanish(run, chance):
+    """Unlike a killed node, it closes no connection, so its peers wait for it until Ray gives it up."""
+    ray, name = run.site.ray, chance.choice(NODES)
+    run.site.network.cut(ray.hosts[name])
+    ray.kill_node(name)
+    ray.add_nodes(name, cpus=NODE_CPUS)
+    return True
+
+
+def short_partition(run, chance):
+    host = run.site.ray.hosts[chance.choice(NODES)]
+    run.site.network.cut(host)
+    time.sleep(chance.uniform(2, 4))
+    run.site.network.heal(host)
+    return True
+
+
+def long_partition(run, chance):
+    """The host comes back with its workers alive, after Ray has given it up. Only then is it replaced."""
+    ray, name = run.site.ray, chance.choice(NODES)
+    run.site.network.cut(ray.hosts[name])
+    wait_for(lambda: not ray.node_id(name), "Ray to give the node up", 300)
+    run.site.network.heal(ray.hosts[name])
+    time.sleep(chance.uniform(2, 10))
+    ray.kill_node(name)
+    ray.add_nodes(name, cpus=NODE_CPUS)
+    return True
+
+
+def drain(run, chance):
+    ray, name = run.site.ray, chance.choice(NODES)
+    ray.drain(name, _NOTICE_SECONDS)
+    time.sleep(_NOTICE_SECONDS)
+    ray.kill_node(name)
+    ray.add_nodes(name, cpus=NODE_CPUS)
     return True
 
 
@@ -43,8 +84,7 @@ def kill_head(run, chance):
         ray.kill_node(name)
     ray.launch()
     ray.wait_until_ready()
-    for name in NODES:
-        ray.add_node(name, NODE_CPUS)
+    ray.add_nodes(*NODES, cpus=NODE_CPUS)
     return True
 
 
@@ -78,6 +118,10 @@ _ANSWERS = {
 FAULTS = {
     "worker": kill_worker,
     "node": kill_node,
+    "vanished-host": vanish,
+    "short-partition": short_partition,
+    "long-partition": long_partition,
+    "drain": drain,
     "driver": kill_driver,
     "head": kill_head,
     "task": kill_task,

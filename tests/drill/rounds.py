@@ -16,16 +16,17 @@ from tests.support.waiting import wait_for
 STAGES = {"preprocess": 7, "train": 15, "steps": 7, "promote": 0.5}
 WEIGHTS = (2, 1, 5, 1)
 FAULTS_PER_ROUND = 2
+IN_STEPS = ("worker", "vanished-host", "short-partition", "long-partition", "drain")
 
 
 def plan(seed):
-    """The mode, and `(stage, seconds, fault)` in order. Any seven seeds from a multiple of seven have every fault."""
+    """The mode, and `(stage, seconds, fault)` in order. Any nine seeds from a multiple of nine have every fault."""
     deal, place = divmod(seed, len(FAULTS) // FAULTS_PER_ROUND)
     deck = random.Random(deal).sample(list(FAULTS), len(FAULTS))
     chance, names = random.Random(seed), deck[FAULTS_PER_ROUND * place :][:FAULTS_PER_ROUND]
     moments = []
     for name in names:
-        stage = "steps" if name == "worker" else chance.choices(list(STAGES), WEIGHTS)[0]
+        stage = "steps" if name in IN_STEPS else chance.choices(list(STAGES), WEIGHTS)[0]
         stage = "train" if (name, stage) == ("driver", "promote") else stage
         moments.append((stage, chance.uniform(0, STAGES[stage]), name))
     mode = "blocking" if "task" in names else "deferred" if "triggerer" in names else None

@@ -1,4 +1,4 @@
-"""The stack under drill: Ray as a head and two nodes, with a proxy in front of its dashboard and of S3."""
+"""The stack under drill: Ray as a head and two nodes, each a host, with a proxy before its dashboard and S3."""
 
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -8,9 +8,10 @@ import psutil
 
 from airflow_provider_rayxla.local import stack
 from airflow_provider_rayxla.local.airflow import AirflowInstance
+from airflow_provider_rayxla.local.network import Network
+from airflow_provider_rayxla.local.ray_hosts import RayOnHosts
 from airflow_provider_rayxla.local.s3 import S3Server
 from airflow_provider_rayxla.store.backends.storage import Storage
-from tests.drill.cluster import ClusterOfNodes
 from tests.support import data
 from tests.support.proxy import Proxy
 
@@ -30,14 +31,13 @@ class Site(ExitStack):
         self.storage = Storage(self.s3.client)
         for index in range(FILES):
             data.put(self.s3, f"s3://raw/drill/{index}.csv", data.points(ROWS, index, first_id=ROWS * index))
-        settings = {"RAY_health_check_period_ms": "1000", "RAYXLA_CACHE_DIR": str(self.folder / "node-cache")}
-        self.ray = self.enter_context(
-            ClusterOfNodes(self.folder / "ray", env=self.s3.credentials_env | settings, cpus=0)
-        )
-        for name in NODES:
-            self.ray.add_node(name, NODE_CPUS)
-        self.proxies = {"dashboard": Proxy(self.ray.url), "S3": Proxy(self.s3.endpoint)}
-        dashboard, s3 = map(self.enter_context, self.proxies.values())
+        s3 = self.enter_context(Proxy(self.s3.endpoint))
+        self.network = self.enter_context(Network(self.folder / "hosts", s3.url, self.s3.endpoint))
+        env = {**self.s3.credentials_env, "RAY_health_check_period_ms": "1000"}
+        self.ray = self.enter_context(RayOnHosts(self.folder / "ray", self.network, env=env))
+        self.ray.add_nodes(*NODES, cpus=NODE_CPUS)
+        dashboard = self.enter_context(Proxy(self.ray.url))
+        self.proxies = {"dashboard": dashboard, "S3": s3}
         self.airflow = self.enter_context(AirflowInstance(self.folder / "airflow", Path(__file__).with_name("dags")))
         stack.add_connections(
             self.airflow,

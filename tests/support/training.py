@@ -37,6 +37,9 @@ class RecordingLink:
     def tick(self):
         pass
 
+    def preempted(self):
+        return False
+
     def fail(self, error):
         pass
 

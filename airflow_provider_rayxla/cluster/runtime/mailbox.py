@@ -86,6 +86,15 @@ class Link:
         """This rank has passed a point that every rank passes."""
         self._ticks += 1
 
+    def preempted(self) -> bool:
+        """Whether Ray has notice that one of the workers' nodes will be taken away. All ranks must ask together."""
+        from ray.train import get_preemption_info  # slow to import, and the mailbox's own process needs none of it
+
+        notice = get_preemption_info()
+        if notice and self.rank == 0:
+            self.post("preempted", notice.preempted_ranks)
+        return notice is not None
+
     def finish(self, result: Any) -> None:
         ray.get(self.post("result", result))
 

@@ -26,6 +26,7 @@ from airflow_provider_rayxla.xla.config import WorkerConfig
 
 _COLLECT_SECONDS = 0.5
 _WIND_UP_SECONDS = 60
+_SILENT_SECONDS = 15
 
 
 def _work(config: Json) -> None:
@@ -100,7 +101,7 @@ class Workers:
         self._positions: dict[int, Json] = {}
         self._results: list[Any] = []
         self._payload: list[Any] = []
-        self._losses, self._started = 0, False
+        self._losses, self._started, self._preempted, self._heard_at = 0, False, False, 0.0
         self._collecting = threading.Lock()
         driver.describe_stall = lambda: describe_stall(self._positions)
         driver.wind_up = self._wind_up
@@ -182,8 +183,23 @@ class Workers:
             messages: list[Message] = ray.get(self.mailbox.collect.remote(self._payload))
             for rank, kind, content in messages:
                 getattr(self, f"_on_{kind}")(rank, content)
+            # Ray ends the workers at the notice's deadline, and reports no error for that.
+            if self._preempted and time.monotonic() - self._heard_at > _SILENT_SECONDS:
+                self._await_replacement()
+
+    def _await_replacement(self) -> None:
+        say("The workers were preempted, and restart when there are nodes for them.")
+        self._started = self._preempted = False
+        self._positions.clear()
+        self.driver.wait_for(self.scaling.total_resources)
+
+    def _on_preempted(self, rank: int, ranks: list[int]) -> None:
+        self._preempted = True
+        say(f"The node of rank {name_some(ranks)} is about to be preempted, so a checkpoint is saved now.")
 
     def _on_started(self, rank: int, content: None) -> None:
+        if self._preempted:
+            self._await_replacement()
         self._started = True
         if self.driver.phase == WAITING:
             self.driver.update(phase="starting workers")
@@ -191,7 +207,7 @@ class Workers:
     def _on_position(self, rank: int, position: Json) -> None:
         if position["ticks"] != self._positions.get(rank, {}).get("ticks"):
             self.driver.advanced()
-        self._positions[rank] = position
+        self._positions[rank], self._heard_at = position, time.monotonic()
 
     def _on_say(self, rank: int, text: str) -> None:
         say(text)
@@ -206,6 +222,10 @@ class Workers:
         self.driver.fail(RayXLAError.from_json(error))
 
     def _on_lost(self, rank: int, error: Json) -> None:
+        if self._preempted:
+            # Ray does not count these against max_failures.
+            self._await_replacement()
+            return
         cause = RayXLAError.from_json(error)
         self._losses += 1
         self._positions.clear()

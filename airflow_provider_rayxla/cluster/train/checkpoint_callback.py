@@ -1,5 +1,6 @@
 """When to save a checkpoint, and what goes into it."""
 
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -27,6 +28,8 @@ from airflow_provider_rayxla.usercode.checkpoint_files import TAG
 from airflow_provider_rayxla.xla import control, decisions, drift, process
 
 _LAST_HOOKS = ("on_train_end", "on_fit_end")
+# How often Ray is asked about preemption. The shortest notice of the clouds is 30 s.
+_NOTICE_SECONDS = 2.0
 
 
 class Saving(Callback):
@@ -38,7 +41,7 @@ class Saving(Callback):
     def __init__(self, attempt: Attempt, reporting: Reporting, resuming: Resuming, retention: Retention) -> None:
         self.attempt, self.reporting, self.resuming, self.retention = attempt, reporting, resuming, retention
         self._before_end: Any = None
-        self._saved_at = self._asked_at = time.monotonic()
+        self._saved_at = self._asked_at = self._next_notice = time.monotonic()
         self._step = self._next_question = self._asked_step = 0
         self._validated_step: int | None = None
         self._before_validation: dict[str, Any] = {}
@@ -91,20 +94,25 @@ class Saving(Callback):
         ):
             return
         every = self.spec.checkpoint_steps
-        due = self._step // every > before // every if every else self._time_is_up()
+        due = self._by_the_clock() or (every and self._step // every > before // every)
         if due or (self.spec.monitor in self._validation_names and self._validated_step == self._step):
             self._save(trainer, epoch_end=False)
 
-    def _time_is_up(self) -> bool:
-        """By rank 0's clock. It also says when to ask next, so that most steps need no exchange."""
-        if self.spec.checkpoint_seconds is None or self._step < self._next_question:
+    def _by_the_clock(self) -> bool:
+        """Whether time is up, or a node is about to go. Rank 0 also says when to ask next, to spare most steps that."""
+        if self._step < self._next_question:
             return False
-        now = time.monotonic()
+        now, interval = time.monotonic(), self.spec.checkpoint_seconds or math.inf
         pace = (self._step - self._asked_step) / max(now - self._asked_at, 1e-6)
-        pause = min(100, int(pace * min(self.spec.checkpoint_seconds / 10, 5)))
-        answer = now - self._saved_at >= self.spec.checkpoint_seconds, self._step + pause
-        due, self._next_question = control.broadcast("deciding on a checkpoint", answer)
+        pause = min(100, int(pace * min(interval / 10, _NOTICE_SECONDS)))
+        answer = now - self._saved_at >= interval, now >= self._next_notice, self._step + pause
+        due, look, self._next_question = control.broadcast("deciding on a checkpoint", answer)
         self._asked_at, self._asked_step = now, self._step
+        if look and self.attempt.link.preempted():
+            self._next_notice = math.inf
+            return True
+        if look:
+            self._next_notice = now + _NOTICE_SECONDS
         return due
 
     def _metrics(self, trainer: Trainer, epoch_end: bool) -> dict[str, float | None]:
