@@ -3,12 +3,15 @@
 import os
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from airflow_provider_rayxla.devices.network import interface_with
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
 from airflow_provider_rayxla.protocol.shape import Shape
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.store.backends.storage import Storage
 
 # Once torch-xla is installed, every Lightning Trainer asks Google's metadata host about TPUs unless these are set.
 # They belong in training processes only, because Ray reads the second one too.
@@ -47,7 +50,10 @@ class Worker:
 
 @dataclass(frozen=True)
 class Group:
-    """All workers of a run, by rank. `ports` are free on rank 0's host; the first is the process group's."""
+    """All workers of a run, by rank. `ports` are free on rank 0's host; the first is the process group's.
+
+    An `independent` group has one worker and can have no more, as in prediction.
+    """
 
     workers: tuple[Worker, ...]
     ports: tuple[int, ...] = (0, 0, 0)
@@ -55,6 +61,7 @@ class Group:
     run_id: str = "rayxla"
     compile_cache: str | None = None
     scaling: Json = field(default_factory=dict)
+    independent: bool = False
 
     def on_node_of(self, rank: int) -> list[Worker]:
         node = self.workers[rank].node_rank
@@ -104,6 +111,9 @@ class Device:
     def validate(self, shape: Shape) -> None:
         """Raise `ConfigurationError` for a completed shape that cannot work."""
 
+    def validate_independent(self, shape: Shape) -> None:
+        """Raise `ConfigurationError` if the workers of a shape, not yet completed, cannot each run on their own."""
+
     def resources(self, shape: Shape) -> dict[str, float]:
         """The Ray resources of one worker, before the user's own."""
         return {"CPU": 1}
@@ -130,6 +140,9 @@ class Device:
 
     def gradient_path(self, devices_per_worker: int) -> GradientPath:
         raise NotImplementedError
+
+    def watch_compile_cache(self, storage: "Storage", group: Group, rank: int) -> None:
+        """Start what `group.compile_cache` needs in the background. Called in a worker, once it has its variables."""
 
     def environment(self, group: Group, rank: int) -> dict[str, str]:
         """The variables of one worker, or a `ConfigurationError` if the group cannot work.

@@ -1,11 +1,21 @@
 """AWS Trainium: one worker per core with an XLA all-reduce, or one worker per node in an SPMD mesh."""
 
+import logging
+import os
+import threading
 from collections import Counter
+from typing import TYPE_CHECKING
 
 from airflow_provider_rayxla.devices.base import NOT_A_TPU, Device, GradientPath, Group, Worker, unless_set
+from airflow_provider_rayxla.devices.neuron_cache import CompileLocks
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
 from airflow_provider_rayxla.protocol.shape import Shape
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.store.backends.storage import Storage
+
+_log = logging.getLogger(__name__)
 
 # Neuron's collectives run on these parts of a node (4 only on Trn2), and on multiples of the smallest full node.
 _PARTS = (1, 2, 4, 8, 16)
@@ -57,6 +67,8 @@ class Neuron(Device):
                 f"placement_strategy={placement!r} cannot place workers with {cores} core(s) each so that Neuron "
                 "connects them. Take it out of scaling_kwargs."
             )
+        if shape.strategy == "fsdp":
+            _log.warning("[rayxla] FSDP on Trainium is experimental. Run `rayxla check --strategy fsdp` on it first.")
 
     def resources(self, shape: Shape) -> dict[str, float]:
         return {"CPU": 1, "neuron_cores": shape.devices_per_worker or 1}
@@ -83,6 +95,8 @@ class Neuron(Device):
             defaults["NEURON_COMPILE_CACHE_URL"] = group.compile_cache
         own = {
             "PJRT_DEVICE": "NEURON",
+            # With Neuron's default of 1, `split` gives wrong values and no error (pytorch/xla#8640).
+            "XLA_DISABLE_FUNCTIONALIZATION": "0",
             "NEURON_RT_ROOT_COMM_ID": f"[{root}]:{group.ports[1]}" if ":" in root else f"{root}:{group.ports[1]}",
             # A mesh worker drives all of these. A worker with one core takes the entry at its local rank, so that
             # ranks and cores rise together as under torchrun, whichever core Ray booked for whom.
@@ -97,6 +111,12 @@ class Neuron(Device):
             own["NEURON_PJRT_PROCESS_INDEX"] = str(rank)
             own["NEURON_PJRT_PROCESSES_NUM_DEVICES"] = ",".join([str(group.devices_per_worker)] * len(group.workers))
         return {**super().environment(group, rank), **NOT_A_TPU, **unless_set(defaults), **own}
+
+    def watch_compile_cache(self, storage: "Storage", group: Group, rank: int) -> None:
+        # A cache of the user's own may be shared with processes that do not mark it.
+        if group.compile_cache and os.environ.get("NEURON_COMPILE_CACHE_URL") == group.compile_cache:
+            locks = CompileLocks(storage, group.compile_cache)
+            threading.Thread(target=locks.watch, kwargs={"sweeping": rank == 0}, daemon=True).start()
 
     def _node_cores(self, group: Group, rank: int) -> list[int]:
         return sorted(int(core) for worker in group.on_node_of(rank) for core in self.held_by(worker))

@@ -16,6 +16,7 @@ _HOST_CHIPS = 4
 # The only amounts of its TPU resource that Ray lets a worker ask for.
 _AMOUNTS = (1, 2, 4, 8)
 _EXAMPLE = "scaling_kwargs={'accelerator_type': 'TPU-V6E', 'topology': '4x4'}"
+_ONE_HOST = "Predict with num_workers=1 on a slice of one host, such as v6e-8 or v4-8, or on another device."
 
 
 @dataclass(frozen=True)
@@ -106,9 +107,15 @@ def _check_workers(shape: Shape, hosts: int) -> None:
         raise ConfigurationError("A slice does not fit on one node. Take placement_strategy out of scaling_kwargs.")
 
 
-def _check_host(workers: int) -> None:
+def _check_host(group: Group) -> None:
     """libtpu waits without limit for every host and slice that the node's variables name, as GKE's do."""
     hosts = [host for host in os.environ.get("TPU_WORKER_HOSTNAMES", "").split(",") if host.strip()]
+    workers = len(group.workers)
+    if group.independent and len(hosts) > 1:
+        raise ConfigurationError(
+            f"Ray gave a worker one of a slice's {len(hosts)} hosts (TPU_WORKER_HOSTNAMES), which cannot run on its "
+            f"own. {_ONE_HOST}"
+        )
     if hosts and len(hosts) != workers:
         raise ConfigurationError(
             f"This host's slice has {len(hosts)} host(s) (TPU_WORKER_HOSTNAMES), but there are {workers} worker(s). "
@@ -152,6 +159,17 @@ class Tpu(Device):
         if shape.strategy == "fsdp" and shape.devices_per_worker == 1:
             raise ConfigurationError("FSDP has nothing to shard over on one TPU device. Use strategy='ddp'.")
 
+    def validate_independent(self, shape: Shape) -> None:
+        if (hosts := _slice(shape).hosts) > 1:
+            raise ConfigurationError(
+                f"Topology {shape.scaling_kwargs['topology']} has {hosts} hosts that can only run together, but "
+                f"prediction's workers each run on their own. {_ONE_HOST}"
+            )
+        if shape.num_workers > 1:
+            raise ConfigurationError(
+                f"num_workers is {shape.num_workers}, but a tpu worker is a whole host. {_ONE_HOST}"
+            )
+
     def resources(self, shape: Shape) -> dict[str, float]:
         return {"CPU": 1, "TPU": _slice(shape).chips}
 
@@ -173,7 +191,7 @@ class Tpu(Device):
         own = {"PJRT_DEVICE": "TPU"}
         masked = bool(os.environ.get("TPU_VISIBLE_CHIPS"))
         if len(group.workers) > 1 or not masked:
-            _check_host(len(group.workers))
+            _check_host(group)
         elif chips == _HOST_CHIPS:
             # Ray masks a host's other chips, but narrows the bounds to match only for one chip or two.
             own |= {"TPU_CHIPS_PER_HOST_BOUNDS": "2,2,1", "TPU_HOST_BOUNDS": "1,1,1"}

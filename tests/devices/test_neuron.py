@@ -1,4 +1,7 @@
 import importlib
+import json
+import os
+import subprocess
 import sys
 import types
 from importlib.util import find_spec
@@ -8,7 +11,7 @@ import pytest
 from ray.train import ScalingConfig
 
 from airflow_provider_rayxla.devices import get_device
-from airflow_provider_rayxla.devices.base import GradientPath
+from airflow_provider_rayxla.devices.base import NOT_A_TPU, GradientPath
 from airflow_provider_rayxla.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.shape import Shape
 
@@ -119,6 +122,31 @@ def test_torch_xla_leaves_a_mesh_worker_all_its_cores(nodes, cores, counts, upst
         assert upstream.get_visible_cores_list() == sorted(cores)
         assert given["XLA_USE_SPMD"] == "1"
         assert (given["NEURON_PJRT_PROCESSES_NUM_DEVICES"], given["NEURON_PJRT_PROCESS_INDEX"]) == (counts, str(rank))
+
+
+SPLIT = """
+import torch, torch_xla
+print([part.cpu().tolist() for part in torch.arange(12).reshape(2, 6).to(torch_xla.device()).split([1, 2, 3], dim=1)])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ours", [True, pytest.param(False, marks=pytest.mark.long)], ids=["ours", "Neuron's default"])
+def test_split_is_right_on_the_cpu_device_only_with_a_workers_setting(ours, make_group, variables):
+    name = "XLA_DISABLE_FUNCTIONALIZATION"
+    variables[name] = "1"
+    setting = NEURON.environment(make_group("neuron_cores", [[[0]]]), 0)[name] if ours else "1"
+    env = {**os.environ, **NOT_A_TPU, "PJRT_DEVICE": "CPU", name: setting}
+
+    done = subprocess.run([sys.executable, "-c", SPLIT], env=env, stdout=subprocess.PIPE, check=True)
+
+    assert (json.loads(done.stdout) == [[[0], [6]], [[1, 2], [7, 8]], [[3, 4, 5], [9, 10, 11]]]) == ours
+
+
+@pytest.mark.parametrize(("strategy", "lines"), [("fsdp", 1), ("ddp", 0)])
+def test_the_log_calls_fsdp_experimental(strategy, lines, caplog):
+    NEURON.complete(Shape("neuron", 1, 32, strategy))
+    assert caplog.text.count("FSDP on Trainium is experimental") == lines
 
 
 def test_an_ipv6_root_is_written_as_torch_xla_writes_it(upstream, make_group, variables):

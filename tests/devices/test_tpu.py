@@ -148,3 +148,12 @@ def test_a_group_that_cannot_work_is_refused(nodes, devices, node_variables, mes
     variables |= node_variables
     with pytest.raises(ConfigurationError, match=message):
         TPU.environment(make_group("TPU", nodes, devices_per_worker=devices), 0)
+
+
+def test_a_predicting_worker_on_a_host_of_a_larger_slice_is_not_told_to_take_the_slice(make_group, variables):
+    group = make_group("TPU", [[range(4)]], independent=True)
+    variables["TPU_WORKER_HOSTNAMES"] = "a"
+    assert TPU.environment(group, 0)["PJRT_DEVICE"] == "TPU"
+    variables["TPU_WORKER_HOSTNAMES"] = "a,b"
+    with pytest.raises(ConfigurationError, match=r"one of a slice's 2 hosts .* on a slice of one host"):
+        TPU.environment(group, 0)
