@@ -11,12 +11,12 @@ from airflow_provider_rayxla.protocol.predict import PredictResult
 class RayXLAPredictOperator(BaseDeviceOperator):
     """Runs a checkpoint's `predict_step` over raw `source` or a `dataset`, and writes Parquet to a new folder.
 
-    The model's code and transform come from the checkpoint. Returns `predictions_uri`, `rows`, `checkpoint_uri` and
-    `job_id`.
+    The model's code and transform come from the checkpoint. The folder holds one file, or with `single_file=False`
+    parts and then a `_SUCCESS` marker. Returns `predictions_uri`, `rows`, `checkpoint_uri` and `job_id`.
     """
 
     template_fields: Sequence[str] = (
-        *("checkpoint", "source", "dataset", "keep_columns", "global_batch_size", "output_prefix"),
+        *("checkpoint", "source", "dataset", "keep_columns", "global_batch_size", "output_prefix", "single_file"),
         *BaseDeviceOperator.template_fields,
     )
     planner = staticmethod(predict.plan)
@@ -31,6 +31,7 @@ class RayXLAPredictOperator(BaseDeviceOperator):
         keep_columns: str | Sequence[str] | None = None,
         global_batch_size: int | str | None = None,
         output_prefix: str | None = None,
+        single_file: bool | str = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -40,3 +41,4 @@ class RayXLAPredictOperator(BaseDeviceOperator):
         self.keep_columns = keep_columns
         self.global_batch_size = global_batch_size
         self.output_prefix = output_prefix
+        self.single_file = single_file

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from airflow_provider_rayxla.planning.arguments import as_names, as_text
+from airflow_provider_rayxla.devices import get_device
+from airflow_provider_rayxla.planning.arguments import Arguments, as_bool, as_dict, as_int, as_names, as_text
 from airflow_provider_rayxla.planning.plan import Inputs, Plan
 from airflow_provider_rayxla.planning.references import resolve_checkpoint, resolve_dataset
 from airflow_provider_rayxla.planning.resources import worker_shape
@@ -12,15 +13,24 @@ from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.dataset import Recipe, Splitting
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.predict import PredictSpec
+from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.backends.storage import check_uri
+
+
+def _shape(given: Arguments) -> Shape:
+    # First, since training's rules would answer a wrong number of workers with advice that prediction refuses.
+    name, workers = given.read("device", as_text), given.read("num_workers", as_int)
+    get_device(name).validate_independent(Shape(name, workers, scaling_kwargs=given.read("scaling_kwargs", as_dict)))
+    return worker_shape(given)
 
 
 def plan(inputs: Inputs) -> Plan:
     given, store = inputs.given, inputs.store
     if given.has("source") == given.has("dataset"):
         raise ConfigurationError("Give either source (raw files) or dataset (a preprocessing task's result).")
-    shape, keep = worker_shape(given), given.read("keep_columns", as_names)
+    shape, keep = _shape(given), given.read("keep_columns", as_names)
+    single_file = given.read("single_file", as_bool)
     checkpoint = resolve_checkpoint(inputs, "checkpoint", given["checkpoint"], missing_ok=False)
     assert checkpoint is not None
     trained = TrainedModel(inputs, checkpoint)
@@ -42,10 +52,13 @@ def plan(inputs: Inputs) -> Plan:
         "keep_columns": keep,
         "rows": dataset.uri if dataset else [file.id_by_name for file in files],
         "prefix": prefix,
+        **({} if single_file else {"single_file": False}),
     }
     # A retry of the same work writes to the same folder, so that it cannot leave two.
     memo = inputs.record.memo
     if inputs.record.returned or memo.get("identity") != digest(identity):
         memo = {"identity": digest(identity), "output": f"{prefix.rstrip('/')}/{inputs.task.new_name()}"}
-    spec = PredictSpec(checkpoint.uri, record.model_spec, shape, size, rows.uri, rows.request, keep, memo["output"])
+    spec = PredictSpec(
+        checkpoint.uri, record.model_spec, shape, size, rows.uri, rows.request, keep, memo["output"], single_file
+    )
     return Plan(identity, trained.environment, spec, imports=record.imports, uploads=sources.uploads, memo=memo)

@@ -12,6 +12,7 @@ class PredictSpec(TrainedModelSpec):
 
     keep_columns: list[str]
     output: str
+    single_file: bool = True
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
-"""A Ray Data actor that turns one shard of prepared rows into one staged file of predictions."""
+"""A Ray Data actor that turns one piece of prepared rows into one file of predictions."""
 
 import os
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import ray
 
+from airflow_provider_rayxla.cluster.predict.pieces import Piece, Written, write
 from airflow_provider_rayxla.cluster.preprocess.shard_reader import read_shard
 from airflow_provider_rayxla.cluster.runtime.failures import typed
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
@@ -16,21 +17,19 @@ from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.devices.base import Group, Worker
 from airflow_provider_rayxla.devices.versions import installed
 from airflow_provider_rayxla.prediction.scoring import Scorer
-from airflow_provider_rayxla.protocol.dataset import Shard
 from airflow_provider_rayxla.protocol.predict import PredictSpec
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.usercode import building, old_imports
 from airflow_provider_rayxla.xla import process
 
-# A shard, a run of its rows, and the URI for their predictions.
-Piece = tuple[Shard, int, int, str]
-
 
 class PredictingActor:
     """Each actor is a group of one. It starts on its first call, since Ray Data retries a constructor that fails."""
 
-    def __init__(self, payload: Payload[PredictSpec], inputs: list[str], pieces: list[Piece], mailbox: Any) -> None:
-        self.payload, self.inputs, self.pieces, self.storage = payload, inputs, pieces, Storage()
+    def __init__(
+        self, payload: Payload[PredictSpec], inputs: list[str], pieces: dict[str, Piece], mailbox: Any
+    ) -> None:
+        self.payload, self.inputs, self.pieces, self.storage = payload, inputs, list(pieces.items()), Storage()
         self.link = Link(mailbox, os.getpid())
 
     @cached_property
@@ -44,13 +43,12 @@ class PredictingActor:
             versions=installed(device.packages),
         )
         cache = f"{self.payload.root}/compiled"
-        process.assign(
-            shape.device,
-            Group((worker,), process.free_ports(host), shape.devices_per_worker or 1, compile_cache=cache),
-            0,
-        )
+        devices = shape.devices_per_worker or 1
+        group = Group((worker,), process.free_ports(host), devices, compile_cache=cache, independent=True)
+        process.assign(shape.device, group, 0)
         if device.xla or process.current().problem:
             process.start()
+        device.watch_compile_cache(self.storage, group, 0)
         old_imports.redirect()
         building.import_all(self.payload.imports)
         # Imported late, because torch-xla reads the variables that were just set.
@@ -68,14 +66,11 @@ class PredictingActor:
         size = self.payload.spec.global_batch_size // shape.num_workers
         return Scorer(step, self.payload.metadata.contract, size, pad=device.xla)
 
-    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+    def __call__(self, batch: dict[str, Any]) -> pa.Table:
         with typed(" while predicting"):
-            return {"rows": [self._stage(*self.pieces[index]) for index in batch["id"]]}
+            return pa.Table.from_pylist([asdict(self._predict(*self.pieces[index])) for index in batch["id"]])
 
-    def _stage(self, shard: Shard, start: int, stop: int, uri: str) -> int:
+    def _predict(self, uri: str, piece: Piece) -> Written:
+        shard, start, stop = piece
         table = read_shard(self.storage, shard).slice(start, stop - start)
-        output = self._scorer(table, self.inputs, self.payload.spec.keep_columns, start)
-        sink = pa.BufferOutputStream()
-        pq.write_table(output, sink)
-        self.storage.write(uri, sink.getvalue().to_pybytes())
-        return len(output)
+        return write(self.storage, uri, self._scorer(table, self.inputs, self.payload.spec.keep_columns, start))

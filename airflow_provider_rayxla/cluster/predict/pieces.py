@@ -1,0 +1,40 @@
+"""The units of a prediction's work, and the Parquet file that each becomes."""
+
+import math
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from airflow_provider_rayxla.protocol.dataset import Shard
+from airflow_provider_rayxla.rows import columns
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
+
+# A shard, and the start and stop of a run of its rows.
+Piece = tuple[Shard, int, int]
+
+
+@dataclass(frozen=True)
+class Written:
+    """All that the driver hears of a piece's predictions. `schema` is encoded, and as a reader finds it."""
+
+    uri: str
+    rows: int
+    size: int
+    schema: str
+
+
+def cut(dataset: Dataset, workers: int) -> list[Piece]:
+    """Shards in source order, cut up if there are too few of them to keep every worker busy."""
+    shards = [shard for split in dataset.splits for shard in dataset.shards(split)]
+    most = math.ceil(sum(shard.rows for shard in shards) / workers)
+    return [(shard, start, min(shard.rows, start + most)) for shard in shards for start in range(0, shard.rows, most)]
+
+
+def write(storage: Storage, uri: str, table: pa.Table) -> Written:
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink)
+    data = sink.getvalue()
+    storage.write(uri, data.to_pybytes())
+    return Written(uri, len(table), data.size, columns.encode_schema(pq.read_schema(data)))
