@@ -9,6 +9,9 @@ from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_som
 
 Versions = Mapping[str, str | None]
 
+# The versions whose private names, which `xla/private_names.py` lists, have been tested.
+TESTED = {"lightning": "2.6.6", "ray": "2.61.0", "torch-xla": "2.9.0"}
+
 
 def installed(packages: Iterable[str]) -> dict[str, str | None]:
     versions: dict[str, str | None] = {"python": platform.python_version()}
@@ -18,6 +21,21 @@ def installed(packages: Iterable[str]) -> dict[str, str | None]:
         except metadata.PackageNotFoundError:
             versions[package] = None
     return versions
+
+
+def untested(device: Device, versions: Versions) -> dict[str, str]:
+    """Those of `versions` that `device` uses, and whose private names may differ from the tested ones."""
+    used = {name: versions.get(name) for name in TESTED if name in ("ray", *device.packages)}
+    return {name: version for name, version in used.items() if version and version.partition("+")[0] != TESTED[name]}
+
+
+def describe_untested(versions: Mapping[str, str]) -> str:
+    found = ", ".join(f"{name} {version}" for name, version in versions.items())
+    pins = " ".join(f"{name}=={TESTED[name]}" for name in versions)
+    return (
+        f"airflow-provider-rayxla uses private names of {found}, and has not been tested with that. "
+        f"Run `rayxla check`, or install {pins}."
+    )
 
 
 def _series(version: str) -> list[str]:

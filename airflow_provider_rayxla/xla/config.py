@@ -1,8 +1,9 @@
 """The Ray Train backend. It runs in Ray's controller, and imports no torch there."""
 
 import secrets
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,10 +13,10 @@ from ray.train.backend import Backend, BackendConfig
 
 from airflow_provider_rayxla.devices import DEVICES, get_device
 from airflow_provider_rayxla.devices.base import Group, Worker
-from airflow_provider_rayxla.devices.versions import installed
+from airflow_provider_rayxla.devices.versions import describe_untested, installed, untested
 from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.protocol.errors import ConfigurationError
-from airflow_provider_rayxla.xla import process
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError
+from airflow_provider_rayxla.xla import private_names, process
 
 
 def _introduce(device: str) -> tuple[Worker, tuple[int, ...]]:
@@ -56,6 +57,25 @@ class _Backend(Backend):
         worker_group.execute(_assign, config.device, replace(group, scaling=config.scaling))
 
 
+def _untested_here() -> dict[str, str]:
+    place = process.current()
+    return untested(place.device, place.group.workers[place.rank].versions)
+
+
+@contextmanager
+def _names_checked() -> Iterator[None]:
+    """Before `process.start`, which needs some of the names, and which raises the problem."""
+    place = process.current()
+    if not place.problem and (libraries := _untested_here()):
+        # A library that cannot be imported at all fails again in the training function, which reports it.
+        with suppress(Exception), process.importing():
+            try:
+                private_names.require(libraries, place.device)
+            except RayXLAError as error:
+                place.problem = error
+    yield
+
+
 @dataclass
 class WorkerConfig(BackendConfig):
     """The backend for any device. The training function must call `process.start` first."""
@@ -72,11 +92,18 @@ class WorkerConfig(BackendConfig):
     def backend_cls(self) -> type[Backend]:
         return _Backend
 
+    @property
+    def train_func_context(self) -> Any:
+        return _names_checked
+
 
 @contextmanager
 def _started() -> Iterator[None]:
-    process.start()
-    yield
+    if process.current().rank == 0 and (versions := _untested_here()):
+        warnings.warn(describe_untested(versions), stacklevel=1)
+    with _names_checked():
+        process.start()
+        yield
 
 
 @dataclass

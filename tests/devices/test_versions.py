@@ -4,7 +4,7 @@ from importlib import metadata
 import pytest
 
 from airflow_provider_rayxla.devices import get_device
-from airflow_provider_rayxla.devices.versions import check_versions, installed
+from airflow_provider_rayxla.devices.versions import check_versions, installed, untested
 from airflow_provider_rayxla.errors import ConfigurationError
 
 GOOD = {"torch": "2.9.1", "lightning": "2.6.6", "torch-xla": "2.9.0"}
@@ -48,3 +48,16 @@ def test_nodes_that_fit_together_pass(device, nodes):
 def test_nodes_that_do_not_fit_are_named(device, nodes, message):
     with pytest.raises(ConfigurationError, match=message):
         check_versions(get_device(device), nodes)
+
+
+@pytest.mark.parametrize(
+    ("device", "versions", "found"),
+    [
+        ("tpu", GOOD | {"ray": "2.61.0", "torch-xla": "2.9.0+git1234"}, {}),
+        ("tpu", GOOD | {"ray": "2.61.1", "torch-xla": "2.10.0"}, {"ray": "2.61.1", "torch-xla": "2.10.0"}),
+        ("gpu", GOOD | {"lightning": "2.7.0rc1", "torch-xla": "2.10.0"}, {"lightning": "2.7.0rc1"}),
+        ("tpu", {"lightning": None}, {}),
+    ],
+)
+def test_untested_versions_are_those_that_the_device_uses(device, versions, found):
+    assert untested(get_device(device), versions) == found

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from airflow_provider_rayxla.cluster.runtime.failures import root_cause
+from airflow_provider_rayxla.devices import get_device, versions
 from airflow_provider_rayxla.protocol import errors
 from airflow_provider_rayxla.protocol.clock import Clock
 from airflow_provider_rayxla.protocol.job import JobSpec, Lease
@@ -51,6 +52,7 @@ class Driver:
         self._changed = True
         self._wanted: Mapping[str, float] = {}
         self._lease: Lease | None = None
+        self._warned_of: set[tuple[str, str]] = set()
         self._phase_at = self._advanced_at = self._leased_at = self._noticed_at = self._counted_at = clock.monotonic()
 
     def start(self) -> None:
@@ -83,6 +85,17 @@ class Driver:
         now = self._clock.monotonic()
         self._wanted, self._counted_at, self._noticed_at = resources, now, now - _NOTICE_SECONDS / 2
         self.update(phase=WAITING)
+        self.warn_if_untested(versions.installed(versions.TESTED))
+
+    def warn_if_untested(self, installed: versions.Versions) -> None:
+        """Once for each version in a job that runs a model, however many nodes have it and however often they start."""
+        with self._lock:
+            device = self._progress.device
+            found = versions.untested(get_device(device), installed) if device else {}
+            new = {name: version for name, version in found.items() if (name, version) not in self._warned_of}
+            self._warned_of.update(new.items())
+        if new:
+            say(f"WARNING: {versions.describe_untested(new)}")
 
     def succeed(self, value: object) -> NoReturn:
         self._end("done", lambda: self.files.write_result(value), 0)

@@ -1,4 +1,4 @@
-"""Every use of Lightning's private API by the jobs. `test_internals.py` fails when one changes."""
+"""Every use of Lightning's private API by the jobs. Each name is also listed in `xla/private_names.py`."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
@@ -7,7 +7,8 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
-from lightning.fabric.utilities.data import AttributeDict, _set_sampler_epoch
+from lightning.fabric.utilities import data
+from lightning.fabric.utilities.data import AttributeDict
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch.callbacks import BatchSizeFinder
 from lightning.pytorch.core.mixins import hparams_mixin
@@ -15,7 +16,12 @@ from lightning.pytorch.utilities import parsing
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch.nn.utils.prune import BasePruningMethod
 
+from airflow_provider_rayxla.xla import private_names
+
 C = TypeVar("C")
+
+# Every process that builds a Trainer for a job imports this module first.
+private_names.require_for_trainers()
 
 
 @contextmanager
@@ -192,7 +198,7 @@ def make_loaders_repeatable(trainer: Any, seed_with: Callable[[int], int]) -> No
             if isinstance(sampler := getattr(batcher, "sampler", None), DistributedSamplerWrapper):
                 _draw_by_epoch(sampler, seed_with)
             # A loader winds forward as soon as it is iterated, which Lightning does before it gives the epoch.
-            _set_sampler_epoch(loader, trainer.current_epoch)
+            data._set_sampler_epoch(loader, trainer.current_epoch)
         # Lightning restores a state in mid-epoch only, but a loader's generator matters at an epoch's end too.
         restarting, loop._restarting = loop._restarting, True
         load()

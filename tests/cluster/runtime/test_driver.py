@@ -212,3 +212,21 @@ def test_a_store_that_hangs_cannot_keep_a_job_alive(process):
     process.clock.sleep(300)
 
     assert process.ended == (1, pytest.approx(221, abs=1))
+
+
+def test_a_job_warns_once_of_each_untested_version(process, monkeypatch, capsys):
+    monkeypatch.setattr("airflow_provider_rayxla.devices.versions.installed", lambda names: {"ray": "2.70.0"})
+    driver = process.start()
+    driver.wait_for({"CPU": 1})
+    assert "WARNING" not in capsys.readouterr().out
+
+    driver.update(device="tpu")
+    for _ in range(2):
+        driver.wait_for({"TPU": 4})
+        driver.warn_if_untested({"ray": "2.70.0", "lightning": "2.7.0", "torch-xla": "2.9.0"})
+
+    assert [line for line in capsys.readouterr().out.splitlines() if "WARNING" in line] == [
+        f"[rayxla] WARNING: airflow-provider-rayxla uses private names of {name} {found}, and has not been tested "
+        f"with that. Run `rayxla check`, or install {name}=={tested}."
+        for name, found, tested in (("ray", "2.70.0", "2.61.0"), ("lightning", "2.7.0", "2.6.6"))
+    ]
