@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
@@ -12,13 +13,29 @@ from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.models import checkpoints
 from airflow_provider_rayxla.store.models.aliases import Alias
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.usercode import loading
+from airflow_provider_rayxla.usercode import checkpoint_files, loading
 
 if TYPE_CHECKING:
     from airflow_provider_rayxla.prediction.predictor import Predictor
 
 
 class Checkpoint(checkpoints.Checkpoint):
+    def download(self, path: str | Path) -> Path:
+        """Write an ordinary Lightning file at `path`, or in it if that is a folder. Joining shards needs torch."""
+        target, name = Path(path), self.uri.rpartition("/")[2]
+        sharded = name.endswith(checkpoints.SHARDED_SUFFIX)
+        if target.is_dir():
+            target /= Path(name).with_suffix(".ckpt") if sharded else name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{target.name}.partial")
+        try:
+            self.fetch(draft)
+            if sharded:
+                checkpoint_files.write_whole(draft, self.uri, self.storage)
+            return draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
     def load_model(self) -> Any:
         """The model on the CPU, in evaluation mode, built from the code and arguments that it was trained with.
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from benchmarks.harness import Bench
 
 NAMES = (
-    *("cache", "feed", "shuffle", "decoding", "collate", "arguments", "checkpoints", "predictor"),
-    *("startup", "step", "retrain", "latency", "imports", "triggers", "growth"),
+    *("cache", "feed", "shuffle", "decoding", "collate", "arguments", "checkpoints", "predictor", "parts"),
+    *("sharded", "startup", "step", "retrain", "latency", "imports", "triggers", "growth"),
 )
 
 if __name__ == "__main__":

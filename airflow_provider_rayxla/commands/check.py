@@ -1,51 +1,34 @@
-"""`rayxla check`: prove a cluster, its devices and its access to the store, with a real job."""
+"""`rayxla check`: prove a cluster, its devices and its access to the store, with real jobs."""
 
 import argparse
 import signal
 import time
-from pathlib import Path
-from typing import Any
+from contextlib import suppress
+from dataclasses import replace
 
+from airflow_provider_rayxla.commands.check_jobs import CheckJobs
+from airflow_provider_rayxla.commands.check_report import Report
 from airflow_provider_rayxla.devices import get_device
-from airflow_provider_rayxla.execution.task_instance import open_job
-from airflow_provider_rayxla.execution.watcher import Watcher
-from airflow_provider_rayxla.hooks.secret_names import is_secret_name
-from airflow_provider_rayxla.hooks.store import StoreConnection
-from airflow_provider_rayxla.jobs.packaging.environment import Environment
-from airflow_provider_rayxla.planning.arguments import Arguments, as_dict, as_int, as_text, unset
-from airflow_provider_rayxla.protocol.check import CheckResult, CheckSpec
+from airflow_provider_rayxla.planning.arguments import as_dict, as_int, unset
+from airflow_provider_rayxla.protocol.check import ON_PURPOSE, CheckSpec, Findings
 from airflow_provider_rayxla.protocol.codec import from_json
-from airflow_provider_rayxla.protocol.errors import RayXLAError
+from airflow_provider_rayxla.protocol.errors import (
+    JobFailedError,
+    JobStoppedError,
+    RayXLAError,
+    StallError,
+    StoreError,
+    UserCodeError,
+)
 from airflow_provider_rayxla.protocol.shape import Shape
-from airflow_provider_rayxla.protocol.task import TaskRef, Watch
+from airflow_provider_rayxla.usercode.building import as_typed
 
-_TASK = TaskRef("rayxla", "", "check")
-_ORPHAN_SECONDS = 300
-_STALL_SECONDS = 1800
-
-
-class _Console:
-    """The watcher's log, and its notes, which only Airflow has a use for."""
-
-    def __init__(self, *, verbose: bool) -> None:
-        self.verbose = verbose
-
-    def info(self, message: str, /, *args: Any) -> None:
-        text = message % args
-        if text.startswith("[rayxla] ") or (self.verbose and not text.startswith("::")):
-            print(text.removeprefix("[rayxla] "), flush=True)
-
-    warning = info
-
-    def get(self, key: str) -> None:
-        return None
-
-    def set(self, key: str, value: Any) -> None:
-        return None
+# A job that fails may first wait two minutes for its uploads.
+_ENDING_SECONDS = 180
 
 
 def _shape(options: argparse.Namespace) -> Shape:
-    shape = Shape(
+    return Shape(
         device=options.device,
         num_workers=as_int("--num-workers", options.num_workers),
         devices_per_worker=None
@@ -54,52 +37,55 @@ def _shape(options: argparse.Namespace) -> Shape:
         strategy=options.strategy,
         scaling_kwargs=as_dict("--scaling-kwargs", options.scaling_kwargs),
     )
-    return get_device(shape.device).complete(shape)
 
 
-def _run(options: argparse.Namespace, shape: Shape) -> CheckResult:
-    connection = StoreConnection(Arguments(options).optional("aws_conn_id", as_text))
-    watch = Watch(
-        job_id=_TASK.new_name(),
-        ray_conn_id=options.conn_id,
-        task=_TASK,
-        submitted_at=time.time(),
-        store=connection.open(options.store).root,
-        aws_conn_id=connection.aws_conn_id,
-        startup_timeout=options.startup_timeout,
-        orphan_timeout=_ORPHAN_SECONDS,
-        forwarded=options.forward_credentials,
-    )
-    console = _Console(verbose=options.verbose)
-    job = open_job(watch, console)
-    assert job.files is not None
-    print(f"Ray {job.client.ray_version()} at {job.client.dashboard.url}. Store: {watch.store}", flush=True)
-    environment = Environment.of(Path.cwd(), None, as_dict("--runtime-env", options.runtime_env), is_secret_name)
-    variables = connection.job_environment(options.forward_credentials)
-    submission = environment.store_job(job.files.store, CheckSpec(shape), watch, variables, [], _STALL_SECONDS)
-    watcher = Watcher(watch, job, console)
+def fail_on_one_rank(jobs: CheckJobs, spec: CheckSpec) -> str:
+    """Run the first job, which must end soon after its last rank raises, and with that very error."""
+    rank, not_yet_at = spec.failing_rank, time.monotonic()
+
+    def keep_time() -> None:
+        nonlocal not_yet_at
+        with suppress(StoreError):
+            if jobs.store.storage.stat(spec.raised_uri) is None:
+                not_yet_at = time.monotonic()
+            elif time.monotonic() - not_yet_at > _ENDING_SECONDS:
+                raise StallError(f"Rank {rank} raised an error, and {_ENDING_SECONDS} s later its job had not ended.")
+
     try:
-        job.submit(submission.request, submission.archives)
-        while (outcome := watcher.poll()) is None:
-            time.sleep(watcher.delay())
-    except KeyboardInterrupt:
-        job.stop("the check was interrupted", 60)
-        raise
-    return from_json(CheckResult, job.conclude(outcome))
+        jobs.run(spec, keep_time)
+    except UserCodeError as error:
+        if ON_PURPOSE not in error.message or error.rank != rank:
+            raise
+    else:
+        raise JobFailedError(f"Rank {rank} was to raise an error, but its job succeeded.")
+    jobs.release_workers()
+    seconds = time.monotonic() - not_yet_at
+    return f"An error on rank {rank} alone ended the job as its cause, and freed the workers in {seconds:.0f} s."
+
+
+def _check(options: argparse.Namespace, report: Report) -> None:
+    report.shape = _shape(options)
+    report.shape = get_device(report.shape.device).complete(report.shape)
+    jobs = CheckJobs(options, report)
+    spec, passed = CheckSpec(report.shape, jobs.scratch, options.checkpoint_format), {}
+    try:
+        passed["fail"] = fail_on_one_rank(jobs, spec)
+        jobs.run(replace(spec, resumes=True))
+    finally:
+        with suppress(RayXLAError):
+            report.findings = from_json(Findings, jobs.store.read(spec.findings_uri, "findings") or {})
+        report.findings.passed |= passed
+        jobs.clean_up()
 
 
 def main(options: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    report, failure = Report({"Checkpoints": options.checkpoint_format}), 1
     try:
-        shape = _shape(options)
-        result = _run(options, shape)
-    except RayXLAError as error:
-        print(f"FAIL: {type(error).__name__}: {error}")
-        return 1
+        _check(options, report)
     except KeyboardInterrupt:
-        return 130
-    workers = f"{shape.num_workers} {shape.device} worker(s) of {shape.devices_per_worker} device(s)"
-    print(f"Trained {result.steps} steps with {shape.strategy} on {workers}.")
-    print(f"Gradients met {result.gradient_path}. Largest difference from a single process: {result.difference:.1e}.")
-    print("PASS")
-    return 0
+        report.error, failure = JobStoppedError("The check was interrupted."), 130
+    except Exception as error:
+        report.error = as_typed(error)
+    print(report)
+    return 0 if report.passed else failure

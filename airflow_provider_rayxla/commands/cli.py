@@ -44,6 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--num-workers", default="1")
     check.add_argument("--devices-per-worker")
     check.add_argument("--strategy", choices=("ddp", "fsdp"), default="ddp")
+    check.add_argument("--checkpoint-format", choices=("file", "sharded"), default="file")
     check.add_argument("--scaling-kwargs", metavar="JSON", help="for Ray's ScalingConfig, as a TPU slice needs")
     check.add_argument("--runtime-env", metavar="JSON")
     check.add_argument("--startup-timeout", type=float, default=600, metavar="SECONDS")

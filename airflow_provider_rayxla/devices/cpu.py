@@ -11,8 +11,6 @@ class Cpu(Device):
     packages = ("torch", "lightning")
 
     def validate(self, shape: Shape) -> None:
-        if shape.strategy == "fsdp":
-            raise ConfigurationError("PyTorch's FSDP needs an accelerator. To try FSDP on a CPU, use device='xla-cpu'.")
         if shape.devices_per_worker != 1:
             raise ConfigurationError("A cpu worker is one device. Leave devices_per_worker out and raise num_workers.")
 

@@ -22,7 +22,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
         *("collate", "collate_kwargs", "collate_workers", "sample_weight"),
         *("datamodule", "datamodule_kwargs", "trainer_kwargs", "seed", "strategy", "monitor", "metric_mode"),
         *("checkpoint_every", "keep_checkpoints", "warm_start", "allow_state_change", "resume_from", "resume_on_retry"),
-        *("max_failures", "skip_if_unchanged"),
+        *("max_failures", "skip_if_unchanged", "checkpoint_format"),
         *BaseDeviceOperator.template_fields,
     )
     planner = staticmethod(train.plan)
@@ -51,6 +51,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
         metric_mode: str = "min",
         checkpoint_every: int | timedelta | str | None = timedelta(minutes=10),
         keep_checkpoints: int | str = 3,
+        checkpoint_format: str = "file",
         warm_start: Any = None,
         allow_state_change: bool | str = False,
         resume_from: Any = None,
@@ -80,6 +81,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
         self.metric_mode = metric_mode
         self.checkpoint_every = checkpoint_every
         self.keep_checkpoints = keep_checkpoints
+        self.checkpoint_format = checkpoint_format
         self.warm_start = warm_start
         self.allow_state_change = allow_state_change
         self.resume_from = resume_from

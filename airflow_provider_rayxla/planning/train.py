@@ -99,6 +99,7 @@ def _spec(inputs: Inputs) -> TrainSpec:
         checkpoint_steps=None if timed else given.optional("checkpoint_every", as_int),
         checkpoint_seconds=given.read("checkpoint_every", as_seconds) if timed else None,
         keep_checkpoints=given.read("keep_checkpoints", as_int),
+        checkpoint_format=given.read("checkpoint_format", as_choice, ("file", "sharded")),
         max_failures=given.read("max_failures", as_int, minimum=0),
         sample_weight=given.optional("sample_weight", as_text),
         collate_workers=given.optional("collate_workers", as_int),

@@ -67,6 +67,8 @@ class CheckpointMetadata(ModelSpec):
     ledger: list[Saved] = field(default_factory=list)
     size: int = 0
     sha256: str = ""
+    # Of a sharded checkpoint: each shard's checksum, by its name. `size` counts them too.
+    shards: dict[str, str] = field(default_factory=dict)
 
     @property
     def model_spec(self) -> ModelSpec:

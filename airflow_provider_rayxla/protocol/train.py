@@ -36,6 +36,7 @@ class TrainSpec:
     reuse_key: str | None = None
     sample_weight: str | None = None
     collate_workers: int | None = None
+    checkpoint_format: str = "file"
     # The dataset's, as checkpoints may record it: a dataset of format 1 has checksums of secrets in its own.
     recipe: Recipe | None = None
 

@@ -122,4 +122,5 @@ def of_training(spec: TrainSpec) -> Json:
         "reuse_key": None,
         **({"sample_weight": spec.sample_weight} if spec.sample_weight else {}),
         **({"collate_workers": spec.collate_workers} if spec.collate_workers else {}),
+        **({"checkpoint_format": spec.checkpoint_format} if spec.checkpoint_format != "file" else {}),
     }

@@ -10,12 +10,13 @@ from airflow_provider_rayxla.store.backends.base import Entry
 from airflow_provider_rayxla.store.backends.storage import in_parallel
 from airflow_provider_rayxla.store.datasets.cache import read_entry
 from airflow_provider_rayxla.store.models.aliases import Alias
-from airflow_provider_rayxla.store.models.checkpoints import METADATA_SUFFIX
+from airflow_provider_rayxla.store.models.checkpoints import METADATA_SUFFIX, shard_uri
 from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.store.usage import MARKS, unit_of
 
 _HASH = "[0-9a-f]{32}"
-_CHECKPOINT = r"runs/[^/]+/checkpoints/\d{4,}-\d{6,}-step-\d+\.ckpt"
+_STEP = r"runs/[^/]+/checkpoints/\d{4,}-\d{6,}-step-\d+"
+_CHECKPOINT = rf"{_STEP}\.(ckpt|sharded)"
 # Manifests and pointers make data visible, so they go first. By pattern, the kind of document, if it is ever read.
 _MANIFESTS = {
     rf"index/(datasets|states)/{_HASH}\.json": "pointer",
@@ -32,6 +33,7 @@ _MANIFESTS = {
 _DATA = re.compile(
     rf"cache/{_HASH}/shards/{_HASH}\.parquet|states/{_HASH}\.state|code/{_HASH}\.zip|uploads/{_HASH}(\.npy|/.+)"
     rf"|{_CHECKPOINT}|runs/[^/]+/((attempts|history|pins)/[\w.-]+\.json|curves\.json|artifacts/.+)"
+    rf"|{_STEP}\.shards/\d+-\w+\.bin"
     r"|jobs/[^/]+/(staged/\d+\.parquet|probe-[0-9a-f]{8})"
 )
 _PATTERNS = [(re.compile(pattern), kind) for pattern, kind in _MANIFESTS.items()]
@@ -102,7 +104,8 @@ class _Survey:
         kind = self.kinds.get(path)
         if kind == "checkpoint":
             needs = [*_MODEL_NEEDS, *(["dataset_uri"] if self.read(path).get("script") else [])]
-            return self._units([self.read(path).get(key) for key in needs])
+            shards = [shard_uri(path.removesuffix(METADATA_SUFFIX), name) for name in self.read(path).get("shards", ())]
+            return [*shards, *self._units([self.read(path).get(key) for key in needs])]
         return self._units(self.read(path)) if kind in ("dataset", "part", "shard") else []
 
     def _units(self, value: Any) -> list[str]:

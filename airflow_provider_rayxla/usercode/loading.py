@@ -18,7 +18,8 @@ from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.usercode import building, objects, script_settings, scripts
 from airflow_provider_rayxla.usercode.archived_code import ArchivedCode, archived_code
-from airflow_provider_rayxla.usercode.checkpoint_files import read_checkpoint, read_tensors
+from airflow_provider_rayxla.usercode.blank_weights import BlankWeights
+from airflow_provider_rayxla.usercode.checkpoint_files import OPTIMIZERS, read_checkpoint, read_tensors
 
 
 def _download(storage: Storage, name: str, record: ObjectArgument, target: Path) -> Path:
@@ -49,8 +50,12 @@ def uncompiled(model: Any) -> Any:
 def load_weights(model: Any, content: Json) -> Any:
     """As Lightning's `load_from_checkpoint` does it, for a model that is already built."""
     model.configure_model()
+    blanks = BlankWeights()
+    blanks.fill(model)
     model.on_load_checkpoint(content)
     model.load_state_dict(content["state_dict"], strict=model.strict_loading)
+    blanks.loaded(content["state_dict"])
+    blanks.check()
     return model
 
 
@@ -87,7 +92,7 @@ def load_model(checkpoint: Checkpoint, set_up: Callable[[Any, Any], None] = lamb
     code = archived_code(storage, metadata.code_uri) if metadata.code_uri else None
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        content = read_checkpoint(checkpoint.download(scratch / "model.ckpt"), checkpoint.uri)
+        content = read_checkpoint(checkpoint.fetch(scratch / "model.ckpt"), checkpoint.uri, storage, (OPTIMIZERS,))
 
         def complete(model: Any, datamodule: Any = None) -> Any:
             model = uncompiled(model)

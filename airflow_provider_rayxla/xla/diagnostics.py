@@ -40,7 +40,9 @@ def recorded_operations() -> int:
 
 
 def _compilations() -> int:
-    return int(met.counter_value("UncachedCompile") or 0)
+    # Not the counter UncachedCompile, which leaves out the programs that gather a split tensor.
+    data = met.metric_data("CompileTime")
+    return int(data[0]) if data else 0
 
 
 def _compile_seconds() -> float:

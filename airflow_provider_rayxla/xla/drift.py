@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from airflow_provider_rayxla.protocol.errors import ReplicaError, name_some
-from airflow_provider_rayxla.xla import control
+from airflow_provider_rayxla.xla import control, shards
 
 # Of a tensor's norm. Machines of different makes round differently, and that adds up over a long run.
 _TOLERANCE = 1e-4
@@ -17,7 +17,7 @@ _MOST_VALUES = 1 << 20
 
 def _sums(tensor: Tensor) -> list[float]:
     # Off XLA, which would compile a graph for each shape.
-    tensor = tensor.detach().cpu() if tensor.device.type == "xla" else tensor.detach()
+    tensor = shards.whole(tensor) if tensor.device.type == "xla" else tensor.detach()
     tensor = tensor.to_dense()
     flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
     # An odd stride, which meets every column of a layer.
@@ -34,7 +34,7 @@ def digest(tensors: Iterable[Tensor]) -> NDArray[np.float64]:
 
 def check(module: nn.Module, step: int) -> None:
     """All ranks raise if any has other parameters than rank 0. Buffers may differ between two steps."""
-    parameters = dict(module.named_parameters())
+    parameters = {name: parameter for name, parameter in module.named_parameters() if not shards.is_shared(parameter)}
     first, *others = control.gather("comparing the weights", digest(parameters.values()))
     for rank, other in enumerate(others, 1):
         if other.shape != first.shape:

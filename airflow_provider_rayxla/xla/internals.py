@@ -6,6 +6,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 from unittest import mock
@@ -56,6 +57,52 @@ def replace_content(parameter: Any, content: torch.Tensor) -> None:
     for name, registered in hooks.items():
         if registered is not None:
             setattr(parameter, name, registered)
+
+
+def written_by(operation: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that one of PyTorch's operations changes."""
+    return [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(operation._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+
+
+def before_reducing(action: Callable[[list[str]], None], undo: ExitStack) -> None:
+    """`action` gets the names of the parameters whose gradients FSDP is about to average."""
+
+    def preceded(original: Any, parameters: list[Any], *args: Any) -> Any:
+        action([parameter._param_fqn.removeprefix("model.") for parameter in parameters])
+        return original(parameters, *args)
+
+    _around(undo, import_module("torch.distributed.fsdp._fully_shard._fsdp_param_group"), "foreach_reduce", preceded)
+
+
+def around_fetching(trainer: Any, before: Callable[[], None], after: Callable[[], None], undo: ExitStack) -> None:
+    """Around the making of each training batch."""
+    loop = trainer.fit_loop.epoch_loop
+    _around(undo, loop, "_on_before_fetch", lambda original: (original(), before()))
+    _around(undo, loop, "_on_after_fetch", lambda original: (original(), after()))
+
+
+def batches_taken(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop.batch_progress.current.ready)
+
+
+def evaluate_without_inference_mode(trainer: Any) -> None:
+    """Weights that FSDP first gathered under it could never be trained. Lightning knows that only of its own FSDP."""
+    for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        loop.inference_mode = False
+
+
+def abandon_on_error(trainer: Any, undo: ExitStack) -> None:
+    """Where saving or tearing down needs all workers, one that has failed would wait for the others for ever."""
+
+    def unless_failed(original: Any, *args: Any, **kwargs: Any) -> Any:
+        return None if trainer.interrupted else original(*args, **kwargs)
+
+    for name in ("save_checkpoint", "_teardown"):
+        _around(undo, trainer, name, unless_failed)
 
 
 def restore_stock_gru() -> None:

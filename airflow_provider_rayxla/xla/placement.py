@@ -1,9 +1,9 @@
 """Putting models, batches and optimizer state on a worker's devices, and getting them back."""
 
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
@@ -13,10 +13,9 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
-from airflow_provider_rayxla.xla import control, internals
+from airflow_provider_rayxla.xla import control, internals, mesh_pieces, shards
+from airflow_provider_rayxla.xla.mesh_pieces import AXIS
 from airflow_provider_rayxla.xla.process import Place
-
-_AXIS = "data"
 
 
 def move(module: nn.Module, device: torch.device) -> None:
@@ -26,7 +25,9 @@ def move(module: nn.Module, device: torch.device) -> None:
     """
     for parameter in module.parameters():
         if parameter.device.type != device.type:
-            internals.replace_content(parameter, parameter.detach().to(device))
+            internals.replace_content(
+                parameter, shards.whole(parameter) if device.type == "cpu" else parameter.detach().to(device)
+            )
     buffers = [
         (owner, name, tensor)
         for owner in module.modules()
@@ -48,14 +49,11 @@ class Placement:
         self.size = 1
         if place.spmd:
             self.size = xr.global_runtime_device_count()
-            self.mesh = xs.Mesh(np.arange(self.size), (self.size,), (_AXIS,))
+            self.mesh = mesh_pieces.all_devices()
         self.shard = shard and self.size > 1
 
     def _partition(self, tensor: Tensor) -> tuple[str | None, ...]:
-        """Split along the largest dimension that divides evenly, else the largest; XLA pads the last piece."""
-        sizes = [(size % self.size == 0, size) if size >= self.size else (False, 0) for size in tensor.shape]
-        best = sizes.index(max(sizes)) if self.shard and sizes and max(sizes)[1] else None
-        return tuple(_AXIS if dimension == best else None for dimension in range(tensor.dim()))
+        return mesh_pieces.partition(tensor.shape, self.size) if self.shard else (None,) * tensor.dim()
 
     def lay_out(self, tensors: Iterable[Tensor]) -> None:
         """Give parameters, their gradients or their optimizer state their layout. Equal shapes get equal layouts."""
@@ -90,7 +88,7 @@ class Placement:
                 f"A worker's batch of {len(tensor)} rows does not divide over its {devices} devices. "
                 "Choose a batch size that does, and drop the last batch."
             )
-        sharding = xs.ShardingSpec(self.mesh, (_AXIS, *[None] * (tensor.dim() - 1)), minibatch=True)
+        sharding = xs.ShardingSpec(self.mesh, (AXIS, *[None] * (tensor.dim() - 1)), minibatch=True)
         sent: Any = xm.send_cpu_data_to_device(tensor, self.device, sharding)
         return sent[0]  # type: ignore[no-any-return]
 
@@ -104,7 +102,7 @@ class Placement:
                 return xm.send_cpu_data_to_device(tensor, self.device)[0]  # type: ignore[no-any-return,index]
             if not self._divides(tensor):
                 return tensor
-            sharding = xs.ShardingSpec(self.mesh, (_AXIS, *[None] * (tensor.dim() - 1)))
+            sharding = xs.ShardingSpec(self.mesh, (AXIS, *[None] * (tensor.dim() - 1)))
             return xm.send_cpu_data_to_device(tensor, self.device, sharding)[0]  # type: ignore[no-any-return,index]
 
         # Only plain containers: a packed sequence, for one, keeps some of its tensors on the host.
@@ -117,12 +115,25 @@ class Placement:
     def _divides(self, tensor: Tensor) -> bool:
         return bool(tensor.dim() and len(tensor) and len(tensor) % self.size == 0)
 
+    def check_same_rows(self, batch: Any) -> None:
+        """Outside training, the hosts of one mesh each bring the whole batch, and each device takes its rows of it."""
+        sums: list[Any] = []
+
+        def note(tensor: Tensor) -> None:
+            if tensor.device.type == "cpu":
+                data = tensor.detach().to_dense().contiguous().view(-1).view(torch.uint8).numpy().data
+                sums.append((tuple(tensor.shape), zlib.crc32(data)))
+
+        apply_to_collection(batch, Tensor, note, allow_frozen=True)
+        advice = "On one mesh, every host's loader must give the same rows in the same order, except in training."
+        control.agree("the rows that they evaluate", zlib.crc32(repr(sums).encode()), advice)
+
     def split_rows(self, batch: Any) -> Any:
-        """Split a batch that is on the device. A tensor whose rows do not divide evenly stays whole on each device."""
+        """Split a batch that is on the device. XLA pads rows that do not divide evenly, and leaves the padding out."""
 
         def split(tensor: Tensor) -> Tensor:
-            if tensor.device.type == "xla" and self._divides(tensor):
-                xs.mark_sharding(tensor, self.mesh, (_AXIS, *[None] * (tensor.dim() - 1)))
+            if tensor.device.type == "xla" and tensor.dim() and len(tensor) > 1:
+                xs.mark_sharding(tensor, self.mesh, (AXIS, *[None] * (tensor.dim() - 1)))
             return tensor
 
         if self.size > 1:

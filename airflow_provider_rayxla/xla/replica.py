@@ -1,6 +1,7 @@
 """One worker's copy of a model on its XLA devices. The strategies say when; this says how."""
 
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import torch
@@ -8,7 +9,17 @@ import torch_xla
 from torch import Tensor, nn
 
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
-from airflow_provider_rayxla.xla import batch_norm, compatibility, control, gradients, sync_batch_norm, values
+from airflow_provider_rayxla.xla import (
+    batch_norm,
+    compatibility,
+    control,
+    gradients,
+    internals,
+    mesh_pieces,
+    sync_batch_norm,
+    values,
+)
+from airflow_provider_rayxla.xla.activations import Activations
 from airflow_provider_rayxla.xla.diagnostics import Diagnostics, recorded_operations
 from airflow_provider_rayxla.xla.placement import Placement, move
 from airflow_provider_rayxla.xla.process import Place
@@ -18,6 +29,7 @@ class Replica:
     def __init__(self, place: Place, *, shard: bool) -> None:
         self.place = place
         self.placement = Placement(place, shard=shard)
+        self.activations = Activations(self.placement.mesh)
         self.diagnostics = Diagnostics()
         self.shared_seed = 0
         self._has_buffers = False
@@ -46,13 +58,23 @@ class Replica:
     def prove_gradient_path(self) -> None:
         gradients.prove(self.placement)
 
-    def adopt(self, module: nn.Module, undo: ExitStack, *, sync_norms: bool) -> None:
-        """Start from rank 0's weights, and move them to the device. `undo` takes back what the device needs changed."""
+    def adopt(
+        self, module: nn.Module, waiting: dict[Tensor, Callable[[], Tensor]], undo: ExitStack, *, sync_norms: bool
+    ) -> None:
+        """Start from rank 0's weights, and move them to the device. `undo` takes back what the device needs changed.
+
+        `waiting` computes the parameters that are on the meta device.
+        """
         tensors: list[Tensor] = [*module.parameters(), *module.buffers()]
         if any(isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer) for tensor in tensors):
             raise ConfigurationError("The model has lazy layers without weights. Run one batch through it in setup().")
         self.shared_seed = control.broadcast("the seed", torch.initial_seed())
+        for parameter, compute in waiting.items():
+            host = compute().to(parameter.dtype)
+            (first,) = control.from_rank_zero("weights", [host]) if self.place.world_size > 1 else (None,)
+            internals.replace_content(parameter, mesh_pieces.send(host if first is None else first))
         if self.place.world_size > 1:
+            tensors = [tensor for tensor in tensors if tensor.device.type != "xla" or not self.placement.shard]
             received = control.from_rank_zero("weights", [tensor.cpu() for tensor in tensors])
             for tensor, first in zip(tensors, received, strict=True):
                 if first is not None:
@@ -60,6 +82,8 @@ class Replica:
         move(module, self.placement.device)
         self.placement.lay_out(module.parameters())
         compatibility.adapt(module, undo)
+        if self.placement.shard:
+            self.activations.constrain(module, undo)
         # On one mesh, a batch's statistics are those of all workers already.
         if sync_norms and self.place.world_size > 1 and not self.place.spans_hosts:
             sync_batch_norm.synchronize(undo)

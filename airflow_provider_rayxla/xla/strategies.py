@@ -6,9 +6,8 @@ torch-xla is imported only once a Trainer runs, so these classes can be imported
 from __future__ import annotations
 
 import copy
-import hashlib
-from collections.abc import Generator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -20,7 +19,18 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from airflow_provider_rayxla.xla import control, decisions, internals, loaders, process, values
+from airflow_provider_rayxla.xla import (
+    control,
+    decisions,
+    internals,
+    loaders,
+    mesh_seeds,
+    process,
+    shards,
+    split_state,
+    values,
+)
+from airflow_provider_rayxla.xla.deferred import Deferred
 from airflow_provider_rayxla.xla.plugins import WorkerAccelerator, WorkerEnvironment, for_xla
 
 if TYPE_CHECKING:
@@ -29,7 +39,7 @@ if TYPE_CHECKING:
 
 def _copied_to_host(module: torch.nn.Module) -> torch.nn.Module:
     copies: dict[int, Any] = {id(one): one.cpu() for one in module.buffers()}
-    copies |= {id(one): torch.nn.Parameter(one.detach().cpu(), one.requires_grad) for one in module.parameters()}
+    copies |= {id(one): torch.nn.Parameter(shards.whole(one), one.requires_grad) for one in module.parameters()}
     return copy.deepcopy(module, copies).cpu()
 
 
@@ -50,6 +60,7 @@ class RayDDPXLAStrategy(ParallelStrategy):
         self._batch_index = 0
         self._syncs_norms = False
         self._undo = ExitStack()
+        self._waiting: dict[Tensor, Any] = {}
 
     @property
     def replica(self) -> Replica:
@@ -99,6 +110,9 @@ class RayDDPXLAStrategy(ParallelStrategy):
         internals.skip_sigterm_broadcast(trainer)
         internals.read_bar_values_late(trainer, self._undo)
         super().setup(trainer)
+        if process.current().spans_hosts:
+            internals.abandon_on_error(trainer, self._undo)
+            mesh_seeds.share(trainer, self.replica.shared_seed, self._undo)
         if trainer.state.fn == "fit":
             self.replica.check_optimizers(self.optimizers)
             self.replica.prove_gradient_path()
@@ -113,7 +127,9 @@ class RayDDPXLAStrategy(ParallelStrategy):
 
     def model_to_device(self) -> None:
         assert self.model is not None
-        self.replica.adopt(self.model, self._undo, sync_norms=self._syncs_norms and self._trainer.state.fn == "fit")
+        waiting, self._waiting = self._waiting, {}
+        sync_norms = self._syncs_norms and self._trainer.state.fn == "fit"
+        self.replica.adopt(self.model, waiting, self._undo, sync_norms=sync_norms)
 
     def load_optimizer_state_dict(self, checkpoint: Any) -> None:
         super().load_optimizer_state_dict(checkpoint)
@@ -136,8 +152,14 @@ class RayDDPXLAStrategy(ParallelStrategy):
         # What logging left pending runs as its own small graph, or each mix of hooks would recompile the whole step.
         self.replica.sync_if_recorded()
         if self._trainer.training and placement.place.spans_hosts:
-            return super().batch_to_device(placement.send_own_rows(batch), device, dataloader_idx)
-        return placement.split_rows(super().batch_to_device(batch, device, dataloader_idx))
+            batch = super().batch_to_device(placement.send_own_rows(batch), device, dataloader_idx)
+        else:
+            if placement.place.spans_hosts:
+                placement.check_same_rows(batch)
+            batch = placement.split_rows(super().batch_to_device(batch, device, dataloader_idx))
+        if placement.shard:
+            self.replica.activations.note(batch)
+        return batch
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._batch_index = batch_idx
@@ -161,9 +183,11 @@ class RayDDPXLAStrategy(ParallelStrategy):
         # a resume, however often something else synced. One mesh draws one global mask, so its hosts share a seed.
         place = process.current()
         own = (self.replica.shared_seed, 0 if place.spans_hosts else place.rank)
-        key = repr((*own, stage, self._trainer.current_epoch, index)).encode()
+        seed = mesh_seeds.seed_from(*own, stage, self._trainer.current_epoch, index)
+        if place.spans_hosts:
+            mesh_seeds.seed_host(seed)
         assert self.model is not None
-        self.replica.begin(self.model, int.from_bytes(hashlib.sha256(key).digest()[:4], "little"), stage)
+        self.replica.begin(self.model, seed, stage)
 
     @contextmanager
     def block_backward_sync(self) -> Generator[None, None, None]:
@@ -252,7 +276,7 @@ class RayDDPXLAStrategy(ParallelStrategy):
 
     def to_host(self, data: Any) -> Any:
         """`data` with whole CPU tensors in place of XLA ones. The hosts of one mesh must ask for it together."""
-        return apply_to_collection(data, Tensor, lambda tensor: tensor.detach().cpu())
+        return apply_to_collection(data, Tensor, lambda one: shards.whole(one) if one.is_xla else one.detach())
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
         # A copy of a weight that is read before it was computed, as an average's may be, would share the weight's
@@ -272,8 +296,62 @@ class RayDDPXLAStrategy(ParallelStrategy):
 class RayFSDPXLAStrategy(RayDDPXLAStrategy):
     """Fully sharded training by SPMD: parameters, gradients and optimizer state are split over the devices.
 
-    The model is not wrapped, so its key names stay its own, and checkpoints are whole ordinary files.
+    The model is not wrapped, so its key names stay its own, and `save_checkpoint` writes whole ordinary files.
     """
 
     strategy_name = "ray_fsdp_xla"
     shards_parameters = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._deferred = Deferred()
+        self._large = False
+
+    @property
+    def restore_checkpoint_after_setup(self) -> bool:
+        """If the model was built so as never to be whole on the host. It is then not brought back there either."""
+        return self._large
+
+    def connect(self, model: Any) -> None:
+        super().connect(model)
+        self._note_size()
+
+    def _note_size(self) -> None:
+        parameters = self.lightning_module.parameters() if self.lightning_module else ()
+        elsewhere = self._deferred.has_dropped or any(one.is_meta or one.is_xla for one in parameters)
+        self._large = elsewhere and self.replica.placement.shard
+
+    def building(self) -> Any:
+        return self._deferred.recording() if self.replica.placement.shard else nullcontext()
+
+    @contextmanager
+    def model_sharded_context(self) -> Generator[None, None, None]:
+        with self.building():
+            yield
+        self._note_size()
+
+    def setup(self, trainer: Trainer) -> None:
+        assert self.lightning_module is not None
+        self._waiting = self._deferred.finish(self.lightning_module)
+        super().setup(trainer)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        split_state.load_weights(self.lightning_module, checkpoint["state_dict"], strict=strict)
+        if self._large:
+            self.replica.placement.lay_out(self.lightning_module.parameters())
+            self.replica.sync()
+
+    def load_optimizer_state_dict(self, checkpoint: Any) -> None:
+        split_state.load_optimizers(self.optimizers, checkpoint["optimizer_states"], shards.like)
+        for optimizer in self.optimizers:
+            self.replica.placement.lay_out_state(optimizer)
+
+    def teardown(self) -> None:
+        if not self._large:
+            super().teardown()
+            return
+        self._undo.close()
+        self.replica.sync()
+        self.precision_plugin.teardown()
+        self.checkpoint_io.teardown()

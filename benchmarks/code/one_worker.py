@@ -1,4 +1,4 @@
-"""The operator's training code in this process, as the only worker."""
+"""The operator's training code in this process, as the only worker unless it is given a place."""
 
 from types import SimpleNamespace
 
@@ -10,17 +10,19 @@ from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.xla import process
 
 
-def training_of(root, model, progress, **trainer_kwargs):
-    """`progress` is a dict that is kept up to date."""
-    process.assign("xla-cpu", Group((Worker(0),)), 0)
+def training_of(root, model, progress, place=None, options=None, **trainer_kwargs):
+    """`progress` is a dict that is kept up to date. `place` is a shape, a name for the group, and the rank."""
+    shape, name, rank = place or (Shape("xla-cpu"), "", 0)
+    workers = tuple(Worker(index, local_rank=index) for index in range(shape.num_workers))
+    process.assign(shape.device, Group(workers, run_id=name), rank)
     process.start()
     # Imported late, because torch-xla reads the variables that were just set.
     from airflow_provider_rayxla.cluster.train.attempt import Attempt
     from airflow_provider_rayxla.cluster.train.job import Payload
     from airflow_provider_rayxla.cluster.train.worker import train
 
-    spec = TrainSpec(f"{root}/runs/r", Shape("xla-cpu"), model, 0, trainer_kwargs=trainer_kwargs)
+    spec = TrainSpec(f"{root}/runs/r", shape, model, 0, trainer_kwargs=trainer_kwargs, **options or {})
     quiet = dict.fromkeys(("say", "tick", "fail", "preempted"), lambda *_: None)
-    link = SimpleNamespace(rank=0, update=progress.update, **quiet)
+    link = SimpleNamespace(rank=rank, update=progress.update, **quiet)
     attempt = Attempt(link, Payload(root, JobSpec("train", "job", {}, TaskRef("bench", "", "task")), spec, {}))
     return SimpleNamespace(store=attempt.store, train=lambda: train(attempt))

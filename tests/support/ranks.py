@@ -24,6 +24,7 @@ SHAPES = {
     "ddp-2-workers-of-2": ("ddp", "xla-cpu", 2, 2),
     "fsdp-2-workers-of-2": ("fsdp", "xla-cpu", 2, 2),
     "cpu-2-workers": ("ddp", "cpu", 2, 1),
+    "cpu-fsdp-2-workers": ("fsdp", "cpu", 2, 1),
     "cpu-1-worker": ("ddp", "cpu", 1, 1),
     # Each worker has a node's folders to itself.
     "cpu-2-nodes": ("ddp", "cpu", 2, 1, (("A_NODE_EACH", "1"),)),

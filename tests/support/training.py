@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import tempfile
 import uuid
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,6 +10,7 @@ from types import ModuleType
 
 import torch
 
+from airflow_provider_rayxla import open_checkpoint
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
 from airflow_provider_rayxla.protocol.codec import to_json
 from airflow_provider_rayxla.protocol.job import JobSpec
@@ -64,13 +66,11 @@ def work(root, job_id, spec, code_uri, object_args=None):
     from airflow_provider_rayxla.cluster.train.attempt import Attempt
     from airflow_provider_rayxla.cluster.train.job import Payload
     from airflow_provider_rayxla.cluster.train.worker import train
-    from airflow_provider_rayxla.usercode.checkpoint_files import read_checkpoint
     from airflow_provider_rayxla.xla import process
 
-    weights = spec.warm_start and read_checkpoint(spec.warm_start, "")["state_dict"]
     job = JobSpec("train", job_id, {}, TaskRef("d", "r", "t"), code_uri=code_uri)
     link = RecordingLink(process.current().rank)
-    attempt = Attempt(link, Payload(root, job, spec, object_args or {}, weights))
+    attempt = Attempt(link, Payload(root, job, spec, object_args or {}))
     with mock.patch.object(object_store, "get", lambda value: value), own_modules():
         result = train(attempt)
     return {
@@ -106,7 +106,12 @@ class Trainings:
 
 
 def weights(result, key="last_checkpoint_uri"):
-    return torch.load(result[key], weights_only=True)["state_dict"]
+    return content(result, key)["state_dict"]
+
+
+def content(result, key="last_checkpoint_uri"):
+    with tempfile.TemporaryDirectory() as folder:
+        return torch.load(open_checkpoint(result[key]).download(folder), weights_only=True)
 
 
 def assert_identical(one, other):

@@ -1,56 +1,58 @@
-"""Look at every node, then train a small model on the workers that were asked for."""
+"""The driver of a check: it writes a small dataset, and keeps what the workers find in the store."""
 
-import secrets
+from dataclasses import replace
+from functools import partial
 
 import ray
 
+from airflow_provider_rayxla.cluster.check import training
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
+from airflow_provider_rayxla.cluster.runtime.node import this_node
 from airflow_provider_rayxla.cluster.runtime.workers import Workers
-from airflow_provider_rayxla.devices import get_device
-from airflow_provider_rayxla.devices.versions import installed
-from airflow_provider_rayxla.protocol.check import CheckResult, CheckSpec
-from airflow_provider_rayxla.protocol.codec import Json, from_json
-from airflow_provider_rayxla.protocol.errors import RayXLAError, StoreAccessError, name_some
+from airflow_provider_rayxla.protocol.check import CheckSpec, Findings, Node
+from airflow_provider_rayxla.protocol.codec import from_json, to_json
 from airflow_provider_rayxla.protocol.shape import describe_resources
-from airflow_provider_rayxla.store.backends.storage import Storage
 
 
-def _inspect(packages: tuple[str, ...], probe_uri: str) -> Json:
-    storage, problem = Storage(), None
-    try:
-        storage.write(probe_uri, b"probe")
-        if storage.read(probe_uri) != b"probe" or storage.create(probe_uri, b"other"):
-            problem = "the server does not return what was written, or ignores conditional writes"
-    except RayXLAError as error:
-        problem = error.message
-    return {"versions": installed((*packages, "boto3", "pyarrow", "pandas")), "problem": problem}
+def _with_resources(node: Node) -> Node:
+    resources: dict[str, float] = next((known["Resources"] for known in ray.nodes() if known["NodeID"] == node.id), {})
+    return replace(node, resources=describe_resources(resources))
 
 
-def run(driver: Driver) -> CheckResult:
-    shape = from_json(CheckSpec, driver.spec.params).shape
-    workers = Workers(driver, shape, max_failures=0)
-    nodes = [node for node in ray.nodes() if node["Alive"]]
-    probes = [driver.store.uri("jobs", driver.spec.job_id, f"probe-{secrets.token_hex(4)}") for _ in nodes]
-    inspect = ray.remote(_inspect)
-    reports = ray.get(
-        [
-            inspect.options(num_cpus=0, label_selector={"ray.io/node-id": node["NodeID"]}).remote(
-                get_device(shape.device).packages, probe
-            )
-            for node, probe in zip(nodes, probes, strict=True)
-        ]
-    )
-    failed = []
-    for node, probe, report in zip(nodes, probes, reports, strict=True):
-        # A directory that is not mounted can be written on every node, but not seen from another.
-        problem = report["problem"] or (None if driver.store.storage.stat(probe) else "it is not shared with the head")
-        versions = ", ".join(f"{name} {version or 'MISSING'}" for name, version in report["versions"].items())
-        say(f"Node {node['NodeManagerAddress']}: {describe_resources(node['Resources'])}")
-        say(f"  versions: {versions}")
-        say(f"  store: {f'FAILED, {problem}' if problem else 'can be written and read'}")
-        failed += [node["NodeManagerAddress"]] if problem else []
-    driver.store.storage.delete(probes)
-    if failed:
-        raise StoreAccessError(f"The store {driver.store.root} cannot be used from {name_some(failed)}.")
-    result: CheckResult = workers.run(f"{__package__}.worker", lambda: shape)
-    return result
+class _CheckedWorkers(Workers):
+    def __init__(self, driver: Driver, spec: CheckSpec) -> None:
+        self.uri = spec.findings_uri
+        self.findings = from_json(Findings, driver.store.read(self.uri, "findings") or {})
+        self.nodes: dict[str, Node] = {}
+        self.findings.head = _with_resources(this_node())
+        driver.store.write(self.uri, "findings", to_json(self.findings))
+        super().__init__(driver, spec.shape, max_failures=0)
+
+    def _save(self) -> None:
+        self.driver.store.write(self.uri, "findings", to_json(self.findings))
+
+    def _on_started(self, rank: int, node: Node | None) -> None:
+        super()._on_started(rank, node)  # type: ignore[arg-type,unused-ignore]
+        # Known from here on, even if the device then fails to start.
+        if node:
+            self._on_node(rank, node)
+
+    def _on_node(self, rank: int, node: Node) -> None:
+        known = self.nodes.get(node.id) or _with_resources(node)
+        now = replace(known, ranks=sorted({*known.ranks, rank}), store=node.store or known.store)
+        if now != known:
+            self.nodes[node.id] = now
+            self.findings.nodes = self.nodes
+            self.driver.warn_if_untested(node.versions)
+            self._save()
+
+    def _on_passed(self, rank: int, outcome: tuple[str, str]) -> None:
+        step, self.findings.passed[step] = outcome
+        self._save()
+        say(f"{step}: ok")
+
+
+def run(driver: Driver) -> None:
+    spec = from_json(CheckSpec, driver.spec.params)
+    workers = _CheckedWorkers(driver, spec)
+    workers.run(f"{__package__}.worker", partial(training.prepare, driver.store.storage, driver.spec, spec))

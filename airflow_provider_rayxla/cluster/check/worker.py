@@ -1,61 +1,88 @@
-"""A small model, trained by all workers together and by one plain process. The weights must come out the same."""
+"""What each worker of a check does. The training is that of any training job."""
 
-import torch
-from lightning.pytorch import LightningModule
-from torch import Tensor
+import secrets
+from dataclasses import replace
 
+import ray
+
+from airflow_provider_rayxla.cluster.check import model, verdicts
+from airflow_provider_rayxla.cluster.check.training import Trainings
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
-from airflow_provider_rayxla.cluster.trainer.builders import build_trainer
-from airflow_provider_rayxla.protocol.check import CheckResult
-from airflow_provider_rayxla.protocol.errors import ReplicaError
-from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.cluster.runtime.node import this_node
+from airflow_provider_rayxla.cluster.train import worker as training
+from airflow_provider_rayxla.cluster.train.job import Payload
+from airflow_provider_rayxla.protocol.check import CheckSpec
+from airflow_provider_rayxla.protocol.errors import RayXLAError, StoreAccessError, name_some
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
+from airflow_provider_rayxla.store.models.runs import Run
+from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.xla import control, process
 
-_STEPS = 10
-_WIDTH = 256
-_TOLERANCE = 1e-4
+
+def _passed(link: Link, step: str, text: str) -> None:
+    if link.rank == 0:
+        ray.get(link.post("passed", (step, text)))
 
 
-class _Model(LightningModule):
-    """It has no matrix product, which accelerators round to bf16 by default. Any real difference is then a fault."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.linspace(-1, 1, _WIDTH))
-        self.result: Tensor | None = None
-
-    def training_step(self, batch: Tensor) -> Tensor:
-        return ((batch * self.weight).tanh() - batch.sign()).square().mean(0).sum()
-
-    def on_train_end(self) -> None:
-        weight = self.trainer.strategy.lightning_module_state_dict().get("weight")
-        self.result = None if weight is None else weight.cpu()
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.9)
+def store_problem(storage: Storage, check: CheckSpec) -> str | None:
+    probe = f"{check.scratch}/probe-{secrets.token_hex(4)}"
+    try:
+        # A directory that is not mounted can be written on every node, but lacks what the head wrote.
+        if storage.stat(check.findings_uri) is None:
+            return "it is not shared with the head"
+        storage.write(probe, b"probe")
+        if storage.read(probe) != b"probe" or storage.create(probe, b"other"):
+            return "the server does not return what was written, or ignores conditional writes"
+        storage.delete([probe])
+    except RayXLAError as error:
+        return error.message
+    return None
 
 
-def _reference(batches: Tensor) -> Tensor:
-    model = _Model()
-    optimizer = model.configure_optimizers()
-    for batch in batches:
-        optimizer.zero_grad()
-        model.training_step(batch).backward()
-        optimizer.step()
-    return model.weight.detach()
+def _inspect_nodes(link: Link, check: CheckSpec) -> None:
+    place, node = process.current(), this_node()
+    ray.get(link.post("node", node))
+    count = place.group.num_nodes
+    _passed(link, "start", f"{place.world_size} worker(s) on {count} node(s) started their devices.")
+    first_on_node = place.group.workers[place.rank].local_rank == 0
+    problem = store_problem(Storage(), check) if first_on_node else None
+    if first_on_node:
+        ray.get(link.post("node", replace(node, store=f"FAILED, {problem}" if problem else "can be written and read")))
+    if failed := [host for host in control.gather("trying the store", problem and node.host) if host]:
+        raise StoreAccessError(f"The store cannot be used from {name_some(failed)}.")
+    _passed(link, "store", "The head and every worker's node can use it.")
 
 
-def work(link: Link, shape: Shape) -> CheckResult:
-    place = process.current()
-    own = 16 * place.group.devices_per_worker
-    batches = torch.randn(_STEPS, own * place.world_size, _WIDTH, generator=torch.Generator().manual_seed(0))
-    model = _Model()
-    trainer = build_trainer({"max_epochs": 1, "enable_model_summary": False}, shape.strategy, [])
-    link.update(phase="training")
-    trainer.fit(model, iter(batches[:, place.rank * own : (place.rank + 1) * own].contiguous()))
-    # Under PyTorch's FSDP only rank 0 gets the whole weights.
-    found = None if model.result is None else (model.result - _reference(batches)).abs().max().item()
-    differences = [value for value in control.gather("comparing weights", found) if value is not None]
-    if not all(difference <= _TOLERANCE for difference in differences):
-        raise ReplicaError(f"The weights differ from a single process's: {control.describe(differences)}.")
-    return CheckResult(_STEPS, max(differences), place.gradient_path.value)
+def _train_whole(link: Link, payload: Payload) -> None:
+    result, storage = training.work(link, payload), Storage()
+    if result is None:
+        return
+    _passed(link, "train", f"Took {result.step} steps. Gradients met {process.current().gradient_path.value}.")
+    weight = verdicts.stored_weight(storage, result.last_checkpoint_uri)
+    _passed(link, "save", f"The checkpoint ({payload.spec.checkpoint_format}) came back from the store whole.")
+    dataset = Dataset.open(storage, str(payload.spec.dataset_uri))
+    expected, loss = model.reference(dataset)
+    _passed(link, "compare", verdicts.of_weights(weight, expected))
+    _passed(link, "validate", verdicts.of_validation(result.metrics, loss, dataset.rows("val")))
+
+
+def _resume(link: Link, trainings: Trainings) -> None:
+    result, storage = training.work(link, trainings.broken), Storage()
+    if result is None:
+        return
+    last = next(Run(Store(storage, trainings.whole.root), trainings.whole.spec.run_uri).checkpoints())
+    uris = result.last_checkpoint_uri, last.uri if isinstance(last, Checkpoint) else last
+    weight, expected = (verdicts.stored_weight(storage, uri) for uri in uris)
+    _passed(link, "resume", verdicts.of_resume(result.resumed_from_step, weight, expected))
+
+
+def work(link: Link, trainings: Trainings) -> None:
+    _inspect_nodes(link, trainings.check)
+    if trainings.check.resumes:
+        _resume(link, trainings)
+        return
+    _train_whole(link, trainings.whole)
+    link.say(f"Rank {trainings.check.failing_rank} will now raise an error on purpose, which must end this job.")
+    training.work(link, trainings.broken)

@@ -99,7 +99,7 @@ def _data_of_script(call: Fit, split: str, script: list[str]) -> LightningDataMo
 
 def _name_of(datamodule: Any, script: list[str]) -> str:
     """What promotion tells a script's data by. Without saved hyperparameters, any argument may have chosen it."""
-    settings = snapshot(dict(datamodule.hparams), lambda tensor: tensor.tolist(), "hyper_parameters") or script
+    settings = snapshot(dict(datamodule.hparams), lambda tensor, _: tensor.tolist(), "hyper_parameters") or script
     return f"{type(datamodule).__name__} of {script[0]} with arguments {digest(repr(settings))[:12]}"
 
 

@@ -6,11 +6,13 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from airflow_provider_rayxla import __version__
+from airflow_provider_rayxla.cluster.runtime.failures import is_peer_gone
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.cluster.train import starting_point, user_checkpoints
 from airflow_provider_rayxla.cluster.train.checkpoint_publisher import Publisher
 from airflow_provider_rayxla.cluster.train.history import History
 from airflow_provider_rayxla.cluster.train.job import Payload
+from airflow_provider_rayxla.cluster.train.shard_uploads import ShardUploads
 from airflow_provider_rayxla.devices.versions import installed
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Mixing, Saved
 from airflow_provider_rayxla.protocol.codec import Json
@@ -30,7 +32,7 @@ _SHOWN_CHECKPOINTS = 20
 
 
 class Attempt:
-    """On every rank. Rank 0 decides where to start, and alone has a `history` and a `publisher`."""
+    """On every rank. Rank 0 alone has a `history`, and a `publisher` too unless checkpoints are sharded."""
 
     def __init__(self, link: Link, payload: Payload) -> None:
         self.link, self.payload, self.spec = link, payload, payload.spec
@@ -41,21 +43,21 @@ class Attempt:
         # What each checkpoint holds beside Lightning's entries and those for a resume.
         self.extras: Json = {}
         self.mixing: Mixing | None = None
-        claimed = self._claim() if link.rank == 0 else (0, starting_point.Start())
-        self.number, self.start = control.broadcast("choosing where to start", claimed)
+        self.number = control.broadcast("claiming the run", self._claim() if link.rank == 0 else 0)
+        self.start, files = starting_point.agree(self.run, self.spec, payload.job.job_id, link.say)
+        # Until they are loaded.
+        self.fetched_shards: object = files
+        if self.start.own and self.start.metadata and self.start.metadata.code_uri != payload.job.code_uri:
+            link.say("WARNING: The code in working_dir changed since the checkpoint. Resuming with the new code.")
         self.history = History(self.run, self.number) if link.rank == 0 else None
         link.tick()
 
-    def _claim(self) -> tuple[int, starting_point.Start]:
+    def _claim(self) -> int:
         job = self.payload.job
         # A job that was replaced may still restart its workers. It must not take the run back from its successor.
         if reason := JobFiles(self.store, job.job_id).stop_reason():
             raise JobStoppedError(f"Job {job.job_id} was stopped: {reason}.")
-        number = self.run.claim_attempt(job.job_id)
-        start = starting_point.choose(self.run, self.spec, job.job_id, self.link.say)
-        if start.own and start.metadata and start.metadata.code_uri != job.code_uri:
-            self.link.say("WARNING: The code in working_dir changed since the checkpoint. Resuming with the new code.")
-        return number, start
+        return self.run.claim_attempt(job.job_id)
 
     def begin_publishing(self, trainer: Trainer, before: Any, after: Any) -> None:
         """Once the Trainer has all its callbacks. `before()` and `after(step)` are called around each upload."""
@@ -63,20 +65,27 @@ class Attempt:
             self.spec = replace(self.spec, monitor=found[0], metric_mode=found[1])
             self.link.say(f"The best checkpoint is the one with the {found[1]} {found[0]}, as ModelCheckpoint says.")
             self.link.update(monitor=found[0])
-        if self.link.rank != 0:
+        sharded = self.spec.checkpoint_format == "sharded"
+        uploads = ShardUploads(self.run, self.number) if sharded else None
+        if self.link.rank != 0 and not sharded:
             return
 
         def published(ledger: list[Saved]) -> None:
             after(ledger[-1].step)
             self._show(ledger)
 
-        ledger = starting_point.ledger_for(self.store.storage, self.start, self.spec.monitor)
+        first = self.link.rank == 0
+        ledger = starting_point.ledger_for(self.store.storage, self.start, self.spec.monitor) if first else []
         provenance = self._provenance(str(trainer.precision))
-        self.publisher = Publisher(self.run, self.number, self.spec, provenance, ledger, before, published, self._fail)
+        self.publisher = Publisher(
+            self.run, self.number, self.spec, provenance, ledger, before, published, self._fail, uploads
+        )
         self._show(ledger)
 
     def _fail(self, error: BaseException) -> None:
-        self.link.fail(building.as_typed(error, " while saving a checkpoint"))
+        # A lost worker is for Ray to report. The training thread raises this when it next saves.
+        if not is_peer_gone(error):
+            self.link.fail(building.as_typed(error, " while saving a checkpoint"))
 
     def _show(self, ledger: list[Saved]) -> None:
         if ledger:
@@ -118,9 +127,10 @@ class Attempt:
 
     def result(self, step: int, resumed_from: int | None) -> TrainResult | None:
         """Waits for the last checkpoint to reach the store."""
+        if self.publisher:
+            self.publisher.close()
         if self.publisher is None or self.history is None:
             return None
-        self.publisher.close()
         self.history.close()
         ledger = self.publisher.ledger
         if not ledger:

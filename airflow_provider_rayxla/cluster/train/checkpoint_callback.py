@@ -4,10 +4,10 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import FSDPStrategy
 from torch import Tensor
 
 from airflow_provider_rayxla.cluster.feed.loaders import TrainingFeed
@@ -18,14 +18,13 @@ from airflow_provider_rayxla.cluster.train.resume_callback import Resuming
 from airflow_provider_rayxla.cluster.train.snapshots import snapshot
 from airflow_provider_rayxla.cluster.train.user_checkpoints import Retention
 from airflow_provider_rayxla.cluster.trainer import internals
-from airflow_provider_rayxla.cluster.trainer.builders import to_host
 from airflow_provider_rayxla.protocol.checkpoint import Metrics
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
 from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.store.models.checkpoints import plain_metrics
 from airflow_provider_rayxla.usercode.checkpoint_files import TAG
-from airflow_provider_rayxla.xla import control, decisions, drift, process
+from airflow_provider_rayxla.xla import control, decisions, drift, shards
 
 _LAST_HOOKS = ("on_train_end", "on_fit_end")
 # How often Ray is asked about preemption. The shortest notice of the clouds is 30 s.
@@ -35,7 +34,7 @@ _NOTICE_SECONDS = 2.0
 class Saving(Callback):
     """Saves at every epoch's end, at the interval, and after each validation that could give a new best.
 
-    Only rank 0 has a publisher, but all ranks take part in every save.
+    All ranks take part in every save.
     """
 
     def __init__(self, attempt: Attempt, reporting: Reporting, resuming: Resuming, retention: Retention) -> None:
@@ -70,9 +69,10 @@ class Saving(Callback):
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._step = self._asked_step = trainer.global_step
         self._saved_at = self._asked_at = time.monotonic()
+        self.attempt.fetched_shards = None
         self.retention.saving()
         # A dry run, so that what cannot be saved fails now and not after the first epoch.
-        snapshot(internals.dump_checkpoint(trainer), lambda tensor: tensor)
+        snapshot(internals.dump_checkpoint(trainer), lambda tensor, _: tensor)
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._before_validation = dict(trainer.callback_metrics)
@@ -155,29 +155,32 @@ class Saving(Callback):
 
     def _content(self, trainer: Trainer) -> Json:
         content = internals.dump_checkpoint(trainer)
-        # Under PyTorch's FSDP, each rank has its own part of the weights.
-        if trainer.world_size > 1 and not isinstance(trainer.strategy, FSDPStrategy):
+        if trainer.world_size > 1:
             drift.check(trainer.lightning_module, trainer.global_step)
         return content
 
     def _submit(
         self, trainer: Trainer, content: Json, metrics: Metrics, epoch_end: bool, resumable: bool, finished: bool
     ) -> None:
-        publisher = self.attempt.publisher
-        if publisher or process.current().spans_hosts:
-            content = {**snapshot(content, to_host), **self.attempt.extras, TAG: "checkpoint"}
+        publisher, staged = self.attempt.publisher, None
+        parameters = [name for name, _ in trainer.lightning_module.named_parameters(remove_duplicate=False)]
+        if self.spec.checkpoint_format == "sharded":
+            # Slow to import.
+            staged = import_module(f"{__package__}.shard_staging").Staged(content, parameters)
+            content = staged.rest
+        else:
+            content = snapshot(content, lambda tensor, _: shards.on_first_worker(tensor))
         if publisher:
-            parameters = [name for name, _ in trainer.lightning_module.named_parameters()]
+            content = {**content, **self.attempt.extras, TAG: "checkpoint"}
             step, epoch = trainer.global_step, trainer.current_epoch - epoch_end
-            publisher.submit(Pending(content, parameters, step, epoch, epoch_end, resumable, finished, metrics))
+            publisher.submit(Pending(content, parameters, step, epoch, epoch_end, resumable, finished, metrics, staged))
 
     def _digest(self, trainer: Trainer) -> Any:
+        """Of this worker's pieces, on the host both times, since a GPU sums in another order."""
         weights = internals.dump_checkpoint(trainer)["state_dict"]
-        if not (trainer.is_global_zero or process.current().spans_hosts):
-            return None
         tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
-        # On the host both times, since a GPU sums in another order.
-        return list(tensors), drift.digest(tensor.cpu() for tensor in tensors.values()).tobytes()
+        own = (one for one in tensors.values() if trainer.is_global_zero or shards.is_shared(one))
+        return list(tensors), drift.digest(piece for one in own for piece in shards.pieces(one).values()).tobytes()
 
     def _note_weights(self, trainer: Trainer) -> None:
         owners = [trainer.lightning_module, *internals.callbacks_of(trainer, Callback)]
@@ -190,7 +193,7 @@ class Saving(Callback):
         """Save once more if a hook at the very end changed the weights, as SWA's does. Nothing has measured those."""
         if not self._before_end or not trainer.global_step:
             return
-        if control.broadcast("looking at the final weights", self._digest(trainer) != self._before_end[0]):
+        if any(control.gather("looking at the final weights", self._digest(trainer) != self._before_end[0])):
             self.attempt.link.say(
                 "The weights changed as training ended. The last checkpoint has them, with no metrics."
             )

@@ -1,4 +1,4 @@
-"""Rank 0's background thread, which writes checkpoints to the store and removes those that are no longer kept."""
+"""The background thread that writes checkpoints to the store and removes those that are no longer kept."""
 
 import queue
 import tempfile
@@ -7,11 +7,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from airflow_provider_rayxla.cluster.train.shard_uploads import ShardUploads
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Saved
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import DivergedError, StoreError
@@ -19,6 +21,7 @@ from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.store.models import runs
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.models.runs import Run
+from airflow_provider_rayxla.usercode.checkpoint_files import SHARDS
 
 _UPLOAD_PAUSES = (1, 2, 5, 10, 20, 40, 60, 60, 60, 60)
 # XCom learns of a new best checkpoint a little late. The old one must outlast that, in case the task is marked done.
@@ -36,6 +39,19 @@ class Pending:
     resumable: bool
     finished: bool
     metrics: dict[str, float | None]
+    # This worker's shards, if the checkpoint has any.
+    staged: Any = None
+
+
+def _retried(upload: Callable[[], None]) -> None:
+    for pause in (*_UPLOAD_PAUSES, None):
+        try:
+            upload()
+            return
+        except StoreError as error:
+            if pause is None or not error.retryable:
+                raise
+            time.sleep(pause)
 
 
 class Publisher:
@@ -51,7 +67,9 @@ class Publisher:
         before_upload: Callable[[], None],
         on_published: Callable[[list[Saved]], None],
         on_error: Callable[[BaseException], Any],
+        shards: ShardUploads | None = None,
     ) -> None:
+        self._shards = shards
         self.run, self.attempt, self.spec, self.provenance, self.ledger = run, attempt, spec, provenance, ledger
         self._before_upload, self._on_published, self._on_error = before_upload, on_published, on_error
         self._queue: queue.Queue[Pending] = queue.Queue(1)
@@ -93,15 +111,20 @@ class Publisher:
                 self._queue.task_done()
 
     def _publish(self, pending: Pending) -> None:
-        weights = pending.content["state_dict"]
-        for name in pending.parameters:
-            if name in weights and not torch.isfinite(weights[name]).all():
-                raise DivergedError(
-                    f"Training diverged: {name} is not finite at step {pending.step}, and was not saved. "
-                    "Lower the learning rate, clip the gradients, or look for NaN in the data."
-                )
         self._count += 1
-        uri = self.run.checkpoint_uri(self.attempt, self._count, pending.step)
+        uri = self.run.checkpoint_uri(self.attempt, self._count, pending.step, sharded=self._shards is not None)
+        checksums, size, not_finite = self._shards.send(pending.staged, uri, _retried) if self._shards else ({}, 0, [])
+        if self._shards and not self._shards.leads:
+            return
+        weights = pending.content["state_dict"]
+        at_hand = (name for name in pending.parameters if isinstance(weights.get(name), torch.Tensor))
+        for name in (*not_finite, *(name for name in at_hand if not torch.isfinite(weights[name]).all())):
+            raise DivergedError(
+                f"Training diverged: {name} is not finite at step {pending.step}, and was not saved. "
+                "Lower the learning rate, clip the gradients, or look for NaN in the data."
+            )
+        if checksums:
+            pending.content[SHARDS] = checksums
         score = pending.metrics.get(self.spec.monitor) if self.spec.monitor else None
         ledger = [*self.ledger, Saved(uri, pending.step, pending.epoch, score, pending.epoch_end, pending.resumable)]
         kept = runs.to_keep(ledger, self.spec.keep_checkpoints, self.spec.metric_mode)
@@ -115,27 +138,22 @@ class Publisher:
             finished=pending.finished,
             created_at=time.time(),
             ledger=kept,
+            shards=checksums,
+            size=size,
         )
         with tempfile.TemporaryDirectory(prefix="rayxla-") as folder:
             torch.save(pending.content, Path(folder, "model.ckpt"))
             pending.content.clear()
-            self._upload(Path(folder, "model.ckpt"), uri, metadata)
+            _retried(partial(self._upload, Path(folder, "model.ckpt"), uri, metadata))
         self.ledger = kept
         self._dropped += [(time.monotonic(), saved) for saved in ledger if saved not in kept]
         self._on_published(kept)
         self._remove_dropped(_GRACE_SECONDS)
 
     def _upload(self, path: Path, uri: str, metadata: CheckpointMetadata) -> None:
-        for pause in (*_UPLOAD_PAUSES, None):
-            try:
-                self.run.check_current(self.attempt)
-                self._before_upload()
-                Checkpoint.publish(self.run.store, path, uri, metadata)
-                return
-            except StoreError as error:
-                if pause is None or not error.retryable:
-                    raise
-                time.sleep(pause)
+        self.run.check_current(self.attempt)
+        self._before_upload()
+        Checkpoint.publish(self.run.store, path, uri, metadata)
 
     def _remove_dropped(self, age: float) -> None:
         due = [entry for entry in self._dropped if time.monotonic() - entry[0] >= age]

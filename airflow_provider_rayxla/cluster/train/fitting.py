@@ -8,7 +8,6 @@ from functools import partial
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from airflow_provider_rayxla.cluster.runtime import object_store
 from airflow_provider_rayxla.cluster.train import changed_state, loggers, starting_point, user_checkpoints
 from airflow_provider_rayxla.cluster.train.artifacts import Artifacts
 from airflow_provider_rayxla.cluster.train.attempt import Attempt
@@ -21,6 +20,7 @@ from airflow_provider_rayxla.cluster.trainer.metric_weights import EveryRowOnce
 from airflow_provider_rayxla.protocol.train import TrainResult
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
+from airflow_provider_rayxla.usercode.checkpoint_files import OPTIMIZERS, WEIGHTS
 from airflow_provider_rayxla.usercode.scripts import Fit
 from airflow_provider_rayxla.xla import control
 
@@ -35,11 +35,9 @@ class _Setup(Callback):
 
 def warm_start(attempt: Attempt, call: Fit) -> None:
     if (uri := attempt.spec.warm_start) and not attempt.start.uri:
-        weights = object_store.get(attempt.payload.warm_weights)
-        trainer, say = call.trainer, attempt.link.say
-        builders.before_placement(
-            trainer, lambda: starting_point.warm_start(trainer.lightning_module, weights, uri, say)
-        )
+        checkpoint, job_id = Checkpoint.open(attempt.store.storage, uri), attempt.payload.job.job_id
+        load = partial(starting_point.warm_start, call.trainer.strategy, checkpoint, job_id, attempt.link.say)
+        builders.when_weights_load(call.trainer, load)
 
 
 def _keep_files(attempt: Attempt, artifacts: Artifacts, trainer: Trainer) -> None:
@@ -64,7 +62,8 @@ def _from_start(attempt: Attempt, call: Fit, stack: ExitStack) -> tuple[Fit, sta
     path = starting_point.local_copy(checkpoint, attempt.payload.job.job_id)
     stack.callback(node_cache.release, path.parent)
     attempt.link.say(f"Resuming from {f'step {start.metadata.step}, ' if start.metadata else ''}{start.uri}")
-    reader = starting_point.SafeCheckpointIO(start.uri)
+    in_pieces = getattr(call.trainer.strategy, "shards_parameters", False)
+    reader = starting_point.SafeCheckpointIO(start.uri, (OPTIMIZERS, WEIGHTS) if in_pieces else ())
     reader.serve(call.trainer.strategy, path)
     if start.own:
         internals.end_even_if_done(call.trainer)

@@ -1,11 +1,9 @@
 """The training job's driver. It loads what the workers share, and leaves torch to them wherever it can."""
 
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from airflow_provider_rayxla.cluster.runtime import object_store
@@ -16,21 +14,18 @@ from airflow_provider_rayxla.protocol.errors import StoreError
 from airflow_provider_rayxla.protocol.job import JobSpec
 from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.protocol.train import TrainResult, TrainSpec
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.models.runs import FinishedRuns, Run
 from airflow_provider_rayxla.usercode.building import no_such_module
-from airflow_provider_rayxla.usercode.checkpoint_files import read_checkpoint
 
 
 @dataclass(frozen=True)
 class Payload:
-    """What every worker gets. `objects` and `warm_weights` are references into the object store."""
+    """What every worker gets. `objects` are references into the object store."""
 
     root: str
     job: JobSpec
     spec: TrainSpec
     objects: dict[str, Any]
-    warm_weights: Any = None
     started_at: float = 0
 
 
@@ -42,15 +37,6 @@ def _check_modules(model: ModelSpec) -> None:
             raise no_such_module(top, argument)
 
 
-def _warm_weights(driver: Driver, uri: str) -> Any:
-    driver.update(phase="loading arguments", detail="warm_start")
-    with tempfile.TemporaryDirectory(prefix="rayxla-") as folder:
-        path = Checkpoint.open(driver.store.storage, uri).download(folder)
-        weights = read_checkpoint(Path(path), uri)["state_dict"]
-    object_store.check_fits({"warm_start": sum(getattr(tensor, "nbytes", 0) for tensor in weights.values())})
-    return object_store.put(weights)
-
-
 def _payload(driver: Driver, spec: TrainSpec) -> Payload:
     references, records = object_store.load_arguments(driver, spec.model)
     return Payload(
@@ -58,7 +44,6 @@ def _payload(driver: Driver, spec: TrainSpec) -> Payload:
         job=replace(driver.spec, params={}),
         spec=replace(spec, model=replace(spec.model, object_args=records)),
         objects=references,
-        warm_weights=_warm_weights(driver, spec.warm_start) if spec.warm_start else None,
         started_at=driver.started_at,
     )
 

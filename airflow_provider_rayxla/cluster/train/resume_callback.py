@@ -14,10 +14,9 @@ from airflow_provider_rayxla.cluster.train.attempt import Attempt
 from airflow_provider_rayxla.cluster.train.changed_state import ChangedState
 from airflow_provider_rayxla.cluster.train.snapshots import snapshot
 from airflow_provider_rayxla.cluster.trainer import internals
-from airflow_provider_rayxla.cluster.trainer.builders import to_host
 from airflow_provider_rayxla.protocol.checkpoint import Mixing
 from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.xla import control
+from airflow_provider_rayxla.xla import control, process, shards
 
 KEY = "rayxla"
 _ALL_RANKS = 2**32 - 1
@@ -71,6 +70,8 @@ class Resuming(Callback):
         self.retried = attempt.number > 1
         # A script may have seeded itself.
         self.seed = control.broadcast("the seed", torch.initial_seed()) if self.of_script else attempt.spec.seed
+        # The hosts of one mesh run one program, so what they draw for it must be the same.
+        self._stream = 0 if process.current().spans_hosts else attempt.link.rank
         self._saved: Json | None = None
         self._own: Json | None = None
         self._totals: Json = {}
@@ -79,7 +80,8 @@ class Resuming(Callback):
     def capture(self, trainer: Trainer, content: Json, *, epoch_end: bool) -> Json:
         """Our entry for the checkpoint whose other `content` this is."""
         own = {**_of_rank(trainer, content), "changes": self._changes.capture()}
-        ranks = control.gather("saving a checkpoint", snapshot(own, to_host, "the state of the data loader"))
+        on_host = snapshot(own, lambda tensor, _: shards.whole(tensor), "the state of the data loader")
+        ranks = control.gather("saving a checkpoint", on_host)
         loggers.flush(trainer)
         files = {"logged_rows": loggers.count_rows(trainer), "folders": user_checkpoints.folders(trainer)}
         return {KEY: {"epoch_end": epoch_end, "ranks": ranks, "pruned": self._changes.capture_pruning(), **files}}
@@ -112,10 +114,10 @@ class Resuming(Callback):
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         # Not earlier: the model's weights and a DataModule's random split must come out the same on all ranks.
         if trainer.world_size > 1 or not self.of_script:
-            _seed(self.seed, trainer.global_rank)
+            _seed(self.seed, self._stream)
         self._changes = ChangedState(trainer)
         internals.make_loaders_repeatable(trainer, lambda epoch: _seed(self.seed, _ALL_RANKS, epoch))
-        # As under PyTorch's FSDP.
+        # Into a model that is split already.
         self._loads_late = bool(self.start.uri) and trainer.strategy.restore_checkpoint_after_setup
         if not self._loads_late:
             self._prepare(trainer)
@@ -143,7 +145,7 @@ class Resuming(Callback):
         if self._own is not None and self._saved is not None:
             self._restore(trainer, self._own, self._saved["epoch_end"])
         elif trainer.global_step:
-            _seed(self.seed, trainer.global_rank, trainer.global_step)
+            _seed(self.seed, self._stream, trainer.global_step)
 
     def _restore(self, trainer: Trainer, own: Json, epoch_end: bool) -> None:
         device = trainer.strategy.root_device

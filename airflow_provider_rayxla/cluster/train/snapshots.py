@@ -75,10 +75,10 @@ def _is_left_out(key: Any, item: Any, path: str) -> bool:
     return key in _TYPE_KEYS or ("scheduler" in path and "hyper_parameters" not in path and callable(item))
 
 
-def snapshot(value: Any, copy_tensor: Callable[[torch.Tensor], Any], path: str = "checkpoint") -> Any:
+def snapshot(value: Any, copy_tensor: Callable[[torch.Tensor, str], Any], path: str = "checkpoint") -> Any:
     """A deep copy, or an error that names the first thing that cannot be saved."""
     if isinstance(value, torch.Tensor):
-        return copy_tensor(value)
+        return copy_tensor(value, path)
     if type(value) not in (*_PLAIN, list, tuple, dict):
         value = _as_data(value, is_setting="hyper_parameters" in path)
     kind = type(value)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningModule
 from lightning.pytorch.plugins import TorchCheckpointIO
 
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Saved
@@ -16,7 +15,9 @@ from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.models.runs import Run
-from airflow_provider_rayxla.usercode.checkpoint_files import read_checkpoint
+from airflow_provider_rayxla.usercode.checkpoint_files import OPTIMIZERS, WEIGHTS, read_checkpoint
+from airflow_provider_rayxla.usercode.shard_files import ShardFiles
+from airflow_provider_rayxla.xla import control, process
 
 Say = Callable[[str], None]
 
@@ -34,16 +35,38 @@ class Start:
 def local_copy(checkpoint: Checkpoint, job_id: str) -> Path:
     """Downloaded once per node. Give its folder to `node_cache.release` when it has been read."""
     name = digest([checkpoint.uri, job_id])
-    return (
-        node_cache.made_once("checkpoints", name, lambda folder: checkpoint.download(folder / "model.ckpt"))
-        / "model.ckpt"
-    )
+    return node_cache.made_once("checkpoints", name, lambda to: checkpoint.fetch(to / "model.ckpt")) / "model.ckpt"
 
 
-def choose(run: Run, spec: TrainSpec, job_id: str, say: Say) -> Start:
+def agree(run: Run, spec: TrainSpec, job_id: str, say: Say) -> tuple[Start, ShardFiles]:
+    """On all ranks. Rank 0 chooses, and each checks its own shards, which stay on its disk while they are referred to."""
+    place, damaged = process.current(), set[str]()
+    while True:
+        start = choose(run, spec, job_id, say, damaged) if place.rank == 0 else Start()
+        start = control.broadcast("choosing where to start", start)
+        files = ShardFiles(run.store.storage, start.uri or "", start.metadata.shards if start.metadata else {})
+        problem = None
+        try:
+            for name in files.checksums:
+                if int(name.partition("-")[0]) % place.world_size == place.rank:
+                    files.path(name)
+        except DamagedCheckpointError as error:
+            problem = str(error)
+        if not (problem := next(filter(None, control.gather("checking the shards", problem)), None)):
+            return start, files
+        if not start.own:
+            raise DamagedCheckpointError(problem)
+        say(f"WARNING: {problem} Falling back to the checkpoint before it.")
+        damaged.add(files.uri)
+        if place.rank == 0:
+            node_cache.release(local_copy(Checkpoint(run.store.storage, files.uri, start.metadata), job_id).parent)
+
+
+def choose(run: Run, spec: TrainSpec, job_id: str, say: Say, damaged: set[str]) -> Start:
     storage, resume_from = run.store.storage, spec.resume_from
-    damaged: set[str] = set()
     for checkpoint in run.checkpoints():
+        if (checkpoint if isinstance(checkpoint, str) else checkpoint.uri) in damaged:
+            continue
         try:
             if isinstance(checkpoint, str):
                 raise DamagedCheckpointError(f"The metadata of {checkpoint} is damaged.")
@@ -74,13 +97,13 @@ def ledger_for(storage: Storage, start: Start, monitor: str | None) -> list[Save
 class SafeCheckpointIO(TorchCheckpointIO):
     """Reads any stock checkpoint without running what is pickled in it, and notes where it stood."""
 
-    def __init__(self, uri: str) -> None:
+    def __init__(self, uri: str, lazy: tuple[str, ...] = (OPTIMIZERS,)) -> None:
         super().__init__()
-        self.uri = uri
+        self.uri, self.lazy = uri, lazy
         self.step: int | None = None
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> Json:
-        content = read_checkpoint(Path(path), self.uri)
+        content = read_checkpoint(Path(path), self.uri, lazy=self.lazy)
         if "optimizer_states" not in content:
             raise ConfigurationError(f"{self.uri} holds weights only, so it cannot be resumed. Pass it as warm_start.")
         self.step = int(content["global_step"])
@@ -96,9 +119,20 @@ class SafeCheckpointIO(TorchCheckpointIO):
         strategy.load_checkpoint = either
 
 
-def warm_start(model: LightningModule, weights: dict[str, Any], uri: str, say: Say) -> None:
-    """Load the weights that fit, and name the others."""
-    own = model.state_dict()
+def warm_start(strategy: Any, checkpoint: Checkpoint, job_id: str, say: Say) -> None:
+    """Load the weights that fit, and name the others. Of a model that is split, each worker reads its own pieces."""
+    path, uri = local_copy(checkpoint, job_id), checkpoint.uri
+    try:
+        content = read_checkpoint(path, uri, checkpoint.storage, (OPTIMIZERS, WEIGHTS))
+        _load_what_fits(strategy, content[WEIGHTS], uri, say)
+        # Or the first to be done would remove the file before the node's other workers have asked for it.
+        control.gather("loading the warm start", None)
+    finally:
+        node_cache.release(path.parent)
+
+
+def _load_what_fits(strategy: Any, weights: Json, uri: str, say: Say) -> None:
+    own = strategy.lightning_module.state_dict()
     reshaped = [
         f"{name} {tuple(weights[name].shape)} -> {tuple(own[name].shape)}"
         for name in own
@@ -112,7 +146,7 @@ def warm_start(model: LightningModule, weights: dict[str, Any], uri: str, say: S
             f"No weight of warm_start {uri} fits the model. "
             f"It has {name_some(weights, 3)}; the model has {name_some(own, 3)}."
         )
-    model.load_state_dict(fitting, strict=False)
+    strategy.load_model_state_dict({WEIGHTS: fitting}, strict=False)
     say(f"Warm start from {uri}: loaded {len(fitting)} of the model's {len(own)} tensors.")
     for what, names in (
         ("Of another shape, so left as initialized", reshaped),

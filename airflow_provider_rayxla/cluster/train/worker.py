@@ -37,7 +37,7 @@ def train(attempt: Attempt) -> TrainResult | None:
                 attempt.publisher.linger()
             artifacts.rescue()
 
-        attempt.link.last_words = rescue if artifacts.copies else None
+        attempt.link.last_words = rescue if artifacts.copies or spec.checkpoint_format == "sharded" else None
         # No rank may write before its node has noted what is there.
         control.gather("entering the working folder", None)
         lightning.seed_everything(spec.seed, workers=True, verbose=False)

@@ -4,6 +4,7 @@ import logging
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.compile import from_compiled
 
 from airflow_provider_rayxla.cluster.runtime import object_store
-from airflow_provider_rayxla.cluster.trainer import internals
+from airflow_provider_rayxla.cluster.trainer import blank_models, internals
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.model import ModelSpec
@@ -141,6 +142,7 @@ def initialize(trainer: Trainer, init: Callable[..., None], options: Json, strat
     device = _device_options(strategy)
     plugins = [*as_list(options.get("plugins")), *device.get("plugins", [])]
     init(**{**without_default_bar(options), **device, "plugins": plugins})
+    blank_models.accept(trainer.strategy)
     if not process.current().device.xla:
         # Lightning has imported torch-xla, wherever that is installed.
         restore_stock_gru()
@@ -167,18 +169,14 @@ def build_trainer(
     return trainer
 
 
-def before_placement(trainer: Trainer, action: Callable[[], None]) -> None:
-    """Run `action` once, when the model is complete, `configure_model` included, and still whole on the host."""
+def when_weights_load(trainer: Trainer, action: Callable[[], None]) -> None:
+    """Run `action` once, when the model is complete: still on the host, unless it is never whole there."""
     setup = trainer.strategy.setup
 
-    def preceded(trainer: Trainer) -> None:
+    def with_action(trainer: Trainer) -> None:
         trainer.strategy.setup = setup  # type: ignore[method-assign]
-        action()
-        setup(trainer)
+        steps = [action, partial(setup, trainer)]
+        for step in reversed(steps) if trainer.strategy.restore_checkpoint_after_setup else steps:
+            step()
 
-    trainer.strategy.setup = preceded  # type: ignore[method-assign]
-
-
-def to_host(tensor: torch.Tensor) -> torch.Tensor:
-    """A whole copy on the CPU that later steps cannot change."""
-    return tensor.detach().clone() if tensor.device.type == "cpu" else tensor.detach().cpu()
+    trainer.strategy.setup = with_action  # type: ignore[method-assign]

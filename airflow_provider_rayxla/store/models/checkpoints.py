@@ -1,4 +1,4 @@
-"""A checkpoint: an ordinary Lightning file, and beside it the metadata that makes it visible."""
+"""A checkpoint: a Lightning file or its shards, and beside it the metadata that makes it visible."""
 
 import math
 import numbers
@@ -16,6 +16,22 @@ from airflow_provider_rayxla.store.datasets.states import decode_state
 from airflow_provider_rayxla.store.root import Store
 
 METADATA_SUFFIX = ".json"
+# A Lightning file without its large tensors, which are in a folder beside it.
+SHARDED_SUFFIX = ".sharded"
+
+
+def shard_uri(checkpoint_uri: str, name: str) -> str:
+    return f"{checkpoint_uri.removesuffix(SHARDED_SUFFIX)}.shards/{name}"
+
+
+def fetch_checked(storage: Storage, uri: str, target: Path, sha256: str | None) -> Path:
+    try:
+        storage.download(uri, target)
+    except FileNotFoundError:
+        raise DamagedCheckpointError(f"The checkpoint {uri} is gone.") from None
+    if sha256 is not None and file_sha256(target) != sha256:
+        raise DamagedCheckpointError(f"The checkpoint {uri} is damaged: its checksum does not match.")
+    return target
 
 
 def plain_metrics(metrics: Mapping[str, Any]) -> dict[str, float | None]:
@@ -34,7 +50,7 @@ def plain_metrics(metrics: Mapping[str, Any]) -> dict[str, float | None]:
 
 
 class Checkpoint:
-    """A `.ckpt` file. One that this provider did not write has no `record`."""
+    """A `.ckpt` or `.sharded` file. One that this provider did not write has no `record`."""
 
     def __init__(self, storage: Storage, uri: str, record: CheckpointMetadata | None) -> None:
         self.storage = storage
@@ -59,7 +75,7 @@ class Checkpoint:
     @classmethod
     def publish(cls, store: Store, path: Path, uri: str, record: CheckpointMetadata) -> Self:
         """Upload a file and then its metadata. Until that is there, no run takes the file for a checkpoint."""
-        record = replace(record, size=path.stat().st_size, sha256=file_sha256(path))
+        record = replace(record, size=record.size + path.stat().st_size, sha256=file_sha256(path))
         store.storage.upload(path, uri)
         store.write(uri + METADATA_SUFFIX, "checkpoint", to_json(record))
         return cls(store.storage, uri, record)
@@ -82,19 +98,6 @@ class Checkpoint:
         uri = self.record.state_uri if self.record else None
         return decode_state(self.storage.read(uri), uri) if uri else None
 
-    def download(self, path: str | Path) -> Path:
-        """Copy the file to `path`, or into it if that is a folder, and check it against its checksum."""
-        target = Path(path)
-        if target.is_dir():
-            target /= self.uri.rpartition("/")[2]
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{target.name}.partial")
-        try:
-            self.storage.download(self.uri, draft)
-            if self.record and file_sha256(draft) != self.record.sha256:
-                raise DamagedCheckpointError(f"The checkpoint {self.uri} is damaged: its checksum does not match.")
-            return draft.replace(target)
-        except FileNotFoundError:
-            raise DamagedCheckpointError(f"The checkpoint {self.uri} is gone.") from None
-        finally:
-            draft.unlink(missing_ok=True)
+    def fetch(self, path: Path) -> Path:
+        """Copy the file at `uri` as it is, and check it against its checksum."""
+        return fetch_checked(self.storage, self.uri, path, self.record.sha256 if self.record else None)

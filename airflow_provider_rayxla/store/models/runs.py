@@ -9,7 +9,7 @@ from airflow_provider_rayxla.protocol.errors import FormatError, JobStoppedError
 from airflow_provider_rayxla.protocol.train import TrainResult, TrainSpec
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.cache import read_entry
-from airflow_provider_rayxla.store.models.checkpoints import METADATA_SUFFIX, Checkpoint
+from airflow_provider_rayxla.store.models.checkpoints import METADATA_SUFFIX, SHARDED_SUFFIX, Checkpoint, shard_uri
 from airflow_provider_rayxla.store.root import Store
 
 
@@ -114,8 +114,8 @@ class Run:
         if self.store.storage.stat(self._claim_uri(attempt + 1)):
             raise JobStoppedError(f"A later attempt has taken over the run {self.uri}.")
 
-    def checkpoint_uri(self, attempt: int, number: int, step: int) -> str:
-        return f"{self.uri}/checkpoints/{attempt:04d}-{number:06d}-step-{step}.ckpt"
+    def checkpoint_uri(self, attempt: int, number: int, step: int, *, sharded: bool = False) -> str:
+        return f"{self.uri}/checkpoints/{attempt:04d}-{number:06d}-step-{step}{SHARDED_SUFFIX if sharded else '.ckpt'}"
 
     def history_uri(self, attempt: int, number: int) -> str:
         return f"{self.uri}/history/{attempt:04d}-{number:06d}.json"
@@ -135,6 +135,9 @@ class Run:
         storage = self.store.storage
         unpinned = [item.uri for item in saved if not storage.stat(_pin_uri(item.uri))]
         storage.delete([uri for file in unpinned for uri in (file + METADATA_SUFFIX, file)])
+        for file in unpinned:
+            if file.endswith(SHARDED_SUFFIX):
+                storage.delete([entry.uri for entry in storage.list(shard_uri(file, ""))])
 
     def curves(self) -> Json | None:
         """The thinned `curves` and their `marks`, as the latest attempt left them."""

@@ -1,0 +1,136 @@
+"""`strategy="fsdp"` on the `cpu` and `gpu` devices."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from airflow_provider_rayxla.xla import internals, shards, split_state
+from airflow_provider_rayxla.xla.deferred import Deferred
+from airflow_provider_rayxla.xla.fully_sharded import FullySharded
+from airflow_provider_rayxla.xla.native import Safeguarded
+
+# On the model, which stays split after `fit`, and may meet another Trainer.
+_SPLIT = "_rayxla_split"
+
+
+def _state_like(parameter: Any, value: Tensor) -> Tensor:
+    fitted = shards.like(parameter, value)
+    if shards.is_dtensor(parameter) and not shards.is_dtensor(fitted) and fitted.dim():
+        # Of another shape, as Adafactor's is. PyTorch computes with no mix of the two kinds.
+        return DTensor.from_local(fitted, parameter.device_mesh)
+    return fitted
+
+
+class FSDP(Safeguarded):
+    """Each worker holds a piece of every weight, of its gradient and of its optimizer's state."""
+
+    shards_parameters = True
+    restore_checkpoint_after_setup = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._deferred = Deferred()
+
+    @property
+    def _split(self) -> FullySharded:
+        return getattr(self.lightning_module, _SPLIT)  # type: ignore[no-any-return]
+
+    def building(self) -> Any:
+        return self._deferred.recording()
+
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Layers made in `configure_model` start on the host, where the user's seed applies."""
+        with self.precision_plugin.tensor_init_context():
+            yield
+
+    def model_sharded_context(self) -> Any:
+        return self.building()
+
+    def _place_model(self, trainer: Trainer) -> None:
+        module, fits = self.lightning_module, trainer.state.fn == "fit"
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        waiting = self._deferred.finish(module)
+        if fits and self._layer_sync:
+            self._layer_sync.apply(module)
+        self.precision_plugin.convert_module(module)
+        if not hasattr(module, _SPLIT):
+            setattr(module, _SPLIT, FullySharded(module, self.root_device, waiting))
+        module.to(self.root_device)
+        if fits:
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+        self._split.guard(self.optimizers if fits else [], self._undo)
+        self.precision_plugin.clip_grad_by_norm = self._split.clip_by_norm  # type: ignore[method-assign,assignment]
+        internals.evaluate_without_inference_mode(trainer)
+        internals.abandon_on_error(trainer, self._undo)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._split.share_buffers()
+        step = partial(super().training_step, *args, **kwargs)
+        if self.lightning_module.automatic_optimization:
+            return self._split.root(step)
+        # Its backward passes and updates come within the step, where FSDP expects none.
+        self._split.gather_rest()
+        try:
+            return step()
+        finally:
+            self._split.root.reshard()
+
+    def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        module, precision, split = self.lightning_module, self.precision_plugin, self._split
+        loss = precision.pre_backward(closure_loss, module)
+        if not module.automatic_optimization:
+            # FSDP learns of a backward pass from the root's output.
+            loss = split.root(partial(Tensor.clone, loss))
+        precision.backward(loss, module, optimizer, *args, **kwargs)
+        split.average_scalars()
+        loss = precision.post_backward(loss, module)
+        if not module.automatic_optimization:
+            split.gather_rest()
+        return loss
+
+    def optimizer_step(self, optimizer: Any, closure: Any, model: Any = None, **kwargs: Any) -> Any:
+        output = super().optimizer_step(optimizer, closure, model, **kwargs)
+        if self.lightning_module.automatic_optimization:
+            self._split.root.reshard()
+        else:
+            self._split.gather_rest()
+        return output
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._split.root(partial(super().validation_step, *args, **kwargs))
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._split.root(partial(super().test_step, *args, **kwargs))
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._split.root(partial(super().predict_step, *args, **kwargs))
+
+    def _pass_starts(self) -> None:
+        self._split.share_buffers()
+
+    def _pass_ends(self) -> None:
+        self._split.root.reshard()
+
+    on_validation_start = on_test_start = on_predict_start = _pass_starts
+    on_validation_end = on_test_end = on_predict_end = on_train_end = _pass_ends
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        split_state.load_weights(self.lightning_module, checkpoint["state_dict"], strict=strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        split_state.load_optimizers(self.optimizers, checkpoint["optimizer_states"], _state_like)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        """The user's own files are whole and ordinary."""
+        whole = apply_to_collection(checkpoint, torch.Tensor, shards.on_first_worker)
+        super().save_checkpoint(whole, filepath, storage_options)
