@@ -48,7 +48,7 @@ class BlankWeights:
         if not any(tensor.is_meta for tensor in chain(model.parameters(), model.buffers())):
             return
         made: dict[Any, Any] = {}
-        doubtful, holding = [], set()
+        doubtful, holding = [], set[Any]()
         for layer in _innermost_first(model, {}):
             own = _own_tensors(layer)
             blanks = {name: tensor for name, tensor in own.items() if tensor.is_meta}

@@ -54,7 +54,8 @@ class Stored(torch.Tensor):
     _path: Callable[[str], Path]
 
     def __new__(cls, described: Json, files: ShardFiles) -> Self:
-        stored = torch.Tensor._make_wrapper_subclass(cls, described["shape"], dtype=described["dtype"], device="cpu")
+        layout = {"dtype": described["dtype"], "device": torch.device("cpu")}
+        stored = torch.Tensor._make_wrapper_subclass(cls, described["shape"], **layout)
         stored._chunks, stored._path = described["chunks"], files.path
         return stored
 
@@ -79,10 +80,10 @@ class Stored(torch.Tensor):
                 result[tuple(into)] = mapped(self._path(name), position, sizes, self.dtype)[tuple(out_of)]
         return result
 
-    def __repr__(self, **_: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"Stored({tuple(self.shape)}, {self.dtype})"
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

@@ -78,7 +78,7 @@ class Deferred(TorchDispatchMode):
     """Enter `recording` as often as needed, and call `finish` before anything else touches the model."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         # In the order of their last use.
         self._memories: weakref.WeakKeyDictionary[torch.UntypedStorage, _Memory] = weakref.WeakKeyDictionary()
         self._parameters: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()

@@ -78,7 +78,7 @@ def before_reducing(action: Callable[[list[str]], None], undo: ExitStack) -> Non
     _around(undo, import_module("torch.distributed.fsdp._fully_shard._fsdp_param_group"), "foreach_reduce", preceded)
 
 
-def around_fetching(trainer: Any, before: Callable[[], None], after: Callable[[], None], undo: ExitStack) -> None:
+def around_fetching(trainer: Any, before: Callable[[], object], after: Callable[[], object], undo: ExitStack) -> None:
     """Around the making of each training batch."""
     loop = trainer.fit_loop.epoch_loop
     _around(undo, loop, "_on_before_fetch", lambda original: (original(), before()))

@@ -36,7 +36,7 @@ class Safeguarded(RayDDPStrategy):
     lightning_module: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
         self._undo = ExitStack()
         self._syncs_norms = False
 

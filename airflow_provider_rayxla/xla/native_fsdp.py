@@ -69,7 +69,7 @@ class FSDP(Safeguarded):
             self.setup_optimizers(trainer)
         self.setup_precision_plugin()
         self._split.guard(self.optimizers if fits else [], self._undo)
-        self.precision_plugin.clip_grad_by_norm = self._split.clip_by_norm  # type: ignore[method-assign,assignment]
+        self.precision_plugin.clip_grad_by_norm = self._split.clip_by_norm
         internals.evaluate_without_inference_mode(trainer)
         internals.abandon_on_error(trainer, self._undo)
 
@@ -87,7 +87,7 @@ class FSDP(Safeguarded):
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         module, precision, split = self.lightning_module, self.precision_plugin, self._split
-        loss = precision.pre_backward(closure_loss, module)
+        loss: Tensor = precision.pre_backward(closure_loss, module)
         if not module.automatic_optimization:
             # FSDP learns of a backward pass from the root's output.
             loss = split.root(partial(Tensor.clone, loss))

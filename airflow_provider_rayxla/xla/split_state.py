@@ -17,7 +17,7 @@ def load_weights(module: nn.Module, weights: Any, *, strict: bool | None) -> Non
     for name, value in weights.items():
         target = own.get(name)
         if isinstance(target, Tensor) and isinstance(value, Tensor):
-            if (target.is_xla or shards.is_split(target)) and target.shape == value.shape:
+            if (target.device.type == "xla" or shards.is_split(target)) and target.shape == value.shape:
                 fitted[name] = shards.like(target, value)
         elif name in own:
             fitted[name] = apply_to_collection(value, Tensor, lambda tensor: tensor[...].clone())

@@ -318,7 +318,7 @@ class RayFSDPXLAStrategy(RayDDPXLAStrategy):
 
     def _note_size(self) -> None:
         parameters = self.lightning_module.parameters() if self.lightning_module else ()
-        elsewhere = self._deferred.has_dropped or any(one.is_meta or one.is_xla for one in parameters)
+        elsewhere = self._deferred.has_dropped or any(one.device.type in ("meta", "xla") for one in parameters)
         self._large = elsewhere and self.replica.placement.shard
 
     def building(self) -> Any:

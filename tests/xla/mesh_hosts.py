@@ -1,4 +1,4 @@
-"""What the hosts of one mesh run. No mesh spans processes on the CPU, so each is given its place and a mesh of its own."""
+"""What the hosts of one mesh run. On the CPU no mesh spans processes, so each gets its place and its own mesh."""
 
 import random
 import re

@@ -39,7 +39,7 @@ def local_copy(checkpoint: Checkpoint, job_id: str) -> Path:
 
 
 def agree(run: Run, spec: TrainSpec, job_id: str, say: Say) -> tuple[Start, ShardFiles]:
-    """On all ranks. Rank 0 chooses, and each checks its own shards, which stay on its disk while they are referred to."""
+    """On all ranks. Rank 0 chooses, and each checks its own shards, which stay on its disk while in use."""
     place, damaged = process.current(), set[str]()
     while True:
         start = choose(run, spec, job_id, say, damaged) if place.rank == 0 else Start()

@@ -175,7 +175,7 @@ def when_weights_load(trainer: Trainer, action: Callable[[], None]) -> None:
 
     def with_action(trainer: Trainer) -> None:
         trainer.strategy.setup = setup  # type: ignore[method-assign]
-        steps = [action, partial(setup, trainer)]
+        steps: list[Callable[[], None]] = [action, partial(setup, trainer)]
         for step in reversed(steps) if trainer.strategy.restore_checkpoint_after_setup else steps:
             step()
 
