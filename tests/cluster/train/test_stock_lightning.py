@@ -191,7 +191,7 @@ def in_every_run(shape, name):
     ("shape", "name"),
     [
         (shape, name) if in_every_run(shape, name) else wider(shape, name)
-        for shape in ("ddp-2-workers", "cpu-2-workers", "fsdp-4-devices")
+        for shape in ("ddp-2-workers", "cpu-2-workers", "fsdp-4-devices", "cpu-fsdp-2-workers")
         for name in (*CASES, *WIDER)
     ],
 )
