@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
-from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.xla import control, host_gradients, internals, shards
 
 # In parameters: a block in a stack of them, and any other layer.
@@ -63,11 +63,22 @@ def _in_step(name: str, *_: Any) -> None:
     control.agree("the layer that they run", name, _SAME_LAYERS)
 
 
+@dataclass
+class _Twin:
+    """The parameter that the optimizer holds, for a whole one that stands in its place during a step."""
+
+    split: Tensor
+    trained: bool
+
+
 class FullySharded:
     """Splits `model` for good. `waiting` computes the parameters that are on the meta device."""
 
     def __init__(self, model: nn.Module, device: torch.device, waiting: dict[Tensor, Callable[[], Tensor]]) -> None:
         self.model, self.device = model, device
+        self._twins: dict[Tensor, _Twin] | None = None
+        self._probe: str | None = None
+        self._gathered_for_a_call = False
         before = dict(model.named_parameters())
         # FSDP refuses them, so every worker has its own.
         self._scalars: list[Any] = [parameter for parameter in before.values() if parameter.dim() == 0]
@@ -102,19 +113,62 @@ class FullySharded:
         """Rank 0's, as under DDP."""
         self._share(list(self.model.buffers()))
 
-    def guard(self, optimizers: list[torch.optim.Optimizer], undo: ExitStack) -> None:
-        if any(one.is_meta for optimizer in optimizers for group in optimizer.param_groups for one in group["params"]):
-            raise ConfigurationError(
-                "An optimizer has parameters that were collected before FSDP replaced them. "
-                "Take them from the layers in configure_optimizers."
-            )
+    def guard(self, undo: ExitStack) -> None:
         # Ranks with different gradients would add up those of unrelated layers.
         internals.before_reducing(lambda names: control.agree("the weights that they train", names, _SAME_LAYERS), undo)
+        undo.enter_context(self.model.register_forward_pre_hook(self._before_a_call, prepend=True))
+        undo.enter_context(self.model.register_forward_hook(self._after_a_call))
+
+    def _before_a_call(self, *_: Any) -> None:
+        """Outside a step too the model may be called, as by its summary or a callback that draws samples."""
+        self._gathered_for_a_call = self._twins is None or self._is_split_now()
+        if self._gathered_for_a_call:
+            control.agree("calling the model outside a step", True, "Under FSDP, call it on all ranks.")
+            self.gather_rest()
+
+    def _after_a_call(self, *_: Any) -> None:
+        if self._gathered_for_a_call:
+            self.release_rest()
+
+    def _is_split_now(self) -> bool:
+        return self._probe is not None and shards.is_dtensor(self.model.get_parameter(self._probe))
+
+    def run(self, step: Callable[[], Any]) -> Any:
+        """With what no unit holds made whole."""
+        self.mirror()
+        split = dict(self.model.named_parameters()) if self._twins is None else {}
+
+        def gathered() -> Any:
+            if self._twins is None:
+                whole = {name: one for name, one in self.model.named_parameters() if one is not split[name]}
+                self._twins = {one: _Twin(split[name], one.requires_grad) for name, one in whole.items()}
+                self._probe = next(iter(whole), None)
+            output = step()
+            self.mirror()
+            return output
+
+        return self.root(gathered)
+
+    def mirror(self) -> None:
+        """Freezing or thawing either of two twins counts for both."""
+        for whole, twin in (self._twins or {}).items():
+            if whole.requires_grad != twin.trained or twin.split.requires_grad != twin.trained:
+                twin.trained = whole.requires_grad = twin.split.requires_grad = not twin.trained
+
+    def adopt(self, optimizer: torch.optim.Optimizer) -> None:
+        """A group that was added during a step has the whole parameters, which never keep a gradient."""
+        twins = self._twins or {}
+        for group in optimizer.param_groups:
+            group["params"][:] = [twins[one].split if one in twins else one for one in group["params"]]
+
+    def release_rest(self) -> None:
+        self.mirror()
+        self.root.reshard()
 
     def gather_rest(self) -> None:
         """Make whole what no unit holds, from the weights as they are now."""
-        self.root.reshard()
-        self.root(lambda: None)
+        self.release_rest()
+        self.run(lambda: None)
 
     def average_scalars(self) -> None:
         for scalar in host_gradients.used_anywhere(self._scalars, "scalars") if self._scalars else ():

@@ -47,16 +47,21 @@ def take_batch_norm_sync(strategy: Any) -> bool:
     return wanted
 
 
+def hooks_of(parameter: Any) -> dict[str, Any]:
+    """By the attribute that holds them."""
+    hooks = {name: getattr(parameter, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+    return {name: registered for name, registered in hooks.items() if registered is not None}
+
+
 def replace_content(parameter: Any, content: torch.Tensor) -> None:
     """`parameter.data = content`, which PyTorch refuses between the CPU and XLA.
 
     `torch.utils.swap_tensors` refuses a parameter that anything else refers to, and swaps its attributes away.
     """
-    hooks = {name: getattr(parameter, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+    hooks = hooks_of(parameter)
     torch._C._swap_tensor_impl(parameter, content.detach().requires_grad_(parameter.requires_grad))
     for name, registered in hooks.items():
-        if registered is not None:
-            setattr(parameter, name, registered)
+        setattr(parameter, name, registered)
 
 
 def written_by(operation: Any, args: Any, kwargs: Any) -> list[Any]:

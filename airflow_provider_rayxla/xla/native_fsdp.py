@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from lightning.pytorch import Trainer
@@ -11,7 +12,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from airflow_provider_rayxla.xla import internals, shards, split_state
+from airflow_provider_rayxla.xla import fsdp_refusals, internals, shards, split_state
 from airflow_provider_rayxla.xla.deferred import Deferred
 from airflow_provider_rayxla.xla.fully_sharded import FullySharded
 from airflow_provider_rayxla.xla.native import Safeguarded
@@ -62,37 +63,57 @@ class FSDP(Safeguarded):
         if fits and self._layer_sync:
             self._layer_sync.apply(module)
         self.precision_plugin.convert_module(module)
+        if fits:
+            fsdp_refusals.check_model(trainer, module)
         if not hasattr(module, _SPLIT):
             setattr(module, _SPLIT, FullySharded(module, self.root_device, waiting))
         module.to(self.root_device)
         if fits:
             self.setup_optimizers(trainer)
+            fsdp_refusals.check_optimizers(trainer)
         self.setup_precision_plugin()
-        self._split.guard(self.optimizers if fits else [], self._undo)
+        self._split.guard(self._undo)
+        for name in ("toggle_optimizer", "untoggle_optimizer"):
+            toggle = partial(self._toggle, getattr(module, name))
+            self._undo.enter_context(mock.patch.object(module, name, toggle))
         self.precision_plugin.clip_grad_by_norm = self._split.clip_by_norm
         internals.evaluate_without_inference_mode(trainer)
         internals.abandon_on_error(trainer, self._undo)
+
+    def _toggle(self, toggle: Any, optimizer: Any) -> None:
+        toggle(optimizer)
+        self._split.mirror()
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        fsdp_refusals.check_model(self.lightning_module.trainer, self.lightning_module)
+
+    def on_exception(self, exception: BaseException) -> None:
+        fsdp_refusals.explain(exception)
+        super().on_exception(exception)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         self._split.share_buffers()
         step = partial(super().training_step, *args, **kwargs)
         if self.lightning_module.automatic_optimization:
-            return self._split.root(step)
+            return self._split.run(step)
         # Its backward passes and updates come within the step, where FSDP expects none.
         self._split.gather_rest()
         try:
             return step()
         finally:
-            self._split.root.reshard()
+            self._split.release_rest()
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         module, precision, split = self.lightning_module, self.precision_plugin, self._split
         loss: Tensor = precision.pre_backward(closure_loss, module)
         if not module.automatic_optimization:
             # FSDP learns of a backward pass from the root's output.
-            loss = split.root(partial(Tensor.clone, loss))
+            loss = split.run(partial(Tensor.clone, loss))
         precision.backward(loss, module, optimizer, *args, **kwargs)
         split.average_scalars()
+        for each in self.optimizers:
+            split.adopt(each)
         loss = precision.post_backward(loss, module)
         if not module.automatic_optimization:
             split.gather_rest()
@@ -101,25 +122,25 @@ class FSDP(Safeguarded):
     def optimizer_step(self, optimizer: Any, closure: Any, model: Any = None, **kwargs: Any) -> Any:
         output = super().optimizer_step(optimizer, closure, model, **kwargs)
         if self.lightning_module.automatic_optimization:
-            self._split.root.reshard()
+            self._split.release_rest()
         else:
             self._split.gather_rest()
         return output
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._split.root(partial(super().validation_step, *args, **kwargs))
+        return self._split.run(partial(super().validation_step, *args, **kwargs))
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._split.root(partial(super().test_step, *args, **kwargs))
+        return self._split.run(partial(super().test_step, *args, **kwargs))
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        return self._split.root(partial(super().predict_step, *args, **kwargs))
+        return self._split.run(partial(super().predict_step, *args, **kwargs))
 
     def _pass_starts(self) -> None:
         self._split.share_buffers()
 
     def _pass_ends(self) -> None:
-        self._split.root.reshard()
+        self._split.release_rest()
 
     on_validation_start = on_test_start = on_predict_start = _pass_starts
     on_validation_end = on_test_end = on_predict_end = on_train_end = _pass_ends

@@ -278,6 +278,16 @@ class Drawing(Base):
         self.logger.experiment.add_image("head", self.head.weight.detach()[None].sigmoid(), self.current_epoch)
 
 
+class Summarized(Base):
+    def __init__(self):
+        super().__init__()
+        self.example_input_array = torch.zeros(2, 4)
+
+    def on_train_epoch_end(self):
+        with torch.no_grad():
+            self.log("sample", self(self.example_input_array.to(self.device)).mean())
+
+
 class Size(enum.Enum):
     SMALL = "small"
 

@@ -1,5 +1,6 @@
 """What trains in stock Lightning, in one eager process, trains here to the same weights."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import lightning
@@ -88,6 +89,7 @@ WIDER = {
     "sparse embedding with SGD": case("Sparse", given={"optimizer": "SGD"}),
     "parametrizations": case("Parametrized"),
     "two optimizers": case("TakingTurns"),
+    "example input": case("Summarized"),
     "one cycle": case("Scheduled"),
     "hooks around the step": case("HooksAroundTheStep"),
     "layers in setup": case("LayersInSetup"),
@@ -183,7 +185,19 @@ ALIKE_ON_XLA = {
 }
 
 
+NATIVE_FSDP = "cpu-fsdp-2-workers"
+NOT_UNDER_NATIVE_FSDP = {
+    **dict.fromkeys(("SWA", "SWA with batch norm", "EMA", "weight averaging", "pruning"), "need whole weights"),
+    **dict.fromkeys(("sparse embedding", "sparse embedding with SGD"), "have sparse gradients: backbone"),
+    "hooks, attributes and lists of parameters": "have hooks, which would never run",
+    **{name: "Give NumPy or a logger a" for name, one in (CASES | WIDER).items() if one["model"] == "Drawing"},
+    "hooks around the step": "weights and gradients outside a step are DTensors",
+}
+
+
 def in_every_run(shape, name):
+    if shape == NATIVE_FSDP:
+        return name in ("thawed in a step", "two optimizers", "SWA", "example input")
     return name in CASES and (shape == "cpu-2-workers" or (shape == "ddp-2-workers" and name not in ALIKE_ON_XLA))
 
 
@@ -191,12 +205,14 @@ def in_every_run(shape, name):
     ("shape", "name"),
     [
         (shape, name) if in_every_run(shape, name) else wider(shape, name)
-        for shape in ("ddp-2-workers", "cpu-2-workers", "fsdp-4-devices", "cpu-fsdp-2-workers")
+        for shape in ("ddp-2-workers", "cpu-2-workers", "fsdp-4-devices", NATIVE_FSDP)
         for name in (*CASES, *WIDER)
     ],
 )
 def test_the_weights_are_stock_lightnings(check, shape, name):
-    check(shape, {**CASES, **WIDER}[name])
+    error = shape == NATIVE_FSDP and NOT_UNDER_NATIVE_FSDP.get(name)
+    with pytest.raises(RankError, match=error) if error else nullcontext():
+        check(shape, {**CASES, **WIDER}[name])
 
 
 @pytest.mark.parametrize("name", STATEFUL)
