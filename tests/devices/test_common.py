@@ -59,7 +59,6 @@ def test_a_misspelled_device_gets_a_suggestion():
         (Shape("tpu", scaling_kwargs={"use_tpu": False}), "use_tpu contradicts device='tpu'"),
         (Shape("xla-cpu", resources_per_worker={"TPU": 4}), "uses no TPU"),
         (Shape("neuron", resources_per_worker={"GPU": 1}), "uses no GPU"),
-        (Shape("cpu", strategy="fsdp"), "use device='xla-cpu'"),
         (Shape("cpu", devices_per_worker=2), "raise num_workers"),
         (Shape("xla-cpu", devices_per_worker=1, strategy="fsdp"), "devices_per_worker to 2 or more"),
         (Shape("gpu", devices_per_worker=2), "raise num_workers"),

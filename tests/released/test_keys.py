@@ -7,6 +7,7 @@ import shutil
 import pyarrow as pa
 import pytest
 
+from airflow_provider_rayxla.devices import get_device
 from tests.released import cases
 from tests.released.surface import lost
 from tests.released.task_instance import TaskInstance
@@ -14,6 +15,12 @@ from tests.support import data
 from tests.support.preprocessing import Preprocessor
 
 JOBS, DATASETS = cases.recorded("jobs"), cases.recorded("datasets")
+
+
+@pytest.fixture(autouse=True)
+def slices_may_predict(monkeypatch):
+    """The release took a prediction on a TPU slice of two hosts, which cannot run. Its keys are still of use here."""
+    monkeypatch.setattr(type(get_device("tpu")), "validate_independent", lambda self, shape: None)
 
 
 def keys_in(state):
