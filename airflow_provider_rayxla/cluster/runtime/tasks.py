@@ -20,8 +20,11 @@ def worker_store(root: str) -> Store:
     return Store(Storage(), root)
 
 
-def numbered(count: int) -> Any:
-    """A Ray Dataset of the ids 0 to count - 1, each in a block, and so a task, of its own."""
+def numbered(count: int, *, ready: bool = False) -> Any:
+    """A Ray Dataset of the ids 0 to count - 1, each in a block, and so a task, of its own.
+
+    If they are `ready`, no task has to make the blocks. It would never start once actors hold all the CPUs.
+    """
     import ray.data  # takes seconds, which a job with one unit of work saves
 
     context = ray.data.DataContext.get_current()
@@ -30,6 +33,8 @@ def numbered(count: int) -> Any:
     context.enable_progress_bars = False
     # Otherwise only the text of a task's error reaches the driver, inside one of Ray's.
     context.raise_original_map_exception = True
+    if ready:
+        return ray.data.from_items([{"id": index} for index in range(count)], override_num_blocks=count)
     return ray.data.range(count, override_num_blocks=count)
 
 
@@ -58,7 +63,7 @@ def each(function: Callable[[T], R], items: Sequence[T], **options: Any) -> Iter
 def on_actors(actor: type, arguments: tuple[Any, ...], count: int, actors: int, **options: Any) -> Iterator[Any]:
     """The rows that a pool of `actor(*arguments)` returns for the ids 0 to count - 1."""
     pool = ray.data.ActorPoolStrategy(size=min(actors, count), max_tasks_in_flight_per_actor=1)
-    ids = numbered(count)
+    ids = numbered(count, ready=True)
     # `startup_timeout` limits the wait for the actors.
     ids.context.wait_for_min_actors_s = -1
     yield from ids.map_batches(
