@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import boto3
+import botocore.loaders
 import botocore.session
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
 
 _PROBE_BUCKET = "readiness-probe"
+# Parsing S3's description takes most of the time of making a client.
+_DESCRIPTIONS = botocore.loaders.Loader()
 
 
 class S3Server(Service):
@@ -65,6 +68,7 @@ class S3Server(Service):
                 "credentials_file": (None, None, os.devnull, None),
             }
         )
+        session.register_component("data_loader", _DESCRIPTIONS)
         return boto3.Session(botocore_session=session).client(
             "s3",
             endpoint_url=self.endpoint,
