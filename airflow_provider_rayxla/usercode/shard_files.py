@@ -80,7 +80,7 @@ class Stored(torch.Tensor):
                 result[tuple(into)] = mapped(self._path(name), position, sizes, self.dtype)[tuple(out_of)]
         return result
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Stored({tuple(self.shape)}, {self.dtype})"
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

@@ -84,6 +84,10 @@ class Deferred(TorchDispatchMode):
         self._parameters: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.has_dropped = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A strategy may be made in a driver. What was recorded there is of no use in another process.
+        return Deferred, ()
+
     @contextmanager
     def recording(self) -> Iterator[None]:
         make = nn.Parameter.__new__

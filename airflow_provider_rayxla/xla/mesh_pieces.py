@@ -31,10 +31,14 @@ def is_split(tensor: Tensor) -> bool:
     return "devices=" in _runtime._get_xla_sharding_spec(tensor)
 
 
-def regions(tensor: Tensor) -> list[_Region]:
-    """One for each of this host's devices."""
+def compute(tensor: Tensor) -> None:
     if _runtime._check_tensor_need_materialization([tensor])[0]:
         torch_xla.sync()
+
+
+def regions(tensor: Tensor) -> list[_Region]:
+    """One for each of this host's devices."""
+    compute(tensor)
     # torch-xla refuses the pieces of what is still being computed.
     xm.wait_device_ops()
     (indices,) = _runtime._get_local_shard_replica_and_indices([tensor])

@@ -106,7 +106,7 @@ class FSDP(Safeguarded):
 
     def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
         module, precision, split = self.lightning_module, self.precision_plugin, self._split
-        loss: Tensor = precision.pre_backward(closure_loss, module)
+        loss = precision.pre_backward(closure_loss, module)
         if not module.automatic_optimization:
             # FSDP learns of a backward pass from the root's output.
             loss = split.run(partial(Tensor.clone, loss))
@@ -117,7 +117,7 @@ class FSDP(Safeguarded):
         loss = precision.post_backward(loss, module)
         if not module.automatic_optimization:
             split.gather_rest()
-        return loss
+        return loss  # type: ignore[no-any-return]
 
     def optimizer_step(self, optimizer: Any, closure: Any, model: Any = None, **kwargs: Any) -> Any:
         output = super().optimizer_step(optimizer, closure, model, **kwargs)

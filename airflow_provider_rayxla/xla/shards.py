@@ -78,6 +78,13 @@ def whole(tensor: Any) -> Tensor:
     return joined
 
 
+def whole_result(tensor: Tensor) -> Tensor:
+    """`whole` for what may still have to be computed. XLA decides only then whether to split it."""
+    if tensor.is_xla and tensor.numel() > 1 and process.current().spmd:
+        _mesh().compute(tensor)
+    return whole(tensor)
+
+
 def on_first_worker(tensor: Tensor) -> Tensor | None:
     """`whole` on rank 0. The other ranks give their pieces, and keep nothing."""
     if dist.get_rank() == 0:

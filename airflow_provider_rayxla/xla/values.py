@@ -8,7 +8,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
-from airflow_provider_rayxla.xla import control
+from airflow_provider_rayxla.xla import control, shards
 
 
 def _gather(label: str, tensor: Tensor) -> list[Tensor]:
@@ -52,7 +52,7 @@ class AllGather(torch.autograd.Function):
 
 
 def _states_on_host(tensor: Tensor, group: Any = None) -> list[Tensor]:
-    parts = _gather("computing a torchmetrics metric", tensor)
+    parts = _gather("computing a torchmetrics metric", shards.whole_result(tensor))
     # A rank that saw no rows sends an empty float tensor, which must not change the type of the others.
     filled = next((part for part in parts if part.numel()), None)
     return [part if part.numel() or filled is None else filled[:0] for part in parts]
@@ -67,7 +67,7 @@ def _own_state(tensor: Tensor, group: Any = None) -> list[Tensor]:
 
 
 def _own_state_on_host(tensor: Tensor, group: Any = None) -> list[Tensor]:
-    return [tensor.cpu()]
+    return [shards.whole_result(tensor)]
 
 
 def route_metrics(module: torch.nn.Module, *, already_global: bool = False) -> None:
