@@ -80,7 +80,7 @@ def whole(tensor: Any) -> Tensor:
 
 def whole_result(tensor: Tensor) -> Tensor:
     """`whole` for what may still have to be computed. XLA decides only then whether to split it."""
-    if tensor.is_xla and tensor.numel() > 1 and process.current().spmd:
+    if tensor.device.type == "xla" and tensor.numel() > 1 and process.current().spmd:
         _mesh().compute(tensor)
     return whole(tensor)
 
