@@ -10,10 +10,10 @@ UV := .tools/uv/bin/uv
 # Two processes, each of which takes the next group of tests when it is free. tests/conftest.py makes and orders the groups.
 LANES := -n 2 --dist loadgroup --no-loadscope-reorder
 
-# Where .ci/run puts SeaweedFS. Without it, moto's server stands in.
-export PATH := $(PATH):$(CURDIR)/.tools/seaweedfs/bin
+# Where .ci/run puts SeaweedFS and PostgreSQL. Without them, moto's server and SQLite stand in.
+export PATH := $(PATH):$(CURDIR)/.tools/seaweedfs/bin:$(CURDIR)/.tools/postgres/bin
 
-.PHONY: demo ui test test-fast test-long lint bench drill
+.PHONY: demo ui test test-fast test-long test-oldest lint bench drill
 
 demo: .venv/.installed-demo
 	$(BIN)/rayxla demo
@@ -24,8 +24,13 @@ ui: .venv/.installed-demo
 test: .venv/.installed-dev
 	$(BIN)/pytest $(LANES) -m "not long" $(ARGS)
 
-test-long: .venv/.installed-dev
+test-long: test-oldest
 	$(BIN)/pytest $(LANES) -m long $(ARGS)
+
+# pytest's status 5 says that ARGS chose none of these.
+test-oldest: .venv/.installed-dev .tools/oldest/.installed
+	RAYXLA_OLDEST_AIRFLOW=$(CURDIR)/.tools/oldest/bin/python \
+		$(BIN)/pytest tests/execution tests/ui/test_fab.py -m "slow and not long" $(ARGS) || [ $$? = 5 ]
 
 test-fast: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not long" $(ARGS)
@@ -48,6 +53,11 @@ $(UV):
 
 .venv/pyvenv.cfg: | $(UV)
 	$(UV) venv --python "$(PYTHON)" .venv
+
+.tools/oldest/.installed: tests/oldest-airflow.txt pyproject.toml | $(UV)
+	$(UV) venv --clear --python "$(PYTHON)" $(@D)
+	$(UV) pip install --python $(@D) --compile-bytecode --requirement $< --editable .
+	touch $@
 
 # A baseline of the benchmarks, with those of its requirements that .venv lacks.
 .tools/%/.installed: benchmarks/%.txt | .venv/pyvenv.cfg

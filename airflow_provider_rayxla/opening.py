@@ -53,10 +53,12 @@ class Checkpoint(checkpoints.Checkpoint):
         return Predictor(self, batch_size)
 
 
-def open_dataset(dataset_uri: str | Mapping[str, Any], *, aws_conn_id: str | None = None) -> Dataset:
-    """The dataset at a URI, or the one that a task's result names. Without `aws_conn_id`, credentials are ambient."""
+def open_dataset(
+    dataset_uri: str | Mapping[str, Any], *, aws_conn_id: str | None = None, gcp_conn_id: str | None = None
+) -> Dataset:
+    """The dataset at a URI, or the one that a task's result names. Without a connection, credentials are ambient."""
     uri = dataset_uri if isinstance(dataset_uri, str) else dataset_uri["dataset_uri"]
-    return Dataset.open(_storage(aws_conn_id), uri)
+    return Dataset.open(_storage(aws_conn_id, gcp_conn_id), uri)
 
 
 def open_checkpoint(
@@ -64,13 +66,14 @@ def open_checkpoint(
     *,
     store: str | os.PathLike[str] | None = None,
     aws_conn_id: str | None = None,
+    gcp_conn_id: str | None = None,
 ) -> Checkpoint:
     """The checkpoint at a URI, in a task's result, or that an alias such as `delay@production` names in `store` now.
 
-    Without `aws_conn_id`, credentials are ambient.
+    Without a connection, credentials are ambient.
     """
     uri = checkpoint_uri if isinstance(checkpoint_uri, str) else checkpoint_uri["checkpoint_uri"]
-    storage = _storage(aws_conn_id)
+    storage = _storage(aws_conn_id, gcp_conn_id)
     if "@" in uri and "/" not in uri:
         if store is None:
             raise ConfigurationError(f"{uri} is an alias. Say where it is, as in store='s3://bucket/prefix'.")
@@ -78,9 +81,9 @@ def open_checkpoint(
     return Checkpoint.open(storage, uri)
 
 
-def _storage(aws_conn_id: str | None) -> Storage:
-    if aws_conn_id is None:
+def _storage(aws_conn_id: str | None, gcp_conn_id: str | None) -> Storage:
+    if aws_conn_id is None and gcp_conn_id is None:
         return Storage()
     from airflow_provider_rayxla.hooks.store import StoreConnection  # needs Airflow, which a notebook may lack
 
-    return StoreConnection(aws_conn_id).storage
+    return StoreConnection(aws_conn_id, gcp_conn_id).storage

@@ -11,7 +11,7 @@ from benchmarks.harness import Bench
 
 NAMES = (
     *("cache", "feed", "shuffle", "decoding", "collate", "arguments", "checkpoints", "predictor", "parts"),
-    *("sharded", "startup", "step", "retrain", "latency", "imports", "triggers", "growth"),
+    *("sharded", "startup", "step", "retrain", "latency", "imports", "triggers", "growth", "years"),
 )
 
 if __name__ == "__main__":

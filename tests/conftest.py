@@ -2,6 +2,7 @@ import os
 import shutil
 import tempfile
 import uuid
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,9 @@ from airflow_provider_rayxla.local.airflow import AirflowInstance
 from airflow_provider_rayxla.local.isolation import GUARDS, hostname, is_foreign
 from airflow_provider_rayxla.local.ray import RayCluster
 from airflow_provider_rayxla.local.s3 import S3Server
-from tests.support import data
+from tests.support import data, oldest_airflow
 from tests.support.interpreters import AIRFLOW, THIS_PACKAGE, UNUSED_BUT_IMPORTED, python_without
+from tests.support.postgres import Postgres, can_run_postgres
 from tests.support.ranks import QUICK_COMPILER, SHAPES, Ranks
 
 SHARED_SERVICES = {"ray_cluster", "airflow"}
@@ -69,6 +71,14 @@ def s3(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="session")
+def gcs():
+    from tests.support.gcs import Emulator  # imports Google's client, which must wait for the guards
+
+    with Emulator() as emulator:
+        yield emulator
+
+
 @pytest.fixture
 def store(s3):
     return f"s3://{stack.STORE_BUCKET}/{uuid.uuid4().hex[:12]}"
@@ -86,7 +96,7 @@ def ray_cluster(s3, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def airflow(s3, ray_cluster, tmp_path_factory):
-    """Under a path prefix, which the demo's Airflow is not. The user `outsider` may see no DAG."""
+    """On PostgreSQL and under a path prefix, unlike the demo's Airflow. The user `outsider` may see no DAG."""
     tests = Path(__file__).parent
     settings = {
         **stack.AIRFLOW_ENV,
@@ -97,7 +107,12 @@ def airflow(s3, ray_cluster, tmp_path_factory):
         "PYTHONPATH": str(tests / "support" / "auth"),
     }
     options = {"env": settings, "path_prefix": "/team/airflow", "viewers": ["outsider"]}
-    with AirflowInstance(tmp_path_factory.mktemp("airflow"), tests / "dags", **options) as instance:
+    kind = oldest_airflow.OldestAirflow if oldest_airflow.PYTHON else AirflowInstance
+    with ExitStack() as services:
+        if can_run_postgres():
+            database = services.enter_context(Postgres(tmp_path_factory.mktemp("postgres")))
+            settings["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = database.url
+        instance = services.enter_context(kind(tmp_path_factory.mktemp("airflow"), tests / "dags", **options))
         stack.add_connections(instance, s3, ray_cluster)
         yield instance
 

@@ -18,7 +18,6 @@ from airflow_provider_rayxla.planning.arguments import Arguments, as_dict, as_te
 from airflow_provider_rayxla.protocol.check import CheckSpec
 from airflow_provider_rayxla.protocol.errors import RayXLAError
 from airflow_provider_rayxla.protocol.task import TaskRef, Watch
-from airflow_provider_rayxla.store.backends.storage import is_s3
 
 _TASK = TaskRef("rayxla", "", "check")
 _ORPHAN_SECONDS = 300
@@ -53,15 +52,15 @@ class CheckJobs:
             Path.cwd(), None, as_dict("--runtime-env", options.runtime_env), is_secret_name
         )
         self._note_secrets(self.environment.runtime_env.get("env_vars", {}))
-        self.connection = StoreConnection(Arguments(options).optional("aws_conn_id", as_text))
+        self.connection = StoreConnection(Arguments(options).optional("aws_conn_id", as_text), options.gcp_conn_id)
         self.store = self.connection.open(options.store)
-        self.variables = self.connection.job_environment(options.forward_credentials)
-        self._note_secrets(self.variables)
+        self.access = self.connection.for_job(self.store, options.forward_credentials)
+        self._note_secrets(self.access.variables)
         self._name = _TASK.new_name()
         self.scratch = self.store.uri("jobs", self._name, "scratch")
         self._running: Job | None = None
         self._folders: list[str] = []
-        report.settings["Store"] = "S3" if is_s3(self.store.root) else "a directory"
+        report.settings["Store"] = {"s3:": "S3", "gs:": "GCS"}.get(self.store.root[:3], "a directory")
         report.settings["Credentials"] = "forwarded" if options.forward_credentials else "the nodes' own"
 
     def _note_secrets(self, variables: dict[str, str]) -> None:
@@ -77,6 +76,7 @@ class CheckJobs:
             submitted_at=time.time(),
             store=self.store.root,
             aws_conn_id=self.connection.aws_conn_id,
+            gcp_conn_id=self.connection.gcp_conn_id,
             startup_timeout=self.options.startup_timeout,
             orphan_timeout=_ORPHAN_SECONDS,
             forwarded=self.options.forward_credentials,
@@ -88,7 +88,7 @@ class CheckJobs:
         version = self.report.settings["Ray"] = job.client.ray_version()
         self.console.info("[rayxla] Job %s on Ray %s at %s. Store: %s", job.job_id, version, dashboard.url, watch.store)
         self._folders.append(self.store.uri("jobs", job.job_id))
-        submission = self.environment.store_job(self.store, spec, watch, self.variables, [], _STALL_SECONDS)
+        submission = self.environment.store_job(self.store, spec, watch, self.access, [], _STALL_SECONDS)
         watcher, self._running = Watcher(watch, job, self.console), job
         job.submit(submission.request, submission.archives)
         while (outcome := watcher.poll()) is None:

@@ -64,6 +64,7 @@ def _add_store(parser: argparse.ArgumentParser, module: str) -> None:
     """Options for a subcommand that `module` in `commands` carries out."""
     parser.add_argument("--store", metavar="URI", help="default: [rayxla] store in Airflow's configuration")
     parser.add_argument("--aws-conn-id", default="aws_default", help="None for ambient credentials")
+    parser.add_argument("--gcp-conn-id", help="for a gs:// store (default: ambient credentials)")
 
     def run(arguments: argparse.Namespace) -> int:
         use_airflow_database()

@@ -21,8 +21,8 @@ from airflow_provider_rayxla.operators.store_base import BaseStoreOperator
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError, did_you_mean
 from airflow_provider_rayxla.sensors.job import RayJobSensor
-from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.models import runs
+from airflow_provider_rayxla.store.models import pins
+from airflow_provider_rayxla.store.models.aliases import Alias, Version
 from airflow_provider_rayxla.usercode.building import is_users
 
 _OURS = (BaseRayOperator, BaseStoreOperator, RayJobSensor)
@@ -63,9 +63,10 @@ class _Console:
         return None
 
 
-def _no_s3(self: StoreConnection) -> NoReturn:
+def _no_bucket(self: StoreConnection, scheme: str, of_sources: bool) -> NoReturn:
     raise ConfigurationError(
-        "The task names an s3:// URI, and `rayxla run` reads nothing beyond this machine. For its source, give a "
+        f"The task names {'an s3' if scheme == 's3' else 'a gs'}:// URI, and `rayxla run` reads nothing beyond this "
+        "machine. For its source, give a "
         "local sample with --source. For a checkpoint or an object argument, name a local copy in the DAG."
     )
 
@@ -94,10 +95,10 @@ class DagRun:
 
         return localized
 
-    def _pin(self, storage: Storage, uri: str) -> None:
+    def _pin(self, alias: Alias, entry: Version) -> None:
         """A promotion marks its checkpoint where that lies, which may be the DAG's real store."""
-        if uri.startswith(f"{self.overrides.store}/"):
-            runs.pin(storage, uri)
+        if entry.checkpoint_uri.startswith(f"{self.overrides.store}/"):
+            pins.pin(alias, entry, only_here=True)
 
     def _failed(self, context: Any) -> None:
         self.errors[context["ti"].task_id] = context.get("exception")
@@ -121,7 +122,7 @@ class DagRun:
         ):
             for base in _OURS:
                 base.log = _Console()  # type: ignore[method-assign,assignment]
-            StoreConnection._client = _no_s3  # type: ignore[method-assign]
+            StoreConnection._client = _no_bucket  # type: ignore[method-assign]
             run = self.dag.test(
                 run_conf=conf,
                 mark_success_pattern="|".join(map(re.escape, skip)) or None,

@@ -26,7 +26,9 @@ def _as_json(alias: Alias, history: list[Version]) -> Json:
 
 def main(options: argparse.Namespace) -> int:
     try:
-        store = StoreConnection(Arguments(options).optional("aws_conn_id", as_text)).open(options.store)
+        store = StoreConnection(Arguments(options).optional("aws_conn_id", as_text), options.gcp_conn_id).open(
+            options.store
+        )
         aliases = [alias for alias in Alias.all(store) if options.model in (None, alias.model_name, str(alias))]
         if options.model and not aliases:
             raise ConfigurationError(f"{store.root} has no model {options.model!r}.")

@@ -31,7 +31,8 @@ class Overrides:
     def before_rendering(self, task: Any) -> None:
         """So that no template needs a variable or a connection for a value that is not used."""
         fixed = {
-            **dict.fromkeys(("aws_conn_id", "output_prefix", "scaling_kwargs", "resources_per_worker")),
+            **dict.fromkeys(("aws_conn_id", "gcp_conn_id", "source_conn_id")),
+            **dict.fromkeys(("output_prefix", "scaling_kwargs", "resources_per_worker")),
             **dict.fromkeys(("devices_per_worker", "entrypoint_num_gpus", "entrypoint_resources", "entrypoint_memory")),
             **dict.fromkeys(("forward_credentials", "deferrable"), False),
             "store": str(self.store),

@@ -10,13 +10,19 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from airflow_provider_rayxla.execution.decision import Found
-from airflow_provider_rayxla.hooks.store import FORWARDED_VARIABLES
+from airflow_provider_rayxla.hooks.store import has_forwarded_keys
 from airflow_provider_rayxla.jobs.client import JobInfo, JobsClient
 from airflow_provider_rayxla.jobs.logs import Log
 from airflow_provider_rayxla.jobs.packaging.archives import Archive
 from airflow_provider_rayxla.protocol.clock import Clock
 from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.protocol.errors import ClusterUnreachableError, JobFailedError, RayXLAError, StoreError
+from airflow_provider_rayxla.protocol.errors import (
+    REFUSALS,
+    ClusterUnreachableError,
+    JobFailedError,
+    RayXLAError,
+    StoreError,
+)
 from airflow_provider_rayxla.protocol.job import JobResult
 from airflow_provider_rayxla.protocol.task import Outcome
 from airflow_provider_rayxla.store.job_files import JobFiles
@@ -25,6 +31,8 @@ T = TypeVar("T")
 
 # How long the dashboard may stay silent before a try gives up. The job is not touched; the next try finds it again.
 OUTAGE_SECONDS = 600.0
+# How long a refusal is asked about again, with the connections read anew, where no watcher has more time.
+_REFUSAL_SECONDS = 20.0
 _ACTOR_SECONDS = 60.0
 _PENDING_SECONDS = 1.0
 _REMOVAL_SECONDS = 15.0
@@ -39,7 +47,7 @@ _END_SUPERVISOR = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     """One job on one cluster. `files` is None for a job that has no store.
 
@@ -52,6 +60,13 @@ class Job:
     log: Log
     clock: Clock = time
     may_have_keys: bool = False
+    connect: Callable[[], tuple[JobsClient, JobFiles | None]] | None = None
+
+    def reconnect(self) -> None:
+        """Read the connections again, whose token or keys may have been rotated. If that fails, the old ones stay."""
+        if self.connect:
+            with suppress(Exception):
+                self.client, self.files = self.connect()
 
     def submit(self, request: Json, archives: Sequence[Archive], seconds: float = OUTAGE_SECONDS) -> None:
         """Ray takes an id once, so asking whether it has ours settles every doubt about a lost request or reply."""
@@ -63,11 +78,11 @@ class Job:
                     self.client.ensure_package(archive)
                 try:
                     self.client.submit({**request, "submission_id": self.job_id})
-                except Exception:
-                    if self.client.job(self.job_id) is None:
+                except Exception as error:
+                    if getattr(error, "retry_after", 0) or self.client.job(self.job_id) is None:
                         raise
 
-        self._patiently(attempt, seconds)
+        self._patiently(attempt, seconds, refusals=0)
 
     def find(self) -> Found:
         """What became of the job. Raises if that cannot be known: guessing could start a second one."""
@@ -83,17 +98,29 @@ class Job:
             succeeded = self.files.result() if self.files else info and info.status == "SUCCEEDED"
             return Found.SUCCEEDED if succeeded else Found.ENDED
 
-        return self._patiently(look)
+        try:
+            return self._patiently(look)
+        except REFUSALS as error:
+            raise self.unseen(error) from None
+
+    def unseen(self, error: RayXLAError) -> RayXLAError:
+        """`error` as one that is retried, since the job may well be running, and the next try can attach to it."""
+        if error.retryable:
+            return error
+        kind = StoreError if isinstance(error, StoreError) else ClusterUnreachableError
+        return kind(f"{error.message} Job {self.job_id} is left as it is, for the next try to find.")
 
     def conclude(self, outcome: Outcome) -> Any:
         """The job's result, or its error raised, from the outcome that a `Watcher` gave."""
         self.remove_keys()
         if outcome.succeeded:
-            stored = self.files.result() if self.files else JobResult(None)
+            stored = self._patiently(lambda: self.files.result() if self.files else JobResult(None))
             if stored is None:
                 raise JobFailedError(f"The result of job {self.job_id} has gone from the store.")
             return stored.value
-        error = RayXLAError.from_json(outcome.error) if outcome.error else self.files and self.files.error()
+        if outcome.error:
+            raise RayXLAError.from_json(outcome.error)
+        error = self._patiently(lambda: self.files and self.files.error())
         raise error or JobFailedError(f"Job {self.job_id} failed.")
 
     def stop(self, reason: str, seconds: float = OUTAGE_SECONDS) -> None:
@@ -136,7 +163,7 @@ class Job:
 
     def _remove_record(self, pause: float) -> None:
         info = self.client.job(self.job_id)
-        if info is None or not info.variable_names.issuperset(FORWARDED_VARIABLES):
+        if info is None or not has_forwarded_keys(info.variable_names):
             return
         if not info.ended:
             if self._has_reported():
@@ -152,19 +179,25 @@ class Job:
     def _has_reported(self) -> bool:
         return bool(self.files and (self.files.result() or self.files.error()))
 
-    def _patiently(self, action: Callable[[], T], seconds: float = OUTAGE_SECONDS) -> T:
-        """Repeat `action` while the dashboard is unreachable."""
+    def _patiently(
+        self, action: Callable[[], T], seconds: float = OUTAGE_SECONDS, refusals: float = _REFUSAL_SECONDS
+    ) -> T:
+        """Repeat `action` while the dashboard is unreachable, and for a shorter time while anything refuses."""
         started, pause = self.clock.monotonic(), 0.0
         while True:
             try:
                 return action()
-            except ClusterUnreachableError as error:
-                if self.clock.monotonic() - started > seconds:
+            except (ClusterUnreachableError, *REFUSALS) as error:
+                refused = isinstance(error, REFUSALS)
+                limit = min(seconds, refusals) if refused else seconds
+                if self.clock.monotonic() - started + error.retry_after > limit or (refused and not refusals):
                     raise
                 if not pause:
-                    self.log.warning("[rayxla] %s. Trying again for up to %.0f s.", error, seconds)
+                    self.log.warning("[rayxla] %s. Trying again for up to %.0f s.", str(error).rstrip("."), limit)
                 pause = min(pause + 0.5, 5)
-                self.clock.sleep(pause)
+                self.clock.sleep(max(pause, error.retry_after))
+                if refused:
+                    self.reconnect()
 
     def _cancel_pending(self, seconds: float) -> None:
         """Ray's stop is a call to the job's supervisor, which a pending job does not have yet. It would stay in the
@@ -173,12 +206,14 @@ class Job:
             "entrypoint": shlex.join(["python", "-c", _END_SUPERVISOR, self.job_id]),
             "metadata": {"cancels": self.job_id},
         }
-        replace(self, job_id=f"cancel-{self.job_id}", files=None).submit(request, [], seconds)
+        replace(self, job_id=f"cancel-{self.job_id}", files=None, connect=None).submit(request, [], seconds)
 
     def _request_stop(self, reason: str) -> None:
-        if self.files:
-            with suppress(StoreError):
-                self.files.request_stop(reason)
+        for _ in range(2):
+            with suppress(StoreError, *REFUSALS):
+                return self.files.request_stop(reason) if self.files else None
+            self.reconnect()
+        return None
 
     def _ask_to_stop(self) -> JobInfo | None:
         # Asked again on every round: Ray can miss a stop while the job is PENDING.

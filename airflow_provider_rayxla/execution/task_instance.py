@@ -9,7 +9,9 @@ from airflow_provider_rayxla.execution.job import Job
 from airflow_provider_rayxla.execution.watcher import Watcher
 from airflow_provider_rayxla.hooks.ray import RayHook
 from airflow_provider_rayxla.hooks.store import StoreConnection
+from airflow_provider_rayxla.jobs.client import JobsClient
 from airflow_provider_rayxla.jobs.logs import Log
+from airflow_provider_rayxla.protocol.codec import storable
 from airflow_provider_rayxla.protocol.task import TaskRef, Watch
 from airflow_provider_rayxla.store.job_files import JobFiles
 
@@ -34,7 +36,7 @@ class TaskNotes:
         return XCom.get_one(key=key, **self._where)
 
     def set(self, key: str, value: Any) -> None:
-        XCom.set(key=key, value=value, **self._where)
+        XCom.set(key=key, value=storable(value), **self._where)
 
     def state(self) -> str | None:
         dag_id, run_id, task_id, map_index = self._where.values()
@@ -44,9 +46,13 @@ class TaskNotes:
 
 
 def open_job(watch: Watch, log: Log) -> Job:
-    files = JobFiles(StoreConnection(watch.aws_conn_id).open(watch.store), watch.job_id) if watch.store else None
-    may_have_keys = files is not None and watch.forwarded is not False
-    return Job(watch.job_id, RayHook(watch.ray_conn_id).get_conn(), files, log, may_have_keys=may_have_keys)
+    def connect() -> tuple[JobsClient, JobFiles | None]:
+        connection = StoreConnection(watch.aws_conn_id, watch.gcp_conn_id, must_exist=watch.aws_conn_found)
+        files = JobFiles(connection.open(watch.store), watch.job_id) if watch.store else None
+        return RayHook(watch.ray_conn_id).get_conn(), files
+
+    may_have_keys = watch.store is not None and watch.forwarded is not False
+    return Job(watch.job_id, *connect(), log, may_have_keys=may_have_keys, connect=connect)
 
 
 def open_watcher(watch: Watch, log: Log) -> Watcher:

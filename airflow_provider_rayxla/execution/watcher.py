@@ -11,7 +11,7 @@ from airflow_provider_rayxla.jobs.logs import Cursor, follow
 from airflow_provider_rayxla.protocol import errors
 from airflow_provider_rayxla.protocol.codec import from_json, to_json
 from airflow_provider_rayxla.protocol.job import EXIT_CONFIGURATION, EXIT_DEADLINE
-from airflow_provider_rayxla.protocol.progress import WAITING, Progress
+from airflow_provider_rayxla.protocol.progress import WAITING, Progress, slowdown
 from airflow_provider_rayxla.protocol.shape import describe_resources
 from airflow_provider_rayxla.protocol.task import Outcome, Watch
 
@@ -19,6 +19,7 @@ PROGRESS_KEY = "rayxla_progress"
 CURSOR_KEY = "rayxla_log_cursor"
 _NOTICE_SECONDS = 60
 _PUBLISH_SECONDS = 30
+_LONGEST_POLL = 10
 _STOP_SECONDS = 60
 
 
@@ -70,11 +71,14 @@ class Watcher:
         self._published = Progress()
         self._last_contact = self.clock.monotonic()
         self._done_at: dict[str, float] = {}
+        self._has_seen = False
+        self._quiet_until = self._published_at = -math.inf
 
     def delay(self) -> float:
         """Seconds until the next poll: short while a job is young, since most failures and small jobs end early."""
         now = self.clock.time()
-        delay = self.watch.poll_interval or min(10, max(1, (now - self.watch.submitted_at) / 30))
+        delay = self.watch.poll_interval or min(_LONGEST_POLL, max(1, (now - self.watch.submitted_at) / 30))
+        delay = max(delay, min(OUTAGE_SECONDS / 4, self._quiet_until - self.clock.monotonic()))
         if self.watch.deadline is not None:
             delay = min(delay, max(0.1, self.watch.deadline - now))
         return min(delay, self.watch.orphan_timeout / 4)
@@ -84,17 +88,30 @@ class Watcher:
         try:
             outcome = self._look()
         except errors.RayXLAError as error:
-            if error.retryable and self.clock.monotonic() - self._last_contact < OUTAGE_SECONDS:
-                self._notice("outage", f"{error}. Job {self.job.job_id} is left running; still watching.")
-                outcome = None
-            else:
-                # After an outage the next try looks for the job again. After a refusal there is no next try.
-                outcome = _failed(error) if error.retryable else self._give_up(error)
+            outcome = self._could_not_look(error)
         if outcome is None and self.watch.deadline is not None and self.clock.time() >= self.watch.deadline:
             outcome = self._give_up(errors.DeadlineError(f"Job {self.job.job_id} ran past the task's time limit."))
         if outcome is not None:
             self._enter_group(None)
         return outcome
+
+    def _could_not_look(self, error: errors.RayXLAError) -> Outcome | None:
+        """That says nothing of the job, which is not stopped for it."""
+        self._mind(error)
+        # A sensor's first look is its submission.
+        doubtful = isinstance(error, errors.REFUSALS) and (self.watch.owned or self._has_seen)
+        if not (error.retryable or doubtful):
+            return self._give_up(error)
+        if self.clock.monotonic() - self._last_contact >= OUTAGE_SECONDS:
+            return _failed(self.job.unseen(error))
+        self._notice("outage", f"{str(error).rstrip('.')}. Job {self.job.job_id} is left running; still watching.")
+        return None
+
+    def _mind(self, error: Exception) -> None:
+        if seconds := getattr(error, "retry_after", 0):
+            self._quiet_until = self.clock.monotonic() + seconds
+        if isinstance(error, (errors.StoreError, *errors.REFUSALS)):
+            self.job.reconnect()
 
     def show_progress(self) -> None:
         """Publish the last report of a job that has ended."""
@@ -105,14 +122,17 @@ class Watcher:
     def _look(self) -> Outcome | None:
         self._exchange_with_store()
         try:
+            if self.clock.monotonic() < self._quiet_until:
+                raise errors.ClusterUnreachableError(f"{self.job.client.dashboard.url} has asked for a pause")
             info = self.job.client.job(self.job.job_id)
         except errors.RayXLAError:
-            if outcome := self._stored_outcome():
-                self.show_progress()
-                return outcome
+            with suppress(errors.StoreError, *errors.REFUSALS):
+                if outcome := self._stored_outcome():
+                    self.show_progress()
+                    return outcome
             self._publish(None)
             raise
-        ended = info is None or info.ended
+        ended, self._has_seen = info is None or info.ended, True
         if ended:
             self._exchange_with_store()
         self._publish(info)
@@ -138,9 +158,10 @@ class Watcher:
             if self._is_due("lease", min(60, self.watch.orphan_timeout / 8)):
                 self.job.files.renew_lease(self.watch.deadline)
             progress = self.job.files.progress()
-        except errors.StoreError as error:
+        except (errors.StoreError, *errors.REFUSALS) as error:
+            self._mind(error)
             self._done_at.pop("lease", None)
-            self._notice("store", f"{error}. Still watching.")
+            self._notice("store", f"{str(error).rstrip('.')}. Still watching.")
             return
         if progress != self._progress:
             # A job that reports is alive, whatever the dashboard does.
@@ -185,17 +206,24 @@ class Watcher:
         # Until the job reports, the watcher's own clock shows that someone is looking.
         reported = self._progress or Progress(updated_at=self.clock.time())
         progress = replace(reported, job_id=self.job.job_id, phase=self._phase(info))
-        moved = _without_clocks(progress) != _without_clocks(self._published)
-        if progress == self._published or not (self._is_due("publish", _PUBLISH_SECONDS) or moved):
+        if not self._is_worth_publishing(progress, ended=info is not None and info.ended):
             return
         try:
             for key in ("checkpoint_uri", "artifacts_uri"):
                 if getattr(progress, key) != getattr(self._published, key):
                     self.notes.set(key, getattr(progress, key))
             self.notes.set(PROGRESS_KEY, to_json(progress))
-            self._published = progress
+            self._published, self._published_at = progress, self.clock.monotonic()
         except Exception as error:
             self._notice("notes", f"Could not record progress in XCom: {error}")
+
+    def _is_worth_publishing(self, progress: Progress, *, ended: bool) -> bool:
+        before, slower = self._published, slowdown(self.clock.time() - self.watch.submitted_at)
+        if progress == before or ended or progress.headline != before.headline:
+            return progress != before
+        pause = _LONGEST_POLL * slower if slower > 1 else 0
+        moved = _without_clocks(progress) != _without_clocks(before)
+        return self.clock.monotonic() - self._published_at >= (pause if moved else max(pause, _PUBLISH_SECONDS))
 
     def _relay_output(self, info: JobInfo) -> None:
         if info.node_id is None:
@@ -213,6 +241,7 @@ class Watcher:
             if lines:
                 self.notes.set(CURSOR_KEY, {info.job_id: to_json(self._cursor)})
         except Exception as error:
+            self._mind(error)
             self._notice("logs", f"Could not fetch the job's output: {error}")
 
     def _enter_group(self, phase: str | None) -> None:

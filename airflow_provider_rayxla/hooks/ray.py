@@ -5,9 +5,9 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from airflow.sdk import BaseHook
-from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow.sdk.log import mask_secret
 
+from airflow_provider_rayxla.hooks.connections import find_connection
 from airflow_provider_rayxla.jobs.address import Dashboard, dashboard_url
 from airflow_provider_rayxla.jobs.client import JobsClient
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError
@@ -47,12 +47,10 @@ class RayHook(BaseHook):
 
     @cached_property
     def dashboard(self) -> Dashboard:
-        try:
-            connection = self.get_connection(self.ray_conn_id)
-        except AirflowNotFoundException:
+        if (connection := find_connection(self.ray_conn_id)) is None:
             raise ConfigurationError(
                 f"There is no connection {self.ray_conn_id!r}. Add one of type `ray` with the dashboard's URL as host."
-            ) from None
+            )
         extra = connection.extra_dejson
         headers = _headers(extra.get("headers"))
         for _, value in headers:

@@ -1,33 +1,72 @@
-"""The store, through an AWS connection."""
+"""The store and the sources, through Airflow's connections."""
 
 import json
 import threading
-from functools import cached_property
+from collections.abc import Collection
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
-from airflow.sdk import BaseHook, conf
-from airflow.sdk.exceptions import AirflowNotFoundException
-from airflow.sdk.log import mask_secret
+from airflow.sdk import conf
 
-from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.hooks import gcp
+from airflow_provider_rayxla.hooks.aws import AwsConnection
+from airflow_provider_rayxla.hooks.connections import find_connection
+from airflow_provider_rayxla.hooks.gcp import GcpConnection
+from airflow_provider_rayxla.protocol.access import (
+    CA_BUNDLES,
+    KEYS_VARIABLE,
+    OPTIONS_VARIABLE,
+    Access,
+    JobAccess,
+    access_name,
+)
+from airflow_provider_rayxla.protocol.codec import Json, digest, to_json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.root import Store
 
+Cloud = AwsConnection | GcpConnection
+
 DEFAULT_CONN_ID = "aws_default"
 FORWARDED_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
-# A boto3 client costs megabytes, so the triggers of one process share it for as long as the connection is unchanged.
+# A client costs megabytes, so the triggers of one process share it for as long as the connection is unchanged.
 _clients: dict[str, Any] = {}
 _clients_lock = threading.Lock()
 
 
-class StoreConnection:
-    """`aws_conn_id=None` means ambient credentials."""
+def has_forwarded_keys(variables: Collection[str]) -> bool:
+    return KEYS_VARIABLE in variables or all(name in variables for name in FORWARDED_VARIABLES)
 
-    def __init__(self, aws_conn_id: str | None) -> None:
-        self.aws_conn_id = aws_conn_id
-        self.storage = Storage(self._client)
+
+def _required(conn_id: str | None, argument: str) -> Any:
+    found = conn_id and find_connection(conn_id)
+    if conn_id and not found:
+        raise ConfigurationError(
+            f"There is no connection {conn_id!r}. Add it, or pass {argument}=None for ambient keys."
+        )
+    return found
+
+
+class StoreConnection:
+    """An id of None means ambient credentials. So does a missing `aws_default`, unless it `must_exist`."""
+
+    def __init__(
+        self,
+        aws_conn_id: str | None,
+        gcp_conn_id: str | None = None,
+        source_conn_id: str | None = None,
+        *,
+        must_exist: bool = False,
+    ) -> None:
+        self.aws_conn_id, self.gcp_conn_id, self.source_conn_id = aws_conn_id, gcp_conn_id, source_conn_id
+        self._must_exist = must_exist
+        self.storage = self._storage(of_sources=False)
+        self.storage.sources = self._storage(of_sources=True) if source_conn_id else self.storage
+
+    def _storage(self, *, of_sources: bool) -> Storage:
+        return Storage(partial(self._client, "s3", of_sources), partial(self._client, "gs", of_sources))
 
     def open(self, root: str | None) -> Store:
         root = root or conf.get("rayxla", "store", fallback=None)
@@ -36,59 +75,71 @@ class StoreConnection:
         return Store(self.storage, str(root))
 
     @cached_property
-    def _connection(self) -> Any:
-        try:
-            return BaseHook.get_connection(self.aws_conn_id) if self.aws_conn_id else None
-        except AirflowNotFoundException:
-            # The amazon provider would only warn, and then act with whatever credentials the worker has.
-            if self.aws_conn_id == DEFAULT_CONN_ID:
-                return None
-            raise ConfigurationError(
-                f"There is no connection {self.aws_conn_id!r}. Add it, or pass aws_conn_id=None for ambient keys."
-            ) from None
+    def _aws(self) -> AwsConnection:
+        optional = self.aws_conn_id == DEFAULT_CONN_ID and not self._must_exist
+        return AwsConnection(
+            find_connection(DEFAULT_CONN_ID) if optional else _required(self.aws_conn_id, "aws_conn_id")
+        )
 
     @cached_property
-    def _hook(self) -> Any:
-        from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
+    def _gcp(self) -> GcpConnection:
+        return GcpConnection(_required(self.gcp_conn_id, "gcp_conn_id"))
 
-        return AwsBaseHook(aws_conn_id=self.aws_conn_id if self._connection else None, client_type="s3")
+    @cached_property
+    def _source(self) -> Cloud | None:
+        found = _required(self.source_conn_id, "source_conn_id")
+        return found and (GcpConnection if found.conn_type == gcp.CONN_TYPE else AwsConnection)(found)
 
-    def _client(self) -> Any:
-        from airflow_provider_rayxla.store.backends.s3 import CLIENT_CONFIG
+    def uses_aws_connection(self, store: Store) -> bool:
+        return store.root.startswith("s3://") and self._aws.connection is not None
 
-        found = self._connection
-        key = digest([found.login, found.password, found.extra] if found else None)
+    def _client(self, scheme: str, of_sources: bool) -> Any:
+        own = self._source if of_sources else None
+        cloud = own if own and own.scheme == scheme else self._aws if scheme == "s3" else self._gcp
+        found = cloud.connection
+        key = digest([scheme, found and [found.login, found.password, found.extra]])
         with _clients_lock:
             if key not in _clients:
-                own = self._hook.conn_config.botocore_config
-                _clients[key] = self._hook.get_client_type(config=CLIENT_CONFIG.merge(own) if own else CLIENT_CONFIG)
+                _clients[key] = cloud.client()
             return _clients[key]
 
-    def job_environment(self, forward_credentials: bool) -> dict[str, str]:
-        """The variables that point a job, and the S3 libraries of the user's code, at the same server."""
-        if self._connection is None and not forward_credentials:
-            return {}
-        from airflow_provider_rayxla.store.backends.s3 import OPTIONS_VARIABLE
+    def for_job(self, store: Store, forward_credentials: bool) -> JobAccess:
+        """What points a job, and the S3 libraries of the user's code, at the same servers."""
+        in_gcs = store.root.startswith("gs://")
+        clouds: dict[str, Cloud] = {}
+        if self._aws.connection or (forward_credentials and not in_gcs):
+            clouds["s3"] = self._aws
+        if self._gcp.connection or (forward_credentials and in_gcs):
+            clouds["gs"] = self._gcp
+        if self._source:
+            clouds[access_name(self._source.scheme, of_sources=True)] = self._source
+        options = {name: cloud.access(with_secrets=forward_credentials) for name, cloud in clouds.items()}
+        keys = {name: found for name, cloud in clouds.items() if forward_credentials and (found := cloud.keys())}
+        if forward_credentials and ("gs" if in_gcs else "s3") not in keys:
+            lacking = "gcp_conn_id has no key of its own" if in_gcs else "Airflow has no AWS credentials"
+            raise ConfigurationError(f"forward_credentials is on, but {lacking} to forward.")
+        if (of_sources := options.get("sources-s3")) and "s3" in options and options["s3"].endpoint_url:
+            # With no endpoint of its own it means AWS, and not the server that the job's variables name.
+            options["sources-s3"] = replace(
+                of_sources, config={"ignore_configured_endpoint_urls": True, **of_sources.config}
+            )
+        bundles = {name: path for name, cloud in clouds.items() if (path := cloud.ca_bundle)}
+        options |= {name: replace(options[name], verify=name) for name in bundles}
+        return JobAccess(_variables(options, keys), {f"{CA_BUNDLES}/{name}": path for name, path in bundles.items()})
 
-        config = self._hook.conn_config
-        options = {"verify": False} if config.verify is False else {}
-        if config.botocore_config is not None and config.botocore_config.s3:
-            options["s3"] = config.botocore_config.s3
-        variables = {
-            "AWS_ENDPOINT_URL_S3": config.get_service_endpoint_url("s3"),
-            "AWS_REGION": config.region_name,
-            "AWS_DEFAULT_REGION": config.region_name,
-            OPTIONS_VARIABLE: json.dumps(options) if options else None,
-        }
-        forwarded = self._credentials() if forward_credentials else {}
-        return {name: value for name, value in variables.items() if value} | forwarded
 
-    def _credentials(self) -> dict[str, str]:
-        found = self._hook.get_session().get_credentials()
-        if found is None:
-            raise ConfigurationError("forward_credentials is on, but Airflow has no AWS credentials to forward.")
-        keys = found.get_frozen_credentials()
-        for secret in filter(None, (keys.secret_key, keys.token)):
-            mask_secret(secret)
+def _variables(options: dict[str, Access], keys: dict[str, Json]) -> dict[str, str]:
+    """AWS's own variables carry what they can, so that `runtime_env` can override it."""
+    variables: dict[str, str] = {}
+    if s3 := options.get("s3"):
+        named = {"AWS_ENDPOINT_URL_S3": s3.endpoint_url, "AWS_REGION": s3.region, "AWS_DEFAULT_REGION": s3.region}
+        variables |= {name: value for name, value in named.items() if value}
+        options = {**options, "s3": replace(s3, endpoint_url=None, region=None)}
+    if "s3" in keys:
         # An empty token hides the node's own, which would not match these keys.
-        return dict(zip(FORWARDED_VARIABLES, (keys.access_key, keys.secret_key, keys.token or ""), strict=True))
+        variables |= {name: keys["s3"][name.lower()] or "" for name in FORWARDED_VARIABLES}
+    if options := {name: one for name, one in options.items() if one != Access() or name != "s3"}:
+        variables[OPTIONS_VARIABLE] = json.dumps({name: to_json(one) for name, one in options.items()})
+    if others := {name: one for name, one in keys.items() if name != "s3"}:
+        variables[KEYS_VARIABLE] = json.dumps(others)
+    return variables

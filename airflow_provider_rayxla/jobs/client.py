@@ -4,18 +4,22 @@ Ray's own client has no timeouts, lets `RAY_ADDRESS` override its address and wo
 """
 
 import ssl
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import quote
 
 import httpx
 
 from airflow_provider_rayxla.jobs.address import Dashboard
+from airflow_provider_rayxla.jobs.logs import with_lines_cut
 from airflow_provider_rayxla.jobs.packaging.archives import Archive
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import AuthenticationError, ClusterUnreachableError, ConfigurationError
+from airflow_provider_rayxla.store.backends.base import format_bytes
 
 _TIMEOUT = 15.0
 _UPLOAD_TIMEOUT = 300.0
@@ -50,6 +54,13 @@ def _tls(verify: bool | str) -> ssl.SSLContext | bool:
 
 def _last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2][:500]
+
+
+def _retry_after(response: httpx.Response) -> float:
+    value = response.headers.get("Retry-After", "")
+    with suppress(ValueError):
+        return int(value) if value.isdigit() else max(0, parsedate_to_datetime(value).timestamp() - time.time())
+    return 0
 
 
 class JobsClient:
@@ -104,9 +115,18 @@ class JobsClient:
             raise AuthenticationError(f"{url} refused the request with HTTP {status}. {advice}")
         if response.is_redirect:
             raise ConfigurationError(f"{url} answers with a redirect. Check the scheme, path prefix and `headers`.")
-        if status in (400, 413):
+        if status == 413:
+            size = format_bytes(int(response.request.headers.get("Content-Length", 0)))
+            raise ConfigurationError(
+                f"{url} rejected a request of {size} with HTTP 413. Raise the limit on a request's body at the ingress "
+                "or proxy in front of Ray: nginx.ingress.kubernetes.io/proxy-body-size on Kubernetes, "
+                "client_max_body_size in nginx. Or leave files out of working_dir with a .rayignore file."
+            )
+        if status == 400:
             raise ConfigurationError(f"{url} rejected the request with HTTP {status}: {_last_line(response.text)}")
-        raise ClusterUnreachableError(f"{url} answered HTTP {status}: {_last_line(response.text)}")
+        error = ClusterUnreachableError(f"{url} answered HTTP {status}: {_last_line(response.text)}")
+        error.retry_after = _retry_after(response)
+        raise error
 
     def _call(self, method: str, path: str, **options: Any) -> Any:
         """The JSON reply, or None if what was asked for does not exist."""
@@ -155,7 +175,7 @@ class JobsClient:
         """Upload an archive unless the cluster has it. Asking also renews Ray's ten-minute pin on it."""
         path = f"/api/packages/gcs/{archive.package_name}"
         if self._call("GET", path) is None:
-            self._call("PUT", path, content=archive.data, timeout=_UPLOAD_TIMEOUT)
+            self._call("PUT", path, content=archive.compressed(), timeout=_UPLOAD_TIMEOUT)
 
     def live_actors(self, driver_id: str) -> int:
         """How many of a job's actors still run. Detached ones are meant to outlive it."""
@@ -177,12 +197,7 @@ class JobsClient:
         return totals
 
     def log_tail(self, job: JobInfo, lines: int, most_bytes: int) -> bytes | None:
-        """The last lines of a job's output, or None if they are more than `most_bytes`."""
+        """The last lines of a job's output, each cut short, or None if they are still more than `most_bytes`."""
         query = {"node_id": job.node_id, "filename": f"job-driver-{job.job_id}.log", "lines": lines}
-        data = bytearray()
         with self._open("GET", "/api/v0/logs/file", params=query) as response:
-            for block in response.iter_bytes() if response.is_success else ():
-                data += block
-                if len(data) > most_bytes:
-                    return None
-        return bytes(data)
+            return with_lines_cut(response.iter_bytes() if response.is_success else (), most_bytes)

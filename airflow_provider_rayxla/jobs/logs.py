@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -10,6 +10,10 @@ _WINDOWS = (200, 1_000, 5_000)
 _MOST_BYTES = 4 << 20
 _LONGEST_LINE = 4_000
 _MARK_LINES = 16
+# Of a long line, so much of each end is kept: its start is shown, unless it is a progress bar's, whose end is.
+_LINE_END = 8 << 10
+# Ray sends a line whole, at every poll for as long as it is among the last.
+_MOST_FETCHED = 256 << 20
 
 _ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
 _UNFINISHED_BAR = re.compile(r"(?<!\d)\d{1,2}%\s*\|.*\||\[\d+:\d+(<[^\]]*)?,\s*[\d.?]+\s*(\w+/s|s/\w+)")
@@ -38,6 +42,22 @@ def clean(line: bytes) -> str | None:
     if not text or (_UNFINISHED_BAR.search(text) and "100%" not in text):
         return None
     return f"{text} [cut]" if len(last) > _LONGEST_LINE else text
+
+
+def with_lines_cut(blocks: Iterable[bytes], most_bytes: int) -> bytes | None:
+    """None if even the cut lines are more than `most_bytes`."""
+
+    def cut(line: bytes) -> bytes:
+        return line if len(line) <= 2 * _LINE_END else line[:_LINE_END] + line[-_LINE_END:]
+
+    data, unfinished, fetched = bytearray(), b"", 0
+    for block in blocks:
+        *lines, unfinished = map(cut, (unfinished + block).split(b"\n"))
+        data += b"\n".join([*lines, b""])
+        fetched += len(block)
+        if len(data) > most_bytes or fetched > _MOST_FETCHED:
+            return None
+    return bytes(data + unfinished)
 
 
 def _position(cursor: Cursor, sums: list[int], whole: bool) -> int | None:

@@ -48,7 +48,7 @@ _TUNING = {
 
 
 class AirflowInstance(Service):
-    """The API server, a scheduler with the LocalExecutor, the DAG processor and a triggerer, on SQLite.
+    """The API server, a scheduler with the LocalExecutor, the DAG processor and a triggerer, by default on SQLite.
 
     Runs start only when triggered, never from a schedule or an asset. `env` overrides that and any other setting.
     `viewers` are more users, with the same password and the right to read only.
@@ -64,9 +64,11 @@ class AirflowInstance(Service):
         env: Mapping[str, str] | None = None,
         path_prefix: str = "",
         viewers: Sequence[str] = (),
+        python: str | Path = sys.executable,
     ) -> None:
         super().__init__(folder)
         self.dags_folder = Path(dags_folder).resolve()
+        self.python = python
         self.password = secrets.token_hex(8)
         port = free_port()
         self.url = f"http://{LOOPBACK}:{port}{path_prefix}"
@@ -96,7 +98,7 @@ class AirflowInstance(Service):
             **_TUNING,
         }
         self.env = {
-            **isolated_env(self.folder),
+            **isolated_env(self.folder, python),
             "AIRFLOW_HOME": str(self.folder),
             **{f"AIRFLOW__{name}": str(value) for name, value in settings.items()},
             **(env or {}),
@@ -111,10 +113,14 @@ class AirflowInstance(Service):
         if migration.wait():
             raise migration.exit_error()
         self._kill("migrate")
+        self._add_users()
         self._start_components(*_COMPONENTS)
         login = {"username": self.username, "password": self.password}
         token = self._request("POST", f"{self.url}/auth/token", json=login)["access_token"]
         self.api.headers["Authorization"] = f"Bearer {token}"
+
+    def _add_users(self) -> None:
+        """For an auth manager that keeps them in the database. The simple one has them from its settings."""
 
     def kill(self, component: str) -> None:
         """Send SIGKILL to a component and its children, which for the scheduler include the running tasks."""
@@ -185,7 +191,7 @@ class AirflowInstance(Service):
         self._request("PATCH", _task_path(dag_id, run_id, task_id), json={"new_state": state})
 
     def _spawn_command(self, name: str, *arguments: str) -> None:
-        self._spawn(name, [sys.executable, "-P", "-m", "airflow", *arguments], self.env)
+        self._spawn(name, [self.python, "-P", "-m", "airflow", *arguments], self.env)
 
     def _start_components(self, *components: str) -> None:
         since = datetime.now(UTC)

@@ -14,6 +14,7 @@ LOOPBACK = "127.0.0.1"
 # Each of these switches off a default that reaches beyond the machine.
 GUARDS = {
     "AWS_EC2_METADATA_DISABLED": "true",
+    "NO_GCE_CHECK": "true",
     "RAY_USAGE_STATS_ENABLED": "0",
     # With usage stats off, Ray still posts one report to say so. What is not a URL fails before any look-up.
     "RAY_USAGE_STATS_REPORT_URL": "nowhere",
@@ -25,7 +26,7 @@ GUARDS = {
 
 _FOREIGN_PREFIXES = (
     *("AIRFLOW", "_AIRFLOW", "RAY_", "OTEL_", "KUBERNETES_"),
-    *("AWS_", "BOTO_", "FSSPEC_", "S3_", "MOTO_", "WEED_"),
+    *("AWS_", "BOTO_", "FSSPEC_", "S3_", "MOTO_", "WEED_", "GOOGLE_", "GCE_", "CLOUDSDK_", "STORAGE_EMULATOR_"),
     *("TPU_", "PJRT_", "XLA_", "NEURON_"),
     *("PYTHONPATH", "PYTEST_"),
 )

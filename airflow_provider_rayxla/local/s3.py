@@ -7,6 +7,7 @@ import os
 import secrets
 import shutil
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,12 +29,16 @@ _DESCRIPTIONS = botocore.loaders.Loader()
 
 
 class S3Server(Service):
-    """SeaweedFS when `weed` is on the path, else moto's server, which is slower and accepts any keys."""
+    """SeaweedFS when `weed` is on the path, else moto's server, which is slower and accepts any keys.
+
+    `policies` are IAM policies by name. SeaweedFS has a user for each, whose access key is that name.
+    """
 
     region = "us-east-1"
 
-    def __init__(self, folder: str | Path) -> None:
+    def __init__(self, folder: str | Path, policies: Mapping[str, object] | None = None) -> None:
         super().__init__(folder)
+        self._policies = policies or {}
         self._weed = shutil.which("weed")
         self._port = free_port()
         self._grpc_ports = {part: free_port() for part in ("master", "volume", "filer", "s3") if self._weed}
@@ -105,7 +110,14 @@ class S3Server(Service):
             "actions": ["Admin", "Read", "Write", "List", "Tagging"],
         }
         identities = self.folder / "identities.json"
-        identities.write_text(json.dumps({"identities": [identity]}))
+        users = [
+            {"name": name, "credentials": [{"accessKey": name, "secretKey": self.secret_key}], "policyNames": [name]}
+            for name in self._policies
+        ]
+        identities.write_text(json.dumps({"identities": [identity, *users]}))
+        policies = [{"name": name, "document": policy} for name, policy in self._policies.items()]
+        iam = self.folder / "iam.json"
+        iam.write_text(json.dumps({"policy": {"defaultEffect": "Deny"}, "policies": policies}))
         options = {
             "dir": data,
             "ip": LOOPBACK,
@@ -121,6 +133,7 @@ class S3Server(Service):
             "filer.localSocket": self._short_folder() / "filer.sock",
             "s3": "true",
             "s3.config": identities,
+            **({"s3.iam.config": iam} if policies else {}),
             "s3.port": self._port,
             "s3.port.iceberg": 0,
             "s3.localSocket": self._short_folder() / "s3.sock",

@@ -15,6 +15,7 @@ from airflow_provider_rayxla.execution.decision import Action
 from airflow_provider_rayxla.execution.failures import as_task_failure
 from airflow_provider_rayxla.execution.job import Job
 from airflow_provider_rayxla.execution.task_try import TaskTry
+from airflow_provider_rayxla.jobs.packaging import zipped_dags
 from airflow_provider_rayxla.jobs.packaging.environment import Environment, Submission
 from airflow_provider_rayxla.links.job import RayJobLink
 from airflow_provider_rayxla.planning.arguments import Arguments, as_bool, as_dict, as_seconds, as_text
@@ -99,7 +100,7 @@ class BaseRayOperator(BaseOperator):
         # A point in time, because Airflow's own timer does not run while a task is deferred.
         deadline = time.time() + self.execution_timeout.total_seconds() if self.execution_timeout else None
         with self._trying(context) as task_try:
-            given, base = Arguments(self), Path(context["dag"].fileloc).parent
+            given, base = Arguments(self), zipped_dags.folder_of(Path(context["dag"].fileloc))
             environment = self.read_environment(
                 base, given.optional("working_dir", as_text), given.read("runtime_env", as_dict)
             )

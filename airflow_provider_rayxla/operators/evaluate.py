@@ -18,6 +18,7 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
 
     template_fields: Sequence[str] = (
         *("checkpoint", "missing_ok", "dataset", "split", "global_batch_size", "datamodule", "datamodule_kwargs"),
+        "source_conn_id",
         *BaseDeviceOperator.template_fields,
     )
     planner = staticmethod(evaluate.plan)
@@ -33,6 +34,7 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
         global_batch_size: int | str | None = None,
         datamodule: Code | None = None,
         datamodule_kwargs: Json | str | None = None,
+        source_conn_id: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -43,6 +45,7 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
         self.global_batch_size = global_batch_size
         self.datamodule = datamodule
         self.datamodule_kwargs = datamodule_kwargs
+        self.source_conn_id = source_conn_id
 
     def finish(self, context: Any, value: Any, job_id: str | None) -> Any:
         named = {key: item for key, item in value.items() if item or key != "datamodule"}

@@ -17,6 +17,7 @@ class RayXLAPredictOperator(BaseDeviceOperator):
 
     template_fields: Sequence[str] = (
         *("checkpoint", "source", "dataset", "keep_columns", "global_batch_size", "output_prefix", "single_file"),
+        "source_conn_id",
         *BaseDeviceOperator.template_fields,
     )
     planner = staticmethod(predict.plan)
@@ -32,6 +33,7 @@ class RayXLAPredictOperator(BaseDeviceOperator):
         global_batch_size: int | str | None = None,
         output_prefix: str | None = None,
         single_file: bool | str = True,
+        source_conn_id: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -42,3 +44,4 @@ class RayXLAPredictOperator(BaseDeviceOperator):
         self.global_batch_size = global_batch_size
         self.output_prefix = output_prefix
         self.single_file = single_file
+        self.source_conn_id = source_conn_id

@@ -18,6 +18,7 @@ class RayPreprocessOperator(BaseStoreJobOperator):
     template_fields: Sequence[str] = (
         *("source", "missing_ok", "format", "read_options", "transform", "transform_kwargs", "batch_format"),
         *("fit", "fit_kwargs", "state_from", "splits", "split_hash_by", "cache_version", "refresh"),
+        "source_conn_id",
         *BaseStoreJobOperator.template_fields,
     )
     planner = staticmethod(preprocess.plan)
@@ -40,6 +41,7 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         split_hash_by: str | Sequence[str] | None = None,
         cache_version: str | int | None = None,
         refresh: bool | str = False,
+        source_conn_id: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -57,3 +59,4 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         self.split_hash_by = split_hash_by
         self.cache_version = cache_version
         self.refresh = refresh
+        self.source_conn_id = source_conn_id

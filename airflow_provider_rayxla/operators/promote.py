@@ -29,8 +29,8 @@ from airflow_provider_rayxla.protocol.errors import ConfigurationError, Rejected
 from airflow_provider_rayxla.store.models import promotion
 from airflow_provider_rayxla.store.models.aliases import Alias, Version
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint, plain_metrics
+from airflow_provider_rayxla.store.models.pins import pin
 from airflow_provider_rayxla.store.models.promotion import Measured, Rules
-from airflow_provider_rayxla.store.models.runs import pin
 
 # Outlets are fixed when a DAG is parsed, and model_name may be a template. An asset alias names the asset at run time.
 _OUTLET = AssetAlias("rayxla-models")
@@ -66,7 +66,7 @@ class BaseAliasOperator(BaseStoreOperator):
                 self.log.info("[rayxla] An earlier try wrote version %s.", own[-1].version)
                 return own[-1]
             entry = decide(history)
-            pin(alias.store.storage, entry.checkpoint_uri)
+            pin(alias, entry)
             return replace(entry, token=token, created_at=time.time(), airflow=to_json(describe_task(context)))
 
         entry = alias.append(once)

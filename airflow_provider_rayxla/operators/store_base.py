@@ -28,14 +28,17 @@ _SHOWN_KEY = "rayxla_result"
 
 
 class UsesStore:
-    """Opens the store that the `store` and `aws_conn_id` arguments name."""
+    """Opens the store that the `store` argument names, through the task's connections."""
 
     store: str | None
     aws_conn_id: str | None
+    gcp_conn_id: str | None
+    source_conn_id: str | None = None
 
     @cached_property
     def store_connection(self) -> StoreConnection:
-        return StoreConnection(Arguments(self).optional("aws_conn_id", as_text))
+        names = ("aws_conn_id", "gcp_conn_id", "source_conn_id")
+        return StoreConnection(*(Arguments(self).optional(name, as_text) for name in names))
 
     def open_store(self) -> Store:
         return self.store_connection.open(Arguments(self).optional("store", as_text))
@@ -55,12 +58,20 @@ class UsesStore:
 class BaseStoreOperator(UsesStore, BaseOperator):
     """An operator that works on the store alone, with no job."""
 
-    template_fields: Sequence[str] = ("store", "aws_conn_id")
+    template_fields: Sequence[str] = ("store", "aws_conn_id", "gcp_conn_id")
 
-    def __init__(self, *, store: str | None = None, aws_conn_id: str | None = "aws_default", **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        store: str | None = None,
+        aws_conn_id: str | None = "aws_default",
+        gcp_conn_id: str | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         self.store = store
         self.aws_conn_id = aws_conn_id
+        self.gcp_conn_id = gcp_conn_id
 
 
 class BaseStoreJobOperator(UsesStore, BaseRayOperator):
@@ -70,7 +81,7 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
     result_type: ClassVar[type]
     template_fields: Sequence[str] = (
         *BaseRayOperator.template_fields,
-        *("store", "aws_conn_id", "forward_credentials", "imports", "orphan_timeout"),
+        *("store", "aws_conn_id", "gcp_conn_id", "forward_credentials", "imports", "orphan_timeout"),
     )
 
     def __init__(
@@ -78,6 +89,7 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
         *,
         store: str | None = None,
         aws_conn_id: str | None = "aws_default",
+        gcp_conn_id: str | None = None,
         forward_credentials: bool | str = False,
         imports: Sequence[str] | None = None,
         orphan_timeout: Duration = timedelta(hours=1),
@@ -86,6 +98,7 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
         super().__init__(**kwargs)
         self.store = store
         self.aws_conn_id = aws_conn_id
+        self.gcp_conn_id = gcp_conn_id
         self.forward_credentials = forward_credentials
         self.imports = imports
         self.orphan_timeout = orphan_timeout
@@ -111,6 +124,8 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
             super().watch(task, plan, deadline),
             store=self.open_store().root,
             aws_conn_id=self.store_connection.aws_conn_id,
+            aws_conn_found=self.store_connection.uses_aws_connection(self.open_store()),
+            gcp_conn_id=self.store_connection.gcp_conn_id,
             orphan_timeout=Arguments(self).read("orphan_timeout", as_seconds),
             forwarded=Arguments(self).read("forward_credentials", as_bool),
         )
@@ -118,11 +133,12 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
     def submission(self, plan: Plan, watch: Watch) -> Submission:
         assert plan.spec is not None
         store = self.open_store()
-        variables = self.store_connection.job_environment(bool(watch.forwarded))
+        access = self.store_connection.for_job(store, bool(watch.forwarded))
+        store.prove_conditional_writes()
         for note in plan.notes:
             self.log.info("[rayxla] %s", note)
         in_parallel(lambda uri: store.put(uri, plan.uploads[uri]), plan.uploads, threads=8)
-        return plan.environment.store_job(store, plan.spec, watch, variables, plan.imports, plan.stall_timeout)
+        return plan.environment.store_job(store, plan.spec, watch, access, plan.imports, plan.stall_timeout)
 
     def finish(self, context: Any, value: Any, job_id: str | None) -> Any:
         self.log.info("[rayxla] %s", from_json(self.result_type, value))

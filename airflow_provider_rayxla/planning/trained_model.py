@@ -16,6 +16,7 @@ from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.store.backends.storage import in_parallel
 from airflow_provider_rayxla.store.datasets.cache import Cache
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.store.datasets.sources import storage_of
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.node_cache import read_code
 
@@ -108,7 +109,7 @@ class TrainedModel:
         """The files that the job would have to read, and cannot."""
 
         def fate(file: SourceFile) -> str | None:
-            entry = self.store.storage.stat(file.uri)
+            entry = storage_of(self.store.storage, file).stat(file.uri)
             same = entry and entry.size == file.size and (file.uploaded or entry.etag == file.version)
             return None if same else f"{file.name} ({'changed' if entry else 'gone'})"
 

@@ -48,6 +48,26 @@ def literal(value: Any) -> Any:
     return value
 
 
+def map_strings(value: Any, change: Callable[[str], str], *, keys: bool = False) -> Any:
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, dict):
+        return {
+            map_strings(key, change) if keys else key: map_strings(item, change, keys=keys)
+            for key, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [map_strings(item, change, keys=keys) for item in value]
+    return value
+
+
+def storable(value: Any) -> Any:
+    """With escapes for NUL and lone surrogates, which Postgres refuses in JSON."""
+    return map_strings(
+        value, lambda text: text.encode(errors="backslashreplace").decode().replace("\0", "\\x00"), keys=True
+    )
+
+
 def digest(value: object) -> str:
     """A name for a JSON value that depends on its content alone."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:32]

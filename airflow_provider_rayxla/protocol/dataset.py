@@ -20,9 +20,9 @@ CARRIED = "rayxla.keep."
 
 @dataclass(frozen=True)
 class SourceFile:
-    """`name` is where the user has the file, and `uri` where the cluster reads it: an upload, unless it is in S3.
+    """`name` is where the user has the file, and `uri` where the cluster reads it: an upload, unless it is in a bucket.
 
-    `version` is the ETag of an S3 object, or the SHA-256 of anything else. `format` overrides the operator's.
+    `version` is an object's ETag or generation, or the SHA-256 of anything else. `format` overrides the operator's.
     `place` stands for the name of a file on the Airflow worker, whose absolute path may change with every deploy.
     """
 

@@ -9,11 +9,15 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
+from airflow_provider_rayxla.protocol.codec import storable
+
 
 class RayXLAError(Exception):
     """The base of every error of this package."""
 
     retryable: ClassVar[bool] = True
+    # How many seconds a server asked to be left alone.
+    retry_after: float = 0
     _types: ClassVar[dict[str, type[RayXLAError]]] = {}
 
     def __init__(self, message: str, *, rank: int | None = None, traceback: str | None = None) -> None:
@@ -30,7 +34,8 @@ class RayXLAError(Exception):
         return f"{text}\n{self.traceback}" if self.traceback else text
 
     def to_json(self) -> dict[str, Any]:
-        return {"type": type(self).__name__, "message": self.message, "rank": self.rank, "traceback": self.traceback}
+        message, traceback = storable(self.message), storable(self.traceback)
+        return {"type": type(self).__name__, "message": message, "rank": self.rank, "traceback": traceback}
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> RayXLAError:
@@ -144,6 +149,10 @@ class RejectedError(RayXLAError):
     """A candidate was not promoted."""
 
     retryable = False
+
+
+# What a gateway, a rotated token or a failed look-up of a connection causes.
+REFUSALS = (ConfigurationError, StoreAccessError)
 
 
 def did_you_mean(name: str, candidates: Iterable[str]) -> str:

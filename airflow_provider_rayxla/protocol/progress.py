@@ -12,6 +12,11 @@ P = ParamSpec("P")
 WAITING = "waiting for resources"
 
 
+def slowdown(age: float) -> float:
+    """How many times less often a job of this age reports: from 1 in its first six minutes to 10 after an hour."""
+    return min(10, max(1, age / 360))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Progress:
     """None where a field does not apply, or is not known yet. Times are epoch seconds."""
@@ -56,6 +61,11 @@ class Progress:
     marks: dict[str, list[int]] | None = None
     checkpoint_uri: str | None = None
     checkpoints: list[Saved] | None = None
+
+    @property
+    def headline(self) -> object:
+        """What is passed on at once, however long the job has run."""
+        return self.phase, self.checkpoint_uri, self.artifacts_uri, self.uses
 
 
 def takes_fields_of(kind: Callable[P, object]) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:

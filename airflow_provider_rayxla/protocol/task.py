@@ -31,6 +31,7 @@ class Watch:
 
     `submitted_at` and `deadline` are epoch seconds. A job that is not `owned` is never stopped.
     `forwarded`: the job was given Airflow's keys. A watch of 0.1 does not say, so Ray is asked.
+    `aws_conn_found`: the connection existed, so ambient credentials must not stand in if a look-up fails.
     """
 
     job_id: str
@@ -46,6 +47,8 @@ class Watch:
     owned: bool = True
     wants: dict[str, float] = field(default_factory=dict)
     forwarded: bool | None = None
+    aws_conn_found: bool = False
+    gcp_conn_id: str | None = None
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,9 @@ class RawReader:
         """What `survey` would find, if the format or a Parquet footer tells it without a download."""
         if self.format(file) != "parquet":
             return _FIXED_COLUMNS.get(self.format(file))
-        read_end = partial(self.storage.read_end, file.uri, etag=None if file.uploaded else file.version)
+        read_end = partial(
+            sources.storage_of(self.storage, file).read_end, file.uri, etag=None if file.uploaded else file.version
+        )
         table = outline_parquet(file.name, self._options(file), read_end) if file.size else None
         return None if table is None else raw_types.describe(table)
 

@@ -9,7 +9,7 @@ from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, RayXLAError, SourceError
 from airflow_provider_rayxla.protocol.model import ObjectArgument
 from airflow_provider_rayxla.store.backends.base import Entry, file_sha256
-from airflow_provider_rayxla.store.backends.storage import Storage, check_uri, in_parallel, is_s3
+from airflow_provider_rayxla.store.backends.storage import Storage, check_uri, in_parallel, is_remote
 from airflow_provider_rayxla.store.datasets import states
 from airflow_provider_rayxla.store.root import Store
 
@@ -47,7 +47,8 @@ def _upload(store: Store, path: Path, name: str) -> str:
     if not files:
         raise ConfigurationError(f"object_args[{name!r}] is {path}, but the Airflow worker has no file there.")
     folder = store.upload_uri(digest({key: file_sha256(file) for key, file in files.items()}), "")
-    in_parallel(lambda key: store.put(folder + key, files[key]), files, threads=4)
+    store.mark_used(folder)
+    in_parallel(lambda key: store.put(folder + key, files[key], marked=True), files, threads=4)
     return folder
 
 
@@ -65,7 +66,7 @@ def list_files(storage: Storage, uri: str) -> dict[str, Entry]:
     if not uri.endswith("/"):
         return {"": entry} if (entry := storage.stat(uri)) else {}
     entries = {entry.uri.removeprefix(uri): entry for entry in storage.list(uri)}
-    for name in entries if is_s3(uri) else ():
+    for name in entries if is_remote(uri) else ():
         if name.startswith("/") or ".." in name.split("/"):
             raise DataError(f"{uri}{name} cannot become a file: its key would lead out of the folder.")
     return entries

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable
+import secrets
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.protocol.errors import FormatError, NewerFormatError
+from airflow_provider_rayxla.protocol.codec import Json, digest, map_strings
+from airflow_provider_rayxla.protocol.errors import FormatError, NewerFormatError, StoreAccessError
 from airflow_provider_rayxla.store.backends.storage import Storage, check_uri
-from airflow_provider_rayxla.store.usage import MARKS, unit_of
+from airflow_provider_rayxla.store.usage import Usage
 
 FORMAT_VERSION = 2
 # Other documents are as they were, and say 1, so that a job of the release before can still read its lease and stop.
@@ -19,16 +19,6 @@ _VERSIONS = {"checkpoint": 2, "dataset": 2, "part": 2, "request": 2}
 
 # Documents name other objects of their store relative to its root, so a store can be copied or mounted elsewhere.
 _RELATIVE = "rayxla-store:/"
-
-
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, dict):
-        return {key: _map_strings(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_strings(item, change) for item in value]
-    return value
 
 
 def check_format(document: Any, kind: str, uri: str, newest: int = FORMAT_VERSION) -> None:
@@ -45,12 +35,13 @@ class Store:
     def __init__(self, storage: Storage, root: str) -> None:
         self.storage = storage
         self.root = check_uri(root, "store").rstrip("/")
+        self.usage = Usage(storage, self.uri(""))
 
     @classmethod
     def containing(cls, storage: Storage, uri: str, folder: str) -> Store | None:
         """The store that has `uri` in its top-level `folder`, if the URI looks like that."""
         root, found, _ = uri.rpartition(f"/{folder}/")
-        return cls(storage, root) if found and root.removeprefix("s3:/") else None
+        return cls(storage, root) if found and root not in ("", "s3:/", "gs:/") else None
 
     def uri(self, *parts: str) -> str:
         return "/".join((self.root, *parts))
@@ -58,7 +49,7 @@ class Store:
     def relative(self, value: Any) -> Any:
         """`value` with this store's URIs in the form that does not depend on where the store is."""
         prefix = f"{self.root}/"
-        return _map_strings(value, lambda text: _RELATIVE + text[len(prefix) :] if text.startswith(prefix) else text)
+        return map_strings(value, lambda text: _RELATIVE + text[len(prefix) :] if text.startswith(prefix) else text)
 
     def encode(self, kind: str, body: Json) -> bytes:
         document = {"format": f"rayxla.{kind}", "format_version": _VERSIONS.get(kind, 1), **self.relative(body)}
@@ -80,24 +71,41 @@ class Store:
     def read(self, uri: str, kind: str) -> Json | None:
         """A document's body, or None if there is no such object."""
         try:
-            data = self.storage.read(uri)
-            document = json.loads(data)
+            return self.decode(self.storage.read(uri), uri, kind)
         except FileNotFoundError:
             return None
+
+    def decode(self, data: bytes, uri: str, kind: str) -> Json:
+        try:
+            document = json.loads(data)
         except ValueError:
             raise FormatError(f"{uri} is damaged, or is not a {kind}: it does not hold JSON.") from None
         check_format(document, kind, uri)
         del document["format"], document["format_version"]
         if _RELATIVE.encode() in data:
-            document = _map_strings(
+            document = map_strings(
                 document, lambda text: self.uri(text[len(_RELATIVE) :]) if text.startswith(_RELATIVE) else text
             )
         return dict(document)
 
     def mark_used(self, uri: str) -> None:
         """Keep something of this store from being pruned for a while. Mark first, and only then check it is there."""
-        if uri.startswith(self.uri("")):
-            self.storage.write(self.uri(MARKS, unit_of(uri.removeprefix(self.uri("")))), b"")
+        self.usage.mark(uri)
+
+    def prove_conditional_writes(self) -> None:
+        """Once for each store and server. One that ignores them would lose promotions, and run a training twice."""
+        if (server := self.storage.backend(self.root).server) is None:
+            return
+        proof = self.uri("index", "proofs", digest([server, self.root]))
+        if self.storage.stat(proof):
+            return
+        self.storage.create(f"{proof}.probe", secrets.token_bytes(16))
+        if self.storage.create(f"{proof}.probe", secrets.token_bytes(16)):
+            raise StoreAccessError(
+                f"The server of {self.root} ignores conditional writes, so it would lose promotions without an error. "
+                "Use one that honours If-None-Match. For Google Cloud Storage, write gs:// instead of s3://."
+            )
+        self.storage.write(proof, b"")
 
     def content_uri(self, folder: str, data: bytes, suffix: str) -> str:
         return self.uri(folder, hashlib.sha256(data).hexdigest()[:32] + suffix)
@@ -110,9 +118,10 @@ class Store:
         """Where a file from the Airflow worker goes. It keeps its name, which tells readers its type."""
         return self.uri("uploads", sha256[:32], name)
 
-    def put(self, uri: str, content: bytes | Path) -> str:
+    def put(self, uri: str, content: bytes | Path, *, marked: bool = False) -> str:
         """Store content at a URI that is made from its checksum, unless it is there."""
-        self.mark_used(uri)
+        if not marked:
+            self.mark_used(uri)
         entry = self.storage.stat(uri)
         if entry is None or entry.size != (content.stat().st_size if isinstance(content, Path) else len(content)):
             self.storage.upload(content, uri) if isinstance(content, Path) else self.storage.write(uri, content)

@@ -49,3 +49,11 @@ def test_a_command_gets_odd_text_as_it_is_and_fails_its_task_and_a_sensor_with_i
     assert f"got {text}" in error["traceback"] and f"got {text}" in task.log()
     assert not (tmp_path / "ran").exists()
     assert (sensor.error(), sensor.instance["try_number"]) == (error, 1)
+
+
+def test_an_error_whose_text_postgres_refuses_still_reaches_its_deferred_task(airflow):
+    entrypoint = ["python", "-c", r"import os; os.write(1, b'before\0after\n'); exit(3)"]
+
+    error = Task(airflow, "RayJobOperator", entrypoint=entrypoint, deferrable=True).error()
+
+    assert r"before\x00after" in error["traceback"]

@@ -2,9 +2,9 @@
 
 import os
 import signal
-import sqlite3
 
 import pytest
+import sqlalchemy
 
 from airflow_provider_rayxla.store.backends.storage import Storage
 from tests.support.canaries import found_in_store
@@ -27,9 +27,15 @@ def finish(pair, try_number=1, value="the result"):
 
 def traces(pair, airflow):
     """All that the tasks have left in Airflow's database, their logs and Ray, as one text."""
-    with sqlite3.connect(f"file:{airflow.folder / 'airflow.db'}?mode=ro", uri=True) as database:
+    engine = sqlalchemy.create_engine(airflow.env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"], poolclass=sqlalchemy.NullPool)
+    with engine.connect() as database:
         tables = ("xcom", "rendered_task_instance_fields", "task_instance", "task_state_store", "log")
-        rows = [row for table in tables for row in database.execute(f"select * from {table}")]
+        rows = [
+            str(value)
+            for table in tables
+            for row in database.exec_driver_sql(f"select * from {table}")
+            for value in row
+        ]
     logs = [path.read_text() for task in pair for path in airflow.folder.glob(f"logs/*/run_id={task.key[1]}/*/*")]
     jobs = [job for task in pair for job in task.jobs()]
     assert rows and logs and jobs
@@ -120,3 +126,23 @@ def test_a_result_that_was_never_returned_is_taken_even_after_a_clear(both):
     task.wait("failed").clear()
 
     finish([task], try_number=2)
+
+
+def test_a_gateway_that_wants_a_new_token_in_mid_run_costs_no_job(both, proxy, airflow, ray_cluster):
+    def connect(ticket):
+        extra = {"headers": {"X-Ticket": ticket}}
+        airflow.add_connection("rotated", conn_type="ray", host=proxy.url, password=ray_cluster.token, extra=extra)
+
+    connect("old")
+    pair = [task.running() for task in both(ray_conn_id="rotated")]
+
+    proxy.demands = lambda method, headers: None if headers["X-Ticket"] == "new" else 401
+    for task in pair:
+        wait_for(lambda: "HTTP 401" in task.log(), "a poll to be refused")  # noqa: B023
+    connect("new")
+    for task in pair:
+        path = f"/api/jobs/{task.xcom('job_id')}"
+        asked = lambda: [one for one in proxy.faults(None, path) if one["headers"]["X-Ticket"] == "new"]  # noqa: B023, E731
+        wait_for(asked, "a poll with the new ticket")
+
+    finish(pair)

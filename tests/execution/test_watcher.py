@@ -6,45 +6,11 @@ from itertools import pairwise
 import pytest
 
 from airflow_provider_rayxla import errors
-from airflow_provider_rayxla.execution.watcher import PROGRESS_KEY, Watcher
-from airflow_provider_rayxla.protocol.progress import Progress
-from tests.support.clock import Clock
+from airflow_provider_rayxla.execution.watcher import PROGRESS_KEY
 from tests.support.proxy import CUT, HANG, LOSE_REPLY
-from tests.support.simulation import Cluster, Values, throw
+from tests.support.simulation import Watched, throw
 
 OUTAGES = [502, 429, 404, CUT, HANG, LOSE_REPLY]
-
-
-class Watched(Cluster):
-    """A cluster with one job, `ray_job`, that runs until the test ends it."""
-
-    def __init__(self, folder):
-        super().__init__(Clock(), folder)
-        self.ray_job, self.xcom = self.dashboard.add("job"), Values()
-
-    def watcher(self, stored=True, **fields):
-        return Watcher(self.watch(stored=stored, **fields), self.job(stored=stored), self.xcom)
-
-    def result(self, **fields):
-        watcher = self.watcher(**fields)
-        while (outcome := watcher.poll()) is None:
-            self.clock.sleep(watcher.delay())
-        return watcher.job.conclude(outcome)
-
-    def error(self, **fields):
-        with pytest.raises(errors.RayXLAError) as raised:
-            self.result(**fields)
-        return raised.value
-
-    def succeed_after(self, seconds, value="the result"):
-        self.clock.after(seconds, lambda: self.succeed(self.ray_job, value))
-
-    def print(self, text):
-        self.ray_job.output += text
-
-    def report(self, phase="training", **fields):
-        now = self.clock.time()
-        self.files().write_progress(Progress(phase=phase, updated_at=now, advanced_at=now, **fields))
 
 
 @pytest.fixture
@@ -173,16 +139,6 @@ def test_a_jobs_error_is_found_without_the_dashboard(watched):
     watched.fail(watched.ray_job, errors.StallError("No progress."))
 
     assert type(watched.error()) is errors.StallError
-
-
-def test_a_token_that_is_refused_midway_ends_the_job_through_the_store(watched):
-    watched.clock.after(100, lambda: watched.dashboard.fail(403))
-
-    error = watched.error()
-
-    assert type(error) is errors.AuthenticationError and "Its stop is not confirmed" in error.message
-    assert "HTTP 403" in watched.files().stop_reason()
-    assert watched.clock.now < 120
 
 
 def test_a_store_that_is_away_when_the_job_ends_is_not_taken_for_a_missing_result(watched):

@@ -1,25 +1,26 @@
 """On a directory store, whose files a test can make old."""
 
 import os
+import re
 import time
 from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
+from airflow_provider_rayxla.errors import ConfigurationError, StoreError
 from airflow_provider_rayxla.protocol.dataset import Function, Preparation, Recipe
 from airflow_provider_rayxla.protocol.job import JobSpec
 from airflow_provider_rayxla.protocol.progress import Progress
 from airflow_provider_rayxla.protocol.task import TaskRef
-from airflow_provider_rayxla.store import pruning
+from airflow_provider_rayxla.store import pruning, usage
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets import parts
 from airflow_provider_rayxla.store.job_files import JobFiles
-from airflow_provider_rayxla.store.models import runs
+from airflow_provider_rayxla.store.models import pins, runs
 from airflow_provider_rayxla.store.models.aliases import Alias
-from airflow_provider_rayxla.store.models.promotion import Measured, Rules, promote
 from airflow_provider_rayxla.store.root import Store
-from tests.support.checkpoints import publish
+from tests.support.checkpoints import next_entry, promote, publish
 from tests.support.data import points, write_files
 
 DAY = 86400
@@ -66,7 +67,7 @@ def test_a_hit_keeps_its_dataset_and_the_shards_that_it_shares_stay_reusable(loc
 
 def test_a_promoted_scripts_dataset_stays_since_loading_reads_it_and_old_artifacts_go(local, preprocess, raw):
     dataset = preprocess.open(preprocess(source=raw("a.csv", points(5))))
-    runs.pin(local.storage, checkpoint(local, "one", 1, script=["train.py", "{dataset}"], dataset_uri=dataset.uri))
+    promote(local, checkpoint(local, "one", 1, script=["train.py", "{dataset}"], dataset_uri=dataset.uri))
     local.storage.write(log := local.uri("runs", "one", "artifacts", "logs", "a b.txt"), b"")
     age(local)
 
@@ -90,11 +91,8 @@ def test_what_an_alias_and_its_history_need_stays_and_the_rest_of_their_runs_goe
     }
     promoted = [checkpoint(local, "one", 1, **metadata), checkpoint(local, "two", 1)]
     checkpoint(local, "one", 2, code_uri=local.put_bytes("code", b"unused", ".zip"))
-    alias = Alias(local, "m", "production")
-    for score, uri in enumerate(promoted):
-        runs.pin(local.storage, uri)
-        entry, _ = promote(alias.history(), Measured(uri, {"a": score}, "d", "s"), None, Rules("a", "max"))
-        alias.append(lambda history, entry=entry: entry)
+    for uri in promoted:
+        promote(local, uri)
     age(local)
 
     pruning.prune(local, DAY)
@@ -148,24 +146,78 @@ def test_what_this_package_did_not_write_stays(local):
     assert [entry.uri for entry in deleted] == [local.uri("code/.0123.rayxla-partial")]
 
 
-def test_a_hit_in_the_middle_of_a_pruning_keeps_a_whole_dataset_and_manifests_go_before_data(
-    local, preprocess, raw, monkeypatch
-):
-    wanted, unwanted = (raw(f"{number}.csv", points(5, number)) for number in range(2))
-    result = preprocess(source=wanted)
-    preprocess(source=unwanted)
+def test_rows_that_a_refresh_replaced_do_not_come_back(local, preprocess, raw):
+    source = raw("a.csv", points(5))
+    old = preprocess(source=source)
+    preprocess(source=source, refresh=True)
     age(local)
-    delete = pruning._delete_unless_used
-    monkeypatch.setattr(pruning, "_delete_unless_used", lambda *args: (preprocess(source=wanted), delete(*args))[1])
+    local.mark_used(old["dataset_uri"])
+    for pointer in Path(local.root).glob("index/datasets/*"):
+        pointer.unlink()
+    refreshed = [
+        part for part in Path(local.root).glob("cache/*/parts/*") if '"refreshed_at":0,' not in part.read_text()
+    ]
+    # As if the refresh had given other rows, which no dataset that stays has.
+    refreshed[0].write_text(re.sub(r"shards/\w+", f"shards/{'0' * 32}", refreshed[0].read_text()))
+    os.utime(refreshed[0], (0, 0))
 
-    deleted = [entry.uri for entry in pruning.prune(local, DAY) if "/cache/" in entry.uri or "/datasets/" in entry.uri]
+    pruning.prune(local, DAY)
 
-    assert len(preprocess.frame(result)) == 5
-    assert [uri.endswith(".parquet") for uri in deleted] == [False] * (len(deleted) - 1) + [True]
+    assert preprocess(source=source)["files_processed"] == 1
+
+
+@pytest.mark.parametrize("trained_in", ["the data's store", "the alias's store", "a third"])
+def test_a_model_that_another_store_promoted_keeps_its_state_and_code(local, tmp_path, trained_in):
+    other, third = (Store(local.storage, str(tmp_path / name)) for name in ("other", "third"))
+    home = {"the data's store": local, "the alias's store": other, "a third": third}[trained_in]
+    state, code = local.put_bytes("states", b"b", ".state"), local.put_bytes("code", b"c", ".zip")
+    recipe = Recipe(preparation=Preparation(Function("t:t", code_uri=code)))
+    promote(other, uri := checkpoint(home, "one", 1, state_uri=state, recipe=recipe))
+
+    for store in (local, other, third):
+        age(store)
+        pruning.prune(store, DAY)
+
+    assert all(map(local.storage.stat, (state, code, uri, f"{uri}.json")))
+
+
+def test_a_model_whose_state_another_store_has_pruned_is_not_promoted(local, tmp_path):
+    uri = checkpoint(local, "one", 1, state_uri=str(tmp_path / "other" / "states" / f"{'0' * 32}.state"))
+
+    with pytest.raises(ConfigurationError, match=r"\.state has been pruned"):
+        promote(local, uri)
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_the_pin_of_a_candidate_that_lost_a_race_goes_but_one_of_format_1_stays(local, tmp_path, elsewhere):
+    aliases = Store(local.storage, str(tmp_path / "other")) if elsewhere else local
+    loser, winner, old = (checkpoint(local, name, 1) for name in ("loser", "winner", "old"))
+    pins.pin(Alias(aliases, "m", "production"), next_entry([], loser))
+    promote(aliases, winner)
+    local.write(pins.run_pin_uri(old), "pin", {})
+    age(local)
+
+    pruning.prune(local, DAY)
+
+    assert {path.parts[-3] for path in Path(local.root).glob("runs/*/*/*")} == {"winner", "old"}
+    assert len(list(Path(local.root).glob("pins/*"))) == elsewhere
+
+
+def test_a_pruning_that_lost_its_notice_deletes_nothing_and_a_dead_ones_holds_no_task_up(local, monkeypatch):
+    uri = checkpoint(local, "one", 1)
+    write_files(Path(local.root), {"pruning/dead.notice": '["runs/two"]'})
+    age(local)
+    local.mark_used(local.uri("runs", "two"))
+    monkeypatch.setattr(usage, "_LAPSE_SECONDS", -1)
+
+    with pytest.raises(StoreError, match="could not renew"):
+        pruning.prune(local, DAY)
+
+    assert {uri, f"{uri}.json"} <= files(local) and not list(Path(local.root).glob("pruning/*"))
 
 
 def test_an_abandoned_multipart_upload_is_aborted(s3, store, monkeypatch):
-    monkeypatch.setattr(pruning, "_ALIVE_SECONDS", -5)
+    monkeypatch.setattr(pruning, "ALIVE_SECONDS", -5)
     root, client = Store(Storage(s3.client), store), s3.client()
     for key in (f"code/{'0' * 32}.zip", "theirs.bin"):
         where = {"Bucket": "mlops", "Key": f"{store.rpartition('/')[2]}/{key}"}

@@ -6,6 +6,8 @@ from pathlib import Path
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.protocol.task import TaskRef
+from airflow_provider_rayxla.store.models import pins, promotion
+from airflow_provider_rayxla.store.models.aliases import Alias
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 
 
@@ -18,3 +20,19 @@ def metadata(**given):
 
 def publish(store, uri, **given):
     return Checkpoint.publish(store, Path(__file__), uri, metadata(**given)).uri
+
+
+def next_entry(history, uri):
+    score = {"a": len(history)}
+    return promotion.promote(history, promotion.Measured(uri, score, "d", "s"), None, promotion.Rules("a", "max"))[0]
+
+
+def promote(store, uri, name="production"):
+    """What the operator does for a candidate that wins."""
+    alias = Alias(store, "m", name)
+
+    def decide(history):
+        pins.pin(alias, entry := next_entry(history, uri))
+        return entry
+
+    return alias.append(decide)

@@ -48,7 +48,7 @@ class FakeDashboard(httpx.BaseTransport):
     def __init__(self, clock):
         self.clock, self.jobs, self.helpers, self.packages = clock, {}, {}, set()
         self.requests, self.bytes_sent = [], 0
-        self.on_submit = lambda job: None
+        self.on_submit, self.token, self.fault_headers = lambda job: None, TOKEN, {}
         self.heal()
 
     def heal(self):
@@ -71,13 +71,13 @@ class FakeDashboard(httpx.BaseTransport):
         self.requests.append((method, path))
         fault = self.fault(method, path)
         if isinstance(fault, int):
-            return httpx.Response(fault, text="the gateway says no")
+            return httpx.Response(fault, text="the gateway says no", headers=self.fault_headers)
         if fault == CUT:
             raise httpx.ConnectError("cut")
         if fault == HANG:
             self.clock.sleep(request.extensions["timeout"]["read"])
             raise httpx.ReadTimeout("timed out")
-        response = self._answer(request) if request.headers.get("Authorization") == f"Bearer {TOKEN}" else None
+        response = self._answer(request) if request.headers.get("Authorization") == f"Bearer {self.token}" else None
         if fault == LOSE_REPLY:
             raise httpx.RemoteProtocolError("the reply was lost")
         return response or httpx.Response(403, text="Forbidden")

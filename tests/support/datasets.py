@@ -11,6 +11,8 @@ from airflow_provider_rayxla.store.root import Store
 def make_dataset(root, rows_per_shard=1000, storage=None, state_uri=None, **splits):
     store, recipe = Store(storage or Storage(), str(root)), Recipe().with_state(state_uri)
     written = {}
+    if state_uri and not store.storage.stat(state_uri):
+        store.storage.write(state_uri, b"")
     for split, rows in splits.items():
         table = columns.from_batch(rows)
         pieces = (table.slice(start, rows_per_shard) for start in range(0, len(table), rows_per_shard))

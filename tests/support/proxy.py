@@ -30,22 +30,18 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         path = self.path.removeprefix(proxy.prefix)
         fault = proxy.fault(self.command, path) if self.path.startswith(proxy.prefix) else 404
+        fault = fault or proxy.demands(self.command, self.headers)
         proxy.requests.append({"method": self.command, "path": path, "headers": self.headers, "fault": fault})
         if isinstance(fault, int):
             return self._reply(fault, b"the proxy says no")
         if fault == HANG:
             proxy.released.wait(120)
         if fault in (None, LOSE_REPLY):
-            upstream = http.client.HTTPConnection(proxy.target, timeout=60)
-            upstream.request(
-                self.command, path, body, {k: v for k, v in self.headers.items() if k not in proxy.consumed}
-            )
-            response = upstream.getresponse()
-            data = response.read()
-            upstream.close()
+            headers = {name: value for name, value in self.headers.items() if name not in proxy.consumed}
+            status, data, answered = proxy.forward(self.command, path, body, headers)
             proxy.bytes_sent += len(data)
             if fault is None:
-                return self._reply(response.status, data, response.getheaders())
+                return self._reply(status, data, answered)
         self.close_connection = True
         return self.connection.shutdown(socket.SHUT_RDWR)
 
@@ -53,7 +49,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Proxy:
-    """Set `fault` to a function of method and path that returns None, an HTTP status, CUT, HANG or LOSE_REPLY."""
+    """Set `fault` to a function of method and path that returns None, an HTTP status, CUT, HANG or LOSE_REPLY.
+
+    `demands` is the same, of method and headers.
+    """
 
     def __init__(self, target_url, prefix="", tls=None):
         self.target, self.prefix = urlsplit(target_url).netloc, prefix
@@ -67,8 +66,16 @@ class Proxy:
             self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}{prefix}"
 
+    def forward(self, method, path, body, headers):
+        upstream = http.client.HTTPConnection(self.target, timeout=60)
+        upstream.request(method, path, body, headers)
+        response = upstream.getresponse()
+        data = response.read()
+        upstream.close()
+        return response.status, data, response.getheaders()
+
     def heal(self):
-        self.fault = lambda method, path: None
+        self.fault = self.demands = lambda method, path: None
 
     def faults(self, fault, containing=""):
         return [request for request in self.requests if request["fault"] == fault and containing in request["path"]]

@@ -8,22 +8,27 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
+import pytest
 from airflow.sdk import BaseOperator
 from airflow.sdk.exceptions import TaskDeferred
 
+from airflow_provider_rayxla import errors
 from airflow_provider_rayxla.decorators.ray import RayFunctionOperator
 from airflow_provider_rayxla.execution import task_instance, task_try
 from airflow_provider_rayxla.execution.job import Job
+from airflow_provider_rayxla.execution.watcher import Watcher
 from airflow_provider_rayxla.hooks import ray as ray_hook
 from airflow_provider_rayxla.jobs.address import Dashboard
 from airflow_provider_rayxla.jobs.client import JobsClient
 from airflow_provider_rayxla.operators import base
+from airflow_provider_rayxla.protocol.progress import Progress
 from airflow_provider_rayxla.protocol.task import TaskRef, Watch
 from airflow_provider_rayxla.sensors import job as sensor
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.job_files import JobFiles
 from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.triggers import job as trigger
+from tests.support.clock import Clock
 from tests.support.dashboard import TOKEN, URL, FakeDashboard
 
 WHERE = {"dag_id": "dag", "run_id": "run", "task_id": "task", "map_index": -1}
@@ -105,6 +110,38 @@ class Cluster:
         job.end("FAILED", 1)
 
 
+class Watched(Cluster):
+    """A cluster with one job, `ray_job`, that runs until the test ends it."""
+
+    def __init__(self, folder):
+        super().__init__(Clock(), folder)
+        self.ray_job, self.xcom = self.dashboard.add("job"), Values()
+
+    def watcher(self, stored=True, **fields):
+        return Watcher(self.watch(stored=stored, **fields), self.job(stored=stored), self.xcom)
+
+    def result(self, **fields):
+        watcher = self.watcher(**fields)
+        while (outcome := watcher.poll()) is None:
+            self.clock.sleep(watcher.delay())
+        return watcher.job.conclude(outcome)
+
+    def error(self, **fields):
+        with pytest.raises(errors.RayXLAError) as raised:
+            self.result(**fields)
+        return raised.value
+
+    def succeed_after(self, seconds, value="the result"):
+        self.clock.after(seconds, lambda: self.succeed(self.ray_job, value))
+
+    def print(self, text):
+        self.ray_job.output += text
+
+    def report(self, phase="training", **fields):
+        now = self.clock.time()
+        self.files().write_progress(Progress(phase=phase, updated_at=now, advanced_at=now, **fields))
+
+
 def work(value=None):
     return value
 
@@ -114,7 +151,7 @@ class SimulatedTask(Cluster):
 
     def __init__(self, clock, folder, monkeypatch, deferrable):
         super().__init__(clock, folder)
-        self.folder, self.deferrable = folder, deferrable
+        self.folder, self.deferrable, self.dag_file = folder, deferrable, folder / "dag.py"
         self.xcom, self.state_store = Values(), Values()
         self.state, self.try_number, self.max_tries, self.running = None, 0, 9, None
         self._install(monkeypatch)
@@ -198,7 +235,7 @@ class SimulatedTask(Cluster):
         counts = {"try_number": self.try_number, "max_tries": self.max_tries}
         return {
             "ti": SimpleNamespace(**WHERE, **counts, xcom_push=self.xcom.set),
-            "dag": SimpleNamespace(fileloc=str(self.folder / "dag.py")),
+            "dag": SimpleNamespace(fileloc=str(self.dag_file)),
             "dag_run": SimpleNamespace(logical_date=None, run_after=datetime(2026, 1, 1, tzinfo=UTC)),
             "task_state_store": self.state_store,
         }

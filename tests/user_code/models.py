@@ -83,6 +83,11 @@ class Watched(Regression):
         return self(batch["x"])
 
 
+class Predicting(Regression):
+    def predict_step(self, batch):
+        return self(batch["x"])
+
+
 class EatsMemory(Regression):
     def training_step(self, batch):
         hoard = []

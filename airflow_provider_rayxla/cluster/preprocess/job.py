@@ -17,7 +17,7 @@ from airflow_provider_rayxla.cluster.runtime.failures import typed
 from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import WHOLE, Recipe, Request, SourceFile
-from airflow_provider_rayxla.protocol.errors import name_some
+from airflow_provider_rayxla.protocol.errors import StoreError, name_some
 from airflow_provider_rayxla.protocol.preprocess import PreprocessResult, PreprocessSpec
 from airflow_provider_rayxla.rows import columns, raw_types
 from airflow_provider_rayxla.rows.column_order import ColumnOrder
@@ -28,6 +28,7 @@ from airflow_provider_rayxla.store.datasets.cache import (
     Cache,
     RecipeCache,
     Shards,
+    Vanished,
     describe_result,
     shards_by_split,
 )
@@ -96,6 +97,14 @@ class Preprocessing:
     def dataset(self, request: Request, earlier_state: str | None = None) -> tuple[Dataset, int]:
         """The dataset, and how many files had to be processed for it."""
         tasks.await_cpu(self.driver, **self._options)
+        for _ in range(2):
+            try:
+                return self._dataset(request, earlier_state)
+            except Vanished:
+                say("A pruning has removed some of the cached data meanwhile.")
+        raise StoreError("The dataset's state, code or shards were pruned while it was made. Run the task again.")
+
+    def _dataset(self, request: Request, earlier_state: str | None) -> tuple[Dataset, int]:
         self.driver.update(phase="planning")
         asked, request = request, self.cache.with_known_state(request)
         held, contract = self.cache.holdings(request), request.recipe.contract
@@ -203,7 +212,7 @@ class Preprocessing:
         cache = RecipeCache(self.store, request.recipe)
         narrow = [shard for listed in found.values() for shard in listed if shard.schema != schema]
         intact = cache.intact()
-        known = in_parallel(lambda shard: shard_writer.find_widened(cache, shard, schema), narrow)
+        known = shard_writer.find_widened(cache, narrow, schema)
         wide = {shard.uri: copy for shard, copy in zip(narrow, known, strict=True) if copy and intact(copy)}
         missing = [shard for shard in narrow if shard.uri not in wide]
         for index, copy in tasks.each(partial(_widen, self.store.root, request.recipe, schema), missing):

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 from airflow_provider_rayxla.cluster.preprocess.shard_reader import read_shard
 from airflow_provider_rayxla.protocol.codec import digest, from_json, to_json
 from airflow_provider_rayxla.rows import columns
-from airflow_provider_rayxla.store.datasets.cache import RecipeCache, read_entry
+from airflow_provider_rayxla.store.datasets.cache import RecipeCache
 from airflow_provider_rayxla.store.datasets.parts import PartShard
 
 SHARD_BYTES = 32 << 20
@@ -31,9 +31,10 @@ def _widened_uri(cache: RecipeCache, shard: PartShard, schema: str) -> str:
     return f"{cache.folder}/widened/{digest([shard.uri.rpartition('/')[2], schema])}.json"
 
 
-def find_widened(cache: RecipeCache, shard: PartShard, schema: str) -> PartShard | None:
-    body = read_entry(cache.store, _widened_uri(cache, shard, schema), "shard")
-    return from_json(PartShard, body) if body else None
+def find_widened(cache: RecipeCache, shards: list[PartShard], schema: str) -> list[PartShard | None]:
+    known = cache.documents("widened", "shard")
+    bodies = (known.get(_widened_uri(cache, shard, schema)) for shard in shards)
+    return [from_json(PartShard, body) if body else None for body in bodies]
 
 
 def widen(cache: RecipeCache, shard: PartShard, schema: str) -> PartShard:

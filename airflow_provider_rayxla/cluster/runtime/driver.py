@@ -1,5 +1,6 @@
 """The driver of a job: it reports to the store, and ends the job when nobody should be paying for it."""
 
+import math
 import os
 import sys
 import threading
@@ -14,7 +15,8 @@ from airflow_provider_rayxla.devices import get_device, versions
 from airflow_provider_rayxla.protocol import errors
 from airflow_provider_rayxla.protocol.clock import Clock
 from airflow_provider_rayxla.protocol.job import JobSpec, Lease
-from airflow_provider_rayxla.protocol.progress import WAITING, Progress, takes_fields_of
+from airflow_provider_rayxla.protocol.progress import WAITING, Progress, slowdown, takes_fields_of
+from airflow_provider_rayxla.protocol.secrets import hide_in_text
 from airflow_provider_rayxla.protocol.shape import describe_resources
 from airflow_provider_rayxla.store.job_files import JobFiles
 
@@ -50,6 +52,9 @@ class Driver:
         self._writing = threading.Lock()
         self._ending = threading.Lock()
         self._changed = True
+        self._written = self._progress
+        # By what failed: the store's latest error, and when the log last had it.
+        self._troubles: dict[str, tuple[str, float]] = {}
         self._wanted: Mapping[str, float] = {}
         self._lease: Lease | None = None
         self._warned_of: set[tuple[str, str]] = set()
@@ -146,6 +151,7 @@ class Driver:
                 now, still = self._clock.time(), self._clock.monotonic() - self._advanced_at
                 progress, self._changed = replace(self._progress, updated_at=now, advanced_at=now - still), False
             self.files.write_progress(progress)
+            self._written = progress
 
     def _read_orders(self) -> None:
         if reason := self.files.stop_reason():
@@ -158,14 +164,32 @@ class Driver:
         written = read = self._clock.monotonic()
         while True:
             now = self._clock.monotonic()
-            with suppress(Exception):
-                if now - read >= min(_LEASE_SECONDS, self.spec.orphan_timeout / 8):
-                    read = now
-                    self._read_orders()
-                if now - written >= (_WRITE_SECONDS if self._changed else _HEARTBEAT_SECONDS):
-                    written = now
-                    self._write_progress()
+            if now - read >= min(_LEASE_SECONDS, self.spec.orphan_timeout / 8):
+                read = now
+                self._try("read its lease", self._read_orders)
+            if now - written >= self._pause_between_reports():
+                written = now
+                self._try("write its progress", self._write_progress)
             self._clock.sleep(_TICK)
+
+    def _pause_between_reports(self) -> float:
+        if self._progress.headline != self._written.headline:
+            return _WRITE_SECONDS
+        return _WRITE_SECONDS * slowdown(self._clock.time() - self.started_at) if self._changed else _HEARTBEAT_SECONDS
+
+    def _try(self, what: str, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:
+            now, (_, said_at) = self._clock.monotonic(), self._troubles.get(what, ("", -math.inf))
+            text = hide_in_text(f"The job cannot {what}: {error}").rstrip(".")
+            if now - said_at >= _NOTICE_SECONDS:
+                said_at = now
+                say(f"WARNING: {text}. It works on.")
+            self._troubles[what] = text, said_at
+        else:
+            if self._troubles.pop(what, None):
+                say(f"The job can {what} again.")
 
     def _keep_time(self) -> None:
         while True:
@@ -178,8 +202,9 @@ class Driver:
         if self._lease and self._lease.deadline and self._clock.time() > self._lease.deadline:
             return errors.DeadlineError(f"Job {spec.job_id} ended itself at the task's execution_timeout.")
         if now - self._leased_at > spec.orphan_timeout:
+            causes = "".join(f" {text}." for text, _ in list(self._troubles.values()))
             return errors.OrphanedError(
-                f"Job {spec.job_id} ended itself, unwatched for {spec.orphan_timeout:g} s (orphan_timeout)."
+                f"Job {spec.job_id} ended itself, unwatched for {spec.orphan_timeout:g} s (orphan_timeout).{causes}"
             )
         if phase == WAITING:
             return self._while_waiting(now)

@@ -122,7 +122,8 @@ class Workers:
         backend = WorkerConfig(
             device=self.shape.device,
             devices_per_worker=self.shape.devices_per_worker,
-            compile_cache=self.driver.store.uri("compiled"),
+            # Neuron reads no gs:// URI.
+            compile_cache=None if self.driver.store.root.startswith("gs://") else self.driver.store.uri("compiled"),
             scaling=self.shape.scaling_kwargs,
         )
         config = {

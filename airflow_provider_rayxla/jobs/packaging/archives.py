@@ -48,6 +48,14 @@ class Archive:
                     archive.writestr(info, own.read(info))
         return Archive(buffer.getvalue())
 
+    def compressed(self) -> bytes:
+        """For the way to the cluster alone. Its name stays that of `data`."""
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(io.BytesIO(self.data)) as own, zipfile.ZipFile(buffer, "w") as archive:
+            for info in own.infolist():
+                archive.writestr(info, own.read(info), zipfile.ZIP_DEFLATED)
+        return buffer.getvalue()
+
     @property
     def package_name(self) -> str:
         return f"_ray_pkg_{hashlib.sha256(self.data).hexdigest()[:32]}.zip"

@@ -7,11 +7,14 @@ import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from airflow_provider_rayxla.jobs.packaging import import_graph
 from airflow_provider_rayxla.jobs.packaging.archives import Archive, cluster_side
 from airflow_provider_rayxla.jobs.packaging.working_dir import Code, list_code
+from airflow_provider_rayxla.protocol.access import JobAccess
 from airflow_provider_rayxla.protocol.codec import Json, digest, to_json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
 from airflow_provider_rayxla.protocol.job import JobSpec, Spec
@@ -42,13 +45,26 @@ class Submission:
     archives: list[Archive]
 
 
-def _requirements(value: str, folders: list[Path]) -> list[str]:
-    """Ray's own client reads a requirements file for the user; its REST API does not."""
+def _named_file(value: str, folders: list[Path]) -> str:
+    """Ray's own client reads a file that `runtime_env` names. Its REST API would look for it on the head."""
     for path in (folder / value for folder in folders):
         if path.is_file():
-            lines = (line.strip() for line in path.read_text("utf-8-sig").splitlines())
-            return [line for line in lines if line and not line.startswith("#")]
+            return path.read_text("utf-8-sig")
     raise ConfigurationError(f"runtime_env names the file {value!r}, which is not in {' or '.join(map(str, folders))}.")
+
+
+def _requirements(text: str) -> list[str]:
+    return [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
+
+
+def _conda(given: Any, folders: list[Path]) -> Any:
+    if not (isinstance(given, str) and given.endswith((".yml", ".yaml"))):
+        return given
+    yaml = import_module("yaml")
+    try:
+        return yaml.safe_load(_named_file(given, folders))
+    except yaml.YAMLError as error:
+        raise ConfigurationError(f"runtime_env['conda'] is {given}, which is not YAML: {error.problem}.") from None
 
 
 def _checked(runtime_env: Json, folders: list[Path]) -> Json:
@@ -58,7 +74,9 @@ def _checked(runtime_env: Json, folders: list[Path]) -> Json:
             raise ConfigurationError(f"runtime_env names the local path {path!r}. Put local code in working_dir=.")
     for installer in ("pip", "uv"):
         if isinstance(checked.get(installer), str):
-            checked[installer] = _requirements(checked[installer], folders)
+            checked[installer] = _requirements(_named_file(checked[installer], folders))
+    if checked.get("conda"):
+        checked["conda"] = _conda(checked["conda"], folders)
     if not isinstance(checked.get("env_vars", {}), dict):
         raise ConfigurationError("runtime_env['env_vars'] must be a dict of names and values.")
     if "env_vars" in checked:
@@ -160,7 +178,7 @@ class Environment:
         return reference
 
     def _submission(
-        self, entrypoint: str, watch: Watch, *, variables: Mapping[str, str], with_package: bool
+        self, entrypoint: str, watch: Watch, *, variables: Mapping[str, str], package: Archive | None
     ) -> Submission:
         runtime_env = dict(self.runtime_env)
         archives, code = [], self.archive
@@ -169,9 +187,15 @@ class Environment:
         if code:
             archives.append(code)
             runtime_env["working_dir"] = code.package_uri
-        if with_package:
-            archives.append(cluster_side())
-            runtime_env["py_modules"] = [cluster_side().package_uri, *runtime_env.get("py_modules", [])]
+        if package:
+            archives.append(package)
+            runtime_env["py_modules"] = [package.package_uri, *runtime_env.get("py_modules", [])]
+        for name in runtime_env.keys() & {"image_uri", "container"} if archives else ():
+            raise ConfigurationError(
+                f"runtime_env has {name}, beside which Ray takes no code, and this job must bring "
+                f"{'working_dir' if code else 'code of this package'}. Make that image the cluster's own. "
+                "Only a RayJobOperator without working_dir and execution_timeout can choose another."
+            )
         runtime_env["env_vars"] = {"PYTHONUNBUFFERED": "1", **variables, **runtime_env.get("env_vars", {})}
         if watch.startup_timeout:
             # Ray's own limit of ten minutes for installing would undercut ours.
@@ -191,17 +215,17 @@ class Environment:
 
     def command_job(self, command: str, watch: Watch) -> Submission:
         if watch.deadline is None:
-            return self._submission(command, watch, variables={}, with_package=False)
+            return self._submission(command, watch, variables={}, package=None)
         # With no store there is no lease, so the deadline is all that ends the job when Airflow cannot.
         timed = f"{_RUN}.runtime.deadline {shlex.join([str(watch.deadline), command])}"
-        return self._submission(timed, watch, variables={}, with_package=True)
+        return self._submission(timed, watch, variables={}, package=cluster_side())
 
     def store_job(
         self,
         store: Store,
         spec: Spec,
         watch: Watch,
-        variables: Mapping[str, str],
+        access: JobAccess,
         imports: list[str],
         stall_timeout: float | None,
     ) -> Submission:
@@ -224,6 +248,11 @@ class Environment:
         files.write_spec(job)
         files.renew_lease(watch.deadline)
         entrypoint = f"{_RUN} {shlex.join([store.root, watch.job_id])}"
+        variables, package = access.variables, cluster_side()
+        if access.files:
+            package = package.with_files(
+                {f"airflow_provider_rayxla/{name}": path for name, path in access.files.items()}
+            )
         if secret := sorted(filter(self.is_secret, {*variables, *self.runtime_env.get("env_vars", {})})):
             variables = {**variables, SECRET_NAMES_VARIABLE: "=".join(secret)}
-        return self._submission(entrypoint, watch, variables={**_JOB_VARIABLES, **variables}, with_package=True)
+        return self._submission(entrypoint, watch, variables={**_JOB_VARIABLES, **variables}, package=package)

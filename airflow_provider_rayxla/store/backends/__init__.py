@@ -1,1 +1,1 @@
-"""S3 and a directory, behind one interface."""
+"""S3, GCS and a directory, behind one interface."""

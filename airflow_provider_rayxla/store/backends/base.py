@@ -1,4 +1,4 @@
-"""What S3 and a directory have in common: named objects that appear whole or not at all."""
+"""What S3, GCS and a directory have in common: named objects that appear whole or not at all."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -19,6 +19,10 @@ class Entry:
 
 class Backend(Protocol):
     """Objects by URI. Reading a missing one raises `FileNotFoundError`; other failures raise `StoreError`."""
+
+    @property
+    def server(self) -> str | None:
+        """The address that answers for the buckets. A directory has none."""
 
     def read(self, uri: str) -> bytes: ...
 

@@ -42,6 +42,8 @@ def _flush(path: Path) -> None:
 
 
 class DirectoryBackend:
+    server = None
+
     def read(self, uri: str) -> bytes:
         try:
             return Path(uri).read_bytes()

@@ -1,10 +1,11 @@
 """Objects in S3, through boto3."""
 
-import json
 import os
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from random import SystemRandom
 from typing import Any
@@ -12,21 +13,26 @@ from typing import Any
 from boto3.exceptions import Boto3Error
 from boto3.s3.transfer import TransferConfig
 from boto3.session import Session
+from botocore import UNSIGNED
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError, SSLError
 from botocore.retries import standard
 
-from airflow_provider_rayxla.protocol.errors import SourceError, StoreAccessError, StoreError
+from airflow_provider_rayxla.protocol.access import CA_BUNDLES, Access
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import (
+    ConfigurationError,
+    SourceError,
+    StoreAccessError,
+    StoreError,
+    did_you_mean,
+)
 from airflow_provider_rayxla.store.backends.base import Entry
 
-# The parts of a connection that have no standard AWS variable reach a job through this one, as JSON.
-OPTIONS_VARIABLE = "RAYXLA_S3_OPTIONS"
-
-_RETRY_COUNT = 8
 CLIENT_CONFIG = Config(
     connect_timeout=10,
     read_timeout=60,
-    retries={"mode": "standard", "max_attempts": _RETRY_COUNT},
+    retries={"mode": "standard", "max_attempts": 8},
     max_pool_connections=64,
     # Many S3 servers reject the checksum trailers that boto3 sends by default. Manifests hold our own checksums.
     request_checksum_calculation="when_required",
@@ -35,27 +41,65 @@ CLIENT_CONFIG = Config(
 _TRANSFER = TransferConfig(multipart_threshold=32 << 20, multipart_chunksize=16 << 20, max_concurrency=6)
 _MISSING = {"404", "NoSuchKey", "NotFound"}
 _REFUSED = {"403", "AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "NoSuchBucket"}
+_DENIED = {"403", "AccessDenied"}
+# By request, the action that an IAM policy must allow.
+_ACTIONS = {
+    **dict.fromkeys(("GetObject", "HeadObject"), "s3:GetObject"),
+    **dict.fromkeys(("PutObject", "CreateMultipartUpload", "UploadPart", "CompleteMultipartUpload"), "s3:PutObject"),
+    "ListObjectsV2": "s3:ListBucket",
+    "DeleteObject": "s3:DeleteObject",
+    "ListMultipartUploads": "s3:ListBucketMultipartUploads",
+    "ListParts": "s3:ListMultipartUploadParts",
+    "AbortMultipartUpload": "s3:AbortMultipartUpload",
+}
 _BODY_ATTEMPTS = 5
 
 
-def ambient_client() -> Any:
-    """A client with the credentials and endpoint of this process's environment."""
-    options = json.loads(os.environ.get(OPTIONS_VARIABLE, "{}"))
-    config = CLIENT_CONFIG.merge(Config(s3=options["s3"])) if options.get("s3") else CLIENT_CONFIG
-    client = Session().client("s3", config=config, verify=options.get("verify"))
+def config_of(config_kwargs: Json) -> Config:
+    unsigned = {"signature_version": UNSIGNED} if config_kwargs.get("signature_version") == "unsigned" else {}
+    return CLIENT_CONFIG.merge(Config(**{**config_kwargs, **unsigned}))
+
+
+def client_for(access: Access) -> Any:
+    """What `access` leaves open comes from this process's environment."""
+    verify = access.verify
+    if isinstance(verify, str):
+        verify = os.environ.get("AWS_CA_BUNDLE") or str(Path(__file__).parents[2] / CA_BUNDLES / verify)
+    where = {"endpoint_url": access.endpoint_url, "region_name": access.region, "verify": verify}
+    session: Any = Session(**access.keys or {})
+    client = session.client("s3", config=config_of(access.config), **where)
     # botocore draws its pauses from Python's global generator. A retry in the background would then change what a
     # model draws next, and so its weights. The id is botocore's own; test_s3.py fails if it changes.
     client.meta.events.unregister("needs-retry.s3", unique_id="retry-config-s3")
-    client.meta.events.register("needs-retry.s3", _pause_before_retry)  # type: ignore[arg-type]
-    return client
+    attempts = client.meta.config.retries.get("total_max_attempts", 9)
+    client.meta.events.register("needs-retry.s3", partial(_pause_before_retry, attempts))
+    return with_extra_args(client, access.extra_args)
 
 
-def _pause_before_retry(**request: Any) -> float | None:
+def _pause_before_retry(most_attempts: int, **request: Any) -> float | None:
     """botocore's standard retries, with a generator of their own."""
     context = standard.RetryEventAdapter().create_retry_context(**request)
-    if not standard.StandardRetryConditions(max_attempts=_RETRY_COUNT + 1).is_retryable(context):
+    if not standard.StandardRetryConditions(max_attempts=most_attempts).is_retryable(context):
         return None
     return float(standard.ExponentialBackoff(random=SystemRandom().random).delay_amount(context))
+
+
+def with_extra_args(client: Any, extra_args: Json) -> Any:
+    """Each request gets those of `extra_args` that it takes."""
+    known = client.meta.service_model.operation_model("CreateMultipartUpload").input_shape.members.keys() - {
+        "Bucket",
+        "Key",
+    }
+    for name in extra_args.keys() - known:
+        raise ConfigurationError(
+            f"The AWS connection's extra_args has {name!r}, which S3 does not take.{did_you_mean(name, known)}"
+        )
+
+    def add(params: Json, model: Any, **_: Any) -> None:
+        params.update({name: extra_args[name] for name in extra_args.keys() & model.input_shape.members})
+
+    client.meta.events.register("provide-client-params.s3", add)
+    return client
 
 
 def _locate(uri: str) -> dict[str, str]:
@@ -68,6 +112,15 @@ def _code(error: BaseException | None) -> str:
     return str(error.response.get("Error", {}).get("Code")) if isinstance(error, ClientError) else ""
 
 
+def _denial(error: ClientError) -> str:
+    action = _ACTIONS.get(error.operation_name, error.operation_name)
+    if of_the_key := re.search(r"kms:\w+", str(error)):
+        return f"{of_the_key[0]} is denied, which {action} needs on the KMS key"
+    # S3 gives the same answer for a missing key to those who may not list.
+    also = ", and s3:ListBucket on the bucket" if action == "s3:GetObject" else ""
+    return f"{action} is denied. Allow it{also}, and give the connection the extra_args that the bucket demands"
+
+
 @contextmanager
 def _typed(action: str, uri: str) -> Iterator[None]:
     try:
@@ -75,7 +128,15 @@ def _typed(action: str, uri: str) -> Iterator[None]:
     except (NoCredentialsError, ParamValidationError) as error:
         raise StoreAccessError(f"Cannot {action} {uri}: {error}. Check the URI and the credentials.") from None
     except (ClientError, BotoCoreError, Boto3Error) as error:
-        code = _code(error) or _code(error.__context__)
+        cause = error if isinstance(error, ClientError) else error.__context__
+        code = _code(cause)
+        if code in _DENIED and isinstance(cause, ClientError):
+            raise StoreAccessError(f"Cannot {action} {uri}: {code}. {_denial(cause)}.") from None
+        if isinstance(error, SSLError) and "CERTIFICATE_VERIFY_FAILED" in str(error):
+            advice = "Set `verify` in the AWS connection to the path of its CA bundle."
+            raise StoreAccessError(
+                f"Cannot {action} {uri}: the server's certificate is not trusted. {advice}"
+            ) from None
         if code in _MISSING:
             raise FileNotFoundError(uri) from None
         if code in _REFUSED:
@@ -89,6 +150,10 @@ def _typed(action: str, uri: str) -> Iterator[None]:
 class S3Backend:
     def __init__(self, client: Any) -> None:
         self.client = client
+
+    @property
+    def server(self) -> str:
+        return str(self.client.meta.endpoint_url)
 
     def _get(self, uri: str, sink: Callable[[bytes], object], etag: str | None = None) -> None:
         """Stream one version of an object. boto3 does not retry a body that breaks off, so this picks it up again."""
@@ -138,6 +203,8 @@ class S3Backend:
                     if _code(error) in ("412", "PreconditionFailed"):
                         # The object may be our own, if boto3 repeated a request whose reply was lost.
                         return self.read(uri) == data
+                    if _code(error) in ("501", "NotImplemented"):
+                        raise StoreAccessError(f"Cannot write {uri}: the server has no conditional writes.") from None
                     if _code(error) not in ("409", "ConditionalRequestConflict"):
                         raise
                     time.sleep(0.1 * 2**attempt)
@@ -188,3 +255,6 @@ class S3Backend:
     def abort(self, upload: Entry) -> None:
         with _typed("abort the upload of", upload.uri):
             self.client.abort_multipart_upload(**_locate(upload.uri), UploadId=upload.etag)
+
+
+BACKEND = S3Backend

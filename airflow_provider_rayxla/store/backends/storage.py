@@ -1,11 +1,16 @@
 """Objects by URI, wherever they are."""
 
+from __future__ import annotations
+
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
+from airflow_provider_rayxla.protocol.access import Access, access_name, given_access
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.store.backends.base import Backend, Entry
 from airflow_provider_rayxla.store.backends.directory import DirectoryBackend
@@ -13,18 +18,21 @@ from airflow_provider_rayxla.store.backends.directory import DirectoryBackend
 T = TypeVar("T")
 R = TypeVar("R")
 
+# By scheme, the module of the back end. Each is slow to import.
+_MODULES = {"s3": "s3", "gs": "gcs"}
 
-def is_s3(uri: str) -> bool:
-    return uri.startswith("s3://")
+
+def is_remote(uri: str) -> bool:
+    return uri.startswith(("s3://", "gs://"))
 
 
 def check_uri(uri: str, what: str) -> str:
-    """Return `uri` as an S3 URI or an absolute path, or refuse it."""
+    """Return `uri` as that of a bucket or as an absolute path, or refuse it."""
     uri = uri.removeprefix("file://")
-    if (is_s3(uri) and uri.removeprefix("s3://").partition("/")[0]) or uri.startswith("/"):
+    if (is_remote(uri) and uri.split("/")[2]) or uri.startswith("/"):
         return uri
     raise ConfigurationError(
-        f"{what} is {uri!r}, but must be s3://bucket/prefix or an absolute path. "
+        f"{what} is {uri!r}, but must be s3://bucket/prefix, gs://bucket/prefix or an absolute path. "
         "For another object store, use s3:// and set its S3 endpoint in the AWS connection."
     )
 
@@ -35,23 +43,48 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T], threads: int = 1
         return list(pool.map(function, items))
 
 
-class Storage:
-    """A `Backend` for S3 URIs and absolute paths alike. The S3 client is made on first use."""
+def backend_module(scheme: str) -> Any:
+    try:
+        return import_module(f"{__package__}.{_MODULES[scheme]}")
+    except ImportError as error:
+        if scheme != "gs":
+            raise
+        raise ConfigurationError(
+            f"A gs:// URI needs the package google-cloud-storage, in Airflow and on the nodes: {error}. "
+            "Install it, or airflow-provider-rayxla[gcs]."
+        ) from None
 
-    def __init__(self, make_client: Callable[[], Any] | None = None) -> None:
-        self._make_client = make_client
-        self._s3: Backend | None = None
+
+class Storage:
+    """A `Backend` for every kind of URI. Clients are made on first use, by default as a job's variables say."""
+
+    def __init__(
+        self,
+        make_s3: Callable[[], Any] | None = None,
+        make_gcs: Callable[[], Any] | None = None,
+        *,
+        of_sources: bool = False,
+    ) -> None:
+        self._makers, self._of_sources = {"s3": make_s3, "gs": make_gcs}, of_sources
+        self._backends: dict[str, Backend] = {}
         self._lock = threading.Lock()
 
-    def backend(self, uri: str) -> Backend:
-        if not is_s3(check_uri(uri, "The URI")):
-            return DirectoryBackend()
-        with self._lock:
-            if self._s3 is None:
-                from airflow_provider_rayxla.store.backends import s3  # boto3 is slow to import
+    @cached_property
+    def sources(self) -> Storage:
+        """For the user's source files, which may have a connection of their own."""
+        own = any(given_access(access_name(scheme, of_sources=True)) for scheme in _MODULES)
+        return Storage(of_sources=True) if own else self
 
-                self._s3 = s3.S3Backend((self._make_client or s3.ambient_client)())
-            return self._s3
+    def backend(self, uri: str) -> Backend:
+        if not is_remote(uri := check_uri(uri, "The URI")):
+            return DirectoryBackend()
+        scheme = uri.partition(":")[0]
+        with self._lock:
+            if scheme not in self._backends:
+                module, make = backend_module(scheme), self._makers[scheme]
+                access = given_access(access_name(scheme, of_sources=self._of_sources)) or given_access(scheme)
+                self._backends[scheme] = module.BACKEND(make() if make else module.client_for(access or Access()))
+            return self._backends[scheme]
 
     def read(self, uri: str) -> bytes:
         return self.backend(uri).read(uri)

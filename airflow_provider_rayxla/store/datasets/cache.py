@@ -1,6 +1,7 @@
 """The preprocessing cache: finding what it has, and publishing datasets from it. Both sides use this code."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from airflow_provider_rayxla.protocol.codec import Json, digest, from_json, to_json
@@ -10,14 +11,18 @@ from airflow_provider_rayxla.protocol.errors import DataError, FormatError, name
 from airflow_provider_rayxla.protocol.preprocess import PreprocessResult
 from airflow_provider_rayxla.protocol.task import TaskRef
 from airflow_provider_rayxla.store import keys
-from airflow_provider_rayxla.store.backends.storage import in_parallel
 from airflow_provider_rayxla.store.datasets import raw_columns
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.datasets.holdings import Holdings, Planned
 from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartShard
+from airflow_provider_rayxla.store.folder_index import read_folder
 from airflow_provider_rayxla.store.root import Store
 
 Shards = dict[str, list[PartShard]]
+
+
+class Vanished(Exception):
+    """Something that a new dataset names was pruned while it was put together."""
 
 
 def read_entry(store: Store, uri: str, kind: str) -> Json | None:
@@ -53,12 +58,18 @@ class RecipeCache:
         sizes = {entry.uri: entry.size for entry in self.store.storage.list(f"{self.folder}/shards/")}
         return lambda shard: sizes.get(shard.uri) == shard.size
 
+    def documents(self, folder: str, kind: str) -> dict[str, Json]:
+        """By URI, without those that are damaged."""
+        found = {}
+        for uri, data in read_folder(self.store.storage, f"{self.folder}/{folder}", may_write=True).items():
+            with suppress(FormatError):
+                found[uri] = self.store.decode(data, uri, kind)
+        return found
+
     def parts(self) -> tuple[list[Part], list[Part]]:
         """The parts whose shards are all intact, and the others."""
-        uris = [entry.uri for entry in self.store.storage.list(f"{self.folder}/parts/")]
-        bodies = in_parallel(lambda uri: read_entry(self.store, uri, "part"), uris)
+        found = [from_json(Part, body) for body in self.documents("parts", "part").values()]
         intact = self.intact()
-        found = [from_json(Part, body) for body in bodies if body]
         parts = [(part, all(map(intact, part.all_shards))) for part in found]
         return [part for part, whole in parts if whole], [part for part, whole in parts if not whole]
 
@@ -123,7 +134,9 @@ class Cache:
             return None
         shards = shards_by_split(request, planned)
         schemas = {shard.schema for listed in shards.values() for shard in listed}
-        return self.publish(request, shards, raw) if len(schemas) <= 1 else None
+        with suppress(Vanished):
+            return self.publish(request, shards, raw) if len(schemas) <= 1 else None
+        return None
 
     def _dataset_key(self, cache: RecipeCache, request: Request) -> str:
         # A refresh outdates every dataset that was put together from this recipe before it.
@@ -156,8 +169,19 @@ class Cache:
         state_uri = request.recipe.preparation.state_uri
         manifest = Manifest(request.recipe, state_uri, request.sources, columns, splits, raw, every[0].schema)
         uri = self.store.publish(self.store.uri("datasets"), "dataset", to_json(manifest))
-        self._point("datasets", self._dataset_key(RecipeCache(self.store, request.recipe), request), uri)
+        cache = RecipeCache(self.store, request.recipe)
+        self._confirm(cache, uri, every)
+        self._point("datasets", self._dataset_key(cache, request), uri)
         return Dataset(self.store, uri, manifest)
+
+    def _confirm(self, cache: RecipeCache, manifest_uri: str, shards: list[PartShard]) -> None:
+        """The new manifest protects what it names from every pruning but one that is under way."""
+        preparation = cache.recipe.preparation
+        others = [manifest_uri, preparation.state_uri, preparation.transform and preparation.transform.code_uri]
+        named = [uri for uri in others if uri]
+        self.store.usage.await_pruning([*named, *(shard.uri for shard in shards)])
+        if not (all(map(cache.intact(), shards)) and all(map(self.store.storage.stat, named))):
+            raise Vanished
 
     def _history_uri(self, task: TaskRef) -> str:
         return self._pointer("tasks", digest([task.dag_id, task.task_id, task.map_index]))
@@ -165,12 +189,18 @@ class Cache:
     def last_request(self, task: TaskRef) -> tuple[Request | None, str | None]:
         """What a task asked for when it last made a dataset, and that dataset's state. Used to explain misses only."""
         body = read_entry(self.store, self._history_uri(task), "request")
-        return (from_json(Request, body["request"]), body["state_uri"]) if body else (None, None)
+        if body is None:
+            return None, None
+        request = from_json(Request, body["request"])
+        if uri := body.get("dataset_uri"):
+            manifest = read_entry(self.store, uri, "dataset")
+            request = replace(request, sources=from_json(Manifest, manifest).sources if manifest else {})
+        return request, body["state_uri"]
 
     def remember(self, task: TaskRef, request: Request, dataset: Dataset) -> None:
-        self.store.write(
-            self._history_uri(task), "request", {"request": to_json(request), "state_uri": dataset.state_uri}
-        )
+        """Without the sources, which the dataset has, and which may be a hundred thousand."""
+        body = {"request": to_json(replace(request, sources={})), "state_uri": dataset.state_uri}
+        self.store.write(self._history_uri(task), "request", {**body, "dataset_uri": dataset.uri})
 
 
 def shards_by_split(request: Request, planned: Planned) -> Shards:

@@ -1,7 +1,10 @@
 """Parts, the units that the cache reuses, and the plan of which to keep and which to build. Pure functions."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Any
 
 from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import Column, Shard, SourceFile
@@ -11,8 +14,10 @@ _SMALLEST_BUILD = 1 << 20
 _LARGEST_BUILD = 32 << 20
 _BUILDS_WANTED = 64
 _MOST_FILES = 1000
-# A tiny file a day makes a tiny part a day. Past this many, they are merged.
-_MOST_SMALL_PARTS = 64
+# A tiny file a day makes a tiny part a day. Past this many in a row, they are merged.
+_MOST_SMALL_PARTS = 32
+# What a name has before its date, or else its folder. Tomorrow's file of such a series sorts after today's.
+_SERIES = re.compile(r".*?(?=(?<!\d)(19|20)\d\d[-/_]?(month=)?[01]\d)|.*/|", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -123,17 +128,24 @@ def plan(files: Sequence[SourceFile], parts: Sequence[Part], damaged: Sequence[P
     latest = {held.id: held.refreshed_at for held in versions}
     origin = {held.id: part for part in parts for held in part.files if held.refreshed_at == latest[held.id]}
     covered = _cover(files, ids, (p for p in parts if all(held.refreshed_at == latest[held.id] for held in p.files)))
-    small = {id(item) for item in covered if isinstance(item, Part) and _is_small(item, sizes)}
-    if len(small) > _MOST_SMALL_PARTS:
-        covered = [
-            piece
-            for item in covered
-            for piece in ([by_id[f.id] for f in item.files] if isinstance(item, Part) and id(item) in small else [item])
-        ]
-    planned = _group(covered, origin)
+    runs: list[Part | SourceFile] = []
+    for is_small, items in groupby(covered, lambda item: isinstance(item, Part) and _is_small(item, sizes)):
+        run: list[Any] = list(items)
+        merges = is_small and len(run) > _MOST_SMALL_PARTS
+        runs += [by_id[held.id] for part in run for held in part.files] if merges else run
+    planned = _group(runs, origin)
     for build in (item for item in planned if isinstance(item, Build)):
         build.stamps = {file.id: latest[file.id] for file in build.files if latest.get(file.id)}
     return planned
+
+
+def _series(file: SourceFile) -> str:
+    return _SERIES.match(file.name)[0]  # type: ignore[index]
+
+
+def _is_seam(last: SourceFile, file: SourceFile, origin: dict[str, Part], *, sizeable: bool) -> bool:
+    """Whether later files will likely sort between these two. A part that they interrupt must be written again."""
+    return sizeable and ((last.id not in origin and file.id in origin) or _series(last) != _series(file))
 
 
 def _group(covered: list[Part | SourceFile], origin: dict[str, Part]) -> list[Part | Build]:
@@ -146,7 +158,12 @@ def _group(covered: list[Part | SourceFile], origin: dict[str, Part]) -> list[Pa
             planned.append(item)
             continue
         build = planned[-1] if planned else None
-        if not isinstance(build, Build) or size + item.size // 2 >= target or len(build.files) == _MOST_FILES:
+        if (
+            not isinstance(build, Build)
+            or size + item.size // 2 >= target
+            or len(build.files) == _MOST_FILES
+            or _is_seam(build.files[-1], item, origin, sizeable=size >= target // 8)
+        ):
             build, size = Build(), 0
             planned.append(build)
         build.add(item, origin.get(item.id))

@@ -5,12 +5,13 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from airflow_provider_rayxla.protocol.dataset import SourceFile
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError
 from airflow_provider_rayxla.store.backends.base import Entry, file_sha256
-from airflow_provider_rayxla.store.backends.storage import Storage, check_uri, in_parallel, is_s3
+from airflow_provider_rayxla.store.backends.storage import Storage, check_uri, in_parallel, is_remote
 from airflow_provider_rayxla.store.root import Store
 
 _WILDCARD = re.compile(r"\*\*/|\*\*|\*|\?|\[!?[^\]/]+\]")
@@ -46,9 +47,10 @@ def _data_under(storage: Storage, prefix: str) -> list[Entry]:
 def matching(storage: Storage, pattern: str) -> list[Entry]:
     """The object with exactly this name; else the data below this folder; else what it matches as a glob."""
     wildcard = _WILDCARD.search(pattern)
-    if is_s3(pattern) and wildcard and "/" not in pattern[len("s3://") : wildcard.start()]:
+    path = pattern.partition("://")[2] if is_remote(pattern) else pattern
+    if is_remote(pattern) and _WILDCARD.search(path.partition("/")[0]):
         raise ConfigurationError(f"The source {pattern} has a wildcard in its bucket's name. Name each bucket.")
-    has_key = "/" in pattern.removeprefix("s3://") and not pattern.endswith("/")
+    has_key = "/" in path and not pattern.endswith("/")
     if has_key and (entry := storage.stat(pattern)):
         return [entry]
     entries = _data_under(storage, pattern.rstrip("/") + "/")
@@ -62,7 +64,7 @@ def matching(storage: Storage, pattern: str) -> list[Entry]:
 
 
 def describe(store: Store, entry: Entry) -> SourceFile:
-    if is_s3(entry.uri):
+    if is_remote(entry.uri):
         return SourceFile(entry.uri, entry.uri, entry.size, entry.etag)
     checksum = file_sha256(Path(entry.uri))
     return SourceFile(entry.uri, store.upload_uri(checksum, Path(entry.uri).name), entry.size, checksum)
@@ -72,9 +74,9 @@ def list_sources(store: Store, patterns: Iterable[str], base: Path, *, missing_o
     """The files that the patterns name, in their order and each once. A relative path starts at `base`."""
     patterns = [check_uri(pattern, "source") if "://" in pattern else str(base / pattern) for pattern in patterns]
     found: dict[str, Entry] = {}
-    for pattern, entries in zip(patterns, in_parallel(lambda p: matching(store.storage, p), patterns), strict=True):
+    for pattern, entries in zip(patterns, in_parallel(partial(matching, store.storage.sources), patterns), strict=True):
         if not entries and not missing_ok:
-            where = "" if is_s3(pattern) else " on the Airflow worker"
+            where = "" if is_remote(pattern) else " on the Airflow worker"
             raise SourceError(
                 f"The source {pattern} matches no file{where}. If that is expected, pass missing_ok=True."
             )
@@ -89,7 +91,9 @@ def with_places(files: list[SourceFile], patterns: list[str], base: Path, *, by_
     That is its own name and its `key=value` folders. With `by_path`, where rows have the path, it is all below `base`,
     or else from the folder on that all `patterns` share.
     """
-    fixed = (base / _WILDCARD.split(pattern.removeprefix("file://"))[0] for pattern in patterns if not is_s3(pattern))
+    fixed = (
+        base / _WILDCARD.split(pattern.removeprefix("file://"))[0] for pattern in patterns if not is_remote(pattern)
+    )
     folders = [path if path.is_dir() else path.parent for path in fixed]
     above = Path(os.path.commonpath(folders or [Path("/")])).parent
     placed, met = [], Counter[tuple[str, str]]()
@@ -105,10 +109,15 @@ def with_places(files: list[SourceFile], patterns: list[str], base: Path, *, by_
     return placed
 
 
+def storage_of(storage: Storage, file: SourceFile) -> Storage:
+    """An upload lies in the store."""
+    return storage if file.uploaded else storage.sources
+
+
 def fetch(storage: Storage, file: SourceFile, path: Path) -> None:
     """Download exactly the version that was listed."""
     try:
-        storage.download(file.uri, path, None if file.uploaded else file.version)
+        storage_of(storage, file).download(file.uri, path, None if file.uploaded else file.version)
     except FileNotFoundError:
         raise SourceError(f"{file.name} is gone since it was listed. Run the task again.") from None
     if file.uploaded and file_sha256(path) != file.version:

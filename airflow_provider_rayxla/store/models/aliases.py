@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError, did_you_mean
-from airflow_provider_rayxla.store.backends.storage import in_parallel
+from airflow_provider_rayxla.store.folder_index import read_folder
 from airflow_provider_rayxla.store.root import Store
 
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
@@ -47,6 +47,11 @@ def check_name(argument: str, value: str) -> str:
     return value
 
 
+def _count(uris: Iterable[str]) -> int:
+    names = (uri.rpartition("/")[2] for uri in uris)
+    return max((int(name[:8]) for name in names if re.fullmatch(r"\d{8}\.json", name)), default=0)
+
+
 class Alias:
     """`models/<model>/<alias>/<version>.json`. An entry is created only if absent, so racing writers leave no gap."""
 
@@ -68,21 +73,17 @@ class Alias:
         matches = (_ENTRY.fullmatch(entry.uri.removeprefix(prefix)) for entry in store.storage.list(prefix))
         return [cls(store, *names) for names in sorted({(match[1], match[2]) for match in matches if match})]
 
-    def _uri(self, version: int) -> str:
+    def entry_uri(self, version: int) -> str:
         return f"{self.folder}/{version:08d}.json"
 
-    def _count(self) -> int:
-        names = (entry.uri.rpartition("/")[2] for entry in self.store.storage.list(f"{self.folder}/"))
-        return max((int(name[:8]) for name in names if re.fullmatch(r"\d{8}\.json", name)), default=0)
-
-    def _read(self, version: int) -> Version:
-        body = self.store.read(self._uri(version), "alias")
-        if body is None:
+    def _decoded(self, version: int, data: bytes | None) -> Version:
+        if data is None:
             raise StoreError(f"Version {version} of {self} is missing from {self.folder}. Restore it from a backup.")
-        return from_json(Version, body)
+        return from_json(Version, self.store.decode(data, self.entry_uri(version), "alias"))
 
     def current(self) -> Version | None:
-        return self._read(count) if (count := self._count()) else None
+        count = _count(entry.uri for entry in self.store.storage.list(f"{self.folder}/"))
+        return self._decoded(count, self.store.storage.read(self.entry_uri(count))) if count else None
 
     def checkpoint_uri(self) -> str:
         if current := self.current():
@@ -90,8 +91,9 @@ class Alias:
         near = did_you_mean(str(self), map(str, self.all(self.store)))
         raise ConfigurationError(f"Nothing was promoted to {self} in {self.store.root}.{near}")
 
-    def history(self) -> list[Version]:
-        return in_parallel(self._read, range(1, self._count() + 1))
+    def history(self, *, may_write: bool = False) -> list[Version]:
+        files = read_folder(self.store.storage, self.folder, may_write=may_write)
+        return [self._decoded(version, files.get(self.entry_uri(version))) for version in range(1, _count(files) + 1)]
 
     def append(self, decide: Callable[[Sequence[Version]], Version]) -> Version:
         """Add the entry that `decide` makes from the history, deciding anew whenever another writer came first.
@@ -99,8 +101,10 @@ class Alias:
         If `decide` returns an entry of the history, nothing is written.
         """
         for _ in range(_RACES):
-            history = self.history()
+            history = self.history(may_write=True)
+            self.store.prove_conditional_writes()
             entry = decide(history)
-            if entry.version <= len(history) or self.store.create(self._uri(entry.version), "alias", to_json(entry)):
+            uri = self.entry_uri(entry.version)
+            if entry.version <= len(history) or self.store.create(uri, "alias", to_json(entry)):
                 return entry
         raise StoreError(f"{self} kept changing while it was being written. Run the task again.")

@@ -7,9 +7,9 @@ from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Save
 from airflow_provider_rayxla.protocol.codec import Json, digest, from_json, to_json
 from airflow_provider_rayxla.protocol.errors import FormatError, JobStoppedError
 from airflow_provider_rayxla.protocol.train import TrainResult, TrainSpec
-from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.cache import read_entry
 from airflow_provider_rayxla.store.models.checkpoints import METADATA_SUFFIX, SHARDED_SUFFIX, Checkpoint, shard_uri
+from airflow_provider_rayxla.store.models.pins import run_pin_uri
 from airflow_provider_rayxla.store.root import Store
 
 
@@ -57,20 +57,6 @@ def definition_of(spec: TrainSpec) -> dict[str, str]:
 def why_start_clean(old: Json, new: Json) -> str | None:
     changed = [name for name in new if old.get(name, new[name]) != new[name]]
     return f"{', '.join(changed)} changed" if changed else None
-
-
-def _pin_uri(checkpoint_uri: str) -> str:
-    run, _, name = checkpoint_uri.rpartition("/checkpoints/")
-    return f"{run}/pins/{name}.json"
-
-
-def pin(storage: Storage, checkpoint_uri: str) -> None:
-    """Before an alias names a checkpoint: keep its run, should that be continued, and a pruning from removing it."""
-    store = Store.containing(storage, checkpoint_uri, "runs")
-    if store and Checkpoint.open(storage, checkpoint_uri).record:
-        store.mark_used(checkpoint_uri)
-        store.write(_pin_uri(checkpoint_uri), "pin", {})
-    Checkpoint.open(storage, checkpoint_uri)
 
 
 class FinishedRuns:
@@ -133,7 +119,7 @@ class Run:
 
     def remove(self, saved: Sequence[Saved]) -> None:
         storage = self.store.storage
-        unpinned = [item.uri for item in saved if not storage.stat(_pin_uri(item.uri))]
+        unpinned = [item.uri for item in saved if not storage.stat(run_pin_uri(item.uri))]
         storage.delete([uri for file in unpinned for uri in (file + METADATA_SUFFIX, file)])
         for file in unpinned:
             if file.endswith(SHARDED_SUFFIX):

@@ -7,6 +7,8 @@ import { airflowLink } from "./frame.js";
 
 // A job writes at least every 20 s, and its watcher copies that at least every 40 s.
 const SILENT_SECONDS = 90;
+// A job reports up to ten times less often as it ages, as protocol/progress.py has it.
+const slowerBy = (age) => 12 * (Math.min(10, Math.max(1, age / 360)) - 1);
 const STILL_SECONDS = 300;
 const WAITING = "waiting for resources";
 
@@ -51,7 +53,7 @@ function worry({ progress, updatedAt }) {
   if (!updatedAt) return null;
   const silent = now() - updatedAt;
   const still = updatedAt - (progress.advanced_at ?? updatedAt);
-  if (silent > SILENT_SECONDS) {
+  if (silent > SILENT_SECONDS + slowerBy(updatedAt - (progress.started_at ?? updatedAt))) {
     return `No word from the job for ${duration(silent)}. The job, the store or Airflow's triggerer may be down.`;
   }
   return still > STILL_SECONDS && progress.phase !== WAITING ? `No progress for ${duration(still)}.` : null;

@@ -230,3 +230,26 @@ def test_a_job_warns_once_of_each_untested_version(process, monkeypatch, capsys)
         f"with that. Run `rayxla check`, or install {name}=={tested}."
         for name, found, tested in (("ray", "2.70.0", "2.61.0"), ("lightning", "2.7.0", "2.6.6"))
     ]
+
+
+def test_the_stores_errors_are_shown_once_a_minute_and_explain_an_orphans_end(process, capsys):
+    process.start(orphan_timeout=100).update(step=1)
+    process.store_is_away(99.9)
+
+    process.clock.sleep(95)
+    assert capsys.readouterr().out.count("WARNING: The job cannot read its lease: The store is away. It works on.") == 2
+    assert "The job cannot write its progress: The store is away." in process.ends_with(errors.OrphanedError, at=100)
+
+
+def test_after_an_hour_progress_is_written_a_tenth_as_often_but_a_new_checkpoint_at_once(process):
+    driver, written = process.start(orphan_timeout=9999), set()
+    driver.started_at -= 3600
+    for step in range(200):
+        driver.update(step=step)
+        process.clock.sleep(1)
+        written.add(process.progress().updated_at)
+
+    driver.update(checkpoint_uri="s3://bucket/a.ckpt")
+    process.clock.sleep(3)
+
+    assert (len(written), process.progress().checkpoint_uri) == (pytest.approx(10, abs=1), "s3://bucket/a.ckpt")

@@ -10,7 +10,7 @@ import torch
 from airflow_provider_rayxla import open_checkpoint
 from airflow_provider_rayxla.store import pruning
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.models import runs
+from tests.support.checkpoints import promote
 from tests.support.ranks import USER_CODE, RankError
 from tests.support.training import assert_identical, content, weights
 
@@ -150,7 +150,7 @@ def test_a_pinned_one_outlives_a_pruning_and_loads(trainings):
     train = trainings("cpu-fsdp-2-workers", **SHARDED, trainer_kwargs=SHORT, checkpoint_steps=1)
     result = train("large:Stack", code_uri=train.archive(USER_CODE), model_kwargs={"where": "meta"})
     expected, shards = weights(result), shards_of(result["checkpoint_uri"])
-    runs.pin(train.store.storage, result["checkpoint_uri"])
+    promote(train.store, result["checkpoint_uri"])
 
     pruning.prune(train.store, -60)
 

@@ -100,7 +100,7 @@ def test_an_empty_training_split_names_the_pattern(preprocess, raw):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"source": "gs://bucket/a"}, "must be s3://"),
+        ({"source": "abfs://bucket/a"}, "must be s3://"),
         ({"store": "https://host/a"}, "must be s3://"),
         ({"source": 3}, "source is 3"),
         ({"splits": {"train": 0.5, "val": 0.3}}, "add up to 0.8"),

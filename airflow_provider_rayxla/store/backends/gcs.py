@@ -1,0 +1,158 @@
+"""Objects in Google Cloud Storage. An object's generation serves as its ETag."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from random import SystemRandom
+from typing import Any
+
+import google.auth
+from google.api_core import exceptions
+from google.api_core.retry import retry_base
+from google.auth.exceptions import DefaultCredentialsError, GoogleAuthError, RefreshError
+from google.auth.transport.requests import AuthorizedSession
+from google.cloud.storage._media import _upload
+from google.cloud.storage.client import Client
+from google.cloud.storage.exceptions import DataCorruption, InvalidResponse
+from google.cloud.storage.retry import DEFAULT_RETRY
+from requests import RequestException
+from requests.adapters import HTTPAdapter
+
+from airflow_provider_rayxla.protocol.access import Access
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import SourceError, StoreAccessError, StoreError
+from airflow_provider_rayxla.store.backends.base import Entry
+
+SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+_RIGHTS = {
+    "read": "storage.objects.get",
+    "list": "storage.objects.list",
+    "write": "storage.objects.create, and storage.objects.delete to replace an object",
+    "delete": "storage.objects.delete",
+}
+# The client holds a chunk in memory, and its own default is 100 MiB.
+_CHUNK_BYTES = 16 << 20
+
+# Every upload and retry draws from Python's global generator, which would change what a model draws next, and so its
+# weights. tests/store/backends/test_contract.py fails if these names change.
+_upload.random = retry_base.random = SystemRandom()  # type: ignore[attr-defined,assignment,unused-ignore]
+
+
+def credentials_for(anonymous: bool, key: Json | None) -> Any:
+    """Without a key, the ambient ones."""
+    auth: Any = google.auth
+    with _typed("reach", "gs://"):
+        if anonymous or (os.environ.get("STORAGE_EMULATOR_HOST") and not key):
+            return auth.credentials.AnonymousCredentials()
+        return (auth.load_credentials_from_dict(key, scopes=SCOPES) if key else auth.default(SCOPES))[0]
+
+
+def client_for(access: Access, credentials: Any = None) -> Any:
+    credentials = credentials or credentials_for(access.anonymous, access.keys)
+    session = AuthorizedSession(credentials)  # type: ignore[no-untyped-call]
+    for scheme in ("https://", "http://"):
+        session.mount(scheme, HTTPAdapter(pool_maxsize=64))
+    return Client(None, credentials, session, client_options={"api_endpoint": access.endpoint_url})
+
+
+@contextmanager
+def _typed(action: str, uri: str) -> Iterator[None]:
+    try:
+        yield
+    except exceptions.NotFound as error:
+        if action in ("read", "delete") and "bucket does not exist" not in str(error):
+            raise FileNotFoundError(uri) from None
+        raise StoreAccessError(f"Cannot {action} {uri}: there is no such bucket.") from None
+    except (exceptions.Forbidden, exceptions.Unauthorized) as error:
+        right = named[0] if (named := re.search(r"storage\.objects\.\w+", str(error))) else _RIGHTS[action]
+        raise StoreAccessError(f"Cannot {action} {uri}: HTTP {error.code}. The credentials need {right}.") from None
+    except exceptions.PreconditionFailed:
+        raise SourceError(f"{uri} changed after it was listed. Run the task again.") from None
+    except (DefaultCredentialsError, RefreshError) as error:
+        kind = StoreError if getattr(error, "retryable", False) else StoreAccessError
+        raise kind(f"Cannot {action} {uri}: {error}. Check gcp_conn_id, or the machine's own credentials.") from None
+    except (exceptions.GoogleAPIError, GoogleAuthError, RequestException, DataCorruption, InvalidResponse) as error:
+        # Only the type: the text can quote an upload's address, which lets anyone write to it.
+        raise StoreError(f"Cannot {action} {uri}: {type(getattr(error, 'cause', None) or error).__name__}") from None
+
+
+def _version(etag: str | None) -> dict[str, Any]:
+    """An object comes as it is stored, whatever its Content-Encoding, as from S3."""
+    return {"raw_download": True, "if_generation_match": int(etag) if etag else None}
+
+
+def _entry(blob: Any) -> Entry:
+    return Entry(f"gs://{blob.bucket.name}/{blob.name}", blob.size, str(blob.generation), blob.updated.timestamp())
+
+
+class GCSBackend:
+    def __init__(self, client: Any) -> None:
+        self.client = client
+
+    @property
+    def server(self) -> str:
+        return str(self.client.api_endpoint)
+
+    def _blob(self, uri: str, chunk_size: int | None = None) -> Any:
+        bucket, _, name = uri.removeprefix("gs://").partition("/")
+        return self.client.bucket(bucket).blob(name, chunk_size)
+
+    def read(self, uri: str) -> bytes:
+        with _typed("read", uri):
+            return bytes(self._blob(uri).download_as_bytes(**_version(None)))
+
+    def read_end(self, uri: str, count: int, etag: str | None = None) -> bytes:
+        with _typed("read", uri):
+            return bytes(self._blob(uri).download_as_bytes(start=-count, checksum=None, **_version(etag)))
+
+    def download(self, uri: str, path: Path, etag: str | None = None) -> None:
+        with _typed("read", uri), path.open("wb") as file:
+            self._blob(uri).download_to_file(file, **_version(etag))
+
+    def write(self, uri: str, data: bytes) -> None:
+        with _typed("write", uri):
+            self._blob(uri).upload_from_string(data, "application/octet-stream", retry=DEFAULT_RETRY)
+
+    def create(self, uri: str, data: bytes) -> bool:
+        with _typed("write", uri), suppress(exceptions.PreconditionFailed):
+            self._blob(uri).upload_from_string(data, "application/octet-stream", if_generation_match=0)
+            return True
+        # The object may be our own, if the client repeated a request whose reply was lost.
+        return self.read(uri) == data
+
+    def upload(self, path: Path, uri: str) -> None:
+        with _typed("write", uri):
+            blob = self._blob(uri, _CHUNK_BYTES)
+            blob.upload_from_filename(str(path), "application/octet-stream", retry=DEFAULT_RETRY)
+
+    def stat(self, uri: str) -> Entry | None:
+        blob = self._blob(uri)
+        with suppress(FileNotFoundError), _typed("read", uri):
+            blob.reload()
+            return _entry(blob)
+        return None
+
+    def list(self, prefix: str) -> Iterator[Entry]:
+        bucket, _, name = prefix.removeprefix("gs://").partition("/")
+        with _typed("list", prefix):
+            blobs = self.client.list_blobs(
+                bucket, prefix=name, fields="items(name,size,generation,updated),nextPageToken"
+            )
+            yield from (_entry(blob) for blob in blobs if not blob.name.endswith("/"))
+
+    def delete(self, uris: Sequence[str]) -> None:
+        for uri in uris:
+            with suppress(FileNotFoundError), _typed("delete", uri):
+                self._blob(uri).delete(retry=DEFAULT_RETRY)
+
+    def unfinished(self, prefix: str) -> Iterator[Entry]:
+        """None: Google drops an upload that is not completed within a week."""
+        return iter(())
+
+    def abort(self, upload: Entry) -> None:
+        raise FileNotFoundError(upload.uri)
+
+
+BACKEND = GCSBackend

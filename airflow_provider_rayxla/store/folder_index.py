@@ -1,0 +1,47 @@
+"""Reading a folder of many small documents in a few requests."""
+
+import gzip
+import json
+import zlib
+from contextlib import suppress
+
+from airflow_provider_rayxla.protocol.errors import StoreError
+from airflow_provider_rayxla.store.backends.base import Entry
+from airflow_provider_rayxla.store.backends.storage import Storage, in_parallel
+
+INDEX = "_index.gz"
+_MOST_OUTSIDE = 8
+
+
+def _copies(storage: Storage, uri: str) -> dict[str, list[str]]:
+    with suppress(OSError, EOFError, ValueError, TypeError, zlib.error):
+        return dict(json.loads(gzip.decompress(storage.read(uri))))
+    return {}
+
+
+def read_folder(storage: Storage, folder: str, *, may_write: bool) -> dict[str, bytes]:
+    """Its JSON files, by URI.
+
+    The index is only a copy, of each file with its ETag. The listing says what counts, so an index that is behind,
+    damaged or gone costs requests and nothing else.
+    """
+    listed = {entry.uri.removeprefix(f"{folder}/"): entry for entry in storage.list(f"{folder}/")}
+    copies = _copies(storage, f"{folder}/{INDEX}") if INDEX in listed else {}
+    files = {name: entry for name, entry in listed.items() if name.endswith(".json")}
+    found = {name: copy for name, copy in copies.items() if name in files and copy[0] == files[name].etag}
+
+    def read(entry: Entry) -> list[str] | None:
+        with suppress(FileNotFoundError):
+            return [entry.etag, storage.read(entry.uri).decode("latin-1")]
+        return None
+
+    outside = [name for name in files if name not in found]
+    found |= {
+        name: copy
+        for name, copy in zip(outside, in_parallel(read, map(files.__getitem__, outside)), strict=True)
+        if copy
+    }
+    if may_write and len(outside) >= _MOST_OUTSIDE:
+        with suppress(StoreError):
+            storage.write(f"{folder}/{INDEX}", gzip.compress(json.dumps(found).encode(), compresslevel=3))
+    return {entry.uri: found[name][1].encode("latin-1") for name, entry in files.items() if name in found}
