@@ -4,6 +4,7 @@ import io
 import json
 import re
 import shutil
+import sqlite3
 import subprocess
 import sys
 from itertools import product
@@ -94,6 +95,22 @@ def test_the_rolling_window_and_the_image_classifier(stack, january):
     again = Run(stack, "rolling_window", {**CPU, "today": "2013-01-10"}).result("train")
     assert again == {**window.result("train"), "job_id": None}
     assert images.result("train")["metrics"]["val_accuracy"] > 0.9
+
+
+@pytest.mark.long
+@pytest.mark.services
+def test_the_export_from_a_warehouse(stack, january, tmp_path):
+    dated = january.assign(flight_date=january.day.map("2013-01-{:02}".format))
+    with sqlite3.connect(tmp_path / "warehouse.db") as database:
+        dated.to_sql("flights", database, index=False)
+    stack.airflow.add_connection("warehouse", conn_type="sqlite", host=str(tmp_path / "warehouse.db"))
+    data.put(stack.s3, "s3://raw/warehouse/2013-01-01.parquet", dated[dated.day == 1].reset_index(drop=True))
+
+    run = Run(stack, "retrain_from_warehouse", {**CPU, "today": "2013-01-03"})
+
+    counts = january.groupby("day").arr_delay.count()
+    assert run.result("preprocess")["rows_by_split"] == {"train": counts[1], "val": counts[2]}
+    assert run.result("train")["step"] == 2 * (counts[1] // 256)
 
 
 @pytest.mark.long

@@ -1,6 +1,7 @@
 """Preprocessing into the cache."""
 
 from collections.abc import Mapping, Sequence
+from datetime import date
 from typing import Any
 
 from airflow_provider_rayxla.operators.store_base import BaseStoreJobOperator, Code
@@ -10,15 +11,16 @@ from airflow_provider_rayxla.protocol.preprocess import PreprocessResult
 
 
 class RayPreprocessOperator(BaseStoreJobOperator):
-    """Turns source files into Parquet shards in the store, processing only what the cache does not have.
+    """Turns source files or tables into Parquet shards in the store, processing only what the cache does not have.
 
-    Returns `dataset_uri`, `state_uri`, `cache`, `rows_by_split`, `files_processed`, `files_reused` and `job_id`.
+    Returns `dataset_uri`, `state_uri`, `cache`, `rows_by_split`, `files_processed`, `files_reused`, `source_version`
+    and `job_id`.
     """
 
     template_fields: Sequence[str] = (
         *("source", "missing_ok", "format", "read_options", "transform", "transform_kwargs", "batch_format"),
         *("fit", "fit_kwargs", "state_from", "splits", "split_hash_by", "cache_version", "refresh"),
-        "source_conn_id",
+        *("source_conn_id", "split_time_by", "split_null_times", "extend_from"),
         *BaseStoreJobOperator.template_fields,
     )
     planner = staticmethod(preprocess.plan)
@@ -37,11 +39,14 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         fit: Code | None = None,
         fit_kwargs: Json | str | None = None,
         state_from: str | Json | None = None,
-        splits: Mapping[str, float] | str | None = None,
+        splits: Mapping[str, float | str | date | None] | str | None = None,
         split_hash_by: str | Sequence[str] | None = None,
         cache_version: str | int | None = None,
         refresh: bool | str = False,
         source_conn_id: str | None = None,
+        split_time_by: str | None = None,
+        split_null_times: str | None = None,
+        extend_from: str | Json | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -60,3 +65,6 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         self.cache_version = cache_version
         self.refresh = refresh
         self.source_conn_id = source_conn_id
+        self.split_time_by = split_time_by
+        self.split_null_times = split_null_times
+        self.extend_from = extend_from

@@ -137,11 +137,14 @@ class PromoteCheckpointOperator(BaseAliasOperator):
         trained_by = Checkpoint.open(alias.store.storage, best.checkpoint_uri).record
         best = replace(best, logical_date=trained_by.airflow.logical_date if trained_by else None)
         baseline = None if unset(self.baseline) else _measured("baseline", self.baseline, may_be_empty=True)
+        warnings = promotion.warnings(best, baseline)
+        for warning in warnings:
+            self.log.warning("[rayxla] %s", warning)
 
         def decide(history: Sequence[Version]) -> Version:
             entry, numbers = promotion.promote(history, best, baseline, rules)
             self.log.info("[rayxla] The candidate wins with %s.", numbers)
-            context["ti"].xcom_push(_COMPARISON_KEY, f"The candidate won with {numbers}.")
+            context["ti"].xcom_push(_COMPARISON_KEY, " ".join([f"The candidate won with {numbers}.", *warnings]))
             return entry
 
         return self.move(context, alias, best.checkpoint_uri, decide)
@@ -166,7 +169,8 @@ def _measured(name: str, value: Any, *, may_be_empty: bool = False) -> Measured:
         )
     metrics = plain_metrics(result["metrics"] or {})
     where = result.get("dataset_uri"), result.get("split", "val")
-    return Measured(result.get("checkpoint_uri") or "", metrics, *where, datamodule=result.get("datamodule"))
+    notes = {key: result.get(key) for key in ("datamodule", "warning")}
+    return Measured(result.get("checkpoint_uri") or "", metrics, *where, **notes)
 
 
 class RollbackModelOperator(BaseAliasOperator):

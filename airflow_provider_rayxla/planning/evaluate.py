@@ -34,6 +34,9 @@ def plan(inputs: Inputs) -> Plan:
     if dataset is None and model.datamodule:
         named["datamodule"] = f"{model.datamodule} with arguments {digest(model.datamodule_kwargs)[:12]}"
         asked = replace(asked, datamodule=named["datamodule"])
+    if dataset and (cause := trained.leak_warning(dataset, split)):
+        asked = replace(asked, warning=f"{cause}, so rows of {split!r} may have been trained on.")
+        inputs.log.warning("[rayxla] %s", asked.warning)
     uploads: dict[str, bytes | Path] = {}
     code_uri = None
     if given.has("datamodule") and (code := inputs.environment.archive):
@@ -69,8 +72,6 @@ def _rows(inputs: Inputs, trained: TrainedModel, model: ModelSpec, dataset: Data
         return Rows()
     if not dataset.rows(split):
         raise DataError(f"The split {split!r} of {dataset.uri} has no rows to evaluate.")
-    if warning := trained.leak_warning(dataset, split):
-        inputs.log.warning("[rayxla] %s, so rows of %r may have been trained on.", warning, split)
     rows = trained.rows_of(dataset, dataset.splits if model.reads_dataset else [split])
     if rows.dataset is not dataset:
         inputs.log.info("[rayxla] The dataset was not prepared as the model's was. Its own way is used.")

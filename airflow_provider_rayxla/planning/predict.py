@@ -36,7 +36,7 @@ def plan(inputs: Inputs) -> Plan:
     trained = TrainedModel(inputs, checkpoint)
     record, size = trained.record, trained.batch_size(shape)
     recipe = replace(record.recipe or Recipe(), splitting=Splitting())
-    sources = Sources(store, inputs.environment.base, recipe.reading.format)
+    sources = Sources(inputs, recipe.reading.format)
     files = sources.files(given["source"]) if given.has("source") else []
     if dataset := resolve_dataset(inputs):
         # A transform may have changed a kept column's values, so only untransformed ones are taken as they are.
@@ -44,13 +44,14 @@ def plan(inputs: Inputs) -> Plan:
         as_is = raw and set(keep) <= set(dataset.columns) and trained.is_as_trained(dataset)
         rows = trained.rows_of(dataset, dataset.splits, () if as_is else keep, predicting=True)
     else:
+        recipe = replace(recipe, reading=replace(recipe.reading, tables=sources.tables))
         rows = trained.prepare(recipe, {"predict": files}, keep, predicting=True)
     prefix = check_uri(given.optional("output_prefix", as_text) or store.uri("predictions"), "output_prefix")
     identity = {
         **keys.of_model(record.model_spec, shape, size),
         "checkpoint_uri": checkpoint.uri,
         "keep_columns": keep,
-        "rows": dataset.uri if dataset else [file.id_by_name for file in files],
+        "rows": dataset.uri if dataset else [file.id if file.table else file.id_by_name for file in files],
         "prefix": prefix,
         **({} if single_file else {"single_file": False}),
     }

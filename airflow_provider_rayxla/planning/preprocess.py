@@ -1,27 +1,19 @@
 """Planning a preprocessing job, or finding that the cache has its dataset."""
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from airflow_provider_rayxla.jobs.packaging.archives import Archive
 from airflow_provider_rayxla.jobs.packaging.import_graph import checksums, module_file, reachable
-from airflow_provider_rayxla.planning.arguments import (
-    Arguments,
-    as_bool,
-    as_choice,
-    as_dict,
-    as_names,
-    as_number,
-    literal,
-)
+from airflow_provider_rayxla.planning.arguments import as_bool, as_choice, as_dict, as_names, literal
 from airflow_provider_rayxla.planning.plan import Inputs, Plan
 from airflow_provider_rayxla.planning.references import resolve_state
 from airflow_provider_rayxla.planning.runtime_env import in_environment
 from airflow_provider_rayxla.planning.sources import Sources
-from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.planning.splitting import read_splitting
+from airflow_provider_rayxla.protocol.codec import Json, digest
 from airflow_provider_rayxla.protocol.dataset import (
     WHOLE,
     Function,
@@ -34,21 +26,28 @@ from airflow_provider_rayxla.protocol.dataset import (
 )
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError, did_you_mean
 from airflow_provider_rayxla.protocol.preprocess import PreprocessSpec
-from airflow_provider_rayxla.rows.read_options import FORMATS, check_read_options
+from airflow_provider_rayxla.rows.read_options import FORMATS, TABLE_FORMATS, TABLE_OPTIONS, check_read_options
 from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.datasets.cache import Cache, describe_result
+from airflow_provider_rayxla.store.datasets.file_times import FileTimes
 from airflow_provider_rayxla.store.datasets.misses import explain_miss
 
 
 def plan(inputs: Inputs) -> Plan:
     environment, cache = inputs.environment, Cache(inputs.store)
     format = inputs.given.optional("format", as_choice, FORMATS)
-    sources = Sources(inputs.store, environment.base, format, missing_ok=inputs.given.read("missing_ok", as_bool))
-    request = _request(inputs, sources)
+    options = check_read_options(format, inputs.given.read("read_options", as_dict))
+    of_tables = {name: options.pop(name) for name in TABLE_OPTIONS if name in options}
+    wanted = {**of_tables, "columns": options.get("columns")}
+    sources = Sources(inputs, format, wanted, missing_ok=inputs.given.read("missing_ok", as_bool))
+    request = _request(inputs, sources, options)
+    if of_tables and not sources.tables:
+        raise ConfigurationError(f"read_options[{min(of_tables)!r}] is for Delta and Iceberg, but source is no table.")
     identity = {"request": keys.request_key(inputs.store, request), "refresh": request.refresh}
+    request = FileTimes(inputs.store, request).applied() if request.lacks_times else request
     if dataset := cache.lookup(request):
         cache.remember(inputs.task, request, dataset)
-        return Plan(identity, environment, ready=replace(describe_result(dataset, len(request.files), 0), cache="hit"))
+        return Plan(identity, environment, ready=replace(describe_result(dataset, 0), cache="hit"))
     earlier, earlier_state = cache.last_request(inputs.task)
     reason = explain_miss(
         earlier.fitted(earlier_state) if earlier and earlier_state and not request.fit else earlier, request
@@ -73,10 +72,14 @@ def plan(inputs: Inputs) -> Plan:
     )
 
 
-def _request(inputs: Inputs, sources: Sources) -> Request:
+def _request(inputs: Inputs, sources: Sources, options: Json) -> Request:
     given, transform, fit = inputs.given, _function(inputs, "transform"), _function(inputs, "fit")
-    reading = Reading(sources.format, check_read_options(sources.format, given.read("read_options", as_dict)))
-    state_uri, fitted_on = resolve_state(inputs, reading, can_fit=fit is not None)
+    reading = Reading(None if sources.format in TABLE_FORMATS else sources.format, options)
+    extends = given.has("extend_from")
+    if extends and (given.has("state_from") or fit is None):
+        raise ConfigurationError("extend_from gives a state to `fit`, so it needs `fit`, and no state_from.")
+    earlier, fitted_on = resolve_state(inputs, "extend_from" if extends else "state_from", reading, can_fit=bool(fit))
+    state_uri, previous = (None, earlier) if extends else (earlier, None)
     preparation = Preparation(
         transform=transform,
         batch_format=given.read("batch_format", as_choice, ("pandas", "pyarrow", "numpy")),
@@ -84,25 +87,29 @@ def _request(inputs: Inputs, sources: Sources) -> Request:
         imports=given.read("imports", as_names),
         cache_version=_cache_version(inputs, transform),
     )
-    source, splitting = literal(given["source"]), _splitting(given)
+    source, splitting = literal(given["source"]), read_splitting(given)
     if not isinstance(source, Mapping):
-        listed = {WHOLE if splitting.splits else "train": sources.files(source)}
-    elif splitting.splits:
+        listed = {WHOLE if splitting.splits or splitting.by_time else "train": sources.files(source)}
+    elif splitting.splits or splitting.by_time:
         raise ConfigurationError("source is a dict, which gives the splits itself. Leave `splits` out.")
     else:
         listed = sources.by_split(source)
     if splitting.splits and any(_lies_in_hash(file, reading, splitting) for file in listed[WHOLE]):
         splitting = replace(splitting, by_content=True)
-    recipe = Recipe(reading, splitting, in_environment(preparation, inputs.environment))
-    request = Request(recipe, listed, None if state_uri else fit, given.read("refresh", as_bool), fitted_on)
+    recipe = Recipe(replace(reading, tables=sources.tables), splitting, in_environment(preparation, inputs.environment))
+    refresh = given.read("refresh", as_bool)
+    request = Request(recipe, listed, None if state_uri else fit, refresh, fitted_on, extends, previous)
     if not request.files or (not request.training_files and (request.fit or "train" in listed)):
         wanted = source.get("train", source) if isinstance(source, Mapping) else source
-        raise SourceError(f"There is nothing to train on: no file matches {wanted}.")
+        lacking = "no rows, or none that pass the filter, are" if sources.tables else "no file matches"
+        raise SourceError(f"There is nothing to train on: {lacking} {'in ' * bool(sources.tables)}{wanted}.")
     return request
 
 
 def _lies_in_hash(file: SourceFile, reading: Reading, splitting: Splitting) -> bool:
     """Whether a hash of the rows as they are read would depend on where the file lies."""
+    if file.table:
+        return True
     if reading.format == "bytes":
         return file.place is not None and (not splitting.split_hash_by or "path" in splitting.split_hash_by)
     from_folders = reading.format != "text" and reading.read_options.get("hive_columns", True)
@@ -137,16 +144,3 @@ def _function(inputs: Inputs, name: str) -> Function | None:
     files = _imported_files(inputs, module)
     code_uri = inputs.store.content_uri("code", Archive.of(files).data, ".zip") if files else None
     return Function(reference, kwargs, checksums(files), code_uri, digest(json.dumps(sorted(kwargs.items()))))
-
-
-def _splitting(given: Arguments) -> Splitting:
-    shares = given.read("splits", as_dict)
-    splits = {name: as_number(f"splits[{name!r}]", share, minimum=0) for name, share in shares.items()}
-    hash_by = sorted(set(given.read("split_hash_by", as_names)))
-    if splits and not math.isclose(sum(splits.values()), 1, abs_tol=1e-6):
-        raise ConfigurationError(f"splits add up to {sum(splits.values()):g}, not 1, so rows would be lost: {splits}")
-    if hash_by and not splits:
-        raise ConfigurationError("split_hash_by is given, but no splits.")
-    if given.has("fit") and splits and not splits.get("train"):
-        raise ConfigurationError(f"fit needs a split named 'train', but splits is {splits}.")
-    return Splitting(splits or None, hash_by)

@@ -19,6 +19,7 @@ _TYPE_OPTIONS = ("column_types", "date_formats")
 _WITHOUT = {
     "warm_start": "does not exist yet, so this is a cold start",
     "state_from": "does not exist yet, so `fit` runs",
+    "extend_from": "does not exist yet, so `fit` gets previous=None",
     "checkpoint": "does not exist yet, so there is nothing to evaluate",
 }
 
@@ -56,28 +57,30 @@ def resolve_checkpoint(inputs: Inputs, name: str, value: Any, *, missing_ok: boo
     return Checkpoint.open(inputs.store.storage, uri)
 
 
-def resolve_state(inputs: Inputs, reading: Reading, *, can_fit: bool) -> tuple[str | None, list[RawColumn]]:
-    """The state that `state_from` names, copied here if it is in another store, and the raw columns that go with it."""
-    store, value = inputs.store, arguments.literal(inputs.given["state_from"])
+def resolve_state(
+    inputs: Inputs, argument: str, reading: Reading, *, can_fit: bool
+) -> tuple[str | None, list[RawColumn]]:
+    """The state that `argument` names, copied here if it is in another store, and the raw columns that go with it."""
+    store, value = inputs.store, arguments.literal(inputs.given[argument])
     if arguments.unset(value):
         return None, []
     if isinstance(value, Mapping):
         key = next((key for key in ("checkpoint_uri", "dataset_uri") if value.get(key)), "state_uri")
-        value = arguments.as_uri("state_from", value, key)
-    name = arguments.as_text("state_from", value)
+        value = arguments.as_uri(argument, value, key)
+    name = arguments.as_text(argument, value)
     record: Manifest | CheckpointMetadata | None = None
     if name.endswith(".json"):
         record = Dataset.open(store.storage, name).record
     elif not name.endswith(states.SUFFIX):
-        if (checkpoint := resolve_checkpoint(inputs, "state_from", name, missing_ok=can_fit)) is None:
+        if (checkpoint := resolve_checkpoint(inputs, argument, name, missing_ok=can_fit)) is None:
             return None, []
         record = checkpoint.record
     uri = record.state_uri if record else name if name.endswith(states.SUFFIX) else None
     if uri is None:
-        raise ConfigurationError(f"state_from is {name}, which was made without a fitted state.")
+        raise ConfigurationError(f"{argument} is {name}, which was made without a fitted state.")
     store.mark_used(uri)
     if store.storage.stat(uri) is None:
-        raise ConfigurationError(f"state_from is {name}, whose state {uri} is gone.")
+        raise ConfigurationError(f"{argument} is {name}, whose state {uri} is gone.")
     if not uri.startswith(store.uri("")):
         uri = store.put_bytes("states", store.storage.read(uri), states.SUFFIX)
     return uri, _fitted_on(record, reading) if record else []

@@ -8,11 +8,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.planning import arguments, tables
+from airflow_provider_rayxla.planning.plan import Inputs
+from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.dataset import SourceFile
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError, name_some
-from airflow_provider_rayxla.store.datasets.sources import list_sources, with_places
-from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.protocol.tables import Table
+from airflow_provider_rayxla.rows.read_options import TABLE_FORMATS
+from airflow_provider_rayxla.store.datasets.sources import list_sources, located, with_places
 
 
 def _json_default(value: Any) -> Any:
@@ -24,11 +27,18 @@ def _json_default(value: Any) -> Any:
 
 
 class Sources:
-    """Lists sources. `uploads` gathers those that only this worker has, by the URI where a job will read them."""
+    """Lists sources. `uploads` gathers those that only this worker has, by the URI where a job will read them.
 
-    def __init__(self, store: Store, base: Path, format: str | None, *, missing_ok: bool = False) -> None:
-        self.store, self.base, self.format, self.missing_ok = store, base, format, missing_ok
+    `table_options` are those of `read_options`. `tables` gathers the tables that were read.
+    """
+
+    def __init__(
+        self, inputs: Inputs, format: str | None, table_options: Json | None = None, *, missing_ok: bool = False
+    ) -> None:
+        self.inputs, self.store, self.base = inputs, inputs.store, inputs.environment.base
+        self.format, self.table_options, self.missing_ok = format, table_options or {}, missing_ok
         self.uploads: dict[str, bytes | Path] = {}
+        self.tables: list[Table] = []
 
     def files(self, source: Any) -> list[SourceFile]:
         """The files of one split."""
@@ -49,9 +59,22 @@ class Sources:
         if not items and not self.missing_ok:
             raise SourceError("source is an empty list. If that is expected, pass missing_ok=True.")
         patterns = list(map(os.fspath, items))
-        files = list_sources(self.store, patterns, self.base, missing_ok=self.missing_ok)
+        files = self._listed(patterns)
         self.uploads.update({file.uri: Path(file.name) for file in files if file.uploaded})
         return with_places(files, patterns, self.base, by_path=self.format == "bytes")
+
+    def _listed(self, patterns: list[str]) -> list[SourceFile]:
+        format = "iceberg" if "catalog" in self.table_options else self.format
+        if format is not None and format in TABLE_FORMATS:
+            places = patterns if "catalog" in self.table_options else [located(one, self.base) for one in patterns]
+            return [file for place in dict.fromkeys(places) for file in self._table(place, format)]
+        read_table = self._table if self.format in (None, "parquet") else None
+        return list_sources(self.store, patterns, self.base, missing_ok=self.missing_ok, read_table=read_table)
+
+    def _table(self, place: str, format: str) -> list[SourceFile]:
+        table, files = tables.read(self.inputs, place.rstrip("/"), format, self.table_options, self.uploads)
+        self.tables.append(table)
+        return files
 
     def by_split(self, source: Mapping[str, Any]) -> dict[str, list[SourceFile]]:
         listed = {str(split): self.files(patterns) for split, patterns in source.items()}

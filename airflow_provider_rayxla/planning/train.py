@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.planning.arguments import (
-    Arguments,
     as_bool,
     as_choice,
     as_dict,
@@ -162,19 +161,21 @@ def _with_starting_point(inputs: Inputs, spec: TrainSpec, dataset: Dataset | Non
         # Unlike ours, a stock checkpoint may be overwritten.
         entry = inputs.store.storage.stat(checkpoint.uri)
         return replace(spec, start_etag=entry.etag if entry else None)
-    if dataset and checkpoint.record.state_uri:
-        _check_state(given, name, checkpoint.record.state_uri, dataset.state_uri or "no state")
-    return spec
-
-
-def _check_state(given: Arguments, name: str, theirs: str, ours: str) -> None:
+    if dataset is None or (theirs := checkpoint.record.state_uri) is None:
+        return spec
+    ours, allowed = dataset.state_uri or "no state", given.read("allow_state_change", as_bool)
     # States are named by their content, so the names can be compared across stores.
-    if theirs.rpartition("/")[2] != ours.rpartition("/")[2] and not given.read("allow_state_change", as_bool):
+    if theirs.rpartition("/")[2] == ours.rpartition("/")[2]:
+        return spec
+    if warm and dataset.record.extended:
+        return replace(spec, grows=True, allow_state_change=allowed)
+    if not allowed:
         raise ConfigurationError(
             f"{name} was trained under another fitted state than the dataset's ({theirs}, not {ours}), so the "
             "same weights would stand for other values. Give the preprocessing task state_from= that "
-            "checkpoint, or pass allow_state_change=True."
+            f"checkpoint{' or extend_from=' * warm}, or pass allow_state_change=True."
         )
+    return spec
 
 
 def _check_feed(spec: TrainSpec, dataset: Dataset | None) -> None:

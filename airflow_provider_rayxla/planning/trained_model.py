@@ -110,7 +110,7 @@ class TrainedModel:
 
         def fate(file: SourceFile) -> str | None:
             entry = storage_of(self.store.storage, file).stat(file.uri)
-            same = entry and entry.size == file.size and (file.uploaded or entry.etag == file.version)
+            same = entry and entry.size == file.size and file.etag in (None, entry.etag)
             return None if same else f"{file.name} ({'changed' if entry else 'gone'})"
 
         held = {file.id for part in Cache(self.store).holdings(request).parts for file in part.files}
@@ -119,14 +119,21 @@ class TrainedModel:
     def leak_warning(self, dataset: Dataset, split: str) -> str | None:
         """Why rows of this split may have been trained on, if they may."""
         theirs = dataset.record.recipe
-        if self.recipe is None or split == "train":
+        if self.recipe is None:
             return None
+        ours, by_time = self.recipe.splitting.by_time, theirs.splitting.by_time
+        if ours and by_time and ours.column == by_time.column and "train" in ours.starts:
+            trained_on, asked = ours.period("train"), by_time.period(split)
+            said = f"The checkpoint was trained on {trained_on}, and this split has {asked}"
+            return said if trained_on.overlaps(asked) else None
+        if split == "train" and theirs.splitting == self.recipe.splitting and theirs.splitting.splits:
+            return "This is the training split"
         if theirs.splitting != self.recipe.splitting:
-            rules = (to_json(recipe.splitting) for recipe in (theirs, self.recipe))
+            rules = ({key: rule for key, rule in to_json(r.splitting).items() if rule} for r in (theirs, self.recipe))
             return "The dataset's split rules, {}, differ from the checkpoint's, {}".format(*rules)
         if theirs.splitting.splits or not (uri := self.record.dataset_uri) or not self.store.storage.stat(uri):
             return None
         trained = Dataset.open(self.store.storage, uri).record.sources.get("train", [])
-        known = {key for file in trained for key in (file.name, file.id)}
-        seen = {file.name for file in dataset.record.sources[split] if known & {file.name, file.id}}
+        known = {key for file in trained for key in (file.name, file.whole_id)}
+        seen = {file.name for file in dataset.record.sources[split] if known & {file.name, file.whole_id}}
         return f"The checkpoint's training split had {name_some(sorted(seen), 3)}" if seen else None

@@ -7,6 +7,7 @@ from airflow_provider_rayxla.protocol.contract import Contract
 from airflow_provider_rayxla.protocol.dataset import Recipe
 from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.protocol.tables import SourceVersion
 from airflow_provider_rayxla.protocol.task import TaskRef
 
 Metrics = dict[str, float | None]
@@ -53,6 +54,7 @@ class CheckpointMetadata(ModelSpec):
     versions: dict[str, str | None]
     airflow: TaskRef
     contract: Contract | None = None
+    source_version: SourceVersion = None
     sample_weight: str | None = None
     # None without the feed, and for a run that began under format 1.
     mixing: Mixing | None = None

@@ -11,7 +11,8 @@ MOST_CATEGORIES = 1000
 class RawColumn:
     """`type` is Arrow's name, and `encoded` its serialized form where the name does not give the type back.
 
-    `exact`: the whole numbers must not become floats. `categories`: those of a dictionary, unless they are many.
+    `exact`: the whole numbers must not become floats, or the times nanoseconds. `categories`: those of a dictionary,
+    unless they are many.
     """
 
     name: str

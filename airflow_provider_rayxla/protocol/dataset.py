@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import TypedDict
 
 from airflow_provider_rayxla.protocol.codec import Json, digest
 from airflow_provider_rayxla.protocol.contract import Contract, RawColumn
+from airflow_provider_rayxla.protocol.periods import Period, TimeSplit
+from airflow_provider_rayxla.protocol.tables import SourceVersion, Table, TableFile
 
 # Raise it with every change that makes the same file give other rows or other splits.
 READER_VERSION = 1
@@ -24,6 +27,7 @@ class SourceFile:
 
     `version` is an object's ETag or generation, or the SHA-256 of anything else. `format` overrides the operator's.
     `place` stands for the name of a file on the Airflow worker, whose absolute path may change with every deploy.
+    A `table`'s file in a bucket has no `version`, as it never changes. With a `period`, only those rows count.
     """
 
     name: str
@@ -32,10 +36,20 @@ class SourceFile:
     version: str
     format: str | None = None
     place: str | None = None
+    table: TableFile | None = None
+    period: Period | None = None
+
+    @property
+    def whole_id(self) -> str:
+        """The same for all periods of a file."""
+        return digest([self.place or self.name, self.size, self.version, *(self.table.key if self.table else ())])
 
     @property
     def id(self) -> str:
-        return digest([self.place or self.name, self.size, self.version])
+        period = self.period
+        return (
+            digest([self.whole_id, period.column, period.start, period.end, period.nulls]) if period else self.whole_id
+        )
 
     @property
     def id_by_name(self) -> str:
@@ -45,21 +59,42 @@ class SourceFile:
     def uploaded(self) -> bool:
         return self.uri != self.name
 
+    @property
+    def etag(self) -> str | None:
+        """What the object at `uri` must have."""
+        return None if self.uploaded else self.version or None
+
+
+def count_files(files: Iterable[SourceFile]) -> int:
+    return len({(file.name, file.whole_id) for file in files})
+
 
 @dataclass(frozen=True)
 class Reading:
+    """`tables` are those that sources belong to. They count in each file's id, and not in the recipe's key."""
+
     format: str | None = None
     read_options: Json = field(default_factory=dict)
     reader_version: int = READER_VERSION
+    tables: list[Table] = field(default_factory=list)
+
+    @property
+    def source_version(self) -> SourceVersion:
+        versions = {table.name: table.version for table in self.tables}
+        return versions if len(versions) > 1 else next(iter(versions.values()), None)
 
 
 @dataclass(frozen=True)
 class Splitting:
-    """`by_content`: the hash leaves out where a file lies, which is its folders' columns or its absolute path."""
+    """`by_content`: the hash leaves out where a file lies, which is its folders' columns or its absolute path.
+
+    `by_time` only decides under which split a file is listed, and so is no part of a recipe's key.
+    """
 
     splits: dict[str, float] | None = None
     split_hash_by: list[str] = field(default_factory=list)
     by_content: bool = False
+    by_time: TimeSplit | None = None
 
 
 @dataclass(frozen=True)
@@ -109,9 +144,10 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Request:
-    """A recipe and its sources by split, or under `WHOLE` when a hash splits them. `fit` supplies the state.
+    """A recipe and its sources by split, or under `WHOLE` when a hash splits them or their times are not known yet.
 
-    `fitted_on` has the raw columns that a state from elsewhere was fitted on.
+    `fit` supplies the state. If it `extends`, it gets the `previous` one, or None. `fitted_on` has the raw columns that
+    a state from elsewhere was fitted on.
     """
 
     recipe: Recipe
@@ -119,6 +155,12 @@ class Request:
     fit: Function | None = None
     refresh: bool = False
     fitted_on: list[RawColumn] = field(default_factory=list)
+    extends: bool = False
+    previous: str | None = None
+
+    @property
+    def lacks_times(self) -> bool:
+        return self.recipe.splitting.by_time is not None and WHOLE in self.sources
 
     @property
     def files(self) -> list[SourceFile]:
@@ -152,7 +194,10 @@ class Column(TypedDict):
 
 @dataclass(frozen=True)
 class Manifest:
-    """`raw` has the columns that the transform got, and `schema` is the shards', serialized. Format 1 has neither."""
+    """`raw` has the columns that the transform got, and `schema` is the shards', serialized. Format 1 has neither.
+
+    `extended`: `fit` made the state from an earlier one.
+    """
 
     recipe: Recipe
     state_uri: str | None
@@ -161,6 +206,8 @@ class Manifest:
     splits: dict[str, list[Shard]]
     raw: list[RawColumn] | None = None
     schema: str | None = None
+    extended: bool = False
+    source_version: SourceVersion = None
 
     @property
     def nullable(self) -> list[str]:

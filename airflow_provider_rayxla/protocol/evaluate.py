@@ -11,7 +11,8 @@ from airflow_provider_rayxla.protocol.model import TrainedModelSpec
 class EvaluateResult:
     """`dataset_uri` is the one that was asked for, not a copy prepared for this model: promotion compares by it.
 
-    Without a dataset, `datamodule` is all that promotion can tell the data by.
+    Without a dataset, `datamodule` is all that promotion can tell the data by. `warning` says why the rows may have
+    been in the checkpoint's training.
     """
 
     checkpoint_uri: str | None
@@ -20,6 +21,7 @@ class EvaluateResult:
     datamodule: str | None = None
     metrics: Metrics | None = None
     rows: int = 0
+    warning: str | None = None
 
     def __str__(self) -> str:
         found = f"Over {self.rows:,} rows of {self.split!r}: {self.metrics}"

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from airflow_provider_rayxla.protocol.dataset import Request
+from airflow_provider_rayxla.protocol.tables import SourceVersion
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,10 @@ class PreprocessResult:
     rows_by_split: dict[str, int]
     files_processed: int
     files_reused: int
+    source_version: SourceVersion = None
 
     def __str__(self) -> str:
         rows = ", ".join(f"{count:,} {split}" for split, count in self.rows_by_split.items())
         files = f"{self.files_processed} files processed, {self.files_reused} reused"
-        return f"Cache {self.cache}: {files}. Rows: {rows}. Dataset: {self.dataset_uri}"
+        version = "" if self.source_version is None else f" Table version: {self.source_version}."
+        return f"Cache {self.cache}: {files}.{version} Rows: {rows}. Dataset: {self.dataset_uri}"

@@ -37,6 +37,9 @@ class TrainSpec:
     sample_weight: str | None = None
     collate_workers: int | None = None
     checkpoint_format: str = "file"
+    # The dataset's state may extend `warm_start`'s. The job checks that, and only then lets tensors grow.
+    grows: bool = False
+    allow_state_change: bool = False
     # The dataset's, as checkpoints may record it: a dataset of format 1 has checksums of secrets in its own.
     recipe: Recipe | None = None
 

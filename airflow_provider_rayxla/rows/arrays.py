@@ -33,7 +33,17 @@ def to_arrow(values: Any) -> pa.Array:
         return to_arrow(np.stack([np.asarray(item) for item in values]))
     if getattr(first, "ndim", 0) > 1:
         return pa.array([None if item is None else _rows(np.asarray(item)) for item in values])
-    return pa.array(values)
+    try:
+        return pa.array(values)
+    except (pa.ArrowInvalid, pa.ArrowTypeError):
+        if not all(row is None or (type(row) is list and all(map(_is_pair, row))) for row in values):
+            raise
+    # A map's rows, as pandas has them.
+    return pa.array([row and [{"key": key, "value": value} for key, value in row] for row in values])
+
+
+def _is_pair(item: Any) -> bool:
+    return type(item) is tuple and len(item) == 2
 
 
 def _rows(array: NDArray[Any]) -> Any:

@@ -47,13 +47,16 @@ def _holds_long_numbers(values: pa.ChunkedArray) -> bool:
 def _needs_care(values: pa.ChunkedArray, form: str | None) -> bool:
     """Arrow would make floats of whole numbers with nulls, and give a form that depends on the batch."""
     plain = pa.types.is_integer(values.type) or pa.types.is_boolean(values.type)
-    return bool(values.null_count or form) if plain else "struct<" in str(values.type) or _holds_long_numbers(values)
+    has_keys = "struct<" in str(values.type) or "map<" in str(values.type)
+    return bool(values.null_count or form) if plain else has_keys or _holds_long_numbers(values)
 
 
 def _series(values: pa.ChunkedArray) -> Any:
     if pa.types.is_integer(values.type):
         nullable = pd.api.types.pandas_dtype(str(values.type).replace("uint", "UInt").replace("int", "Int"))
         return values.to_pandas(types_mapper={values.type: nullable}.get)
+    if pa.types.is_map(values.type):
+        return pd.Series(values.to_pylist(), dtype=object)
     return values.to_pandas(integer_object_nulls=True).astype(object)
 
 

@@ -1,10 +1,10 @@
 """Raw rows: source files downloaded, read in their dataset's types, and split."""
 
 import tempfile
+import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -15,10 +15,12 @@ from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import WHOLE, Recipe, SourceFile
 from airflow_provider_rayxla.protocol.errors import DataError
-from airflow_provider_rayxla.rows import raw_types, splits
-from airflow_provider_rayxla.rows.readers import FROM_FOLDER, format_of, outline_parquet, read_file
+from airflow_provider_rayxla.protocol.periods import Times
+from airflow_provider_rayxla.rows import columns, raw_types, splits, stretches
+from airflow_provider_rayxla.rows.readers import FROM_FOLDER, View, format_of, outline_parquet, read_file
+from airflow_provider_rayxla.rows.times import rows_in, times_in
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.datasets import raw_columns, sources
+from airflow_provider_rayxla.store.datasets import raw_columns
 
 _DOWNLOADS_AHEAD = 8
 _FIXED_COLUMNS = {
@@ -29,22 +31,31 @@ _FIXED_COLUMNS = {
 Pieces = Iterator[tuple[str, pa.Table]]
 
 
+def format_in(recipe: Recipe, file: SourceFile) -> str:
+    return "parquet" if file.table else file.format or recipe.reading.format or format_of(file.name)
+
+
 class RawReader:
     def __init__(self, storage: Storage, recipe: Recipe) -> None:
         self.storage, self.recipe = storage, recipe
 
     def format(self, file: SourceFile) -> str:
-        return file.format or self.recipe.reading.format or format_of(file.name)
+        return format_in(self.recipe, file)
 
     def known_columns(self, file: SourceFile) -> list[RawColumn] | None:
         """What `survey` would find, if the format or a Parquet footer tells it without a download."""
         if self.format(file) != "parquet":
             return _FIXED_COLUMNS.get(self.format(file))
-        read_end = partial(
-            sources.storage_of(self.storage, file).read_end, file.uri, etag=None if file.uploaded else file.version
-        )
-        table = outline_parquet(file.name, self._options(file), read_end) if file.size else None
+        if not file.size or (file.table and file.table.deleted_uri):
+            return None
+        table = outline_parquet(file.name, self._options(file), stretches.end_of(self.storage, file), self._view(file))
         return None if table is None else raw_types.describe(table)
+
+    def times(self, files: Sequence[SourceFile], column: str) -> dict[str, Times]:
+        return {
+            file.id: sum((times_in(table, column, file.name) for table in self._read(file, path, [])), Times())
+            for file, path in self._downloaded(files)
+        }
 
     def survey(self, files: Sequence[SourceFile]) -> dict[str, list[RawColumn]]:
         """By id, the columns that each file has when it is read on its own."""
@@ -63,23 +74,33 @@ class RawReader:
             coming: deque[Future[None]] = deque()
             for index, file in enumerate(files):
                 for ahead in range(index + len(coming), min(len(files), index + _DOWNLOADS_AHEAD)):
-                    coming.append(pool.submit(sources.fetch, self.storage, files[ahead], Path(folder, str(ahead))))
+                    coming.append(pool.submit(stretches.fetch, self.storage, files[ahead], Path(folder, str(ahead))))
                 coming.popleft().result()
                 yield file, Path(folder, str(index))
                 Path(folder, str(index)).unlink()
 
     def _options(self, file: SourceFile) -> Json:
-        return {} if file.format else self.recipe.reading.read_options
+        options = {} if file.format else self.recipe.reading.read_options
+        return {**options, "hive_columns": False} if file.table else options
+
+    def _view(self, file: SourceFile) -> View:
+        groups = file.row_groups if isinstance(file, stretches.Stretch) else None
+        if (own := file.table) is None:
+            return View(groups)
+        schema = next(table.schema for table in self.recipe.reading.tables if table.schema_key == own.schema_key)
+        deleted = np.frombuffer(zlib.decompress(self.storage.read(own.deleted_uri)), "<i8") if own.deleted_uri else None
+        return View(groups, columns.decode_schema(schema), own.constants, deleted, own.condition)
 
     def _read(self, file: SourceFile, path: Path, text: list[str]) -> Iterator[pa.Table]:
-        return read_file(
-            path, file.name, self.format(file), self._options(file), text, absent_ok=self.recipe.predicting
-        )
+        how = self.format(file), self._options(file), text
+        return read_file(path, file.name, *how, absent_ok=self.recipe.predicting, view=self._view(file))
 
     def _pieces(self, file: SourceFile, path: Path, text: list[str]) -> Pieces:
         shares = self.recipe.splitting.splits
         if not shares:
-            yield from ((WHOLE, table) for table in self._read(file, path, text))
+            tables = self._read(file, path, text)
+            tables = (rows_in(table, file.period, file.name) for table in tables) if file.period else tables
+            yield from ((WHOLE, table) for table in tables if len(table))
             return
         # A row's split goes by its own file's types, so that it stays when another file makes a column text.
         own = self._read(file, path, [])

@@ -45,6 +45,8 @@ def describe(table: pa.Table) -> list[RawColumn]:
         column = replace(_of_type(name, values.type), nulls=counts and values.null_count > 0)
         if pa.types.is_integer(values.type):
             column = replace(column, exact=magnitude(values) > EXACT_IN_FLOAT)
+        elif pa.types.is_timestamp(values.type) and values.type.unit == "us":
+            column = replace(column, exact=magnitude(values.cast(pa.int64())) >= 2**63 // 1000)
         elif pa.types.is_dictionary(values.type) and column.is_text:
             words = values.combine_chunks().dictionary
             column = replace(column, categories=words.to_pylist() if len(words) <= MOST_CATEGORIES else None)
@@ -61,6 +63,8 @@ def widen(one: RawColumn, other: RawColumn) -> RawColumn:
         kinds = [pa.int8() if pa.types.is_boolean(kind) else kind for kind in kinds]
     if len({zone for kind in kinds if (zone := getattr(kind, "tz", None))}) > 1:
         kinds = [pa.timestamp(kind.unit, "UTC") for kind in kinds]
+    if all(map(pa.types.is_timestamp, kinds)) and (one.exact or other.exact):
+        kinds = [pa.timestamp("us", kind.tz) for kind in kinds]
     rounds = any(column.exact for column in (one, other)) and any(map(pa.types.is_floating, kinds))
     with suppress(pa.ArrowException):
         if not rounds:

@@ -11,7 +11,12 @@ from typing import Any
 from airflow_provider_rayxla.protocol.codec import Json, literal
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
 
-FORMATS = ("parquet", "csv", "tsv", "jsonl", "text", "bytes")
+FILE_FORMATS = ("parquet", "csv", "tsv", "jsonl", "text", "bytes")
+TABLE_FORMATS = ("delta", "iceberg")
+FORMATS = (*FILE_FORMATS, *TABLE_FORMATS)
+# These choose a table's files. They are no part of how a file is read, and a catalog may hold secrets.
+TABLE_OPTIONS = ("version", "filter", "catalog")
+WHITESPACE = r"\s+"
 COLUMN_TYPES = (
     *("string", "large_string", "bool", "date", "date32[day]", "timestamp", "float32", "float64", "null"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
@@ -53,6 +58,27 @@ def _character(value: Any) -> str:
     value = "\t" if value in ("\\t", "tab") else value
     if not isinstance(value, str) or not re.fullmatch(r"[\x01-\x7f]", value) or value.isalnum() or value in "\r\n":
         raise _Wanted("one ASCII character that is not a letter, a digit or a line end")
+    return value
+
+
+def _delimiter(value: Any) -> str:
+    if value in (WHITESPACE, " +", "whitespace"):
+        return WHITESPACE
+    with suppress(_Wanted):
+        is_long = isinstance(value, str) and len(value) > 1 and value not in ("\\t", "tab")
+        return "".join(map(_character, value)) if is_long else _character(value)
+    raise _Wanted(f"ASCII characters but for letters, digits and line ends, or {WHITESPACE!r} for runs of spaces")
+
+
+def _filter(value: Any) -> Any:
+    if not isinstance(value := literal(value), str | list | tuple):
+        raise _Wanted("a condition in SQL, or a list of (column, operator, value)")
+    return value
+
+
+def _catalog(value: Any) -> Any:
+    if not isinstance(value := literal(value), str | Mapping):
+        raise _Wanted("the name of a catalog that PyIceberg's configuration has, or a dict of its properties")
     return value
 
 
@@ -123,15 +149,18 @@ def _date_formats(value: Any) -> dict[str, str]:
 _DELIMITED = ("csv", "tsv")
 _TABULAR = (*_DELIMITED, "jsonl", "parquet")
 _OPTIONS: dict[str, tuple[Callable[[Any], Any], Sequence[str]]] = {
-    "columns": (_names, _TABULAR),
-    "column_types": (_types, _TABULAR),
-    "date_formats": (_date_formats, _TABULAR),
+    "columns": (_names, (*_TABULAR, *TABLE_FORMATS)),
+    "column_types": (_types, (*_TABULAR, *TABLE_FORMATS)),
+    "date_formats": (_date_formats, (*_TABULAR, *TABLE_FORMATS)),
+    "version": (_count, TABLE_FORMATS),
+    "filter": (_filter, TABLE_FORMATS),
+    "catalog": (_catalog, ("iceberg",)),
     "hive_columns": (_flag, _TABULAR),
     "encoding": (_encoding, (*_DELIMITED, "jsonl", "text")),
     "skip_rows": (_count, (*_DELIMITED, "text")),
     "skip_footer": (_count, (*_DELIMITED, "text")),
     "keep_blank_lines": (_flag, ("text",)),
-    "delimiter": (_character, _DELIMITED),
+    "delimiter": (_delimiter, _DELIMITED),
     "quote": (_quote, _DELIMITED),
     "escape": (_character, _DELIMITED),
     "header": (_flag, _DELIMITED),
@@ -171,6 +200,6 @@ def check_read_options(format: str | None, options: Json) -> Json:
     }
     marks = {"quote": '"', **checked}
     for one, other in (("decimal", "thousands"), ("delimiter", "quote"), ("delimiter", "escape"), ("quote", "escape")):
-        if one in marks and marks[one] == marks.get(other):
-            raise ConfigurationError(f"read_options has {marks[one]!r} as both {one} and {other}. They must differ.")
+        if one in marks and marks.get(other) and marks[other] in marks[one].replace(WHITESPACE, " "):
+            raise ConfigurationError(f"read_options has {marks[other]!r} as both {one} and {other}. They must differ.")
     return checked

@@ -67,12 +67,25 @@ def recipe_key(store: Store, recipe: Recipe) -> str:
 def request_key(store: Store, request: Request) -> str:
     sources = {split: [file.id for file in files] for split, files in request.sources.items()}
     hashed = [recipe_key(store, request.recipe), sources, store.relative(_of_function(request.fit))]
-    return digest([*hashed, _of_columns(request.fitted_on)] if request.fitted_on else hashed)
+    hashed += [_of_columns(request.fitted_on)] if request.fitted_on else []
+    # These change no row, but the manifest records them.
+    if tables := request.recipe.reading.tables:
+        hashed.append({"tables": [[table.name, table.version] for table in tables]})
+    if by_time := request.recipe.splitting.by_time:
+        hashed.append({"by_time": [by_time.column, by_time.starts, by_time.nulls]})
+    if request.extends:
+        hashed.append({"previous": store.relative(request.previous) if request.fit else bool(request.previous)})
+    return digest(hashed)
 
 
 def fit_key(store: Store, request: Request) -> str:
     """What the state depends on. The transform is not part of it, nor are the other splits' files."""
-    recipe = replace(request.recipe, preparation=replace(request.recipe.preparation, transform=None, batch_format=""))
+    recipe = replace(
+        request.recipe,
+        reading=replace(request.recipe.reading, tables=[]),
+        splitting=replace(request.recipe.splitting, by_time=None),
+        preparation=replace(request.recipe.preparation, transform=None, batch_format=""),
+    )
     return request_key(store, replace(request, recipe=recipe, sources={"train": request.training_files}))
 
 

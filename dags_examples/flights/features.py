@@ -33,6 +33,12 @@ def fit_vocabulary(flights):
     return {name: sorted(values) for name, values in seen.items()}
 
 
+def extend_vocabulary(flights, previous):
+    """Old values keep their places, and so their embeddings. New ones come after them."""
+    found = fit_vocabulary(flights)
+    return {name: list(dict.fromkeys([*(previous[name] if previous else []), *found[name]])) for name in found}
+
+
 def encode(flights, state):
     """Each category as its place in the vocabulary, where 0 means unknown."""
     return _encode(flights, lambda name, values: pd.Index(state[name]).get_indexer(values) + 1)

@@ -82,6 +82,7 @@ def test_a_dag_for_tpus_and_s3_trains_its_script_evaluates_and_promotes_here(run
 
 
 @pytest.mark.services
+@pytest.mark.long
 def test_an_error_shows_with_the_users_line_and_nothing_real_is_touched(run, tmp_path):
     write_files(tmp_path, BROKEN)
 

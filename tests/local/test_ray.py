@@ -27,6 +27,7 @@ def test_a_killed_cluster_loses_its_jobs_and_comes_back_at_the_same_address(tmp_
 
 
 @pytest.mark.services
+@pytest.mark.long
 def test_a_head_whose_agent_is_too_slow_is_started_again(tmp_path):
     def agents():
         ours = set(working_in(tmp_path))

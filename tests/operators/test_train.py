@@ -115,6 +115,7 @@ def test_kills_of_a_worker_the_driver_in_an_upload_and_the_cluster_change_no_bit
     assert {step for chunk in history for step, _ in chunk["series"].get("loss", [])} == set(range(19))
 
 
+@pytest.mark.long
 def test_every_kind_of_argument_and_800_mb_arrive_whole_on_two_workers_and_stay_out_of_the_checkpoint(
     train, s3, store, tmp_path
 ):

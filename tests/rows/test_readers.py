@@ -1,3 +1,4 @@
+import ast
 import csv
 import gzip
 import io
@@ -126,6 +127,17 @@ LONG = "12345678901234567890"
         "a row of NAs": ("a,b\nNA,NA\n1,2", {}, {"a": [None, 1], "b": [None, 2]}),
         "points in CSV": ("a,b\n1.234,x", {}, {"a": [1.234], "b": ["x"]}),
         "mark from a neighbour": ("a;b\n1.234;0,5", {}, {"a": [1234], "b": [0.5]}),
+        "addresses": ("a,b\n1.250,10.100.200.250", {}, {"a": [1.25], "b": ["10.100.200.250"]}),
+        "versions in TSV": ("a\tb\n1.250\t1.200.300", {}, {"a": [1.25], "b": ["1.200.300"]}),
+        "addresses beside points": ("a;b\n1.5;10.100.200.250", {}, {"a": [1.5], "b": ["10.100.200.250"]}),
+        "millions beside commas": ("a;b\n0,5;1.200.300", {}, {"a": [0.5], "b": [1200300]}),
+        "declared millions": ("a,b\nx,1.200.300", {"column_types": {"b": "int"}}, {"a": ["x"], "b": [1200300]}),
+        "lists": ('a,b\n1.250,"1,2"', {"decimal": "."}, {"a": [1.25], "b": ["1,2"]}),
+        "numbered names": ("id,1,2\n7,8,9", {}, {"id": [7], "1": [8], "2": [9]}),
+        "dates as names": ("id,2024-01-01\n7,8", {}, {"id": [7], "2024-01-01": [8]}),
+        "two colons": ("a::b::c\n1::x: y, z::\n", {"delimiter": "::"}, {"a": [1], "b": ["x: y, z"], "c": [None]}),
+        "quoted colons": ('a::b\n"x::\n""y"::5" z', {"delimiter": "::"}, {"a": ['x::\n"y'], "b": ['5" z']}),
+        "runs": ('  a  b\tc \n 1   "x  y"\t2.5\n', {"delimiter": r"\s+"}, {"a": [1], "b": ["x  y"], "c": [2.5]}),
         "decimal": ("a;b\n1,234;x", {"decimal": ","}, {"a": [1.234], "b": ["x"]}),
         "thousands": ("a;b\n1,234;x", {"thousands": ","}, {"a": [1234], "b": ["x"]}),
         "ISO date": ("a\n2024-02-01", {}, {"a": [date(2024, 2, 1)]}),
@@ -262,51 +274,105 @@ def test_times_with_offsets_are_utc(read):
     assert read("a\n2024-02-01T10:00:00+01:00")["a"].to_pylist() == [datetime(2024, 2, 1, 9, tzinfo=UTC)]
 
 
-@cases(
-    "name, content, options, words",
-    {
-        "1,234": ("a.csv", 'a,b\nx,5\ny,"1,234"', {}, ["line 3", "'1,234'", "'b'", "decimal"]),
-        "1.234": ("a.csv", "a;b\nx;1.234", {}, ["line 2", "'1.234'", "decimal"]),
-        "both marks": ("a.csv", "a;b\n1.5;2,5", {}, ["line 2", "'2,5'", "'1.5'", "decimal"]),
-        "01/02/2024": ("a.csv", "a,b\nx,01/02/2024", {}, ["line 2", "'01/02/2024'", "date_formats"]),
-        "two separators": ("a.csv", "a;b,c\n1;2,5", {}, ["';'", "delimiter"]),
-        "spaces": ("a.csv", "a b\n1 2\n3 4", {}, ["one column", "'delimiter': ' '"]),
-        "no header": ("a.csv", "1,x,2.5\n2,y,3.5", {}, ["line 1", "column_names"]),
-        "same name": ("a.csv", "a,b,a\n1,2,3", {}, ["line 1", "'a'", "column_names"]),
-        "short row": ("a.csv", 'a,b\n"x\ny",2\n\n3', {}, ["line 5", "'3'", "ragged_rows"]),
-        "sums": ("a.csv", "a,b\nx,1\ny,2\nTotal,3\n", {}, ["line 4", "'Total'", "skip_footer"]),
-        "long row": ("a.csv", "a,b\n1,2\n3,4,5\n6,7", {"ragged_rows": "fill"}, ["line 3", "'3,4,5'"]),
-        "commas in one column": ("a.csv", "text\nyes, sir\nno, sir", {}, ["line 2", "delimiter"]),
-        "open quote": ("a.csv", 'a,b\n1,"x\n2,y\n', {}, ["line 2", "never closed", "quote"]),
-        "stray quotes": ("a.csv", 'a,b\n1,"x\n2,"y\n', {}, ["line 2", "quote"]),
-        "swallowed rows": ("a.tsv", 'a\tb\n1\t"x\n2\ty"\n', {}, ["line 2", "swallow", "quote"]),
-        "not the type": ("a.csv", "a\n1\nx", {"column_types": {"a": "int"}}, ["line 3", "'x'", "int64"]),
-        "out of range": ("a.csv", "a\n1\n300", {"column_types": {"a": "int8"}}, ["line 3", "'300'"]),
-        "not the format": ("a.csv", "a\n31/02/2024", {"date_formats": {"a": "%d/%m/%Y"}}, ["line 2", "31/02"]),
-        "no such column": ("a.csv", "price\n1", {"columns": ["prize"]}, ["'prize'", "Did you mean 'price'"]),
-        "Cyrillic": ("a.csv", "a\nМосква".encode("cp1251"), {}, ["line 2", "encoding"]),  # noqa: RUF001
-        "two encodings": ("a.csv", "a\nö\n".encode() + b"\xf6\n", {}, ["line 3", "encoding"]),
-        "Cyrillic after Western": ("a.csv", b"a\nK\xf6ln\n" + "Москва".encode("cp1251"), {}, ["encoding"]),
-        "UTF-8 after Western": ("a.csv", b"a\n\xf6\n" + "ö\n".encode(), {}, ["encoding"]),
-        "one zero byte": ("a.csv", b"a,b\n1,\x002\n3,45\n", {}, ["zero bytes"]),
-        "sums in padded quotes": ("a.csv", 'a,b\nx,1\n"Total" ,1\n', {}, ["line 3", "skip_footer"]),
-        "cut gzip": ("a.csv.gz", gzip.compress(CLEAN.encode())[:-12], {}, ["truncated"]),
-        "workbook": ("a.csv", b"PK\x03\x04\x14\0", {}, ["Excel"]),
-        "zero bytes": ("a.csv", CLEAN + "\0" * 9, {}, ["zero bytes"]),
-        "extension": ("a.dat", CLEAN, {}, ["format="]),
-        "cut Parquet": ("a.parquet", parquet(ROWS)[:-9], {}, ["cut off"]),
-        "Parquet type": ("a.parquet", parquet({"a": [1.0, 1.5]}), {"column_types": {"a": "int"}}, ["1.5"]),
-        "cut record": ("a.jsonl", '{"a": 1}\n{"a": \n{"a": 3}\n', {}, ["line 2", "not valid JSON"]),
-        "cut array": ("a.json", '[{"a": 1},\n', {}, ["never closed"]),
-        "no object": ("a.jsonl", '{"a": 1}\n7\n', {}, ["line 2", "not a JSON object"]),
-        "same key": ("a.jsonl", '{"a": 1, "a": 2}', {}, ["line 1", "twice"]),
+REFUSED = {
+    "a list beside 1.250": ("a.csv", 'price,tags\n1.250,"1,2"', {}, ["line 2", "'1.250'", "decimal"]),
+    "the same in TSV": ("a.tsv", "price\ttags\n1.250\t1,2", {}, ["line 2", "'1.250'", "decimal"]),
+    "an address between semicolons": ("a.csv", "a;b\nx;10.100.200.250", {}, ["line 2", "number or text"]),
+    **{
+        f"{row} as the header": ("a.csv", f"{row}\n2,5,b\n3,6,c", {}, ["line 1", "'header'"])
+        for row in ("1,?,a", "1,NA,a", "1,unknown,a", "?,NA,a", "1,-,a", "1.5,n.a.,a")
     },
-)
+    "two colons": ("a.csv", "user::film\n1::20\n2::30", {}, ["one column", "'delimiter': '::'"]),
+    "runs of spaces": ("a.csv", " a   b\n 1  22\n33   4", {}, ["one column", "'delimiter': '\\\\s+'"]),
+    "a key in each row": ("a.jsonl", "".join(f'{{"m": {{"k{n}": 1}}}}\n' for n in range(50_000)), {}, ["1,000"]),
+    "the same in an array": ("a.json", json.dumps([{f"k{n}": 1} for n in range(50_000)]), {}, ["1,000"]),
+    **{
+        f"{depth} levels": (
+            "a.jsonl",
+            '{"a": 1}\n' * 3000 + '{"a":[' * (depth // 2) + "]}" * (depth // 2),
+            {},
+            ["50 levels"],
+        )
+        for depth in (52, 1000, 200_000)
+    },
+    "a deep array": ("a.json", '[{"a":' + "[" * 5000 + "]" * 5000 + "}]", {}, ["50 levels"]),
+    "1,234": ("a.csv", 'a,b\nx,5\ny,"1,234"', {}, ["line 3", "'1,234'", "'b'", "decimal"]),
+    "1.234": ("a.csv", "a;b\nx;1.234", {}, ["line 2", "'1.234'", "decimal"]),
+    "both marks": ("a.csv", "a;b\n1.5;2,5", {}, ["line 2", "'2,5'", "'1.5'", "decimal"]),
+    "01/02/2024": ("a.csv", "a,b\nx,01/02/2024", {}, ["line 2", "'01/02/2024'", "date_formats"]),
+    "two separators": ("a.csv", "a;b,c\n1;2,5", {}, ["';'", "delimiter"]),
+    "spaces": ("a.csv", "a b\n1 2\n3 4", {}, ["one column", "'delimiter': ' '"]),
+    "no header": ("a.csv", "1,x,2.5\n2,y,3.5", {}, ["line 1", "column_names"]),
+    "same name": ("a.csv", "a,b,a\n1,2,3", {}, ["line 1", "'a'", "column_names"]),
+    "short row": ("a.csv", 'a,b\n"x\ny",2\n\n3', {}, ["line 5", "'3'", "ragged_rows"]),
+    "sums": ("a.csv", "a,b\nx,1\ny,2\nTotal,3\n", {}, ["line 4", "'Total'", "skip_footer"]),
+    "long row": ("a.csv", "a,b\n1,2\n3,4,5\n6,7", {"ragged_rows": "fill"}, ["line 3", "'3,4,5'"]),
+    "commas in one column": ("a.csv", "text\nyes, sir\nno, sir", {}, ["line 2", "delimiter"]),
+    "open quote": ("a.csv", 'a,b\n1,"x\n2,y\n', {}, ["line 2", "never closed", "quote"]),
+    "stray quotes": ("a.csv", 'a,b\n1,"x\n2,"y\n', {}, ["line 2", "quote"]),
+    "swallowed rows": ("a.tsv", 'a\tb\n1\t"x\n2\ty"\n', {}, ["line 2", "swallow", "quote"]),
+    "not the type": ("a.csv", "a\n1\nx", {"column_types": {"a": "int"}}, ["line 3", "'x'", "int64"]),
+    "out of range": ("a.csv", "a\n1\n300", {"column_types": {"a": "int8"}}, ["line 3", "'300'"]),
+    "not the format": ("a.csv", "a\n31/02/2024", {"date_formats": {"a": "%d/%m/%Y"}}, ["line 2", "31/02"]),
+    "no such column": ("a.csv", "price\n1", {"columns": ["prize"]}, ["'prize'", "Did you mean 'price'"]),
+    "Cyrillic": ("a.csv", "a\nМосква".encode("cp1251"), {}, ["line 2", "encoding"]),  # noqa: RUF001
+    "two encodings": ("a.csv", "a\nö\n".encode() + b"\xf6\n", {}, ["line 3", "encoding"]),
+    "Cyrillic after Western": ("a.csv", b"a\nK\xf6ln\n" + "Москва".encode("cp1251"), {}, ["encoding"]),
+    "UTF-8 after Western": ("a.csv", b"a\n\xf6\n" + "ö\n".encode(), {}, ["encoding"]),
+    "one zero byte": ("a.csv", b"a,b\n1,\x002\n3,45\n", {}, ["zero bytes"]),
+    "sums in padded quotes": ("a.csv", 'a,b\nx,1\n"Total" ,1\n', {}, ["line 3", "skip_footer"]),
+    "cut gzip": ("a.csv.gz", gzip.compress(CLEAN.encode())[:-12], {}, ["truncated"]),
+    "workbook": ("a.csv", b"PK\x03\x04\x14\0", {}, ["Excel"]),
+    "zero bytes": ("a.csv", CLEAN + "\0" * 9, {}, ["zero bytes"]),
+    "extension": ("a.dat", CLEAN, {}, ["format="]),
+    "cut Parquet": ("a.parquet", parquet(ROWS)[:-9], {}, ["cut off"]),
+    "Parquet type": ("a.parquet", parquet({"a": [1.0, 1.5]}), {"column_types": {"a": "int"}}, ["1.5"]),
+    "cut record": ("a.jsonl", '{"a": 1}\n{"a": \n{"a": 3}\n', {}, ["line 2", "not valid JSON"]),
+    "cut array": ("a.json", '[{"a": 1},\n', {}, ["never closed"]),
+    "no object": ("a.jsonl", '{"a": 1}\n7\n', {}, ["line 2", "not a JSON object"]),
+    "same key": ("a.jsonl", '{"a": 1, "a": 2}', {}, ["line 1", "twice"]),
+}
+
+
+@cases("name, content, options, words", REFUSED)
 def test_a_refusal_names_the_file_the_cause_and_the_fix(tables, name, content, options, words):
     with pytest.raises(DataError) as refusal:
         tables(content, name, **options)
     first_line = str(refusal.value).splitlines()[0]
     assert [word for word in (f"s3://raw/{name}", *words) if word not in first_line] == []
+
+
+# What a user would fill in where the advice has a placeholder, or names an option without a value.
+FILLED_IN = {
+    "commas in one column": [{"delimiter": "\t"}],
+    "not the type": [{"column_types": {"a": "int"}, "null_values": ["x"]}],
+    "out of range": [{"column_types": {"a": "int16"}}],
+    "not the format": [{"date_formats": {"a": "%d/%m/%Y"}, "null_values": ["31/02/2024"]}],
+    "no such column": [{"columns": ["price"]}],
+    "Parquet type": [{"column_types": {"a": "float"}}],
+    "extension": [{"format": "csv"}],
+}
+ONLY_WRITING_AGAIN = ("cut gzip", "workbook", "cut Parquet", "cut array")
+# Advice under an "if" that these files do not meet.
+UNMET = {"open quote": "escape", "stray quotes": "escape", "zero bytes": "encoding", "one zero byte": "encoding"}
+
+
+@pytest.mark.parametrize("case", [case for case in REFUSED if case not in ONLY_WRITING_AGAIN])
+def test_each_piece_of_a_refusals_advice_gets_the_file_read(tables, case):
+    name, content, options, _ = REFUSED[case]
+    with pytest.raises(DataError) as refusal:
+        tables(content, name, **options)
+    message = str(refusal.value)
+    advice = [ast.literal_eval(text) for text in re.findall(r"read_options=(\{(?:[^{}]|\{[^{}]*\})*\})", message)]
+    advice += [{"format": format} for format in re.findall(r"format='(\w+)'", message)]
+    advice = [one for one in advice if UNMET.get(case) not in one] + FILLED_IN.get(case, [])
+
+    assert advice
+    for one in advice:
+        if "column_names" in one:
+            one["column_names"] = ["x", "y", "z"]
+        if (case, one.get("ragged_rows")) != ("commas in one column", "skip"):
+            assert tables(content, name, **{**options, **one}), one
 
 
 @cases(
@@ -439,7 +505,7 @@ def test_json_keys_come_and_go(read, monkeypatch, block_bytes, form):
         "beyond float": (2**53 + 1, 0.5, [str(2**53 + 1), "0.5"]),
         "not a date": ("2024-01-01", "soon", ["2024-01-01", "soon"]),
         "NaN": (1, float("nan"), [1.0, float("nan")]),
-        "empty objects": ({}, {}, [None, None]),
+        "empty objects": ({}, {}, [{}, {}]),
         "lists of nulls": ([None, None], [None], [[None, None], [None]]),
     },
 )
@@ -486,6 +552,42 @@ def test_a_named_index_is_a_column_and_row_numbers_are_not(read):
         assert list(read(content, "a.parquet").to_pandas()) == ["a", "key"]
 
 
+@pytest.mark.parametrize("index", [pd.RangeIndex(900, name="user_id"), pd.RangeIndex(5000, 2300, -3, name="user_id")])
+def test_a_named_range_index_is_a_column(read, small_blocks, index):
+    content = pd.DataFrame({"a": range(900)}, index).to_parquet(row_group_size=250)
+    same(read(content, "a.parquet"), {"a": list(range(900)), "user_id": list(index)})
+    same(read(content, "a.parquet", columns=["user_id"]), {"user_id": list(index)})
+
+
+def test_int96_times_keep_their_year_and_their_nanoseconds(read):
+    far = [datetime(9999, 12, 31), datetime(1, 1, 1), None]
+    rows = {"a": far, "nested": [{"at": [time]} for time in far]}
+    for name in rows:
+        same(read(parquet({name: rows[name]}, use_deprecated_int96_timestamps=True), "a.parquet"), {name: rows[name]})
+    near = pa.table({"a": pa.array([1_700_000_000_123_456_789], pa.timestamp("ns"))})
+    assert read(parquet(near, use_deprecated_int96_timestamps=True), "a.parquet") == near
+
+
+def test_a_flipped_bit_under_a_page_checksum_is_an_error(read):
+    content = bytearray(
+        parquet({"a": [0x1122334455]}, write_page_checksum=True, compression="none", write_statistics=False)
+    )
+    content[content.index((0x1122334455).to_bytes(8, "little"))] ^= 1
+    with pytest.raises(DataError, match=r"damaged.*checksum"):
+        read(bytes(content), "a.parquet")
+
+
+def test_a_quoted_value_may_span_blocks_between_long_separators(read, small_blocks):
+    value = "x::y\n" * 300 + "z"
+    same(read(f'a::b\n1::"{value}"\n2::w\n', delimiter="::"), {"a": [1, 2], "b": [value, "w"]})
+
+
+def test_json_within_the_limits_is_read(read):
+    deep, wide = json.loads('{"a":' * 50 + "1" + "}" * 50), {f"k{n}": "{[" for n in range(3000)}
+    for record in (deep, wide):
+        assert read(json.dumps(record), "a.jsonl").to_pylist() == [record]
+
+
 def test_text_has_a_row_per_line(read):
     content = gzip.compress('title\r\n one, "two\r\n\r\nNA'.encode("utf-16"))
     same(read(content, "k=v/a.txt", skip_rows=1), {"text": [' one, "two', "NA"]})
@@ -510,7 +612,7 @@ def test_templated_options_are_converted():
     [
         (None, {"delimeter": ";"}, "Did you mean 'delimiter'"),
         (None, {"sep": ";"}, "Did you mean 'delimiter'"),
-        (None, {"delimiter": ";;"}, "one ASCII character"),
+        (None, {"delimiter": r"\s*,"}, "ASCII characters but for letters"),
         (None, {"skip_rows": -1}, "at least 0"),
         (None, {"header": 0}, "true or false"),
         (None, {"encoding": "base64"}, "text encoding"),

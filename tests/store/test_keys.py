@@ -14,6 +14,9 @@ from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.root import Store
 
 RECIPE = Recipe(preparation=Preparation(Function("a:b")), contract=Contract([RawColumn("a", "int64")]))
+IN_THE_REQUESTS_KEY = ("tables", "by_time")
+# From the dataset and the warm start, or only a permission to refuse less.
+DERIVED = ("recipe", "grows", "allow_state_change")
 
 
 def each_field_changed(message):
@@ -27,8 +30,8 @@ def each_field_changed(message):
 @pytest.mark.parametrize(
     ("key", "message", "left_out"),
     [
-        (lambda r: keys.recipe_key(Store(Storage(), "/s"), r), RECIPE, {"nullable"}),
-        (keys.of_training, TrainSpec("run", Shape("cpu"), ModelSpec("m:M"), 0), {"run_uri", "reuse_key", "recipe"}),
+        (lambda r: keys.recipe_key(Store(Storage(), "/s"), r), RECIPE, {"nullable", *IN_THE_REQUESTS_KEY}),
+        (keys.of_training, TrainSpec("run", Shape("cpu"), ModelSpec("m:M"), 0), {"run_uri", "reuse_key", *DERIVED}),
     ],
 )
 def test_every_field_changes_the_key(key, message, left_out):

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import pyarrow as pa
@@ -15,8 +16,8 @@ from airflow_provider_rayxla.protocol.dataset import Recipe, SourceFile
 from airflow_provider_rayxla.protocol.errors import DataError
 from airflow_provider_rayxla.rows import columns
 from airflow_provider_rayxla.rows.preparation import Preparer
-from airflow_provider_rayxla.rows.raw import Pieces, RawReader
-from airflow_provider_rayxla.rows.readers import format_of
+from airflow_provider_rayxla.rows.raw import Pieces, RawReader, format_in
+from airflow_provider_rayxla.rows.stretches import Stretch
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.datasets.cache import RecipeCache
 from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartFile, with_columns
@@ -26,7 +27,24 @@ from airflow_provider_rayxla.usercode.transform import load_transform
 
 def has_optional_columns(recipe: Recipe, files: Sequence[SourceFile]) -> bool:
     """In JSON a key may be absent from a whole file. In other formats a missing column is a mistake."""
-    return any((file.format or recipe.reading.format or format_of(file.name)) == "jsonl" for file in files)
+    return any(format_in(recipe, file) == "jsonl" for file in files)
+
+
+def joined(parts: Sequence[Part]) -> Part:
+    """The part of one file, from those of its stretches in their order."""
+    (file,), splits = parts[0].files, dict.fromkeys(split for part in parts for split in part.shards)
+    shards = {split: [shard for part in parts for shard in part.shards.get(split, [])] for split in splits}
+    schemas = [
+        columns.common_schema(((file.name, columns.decode_schema(s.schema)) for s in own), optional_columns=False)
+        for own in shards.values()
+    ]
+    file = replace(
+        file,
+        rows={split: sum(shard.rows for shard in own) for split, own in shards.items()},
+        rows_read=sum(part.files[0].rows_read for part in parts),
+        schemas={split: place for place, split in enumerate(shards)},
+    )
+    return replace(parts[0], files=[file], shards=shards, schemas=list(map(columns.encode_schema, schemas)))
 
 
 class Builder:
@@ -75,7 +93,8 @@ class Builder:
             writer.flush()
         part = Part(files, {split: writer.shards for split, writer in writers.items()}, list(schemas))
         part = part if self.recipe.contract else with_columns(part, self.raw, build.own)
-        self.cache.add_part(part)
+        if not isinstance(build.files[0], Stretch):
+            self.cache.add_part(part)
         self._loaded.clear()
         return part
 

@@ -2,7 +2,8 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -10,18 +11,19 @@ import pyarrow as pa
 import ray
 
 from airflow_provider_rayxla.cluster.preprocess import shard_writer
-from airflow_provider_rayxla.cluster.preprocess.builder import Builder, has_optional_columns
+from airflow_provider_rayxla.cluster.preprocess.builder import Builder, has_optional_columns, joined
 from airflow_provider_rayxla.cluster.runtime import tasks
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
 from airflow_provider_rayxla.cluster.runtime.failures import typed
 from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.contract import RawColumn
-from airflow_provider_rayxla.protocol.dataset import WHOLE, Recipe, Request, SourceFile
+from airflow_provider_rayxla.protocol.dataset import WHOLE, Recipe, Request, SourceFile, count_files
 from airflow_provider_rayxla.protocol.errors import StoreError, name_some
+from airflow_provider_rayxla.protocol.periods import Times
 from airflow_provider_rayxla.protocol.preprocess import PreprocessResult, PreprocessSpec
-from airflow_provider_rayxla.rows import columns, raw_types
+from airflow_provider_rayxla.rows import columns, raw_types, stretches
 from airflow_provider_rayxla.rows.column_order import ColumnOrder
-from airflow_provider_rayxla.rows.raw import RawReader
+from airflow_provider_rayxla.rows.raw import RawReader, format_in
 from airflow_provider_rayxla.store.backends.storage import in_parallel
 from airflow_provider_rayxla.store.datasets import raw_columns, states
 from airflow_provider_rayxla.store.datasets.cache import (
@@ -33,6 +35,7 @@ from airflow_provider_rayxla.store.datasets.cache import (
     shards_by_split,
 )
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.store.datasets.file_times import FileTimes
 from airflow_provider_rayxla.store.datasets.holdings import Holdings, Planned
 from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartShard, plan
 from airflow_provider_rayxla.usercode import building
@@ -57,8 +60,10 @@ def _survey(root: str, recipe: Recipe, files: list[SourceFile]) -> dict[str, lis
         return RawReader(tasks.worker_store(root).storage, recipe).survey(files)
 
 
-def _groups(files: list[SourceFile]) -> list[list[SourceFile]]:
-    return [item.files for item in plan(files, []) if isinstance(item, Build)]
+def _times(root: str, recipe: Recipe, column: str, files: list[SourceFile]) -> dict[str, Times]:
+    with typed(" while reading the sources"):
+        building.import_all(recipe.preparation.imports)
+        return RawReader(tasks.worker_store(root).storage, recipe).times(files, column)
 
 
 def _widen(root: str, recipe: Recipe, schema: str, shard: PartShard) -> PartShard:
@@ -106,7 +111,8 @@ class Preprocessing:
 
     def _dataset(self, request: Request, earlier_state: str | None) -> tuple[Dataset, int]:
         self.driver.update(phase="planning")
-        asked, request = request, self.cache.with_known_state(request)
+        asked = self._by_time(request) if request.lacks_times else request
+        request = self.cache.with_known_state(asked)
         held, contract = self.cache.holdings(request), request.recipe.contract
         own = {} if contract else self._own_columns(request, held)
         raw = contract.raw if contract else self._merged(request, own)
@@ -123,17 +129,47 @@ class Preprocessing:
         processed = self._build_parts(request, planned, raw, own)
         return self.cache.publish(request, self._one_schema(request, planned), raw), processed
 
+    def _spread(self, recipe: Recipe, groups: list[list[SourceFile]]) -> list[list[list[SourceFile]]]:
+        """For each group of files, the work of one task or more."""
+
+        def spread(files: list[SourceFile]) -> list[list[SourceFile]]:
+            alone = len(files) == 1 and format_in(recipe, files[0]) == "parquet"
+            return [[file] for file in stretches.of(self.store.storage, files[0])] if alone else [files]
+
+        return in_parallel(spread, groups)
+
+    def _groups(self, recipe: Recipe, files: list[SourceFile]) -> list[list[SourceFile]]:
+        groups = [item.files for item in plan(files, []) if isinstance(item, Build)]
+        return [group for some in self._spread(recipe, groups) for group in some]
+
+    def _by_time(self, request: Request) -> Request:
+        known, found = FileTimes(self.store, request), dict[str, Times]()
+        self.driver.update(phase="reading times", done=0, total=len(known.unknown), unit="files")
+        read = partial(_times, self.store.root, request.recipe, known.rule.column)
+        for _, some in tasks.each(read, self._groups(request.recipe, known.unknown), **self._options):
+            found |= {key: found.get(key, Times()) + times for key, times in some.items()}
+            self.driver.update(done=len(found))
+            self.driver.advanced()
+        known.add(found)
+        return known.applied()
+
     def _own_columns(self, request: Request, held: Holdings) -> dict[str, list[RawColumn]]:
         """Each file's, found before any is transformed, so that the transform gets a column in one type."""
         unknown = [file for file in request.files if file.id not in held.own]
         self.driver.update(phase="reading types", done=0, total=len(unknown), unit="files")
         known = in_parallel(RawReader(self.store.storage, request.recipe).known_columns, unknown)
         found = {file.id: own for file, own in zip(unknown, known, strict=True) if own is not None}
-        groups = _groups([file for file in unknown if file.id not in found])
-        for _, some in tasks.each(partial(_survey, self.store.root, request.recipe), groups, **self._options):
-            found.update(some)
-            self.driver.update(done=len(found))
+        groups = self._groups(request.recipe, [file for file in unknown if file.id not in found])
+        surveyed: list[dict[str, list[RawColumn]]] = [{}] * len(groups)
+        done = set(found)
+        for index, some in tasks.each(partial(_survey, self.store.root, request.recipe), groups, **self._options):
+            surveyed[index] = some
+            done.update(some)
+            self.driver.update(done=len(done))
             self.driver.advanced()
+        # In the stretches' order, which is that of their categories.
+        for key, own in (pair for some in surveyed for pair in some.items()):
+            found[key] = raw_columns.combine([found.get(key, []), own], raw_types.widen)
         order = ColumnOrder(self.store, request.recipe)
         return {
             file.id: order.sorted(found[file.id]) if file.id in found else held.own[file.id] for file in request.files
@@ -156,10 +192,16 @@ class Preprocessing:
         assert request.fit is not None
         self.driver.update(phase="fitting", done=None, total=None)
         say(f"Fitting {request.fit.reference} on the training rows of {len(request.training_files)} files.")
-        rows = training_rows(self.store.root, request.recipe, raw, _groups(request.training_files))
+        rows = training_rows(self.store.root, request.recipe, raw, self._groups(request.recipe, request.training_files))
         building.import_all(request.recipe.preparation.imports)
         fit = building.resolve(request.fit.reference, "fit")
-        state = fit(rows, **building.keywords_for(fit, request.fit.kwargs, "fit_kwargs", 1))
+        kwargs, uri = dict(request.fit.kwargs), request.previous
+        if request.extends:
+            kwargs["previous"] = states.decode_state(self.store.storage.read(uri), uri) if uri else None
+        state = fit(
+            rows,
+            **building.keywords_for(fit, kwargs, "fit_kwargs and extend_from" if request.extends else "fit_kwargs", 1),
+        )
         state_uri = self.store.put_bytes("states", states.encode_state(state), states.SUFFIX)
         self.cache.add_state(request, state_uri, raw)
         return request.fitted(state_uri)
@@ -171,32 +213,52 @@ class Preprocessing:
         slots = [
             (items, at, item) for items in planned.values() for at, item in enumerate(items) if isinstance(item, Build)
         ]
-        total, done = sum(len(build.to_process) for _, _, build in slots), 0
+        total = count_files(file for _, _, build in slots for file in build.to_process)
+        reused, done = count_files(request.files) - total, set[str]()
         for _, _, item in slots:
             item.own = {file.id: own[file.id] for file in item.files if own}
-        self.driver.update(phase="preprocessing", done=0, total=total, unit="files", reused=len(request.files) - total)
-        say(f"Processing {total} files, and reusing {len(request.files) - total}.")
+        self.driver.update(phase="preprocessing", done=0, total=total, unit="files", reused=reused)
+        say(f"Processing {total} files, and reusing {reused}.")
         refreshed_at = time.time() if request.refresh else 0
         setup = json.dumps([to_json(request.recipe), list(map(to_json, raw))])
         build = partial(_build, self.store.root, setup, self.archived, refreshed_at)
         said, read, kept = time.monotonic(), 0, 0
-        for index, part in tasks.each(build, [item for _, _, item in slots], **self._options):
+        for index, part in self._parts(request.recipe, build, [item for _, _, item in slots]):
             items, at, built = slots[index]
             items[at] = part
             fresh = [file for file in part.files if file.id not in built.copies]
-            done += len(fresh)
+            done.update(file.whole_id for file in built.to_process)
             read += sum(file.rows_read for file in fresh)
             kept += sum(sum(file.rows.values()) for file in fresh)
-            self.driver.update(done=done)
-            self.driver.advanced()
+            self.driver.update(done=len(done))
             if time.monotonic() - said > _REPORT_SECONDS:
                 said = time.monotonic()
-                say(f"Processed {done} of {total} files.")
+                say(f"Processed {len(done)} of {total} files.")
         if total:
             say(f"Read {read:,} rows, and stored {kept:,}.")
         if request.refresh:
             self.cache.note_refresh(request.recipe, refreshed_at)
         return total
+
+    def _parts(self, recipe: Recipe, make: Callable[[Build], Part], builds: list[Build]) -> Iterator[tuple[int, Part]]:
+        """Each build's index and part, as they finish. A large Parquet file is made by many tasks."""
+        spread = self._spread(recipe, [[] if build.copies else build.files for build in builds])
+        work = [
+            (index, replace(build, files=files) if len(spread[index]) > 1 else build)
+            for index, build in enumerate(builds)
+            for files in spread[index]
+        ]
+        made: dict[int, dict[int, Part]] = {}
+        for at, part in tasks.each(make, [build for _, build in work], **self._options):
+            self.driver.advanced()
+            index = work[at][0]
+            made.setdefault(index, {})[at] = part
+            if len(spread[index]) == 1:
+                yield index, part
+            elif len(made[index]) == len(spread[index]):
+                part = joined([made[index][at] for at in sorted(made[index])])
+                RecipeCache(self.store, recipe).add_part(part)
+                yield index, part
 
     def _one_schema(self, request: Request, planned: Planned) -> Shards:
         found = shards_by_split(request, planned)
@@ -226,4 +288,4 @@ def run(driver: Driver) -> PreprocessResult:
     driver.update(cache_reason=spec.reason)
     dataset, processed = Preprocessing(driver).dataset(request, spec.earlier_state)
     Cache(driver.store).remember(driver.spec.task, request, dataset)
-    return describe_result(dataset, len(request.files), processed)
+    return describe_result(dataset, processed)

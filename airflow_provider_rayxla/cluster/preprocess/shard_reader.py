@@ -4,11 +4,11 @@ import hashlib
 from contextlib import suppress
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from airflow_provider_rayxla.protocol.dataset import Shard
 from airflow_provider_rayxla.protocol.errors import StoreError
 from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.datasets import shard_files
 from airflow_provider_rayxla.store.datasets.dataset import damaged_shard
 
 
@@ -20,7 +20,7 @@ def read_shard(storage: Storage, shard: Shard) -> pa.Table:
         except FileNotFoundError:
             raise damaged_shard(shard.uri) from None
         if f"/{hashlib.sha256(data).hexdigest()[:32]}." in shard.uri:
-            return pq.ParquetFile(pa.py_buffer(data)).read()
+            return shard_files.decode(data)
     # A listing cannot see damage that kept the size. Once the shard is gone, the cache rebuilds it.
     with suppress(StoreError):
         storage.delete([shard.uri])

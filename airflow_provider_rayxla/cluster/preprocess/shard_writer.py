@@ -3,11 +3,11 @@
 import hashlib
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from airflow_provider_rayxla.cluster.preprocess.shard_reader import read_shard
 from airflow_provider_rayxla.protocol.codec import digest, from_json, to_json
 from airflow_provider_rayxla.rows import columns
+from airflow_provider_rayxla.store.datasets import shard_files
 from airflow_provider_rayxla.store.datasets.cache import RecipeCache
 from airflow_provider_rayxla.store.datasets.parts import PartShard
 
@@ -15,11 +15,7 @@ SHARD_BYTES = 32 << 20
 
 
 def write_shard(cache: RecipeCache, table: pa.Table) -> PartShard:
-    sink = pa.BufferOutputStream()
-    # Dictionaries pay off for text and whole numbers. On floats they only cost time.
-    repetitive = [f.name for f in table.schema if not pa.types.is_floating(f.type) and not pa.types.is_nested(f.type)]
-    pq.write_table(table, sink, compression="snappy", use_dictionary=repetitive, write_statistics=repetitive)
-    data = sink.getvalue().to_pybytes()
+    data = shard_files.encode(table)
     uri = cache.shard_uri(hashlib.sha256(data).hexdigest())
     cache.store.storage.write(uri, data)
     return PartShard(

@@ -118,6 +118,7 @@ class Attempt:
             state_uri=dataset.state_uri if dataset else None,
             recipe=spec.recipe,
             contract=dataset.record.contract if dataset else None,
+            source_version=dataset.source_version if dataset else None,
             sample_weight=spec.sample_weight,
             mixing=self.mixing,
             workers=spec.shape,

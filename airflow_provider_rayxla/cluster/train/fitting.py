@@ -15,6 +15,7 @@ from airflow_provider_rayxla.cluster.train.checkpoint_callback import Saving
 from airflow_provider_rayxla.cluster.train.data_wait import DataWait, advice_for
 from airflow_provider_rayxla.cluster.train.progress_callback import Reporting
 from airflow_provider_rayxla.cluster.train.resume_callback import Resuming
+from airflow_provider_rayxla.cluster.train.warm_starts import load_weights
 from airflow_provider_rayxla.cluster.trainer import builders, internals
 from airflow_provider_rayxla.cluster.trainer.metric_weights import EveryRowOnce
 from airflow_provider_rayxla.protocol.train import TrainResult
@@ -36,7 +37,9 @@ class _Setup(Callback):
 def warm_start(attempt: Attempt, call: Fit) -> None:
     if (uri := attempt.spec.warm_start) and not attempt.start.uri:
         checkpoint, job_id = Checkpoint.open(attempt.store.storage, uri), attempt.payload.job.job_id
-        load = partial(starting_point.warm_start, call.trainer.strategy, checkpoint, job_id, attempt.link.say)
+        load = partial(
+            load_weights, call.trainer.strategy, checkpoint, job_id, attempt.link.say, grows=attempt.spec.grows
+        )
         builders.when_weights_load(call.trainer, load)
 
 

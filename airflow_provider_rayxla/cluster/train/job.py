@@ -7,13 +7,17 @@ from importlib.util import find_spec
 from typing import Any
 
 from airflow_provider_rayxla.cluster.runtime import object_store
-from airflow_provider_rayxla.cluster.runtime.driver import Driver
+from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
 from airflow_provider_rayxla.cluster.runtime.workers import Workers
 from airflow_provider_rayxla.protocol.codec import from_json
-from airflow_provider_rayxla.protocol.errors import StoreError
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError, name_some
 from airflow_provider_rayxla.protocol.job import JobSpec
 from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.protocol.train import TrainResult, TrainSpec
+from airflow_provider_rayxla.store.datasets import growth
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.store.datasets.states import decode_state
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.models.runs import FinishedRuns, Run
 from airflow_provider_rayxla.usercode.building import no_such_module
 
@@ -37,6 +41,23 @@ def _check_modules(model: ModelSpec) -> None:
             raise no_such_module(top, argument)
 
 
+def _only_grew(driver: Driver, spec: TrainSpec) -> bool:
+    """Whether each entry of the warm start's state has kept its place in the dataset's."""
+    assert spec.warm_start and spec.dataset_uri
+    storage = driver.store.storage
+    uri = Checkpoint.open(storage, spec.warm_start).own_record().state_uri or ""
+    found = growth.compare(decode_state(storage.read(uri), uri), Dataset.open(storage, spec.dataset_uri).state)
+    if found.moved and not spec.allow_state_change:
+        raise ConfigurationError(
+            f"The dataset's state does not extend that of warm_start: {name_some(found.moved, 3)}. The old weights "
+            "would stand for other entries. Let `fit` keep those of `previous` in their places, and append new ones."
+        )
+    for what, places in (("grew", found.grown), ("has other statistics", found.changed), ("moved", found.moved)):
+        if places:
+            say(f"Since the warm start, the state {what}: {name_some(places, 20)}.")
+    return not found.moved
+
+
 def _payload(driver: Driver, spec: TrainSpec) -> Payload:
     references, records = object_store.load_arguments(driver, spec.model)
     return Payload(
@@ -57,6 +78,7 @@ def run(driver: Driver) -> TrainResult:
     stored = Run(driver.store, spec.run_uri)
     driver.update(artifacts_uri=stored.artifacts_uri, **stored.curves() or {})
     _check_modules(spec.model)
+    spec = replace(spec, grows=_only_grew(driver, spec)) if spec.grows else spec
     workers = Workers(driver, spec.shape, spec.max_failures)
     result: TrainResult = workers.run(f"{__package__}.worker", partial(_payload, driver, spec))
     if spec.reuse_key:

@@ -9,13 +9,13 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Saved
 from airflow_provider_rayxla.protocol.codec import Json, digest
-from airflow_provider_rayxla.protocol.errors import ConfigurationError, DamagedCheckpointError, name_some
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, DamagedCheckpointError
 from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.models.runs import Run
-from airflow_provider_rayxla.usercode.checkpoint_files import OPTIMIZERS, WEIGHTS, read_checkpoint
+from airflow_provider_rayxla.usercode.checkpoint_files import OPTIMIZERS, read_checkpoint
 from airflow_provider_rayxla.usercode.shard_files import ShardFiles
 from airflow_provider_rayxla.xla import control, process
 
@@ -117,41 +117,3 @@ class SafeCheckpointIO(TorchCheckpointIO):
             return self.load_checkpoint(path) if wanted == path else load(wanted, **options)
 
         strategy.load_checkpoint = either
-
-
-def warm_start(strategy: Any, checkpoint: Checkpoint, job_id: str, say: Say) -> None:
-    """Load the weights that fit, and name the others. Of a model that is split, each worker reads its own pieces."""
-    path, uri = local_copy(checkpoint, job_id), checkpoint.uri
-    try:
-        content = read_checkpoint(path, uri, checkpoint.storage, (OPTIMIZERS, WEIGHTS))
-        _load_what_fits(strategy, content[WEIGHTS], uri, say)
-        # Or the first to be done would remove the file before the node's other workers have asked for it.
-        control.gather("loading the warm start", None)
-    finally:
-        node_cache.release(path.parent)
-
-
-def _load_what_fits(strategy: Any, weights: Json, uri: str, say: Say) -> None:
-    own = strategy.lightning_module.state_dict()
-    reshaped = [
-        f"{name} {tuple(weights[name].shape)} -> {tuple(own[name].shape)}"
-        for name in own
-        if name in weights and getattr(weights[name], "shape", None) != getattr(own[name], "shape", None)
-    ]
-    fitting = {
-        n: w for n, w in weights.items() if n in own and getattr(w, "shape", None) == getattr(own[n], "shape", None)
-    }
-    if not fitting:
-        raise ConfigurationError(
-            f"No weight of warm_start {uri} fits the model. "
-            f"It has {name_some(weights, 3)}; the model has {name_some(own, 3)}."
-        )
-    strategy.load_model_state_dict({WEIGHTS: fitting}, strict=False)
-    say(f"Warm start from {uri}: loaded {len(fitting)} of the model's {len(own)} tensors.")
-    for what, names in (
-        ("Of another shape, so left as initialized", reshaped),
-        ("Not in the checkpoint, so left as initialized", [name for name in own if name not in weights]),
-        ("Not in the model, so ignored", [name for name in weights if name not in own]),
-    ):
-        if names:
-            say(f"{what}: {name_some(names, 50)}.")

@@ -10,15 +10,15 @@ import pyarrow as pa
 
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import DataError
-from airflow_provider_rayxla.rows.read_options import FORMATS
+from airflow_provider_rayxla.rows.read_options import FILE_FORMATS
 from airflow_provider_rayxla.rows.readers.delimited import read_delimited
 from airflow_provider_rayxla.rows.readers.json_lines import read_json
 from airflow_provider_rayxla.rows.readers.parquet import outline, read_parquet
 from airflow_provider_rayxla.rows.readers.plain import read_bytes, read_text
 from airflow_provider_rayxla.rows.readers.selection import FROM_FOLDER, parse_text, select
-from airflow_provider_rayxla.rows.readers.source import Refusal, Source
+from airflow_provider_rayxla.rows.readers.source import Refusal, Source, View
 
-__all__ = ["FROM_FOLDER", "format_of", "outline_parquet", "parse_text", "read_file"]
+__all__ = ["FROM_FOLDER", "View", "format_of", "outline_parquet", "parse_text", "read_file"]
 
 _READERS: dict[str, Callable[[Source], Iterator[pa.Table]]] = {
     "parquet": read_parquet,
@@ -43,12 +43,20 @@ def format_of(name: str) -> str:
     """The format that a file's extension stands for."""
     found = re.search(r"\.(\w+?)(\.gz|\.gzip)?$", name.lower())
     if not found or found[1] not in _EXTENSIONS:
-        raise DataError(f"{name}: its extension does not tell its format. Pass format=, one of {', '.join(FORMATS)}.")
+        known = ", ".join(FILE_FORMATS)
+        raise DataError(f"{name}: its extension does not tell its format. Pass format=, one of {known}.")
     return _EXTENSIONS[found[1]]
 
 
 def read_file(
-    path: Path, name: str, format: str | None, options: Json, text: Collection[str] = (), *, absent_ok: bool = False
+    path: Path,
+    name: str,
+    format: str | None,
+    options: Json,
+    text: Collection[str] = (),
+    *,
+    absent_ok: bool = False,
+    view: View | None = None,
 ) -> Iterator[pa.Table]:
     """The rows of the local file `path`, in tables of bounded size that share one schema. None of them is empty.
 
@@ -57,7 +65,7 @@ def read_file(
     columns that the file lacks. The rows depend on nothing but these arguments and the file's bytes.
     """
     format = format or format_of(name)
-    source = Source(path, name, options, text, absent_ok)
+    source = Source(path, name, options, text, absent_ok, view or View())
     tables: Iterator[pa.Table] = (table for table in _READERS[format](source) if len(table))
     try:
         for table in tables if format in ("text", "bytes") else select(source, format, tables):
@@ -68,9 +76,9 @@ def read_file(
         raise DataError(f"{name}, line {refusal.line}: {refusal}" if refusal.line else f"{name}: {refusal}") from None
 
 
-def outline_parquet(name: str, options: Json, read_end: Callable[[int], bytes]) -> pa.Table | None:
+def outline_parquet(name: str, options: Json, read_end: Callable[[int], bytes], view: View) -> pa.Table | None:
     """Made-up rows with the columns that `read_file` would give, or None if the file must be read for that."""
-    source = Source(Path(), name, options)
+    source = Source(Path(), name, options, view=view)
     try:
         return next(select(source, "parquet", [outline(source, read_end)]))
     except (Refusal, ValueError, OverflowError, OSError, pa.ArrowException):

@@ -163,6 +163,11 @@ class Column:
         return [mark for mark in NUMBERS if mark in self.readings] if self.telling else []
 
     @property
+    def is_dotted(self) -> bool:
+        """Whether only points as in 10.100.200.250 speak for decimal commas. Addresses and versions look the same."""
+        return self.marks == [","] and not self.declared and not any(form.fraction for form in self.readings[","])
+
+    @property
     def native_type(self) -> pa.DataType | None:
         """The type as which Arrow may parse further blocks by itself, which is faster than going through text."""
         reading = next(iter(self.readings), "")
@@ -175,15 +180,23 @@ class Column:
             return None if "," in self.readings else pa.float64()
         return pa.int64()
 
+    def _take(self, decimal: str | None) -> None:
+        if decimal is None:
+            doubt = "may be a number or text" if self.is_dotted else "may have a decimal mark or a thousands mark"
+            fix = f"{setting(decimal='.')} or {setting(decimal=',')}"
+            raise ValueRefusal(self.name, self.telling, f"{doubt}. Set {fix}.")
+        if decimal in self.readings:
+            self.readings = {decimal: self.readings[decimal]}
+        else:
+            self.readings, fix = {}, f"If its points are thousands marks, set {setting(decimal=',')}."
+            self.source.note(f"the column {self.name!r} is text because of {self.telling!r}. {fix}")
+
     def settle(self, decimal: str | None) -> None:
         """Leave one reading or none. `decimal` is the mark that the rest of the file has, if it shows one."""
         if self.is_empty:
             return
-        if len(self.marks) > 1:
-            if decimal is None:
-                fix = f"{setting(decimal='.')} or {setting(decimal=',')}"
-                raise ValueRefusal(self.name, self.telling, f"may have a decimal mark or a thousands mark. Set {fix}.")
-            self.readings = {decimal: self.readings[decimal]}
+        if len(self.marks) > 1 or self.is_dotted:
+            self._take(decimal)
         if "dmy" in self.readings and "mdy" in self.readings:
             dates = setting(date_formats={self.name: min(form.format for form in self.readings["dmy"])})
             text = setting(column_types={self.name: "string"})
@@ -255,8 +268,8 @@ class Column:
 
 def settle(columns: Sequence[Column], source: Source, delimiter: str) -> None:
     """A file has one decimal mark, so a column of values like 1.234 follows the columns that leave no doubt."""
-    sure = {column.marks[0]: column for column in columns if len(column.marks) == 1}
-    doubts = [column.telling or "" for column in columns if len(column.marks) > 1]
+    sure = {column.marks[0]: column for column in columns if len(column.marks) == 1 and not column.is_dotted}
+    doubts = [column.telling or "" for column in columns if len(column.marks) > 1 or column.is_dotted]
     if len(sure) > 1:
         raise ValueRefusal(
             sure[","].name,
@@ -268,10 +281,15 @@ def settle(columns: Sequence[Column], source: Source, delimiter: str) -> None:
     if decimal == "," and delimiter == ",":
         fix = setting(decimal=".")
         source.note(f"read {sure[','].telling!r} in {sure[','].name!r} as a number. To keep it as text, set {fix}.")
-    # Where the comma is the decimal mark, spreadsheets separate with semicolons.
-    if decimal is None and doubts and delimiter != ";" and not any("," in value for value in doubts):
+    # Where the comma is the decimal mark, spreadsheets separate with semicolons. Elsewhere, 1,2 may be a list.
+    if decimal == "," and delimiter != ";":
+        decimal = None
+    elif decimal == "," and doubts:
+        fix = f"If they are not, set {setting(decimal='.')}."
+        source.note(f"{sure[','].telling!r} has a decimal comma, so points as in {doubts[0]!r} mark thousands. {fix}")
+    elif decimal is None and doubts and delimiter != ";" and not any("," in value for value in doubts):
         decimal = "."
-        if delimiter != ",":
+        if delimiter != "," and not all(column.is_dotted for column in columns if column.marks):
             source.note(
                 f"took the point in {doubts[0]!r} for a decimal mark. If it is not, set {setting(decimal=',')}."
             )

@@ -59,6 +59,7 @@ class Text:
 
     def __init__(self, source: Source) -> None:
         self.source = source
+        self.delimiter: str | None = source.options.get("delimiter")
         with source.open() as file:
             head = file.read(4096)
         for magic, what in _NOT_TEXT.items():

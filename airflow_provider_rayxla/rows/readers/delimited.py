@@ -14,6 +14,7 @@ from airflow_provider_rayxla.rows.readers.column_types import Column, ValueRefus
 from airflow_provider_rayxla.rows.readers.conversions import EXACT_IN_FLOAT, magnitude
 from airflow_provider_rayxla.rows.readers.decoding import Text
 from airflow_provider_rayxla.rows.readers.layout import Layout, find_layout
+from airflow_provider_rayxla.rows.readers.long_separators import LongSeparated
 from airflow_provider_rayxla.rows.readers.records import Block
 from airflow_provider_rayxla.rows.readers.source import Refusal, Source, setting, shown
 
@@ -116,7 +117,11 @@ class _Reader:
         return [pa.chunked_array([chunk[index] for chunk in chunks], pa.string()) for index in range(count)]
 
     def _rows(self, block: Block) -> Iterator[list[str]]:
-        count, joined, ragged = len(self.layout.names), self.dialect.delimiter.join, self.options.get("ragged_rows")
+        count, joined, ragged = (
+            len(self.layout.names),
+            self.layout.shown_delimiter.join,
+            self.options.get("ragged_rows"),
+        )
         for line, cells in self.dialect.split(block.data.decode(), block.line):
             short = len(cells) < count and ragged != "fill"
             if not short and not any(map(str.strip, cells[count:])):
@@ -190,7 +195,7 @@ class _Reader:
 
 
 def read_delimited(source: Source, default_delimiter: str) -> Iterator[pa.Table]:
-    text = Text(source)
+    text = (LongSeparated if len(source.options.get("delimiter", "")) > 1 else Text)(source)
     if layout := find_layout(text, default_delimiter):
         reader = _Reader(text, layout)
         try:

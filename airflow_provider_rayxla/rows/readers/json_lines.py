@@ -20,6 +20,7 @@ import pyarrow.json
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.rows.readers.conversions import EXACT_IN_FLOAT, magnitude
 from airflow_provider_rayxla.rows.readers.decoding import Text
+from airflow_provider_rayxla.rows.readers.json_limits import Limits, too_deep
 from airflow_provider_rayxla.rows.readers.source import Refusal, Source, shown
 
 _SEPARATOR = re.compile(r"[\s,\ufeff\x1a\x1e]*")
@@ -61,9 +62,8 @@ def _conformed(value: Any, kind: Any, source: Source, key: str = "") -> Any:
     cls = type(kind)
     if value is None or cls in (int, float, bool) or (cls is str and type(value) is str):
         return value
-    if cls is dict:  # Parquet cannot store a struct without fields.
-        fields = {name: _conformed(item, kind[name], source, key or name) for name, item in value.items()}
-        return fields if kind else None
+    if cls is dict:
+        return {name: _conformed(item, kind[name], source, key or name) for name, item in value.items()}
     if cls is list:
         return [_conformed(item, kind[0], source, key) for item in value]
     source.note(f"{key!r} holds values that no one type keeps, so they are text, written as JSON.")
@@ -98,7 +98,7 @@ def _by_python(source: Source) -> Iterator[list[Json]]:
     """The records of each piece, whether or not brackets enclose them."""
     # As Python objects, records take many times the room of their text.
     pieces = Text(replace(source, block_bytes=source.block_bytes // 8)).pieces()
-    text, line, in_array = "", 1, False
+    text, line, in_array, limits = "", 1, False, Limits()
     for piece in chain(pieces, [b""]):
         text, position, records = text + piece.decode(), 0, []
         while (gap := _SEPARATOR.match(text, position)) and (position := gap.end()) < len(text):
@@ -107,35 +107,54 @@ def _by_python(source: Source) -> Iterator[list[Json]]:
                 continue
             try:
                 found = _record(text, position, final=not piece)
-            except (ValueError, RecursionError) as error:
+            except RecursionError:
+                raise too_deep() from None
+            except ValueError as error:
                 line += text.count("\n", 0, position)
                 raise Refusal(f"{error}. Mend it, or pass format='text'.", line) from None
             if found is None:
                 break
             records.append(found[0])
             position = found[1]
+        limits.check(text[:position].encode(), len(records))
         text, line = text[position:], line + text.count("\n", 0, position)
         yield records
     if in_array:
         raise Refusal("the array is never closed, so the file is cut off. Write it again.", line)
 
 
-def _by_arrow(text: Text, schema: pa.Schema | None = None) -> Iterator[pa.Table]:
+def _parsed(block: bytes, schema: pa.Schema | None, unexpected: str) -> pa.Table:
+    table = pyarrow.json.read_json(
+        pa.BufferReader(block),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
+        pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=unexpected),
+    )
+    table.validate(full=True)  # Some releases build broken arrays from lists of nulls.
+    return table
+
+
+def _blocks(text: Text) -> Iterator[bytes]:
     if not next(text.pieces(), b"").removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
         raise ValueError("not lines")  # An array may be one line of any length.
-    for block in text.blocks():
-        if not block.isspace():
-            table = pyarrow.json.read_json(
-                pa.BufferReader(block),
-                pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
-                pyarrow.json.ParseOptions(explicit_schema=schema),
-            )
-            table.validate(full=True)  # Some releases build broken arrays from lists of nulls.
-            yield table
+    return (block for block in text.blocks() if not block.isspace())
+
+
+def _surveyed(text: Text) -> Iterator[pa.Table]:
+    """Arrow has no limits of its own, so a block is checked first, unless it has only the keys of the one before."""
+    limits, schema = Limits(), None
+    for block in _blocks(text):
+        table = None
+        with suppress(pa.ArrowException):
+            table = None if schema is None else _parsed(block, schema, "error")
+        if table is None:
+            limits.check(block, block.count(b"\n{") + 1)
+            table = _parsed(block, None, "infer")
+        schema = table.schema
+        yield table
 
 
 def _schema(kind: Json, source: Source) -> pa.Schema:
-    return pa.Table.from_pylist([_conformed(kind, kind, source) or {}]).schema
+    return pa.Table.from_pylist([_conformed(kind, kind, source)]).schema
 
 
 def read_json(source: Source) -> Iterator[pa.Table]:
@@ -144,7 +163,7 @@ def read_json(source: Source) -> Iterator[pa.Table]:
     held: list[pa.Table] = []
     done, text = 0, Text(source)
     try:
-        for number, table in enumerate(_by_arrow(text)):
+        for number, table in enumerate(_surveyed(text)):
             kind = _widened(kind, {name: _kind_of(table[name].combine_chunks()) for name in table.column_names})
             held = [*held, table] if number < 2 else []
     except (ValueError, pa.ArrowException):
@@ -153,7 +172,8 @@ def read_json(source: Source) -> Iterator[pa.Table]:
         schema = _schema(kind, source)
         with suppress(ValueError, pa.ArrowException):  # It refuses a number where the schema has a string.
             same = held and all(table.schema == schema for table in held)
-            for table in [pa.concat_tables(held)] if same else _by_arrow(text, schema):
+            again = () if same else (_parsed(block, schema, "infer") for block in _blocks(text))
+            for table in again or [pa.concat_tables(held)]:
                 done += len(table)
                 yield table
             return

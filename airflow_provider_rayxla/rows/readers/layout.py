@@ -7,14 +7,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
+from airflow_provider_rayxla.rows.read_options import WHITESPACE
+from airflow_provider_rayxla.rows.readers.column_types import null_words
 from airflow_provider_rayxla.rows.readers.decoding import Text
 from airflow_provider_rayxla.rows.readers.records import Dialect, Record
 from airflow_provider_rayxla.rows.readers.source import Refusal, Source, setting, shown
 
 _SEPARATORS = ",;\t|"
-_RARE_SEPARATORS = " :^~\x01\x1f"
+_RARE_SEPARATORS = ("::", " ", WHITESPACE, *":^~\x01\x1f")
+_MISSING = {"?", "-", "--", ".", "*", *null_words({})}
 _SAMPLE_RECORDS = 60
 _SEP_LINE = re.compile(r'"?sep=([\t -/:-@^|~])"?[,;\t ]*(\n|$)', re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
 _FIGURE = re.compile(r"[-+]?[.,]?\d[\d.,/: TZ+-]*([eE][-+]?\d+)?")
 
 
@@ -28,6 +32,7 @@ class Layout:
     width: int
     """The cells of a usual row: more than there are names, if rows end in separators."""
     skip_lines: int
+    shown_delimiter: str
 
 
 def _is_figure(cell: str) -> bool:
@@ -75,30 +80,38 @@ def _dialect(source: Source, head: str, given: str | None, default: str) -> tupl
         raise Refusal(f"{fits} fit equally well as the separator. Choose, as in {setting(delimiter=best[-1])}.")
     chosen = "\t" if "\t" in best else best[0]
     if not top and not given:
-        _check_one_column(source, [record.cells[0].strip() for record in samples[chosen]])
+        _check_one_column(source, [record.cells[0].rstrip() for record in samples[chosen]])
     return Dialect(chosen, quote, escape), samples[chosen]
 
 
 def _check_one_column(source: Source, lines: Sequence[str]) -> None:
     for mark in _RARE_SEPARATORS:
-        rows = [[cell for cell in line.split(mark) if cell] for line in lines]
+        rows = [line.split(None if mark == WHITESPACE else mark) for line in lines]
+        rows = [] if mark == " " and any("" in row for row in rows) else rows
         if len(rows) < 2 or len(rows[0]) < 2 or any(len(row) != len(rows[0]) for row in rows):
             continue
         # Spaces and colons are at home in names and times, so they count only between other figures.
-        if mark not in " :" or (any(map(_is_figure, rows[1])) and not re.search(r"\d:\d\d\b", lines[1])):
+        if mark not in (" ", WHITESPACE, ":") or (
+            any(map(_is_figure, rows[1])) and not re.search(r"\d:\d\d\b", lines[1])
+        ):
             raise Refusal(
                 f"it reads as the one column {shown(lines[0])}, but {mark!r} seems to separate several. "
                 f"Set {setting(delimiter=mark)}, or {setting(delimiter=',')} if it is one."
             )
 
 
-def _heads_figures(cells: Sequence[str], below: Sequence[Record]) -> bool:
-    """Whether a word stands above a column of numbers or dates, as only a name does."""
-    for index, cell in enumerate(cells):
+def _above_figures(cells: Sequence[str], below: Sequence[Record]) -> set[str]:
+    """The cells that are no figures, but stand above a column of numbers or dates."""
+    found = set()
+    for index, cell in enumerate(map(str.strip, cells)):
         values = [row.cells[index] for row in below[:10] if index < len(row.cells) and row.cells[index].strip()]
-        if cell.strip() and not _is_figure(cell) and sum(map(_is_figure, values)) * 2 > len(values):
-            return True
-    return False
+        if cell and not _is_figure(cell) and sum(map(_is_figure, values)) * 2 > len(values):
+            found.add(cell)
+    return found
+
+
+def _heads_figures(cells: Sequence[str], below: Sequence[Record]) -> bool:
+    return bool(_above_figures(cells, below) - _MISSING)
 
 
 def _count_titles(records: Sequence[Record]) -> int:
@@ -125,11 +138,16 @@ def _count_titles(records: Sequence[Record]) -> int:
 
 def _looks_like_data(cells: Sequence[str], below: Sequence[Record]) -> bool:
     figures = [cell.strip() for cell in cells if _is_figure(cell)]
-    if not figures or _heads_figures(cells, below):
-        return False
-    # Years and the numbers that pandas gives to unnamed columns are common as names.
-    years = len(figures) > 1 and all(re.fullmatch(r"(19|20)\d\d", figure) for figure in figures)
-    return not years and figures != [str(number) for number in range(len(cells) - (not cells[0]))]
+    numbers = [figure for figure in figures if _NUMBER.fullmatch(figure)]
+    # Years and numbered columns are common as names. Beside any other number, a word may stand for a missing one.
+    years = all(re.fullmatch(r"(19|20)\d\d", number) for number in numbers)
+    if _heads_figures(cells, below):
+        counting = any(numbers == [str(first + n) for n in range(len(numbers))] for first in (0, 1))
+        return not years and not (counting and len(numbers) > 1)
+    if not figures:
+        return bool(_above_figures(cells, below))
+    pivot = years and numbers == figures and len(figures) > 1
+    return not pivot and figures != [str(number) for number in range(len(cells) - (not cells[0]))]
 
 
 def _head(text: Text, skip_lines: int) -> str:
@@ -145,7 +163,7 @@ def _head(text: Text, skip_lines: int) -> str:
 def find_layout(text: Text, default_delimiter: str) -> Layout | None:
     """None for a file that holds nothing."""
     source, options = text.source, text.source.options
-    skip, delimiter = options.get("skip_rows", 0), options.get("delimiter")
+    skip, delimiter = options.get("skip_rows", 0), text.delimiter
     head = _head(text, skip)
     if declared := _SEP_LINE.match(head):
         skip, delimiter, head = skip + 1, delimiter or declared[1], head[declared.end() :]
@@ -167,9 +185,10 @@ def find_layout(text: Text, default_delimiter: str) -> Layout | None:
 def _table(source: Source, dialect: Dialect, records: Sequence[Record], skip: int, has_header: bool) -> Layout:
     first, rows = records[0], records[has_header:]
     cells = [cell.strip() for cell in first.cells]
+    mark = source.options.get("delimiter", dialect.delimiter).replace(WHITESPACE, " ")
     if has_header and "header" not in source.options and _looks_like_data(cells, rows):
         raise Refusal(
-            f"{shown(dialect.delimiter.join(cells))} looks like data, not like column names. "
+            f"{shown(mark.join(cells))} looks like data, not like column names. "
             f"Set {setting(column_names=['...'])}, or {setting(header=True)} if these are the names.",
             skip + first.line + 1,
         )
@@ -177,4 +196,4 @@ def _table(source: Source, dialect: Dialect, records: Sequence[Record], skip: in
     names = source.options.get("column_names") or header or [f"column_{n + 1}" for n in range(len(cells))]
     width = max(len(names), _commonest(len(row.cells) for row in rows)[1])
     header_lines = 1 + sum(cell.count("\n") for cell in first.cells) if has_header else 0
-    return Layout(dialect, names, header or names, width, skip + first.line + header_lines)
+    return Layout(dialect, names, header or names, width, skip + first.line + header_lines, mark)

@@ -11,7 +11,7 @@ import pyarrow.csv
 
 from airflow_provider_rayxla.rows.readers.source import Refusal, setting, shown
 
-_LONGEST_QUOTED = 64 << 20
+LONGEST_QUOTED = 64 << 20
 
 
 class Record(NamedTuple):
@@ -86,7 +86,7 @@ class Dialect:
                     yield Block(line, block, regular)
                     line += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
                 data = rest
-            if len(data) > _LONGEST_QUOTED:
+            if len(data) > LONGEST_QUOTED:
                 break
         if data:  # It starts with a faulty quote, so splitting it raises.
             yield Block(line, data, regular=False)

@@ -3,12 +3,17 @@
 import gzip
 import io
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.conditions import Condition
 
 BLOCK_BYTES = 16 << 20
 _GZIP = b"\x1f\x8b"
@@ -31,6 +36,20 @@ class Refusal(Exception):
         self.line = line
 
 
+@dataclass(frozen=True)
+class View:
+    """How much of a Parquet file counts: its `row_groups` but for the `deleted` rows, as a table's `schema` has them.
+
+    `constants` has, as text, the values of columns that the file lacks. `condition` is as in `protocol/conditions.py`.
+    """
+
+    row_groups: range | None = None
+    schema: pa.Schema | None = None
+    constants: Mapping[str, str | None] = field(default_factory=dict)
+    deleted: NDArray[Any] | None = None
+    condition: Condition | None = None
+
+
 @dataclass
 class Source:
     path: Path
@@ -38,6 +57,7 @@ class Source:
     options: Json
     text: Collection[str] = ()
     absent_ok: bool = False
+    view: View = field(default_factory=View)
     block_bytes: int = field(default_factory=lambda: BLOCK_BYTES)
     _noted: set[str] = field(default_factory=set)
 

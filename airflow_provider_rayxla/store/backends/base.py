@@ -29,6 +29,9 @@ class Backend(Protocol):
     def read_end(self, uri: str, count: int, etag: str | None = None) -> bytes:
         """The last `count` bytes, or all of a shorter object. `etag` is as for `download`."""
 
+    def read_range(self, uri: str, start: int, end: int, etag: str | None = None) -> bytes:
+        """The bytes from `start` until before `end`, which lie within the object. `etag` is as for `download`."""
+
     def write(self, uri: str, data: bytes) -> None: ...
 
     def create(self, uri: str, data: bytes) -> bool:

@@ -58,6 +58,13 @@ class DirectoryBackend:
         self._check_version(uri, etag)
         return data
 
+    def read_range(self, uri: str, start: int, end: int, etag: str | None = None) -> bytes:
+        with Path(uri).open("rb") as file:
+            file.seek(start)
+            data = file.read(end - start)
+        self._check_version(uri, etag)
+        return data
+
     def write(self, uri: str, data: bytes) -> None:
         with _draft(uri) as draft:
             draft.write_bytes(data)

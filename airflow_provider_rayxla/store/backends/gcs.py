@@ -107,6 +107,10 @@ class GCSBackend:
         with _typed("read", uri):
             return bytes(self._blob(uri).download_as_bytes(start=-count, checksum=None, **_version(etag)))
 
+    def read_range(self, uri: str, start: int, end: int, etag: str | None = None) -> bytes:
+        with _typed("read", uri):
+            return bytes(self._blob(uri).download_as_bytes(start=start, end=end - 1, checksum=None, **_version(etag)))
+
     def download(self, uri: str, path: Path, etag: str | None = None) -> None:
         with _typed("read", uri), path.open("wb") as file:
             self._blob(uri).download_to_file(file, **_version(etag))

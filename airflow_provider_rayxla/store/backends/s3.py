@@ -155,14 +155,16 @@ class S3Backend:
     def server(self) -> str:
         return str(self.client.meta.endpoint_url)
 
-    def _get(self, uri: str, sink: Callable[[bytes], object], etag: str | None = None) -> None:
+    def _get(
+        self, uri: str, sink: Callable[[bytes], object], etag: str | None = None, span: range | None = None
+    ) -> None:
         """Stream one version of an object. boto3 does not retry a body that breaks off, so this picks it up again."""
-        received, failures = 0, 0
+        received, failures = span.start if span else 0, 0
         with _typed("read", uri):
             while True:
                 extra = {"IfMatch": f'"{etag}"'} if etag else {}
-                if received:
-                    extra["Range"] = f"bytes={received}-"
+                if received or span:
+                    extra["Range"] = f"bytes={received}-{span[-1] if span else ''}"
                 response = self.client.get_object(**_locate(uri), **extra)
                 etag = response["ETag"].strip('"')
                 try:
@@ -184,6 +186,11 @@ class S3Backend:
         with _typed("read", uri):
             version = {"IfMatch": f'"{etag}"'} if etag else {}
             return bytes(self.client.get_object(**_locate(uri), **version, Range=f"bytes=-{count}")["Body"].read())
+
+    def read_range(self, uri: str, start: int, end: int, etag: str | None = None) -> bytes:
+        blocks: list[bytes] = []
+        self._get(uri, blocks.append, etag, range(start, end))
+        return b"".join(blocks)
 
     def download(self, uri: str, path: Path, etag: str | None = None) -> None:
         with path.open("wb") as file:

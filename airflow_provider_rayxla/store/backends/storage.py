@@ -92,6 +92,9 @@ class Storage:
     def read_end(self, uri: str, count: int, etag: str | None = None) -> bytes:
         return self.backend(uri).read_end(uri, count, etag)
 
+    def read_range(self, uri: str, start: int, end: int, etag: str | None = None) -> bytes:
+        return self.backend(uri).read_range(uri, start, end, etag)
+
     def write(self, uri: str, data: bytes) -> None:
         self.backend(uri).write(uri, data)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from airflow_provider_rayxla.protocol.codec import Json, digest, from_json, to_json
 from airflow_provider_rayxla.protocol.contract import RawColumn
-from airflow_provider_rayxla.protocol.dataset import WHOLE, Column, Manifest, Recipe, Request, Shard
+from airflow_provider_rayxla.protocol.dataset import WHOLE, Column, Manifest, Recipe, Request, Shard, count_files
 from airflow_provider_rayxla.protocol.errors import DataError, FormatError, name_some
 from airflow_provider_rayxla.protocol.preprocess import PreprocessResult
 from airflow_provider_rayxla.protocol.task import TaskRef
@@ -110,8 +110,8 @@ class Cache:
 
     def lookup(self, request: Request) -> Dataset | None:
         """The dataset for a request, if no job is needed for it."""
-        request = self.with_known_state(request)
-        if request.fit or request.refresh:
+        request = request if request.lacks_times else self.with_known_state(request)
+        if request.fit or request.refresh or request.lacks_times:
             return None
         cache = RecipeCache(self.store, request.recipe)
         for spelled in _spellings(request):
@@ -167,7 +167,8 @@ class Cache:
         }
         splits = {split: [Shard(s.uri, s.rows, s.size, s.decoded_size) for s in own] for split, own in shards.items()}
         state_uri = request.recipe.preparation.state_uri
-        manifest = Manifest(request.recipe, state_uri, request.sources, columns, splits, raw, every[0].schema)
+        facts = raw, every[0].schema, request.previous is not None, request.recipe.reading.source_version
+        manifest = Manifest(request.recipe, state_uri, request.sources, columns, splits, *facts)
         uri = self.store.publish(self.store.uri("datasets"), "dataset", to_json(manifest))
         cache = RecipeCache(self.store, request.recipe)
         self._confirm(cache, uri, every)
@@ -211,7 +212,10 @@ def shards_by_split(request: Request, planned: Planned) -> Shards:
     return {split: [s for part in listed for s in part.shards.get(WHOLE, [])] for split, listed in parts.items()}
 
 
-def describe_result(dataset: Dataset, files: int, processed: int) -> PreprocessResult:
+def describe_result(dataset: Dataset, processed: int) -> PreprocessResult:
     rows = {split: dataset.rows(split) for split in dataset.splits}
+    files = count_files(file for listed in dataset.record.sources.values() for file in listed)
     cache = "miss" if processed == files else "partial"
-    return PreprocessResult(dataset.uri, dataset.state_uri, cache, rows, processed, files - processed)
+    return PreprocessResult(
+        dataset.uri, dataset.state_uri, cache, rows, processed, files - processed, dataset.source_version
+    )

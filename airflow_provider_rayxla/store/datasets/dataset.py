@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import io
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_provider_rayxla.protocol.codec import Json, digest, from_json, to_json
 from airflow_provider_rayxla.protocol.dataset import Column, Manifest, Shard
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError
+from airflow_provider_rayxla.protocol.tables import SourceVersion
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage, in_parallel
 from airflow_provider_rayxla.store.datasets.states import decode_state
@@ -54,6 +54,10 @@ class Dataset:
         return self.record.state_uri
 
     @property
+    def source_version(self) -> SourceVersion:
+        return self.record.source_version
+
+    @property
     def state(self) -> Any:
         """What `fit` returned, or None."""
         return decode_state(self.store.storage.read(self.state_uri), self.state_uri) if self.state_uri else None
@@ -95,11 +99,12 @@ class Dataset:
     def to_arrow(self, split: str = "train") -> pa.Table:
         """A whole split, in memory."""
         import pyarrow as pa
-        import pyarrow.parquet as pq
+
+        from airflow_provider_rayxla.store.datasets import shard_files
 
         def read(uri: str) -> pa.Table:
             try:
-                return pq.ParquetFile(io.BytesIO(self.store.storage.read(uri))).read()
+                return shard_files.decode(self.store.storage.read(uri))
             except (FileNotFoundError, pa.ArrowInvalid):
                 raise damaged_shard(uri) from None
 

@@ -17,7 +17,7 @@ class Holdings:
     def __init__(self, request: Request, parts: list[Part], damaged: list[Part]) -> None:
         self.request, self._ids = request, {file.id for file in request.files}
         # Format 1 knew a file on the Airflow worker by its absolute path.
-        ids = {file.id_by_name: file.id for file in request.files if file.place}
+        ids = {file.id_by_name: file.id for file in request.files if file.place and not (file.table or file.period)}
         self.parts, self.damaged = (
             [replace(part, files=[replace(f, id=ids.get(f.id, f.id)) for f in part.files]) for part in some]
             if ids

@@ -4,6 +4,8 @@ from airflow_provider_rayxla.protocol.codec import Json, to_json
 from airflow_provider_rayxla.protocol.dataset import Function, Recipe, Request
 from airflow_provider_rayxla.protocol.errors import name_some
 
+_SEEN_OTHERWISE = ("transform", "tables")
+
 
 def _function_changes(name: str, old: Function | None, new: Function | None) -> list[str]:
     if old is None or new is None or old.reference != new.reference:
@@ -29,25 +31,28 @@ def explain_miss(old: Request | None, new: Request) -> str:
     if old is None:
         return "this task has not made a dataset in this store before"
     names = {"state_uri": "the fitted state", "variables": "runtime_env's env_vars", "reader_version": "the reader"}
-    names["by_content"] = "what the split hash covers"
+    names |= {"by_content": "what the split hash covers", "by_time": "the splits by time"}
     before, after = (
-        {key: value for part in _sections(request.recipe) for key, value in part.items() if key != "transform"}
+        {key: value for part in _sections(request.recipe) for key, value in part.items() if key not in _SEEN_OTHERWISE}
         for request in (old, new)
     )
     changed = [names.get(key, key) for key in after if before[key] != after[key]]
     changed += ["the columns that the state was fitted on"] * bool(old.fitted_on and old.fitted_on != new.fitted_on)
     changed += _function_changes("transform", old.recipe.preparation.transform, new.recipe.preparation.transform)
     changed += _function_changes("fit", old.fit, new.fit)
+    changed += ["the state of extend_from"] * (old.previous != new.previous)
+    schemas = [{table.schema for table in request.recipe.reading.tables} for request in (old, new)]
+    changed += ["the table's columns"] * (all(schemas) and schemas[0] != schemas[1])
     reasons = [f"changed: {', '.join(changed)}"] if changed else []
     # A file that has only moved is neither new nor removed.
-    both = {file.id for file in old.files} & {file.id for file in new.files}
-    was, now = ({file.name: file.id for file in request.files if file.id not in both} for request in (old, new))
+    both = {file.whole_id for file in old.files} & {file.whole_id for file in new.files}
+    was, now = ({f.name: f.whole_id for f in request.files if f.whole_id not in both} for request in (old, new))
     for what, files in (
         ("new", [name for name in now if name not in was]),
         ("changed", [name for name in now if was.get(name, now[name]) != now[name]]),
         ("removed", [name for name in was if name not in now]),
     ):
         reasons += [f"{len(files)} {what} ({name_some(files, 3)})"] if files else []
-    if not reasons and _ids(old) != _ids(new):
+    if not reasons and not new.lacks_times and _ids(old) != _ids(new):
         reasons.append("files moved between splits, or changed their order")
     return "; ".join(reasons) or "cached shards are missing or damaged, or the last try did not finish"

@@ -40,7 +40,7 @@ def merge(own: Iterable[list[RawColumn]], fitted_on: Sequence[RawColumn], widen:
         kept[old.name] = new
         if new.is_text and not old.is_text and old.type != "null":
             raise DataError(
-                f"The column {old.name!r} is text now, but was {old.type} when the state of state_from was fitted. "
+                f"The column {old.name!r} is text now, but was {old.type} when the earlier state was fitted. "
                 "Fit again, or set its type in read_options['column_types']."
             )
     columns = {**kept, **merged, **kept}.values()

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,11 @@ from airflow_provider_rayxla.protocol.dataset import SourceFile
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError
 from airflow_provider_rayxla.store.backends.base import Entry, file_sha256
 from airflow_provider_rayxla.store.backends.storage import Storage, check_uri, in_parallel, is_remote
+from airflow_provider_rayxla.store.datasets import table_folders
 from airflow_provider_rayxla.store.root import Store
+
+# Of a table's place and its format.
+ReadTable = Callable[[str, str], list[SourceFile]]
 
 _WILDCARD = re.compile(r"\*\*/|\*\*|\*|\?|\[!?[^\]/]+\]")
 
@@ -37,15 +41,19 @@ def _is_marker(relative: str) -> bool:
     )
 
 
-def _data_under(storage: Storage, prefix: str) -> list[Entry]:
+def _data_under(storage: Storage, prefix: str, tables: dict[str, str]) -> list[Entry]:
     start = prefix.rfind("/") + 1
     named = prefix[start:].startswith(("_", "."))  # the pattern itself asks for such names
-    entries = storage.list(prefix)
+    entries = list(storage.list(prefix))
+    tables.update(table_folders.among(entries))
     return [e for e in entries if not _is_marker(e.uri[start:].partition("/")[2] if named else e.uri[start:])]
 
 
-def matching(storage: Storage, pattern: str) -> list[Entry]:
-    """The object with exactly this name; else the data below this folder; else what it matches as a glob."""
+def matching(storage: Storage, pattern: str, tables: dict[str, str]) -> list[Entry]:
+    """The object with exactly this name; else the data below this folder; else what it matches as a glob.
+
+    `tables` gets the folders of the tables that were met on the way, each with its format.
+    """
     wildcard = _WILDCARD.search(pattern)
     path = pattern.partition("://")[2] if is_remote(pattern) else pattern
     if is_remote(pattern) and _WILDCARD.search(path.partition("/")[0]):
@@ -53,13 +61,13 @@ def matching(storage: Storage, pattern: str) -> list[Entry]:
     has_key = "/" in path and not pattern.endswith("/")
     if has_key and (entry := storage.stat(pattern)):
         return [entry]
-    entries = _data_under(storage, pattern.rstrip("/") + "/")
+    entries = _data_under(storage, pattern.rstrip("/") + "/", tables)
     if not entries and wildcard:
         try:
             regex = _regex(pattern)
         except re.error as error:
             raise ConfigurationError(f"The source {pattern} is not a valid pattern: {error}.") from None
-        entries = [entry for entry in _data_under(storage, pattern[: wildcard.start()]) if regex.fullmatch(entry.uri)]
+        entries = [e for e in _data_under(storage, pattern[: wildcard.start()], tables) if regex.fullmatch(e.uri)]
     return sorted(entries, key=lambda entry: entry.uri)
 
 
@@ -70,19 +78,34 @@ def describe(store: Store, entry: Entry) -> SourceFile:
     return SourceFile(entry.uri, store.upload_uri(checksum, Path(entry.uri).name), entry.size, checksum)
 
 
-def list_sources(store: Store, patterns: Iterable[str], base: Path, *, missing_ok: bool) -> list[SourceFile]:
-    """The files that the patterns name, in their order and each once. A relative path starts at `base`."""
-    patterns = [check_uri(pattern, "source") if "://" in pattern else str(base / pattern) for pattern in patterns]
-    found: dict[str, Entry] = {}
-    for pattern, entries in zip(patterns, in_parallel(partial(matching, store.storage.sources), patterns), strict=True):
+def located(pattern: str, base: Path) -> str:
+    """A relative path starts at `base`."""
+    return check_uri(pattern, "source") if "://" in pattern else str(base / pattern)
+
+
+def list_sources(
+    store: Store, patterns: Iterable[str], base: Path, *, missing_ok: bool, read_table: ReadTable | None = None
+) -> list[SourceFile]:
+    """The files that the patterns name, in their order and each once. With `read_table`, tables are told from files."""
+    patterns, storage = [located(pattern, base) for pattern in patterns], store.storage.sources
+    tables: dict[str, str] = {}
+    listed = dict(zip(patterns, in_parallel(partial(matching, storage, tables=tables), patterns), strict=True))
+    whole = {p: format for p in patterns if read_table and (format := table_folders.format_at(p, tables))}
+    if read_table:
+        loose = {p: entries for p, entries in listed.items() if p not in whole and [p] != [e.uri for e in entries]}
+        table_folders.refuse_loose_files(storage, loose, tables)
+    found: dict[str, SourceFile] = {}
+    for pattern, entries in listed.items():
+        if read_table and pattern in whole:
+            found |= {file.name: file for file in read_table(pattern, whole[pattern])}
+            continue
         if not entries and not missing_ok:
             where = "" if is_remote(pattern) else " on the Airflow worker"
             raise SourceError(
                 f"The source {pattern} matches no file{where}. If that is expected, pass missing_ok=True."
             )
-        for entry in entries:
-            found.setdefault(entry.uri, entry)
-    return [describe(store, entry) for entry in found.values()]
+        found |= {entry.uri: describe(store, entry) for entry in entries if entry.uri not in found}
+    return list(found.values())
 
 
 def with_places(files: list[SourceFile], patterns: list[str], base: Path, *, by_path: bool) -> list[SourceFile]:
@@ -114,12 +137,19 @@ def storage_of(storage: Storage, file: SourceFile) -> Storage:
     return storage if file.uploaded else storage.sources
 
 
+def gone(file: SourceFile) -> SourceError:
+    way_out = (
+        "If a vacuum has removed it, clear the task, to read a later version" if file.table else "Run the task again"
+    )
+    return SourceError(f"{file.name} is gone since it was listed. {way_out}.")
+
+
 def fetch(storage: Storage, file: SourceFile, path: Path) -> None:
     """Download exactly the version that was listed."""
     try:
-        storage_of(storage, file).download(file.uri, path, None if file.uploaded else file.version)
+        storage_of(storage, file).download(file.uri, path, file.etag)
     except FileNotFoundError:
-        raise SourceError(f"{file.name} is gone since it was listed. Run the task again.") from None
+        raise gone(file) from None
     if file.uploaded and file_sha256(path) != file.version:
         # The copy is named for other content than it holds, so the next try must not find it.
         storage.delete([file.uri])

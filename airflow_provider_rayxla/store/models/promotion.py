@@ -19,6 +19,7 @@ class Measured:
     split: str | None
     logical_date: str | None = None
     datamodule: str | None = None
+    warning: str | None = None
 
     @property
     def data(self) -> str:
@@ -98,6 +99,12 @@ def _champions_value(champion: Version, candidate: Measured, baseline: Measured 
     )
 
 
+def warnings(candidate: Measured, baseline: Measured | None) -> list[str]:
+    """Those of the evaluations. A score on rows that a model has seen is too good."""
+    pairs = (("candidate", candidate), ("champion", baseline))
+    return [f"The {who}'s score may be too good. {one.warning}" for who, one in pairs if one and one.warning]
+
+
 def promote(
     history: Sequence[Version], candidate: Measured, baseline: Measured | None, rules: Rules
 ) -> tuple[Version, str]:
@@ -124,7 +131,8 @@ def promote(
         if gain < rules.min_improvement or gain == rules.min_improvement == 0:
             objection = "it is not better" + f" by {rules.min_improvement:g}" * bool(rules.min_improvement)
     if objection:
-        raise RejectedError(f"Rejected {candidate.checkpoint_uri} with {numbers}: {objection.rstrip('.')}.")
+        doubts = "".join(f" {warning}" for warning in warnings(candidate, baseline))
+        raise RejectedError(f"Rejected {candidate.checkpoint_uri} with {numbers}: {objection.rstrip('.')}.{doubts}")
     entry = Version(
         version=len(history) + 1,
         action="promote",

@@ -96,7 +96,8 @@ function cache(result, reason, reused, total) {
 function evaluation(result) {
   if (!result) return null;
   if (!result.metrics) return muted("The alias does not exist yet, so there was nothing to evaluate.");
-  return card(`Over ${plural(result.rows, "row")} of the split “${result.split}”`, metrics(result.metrics));
+  const warning = result.warning && el("p", {}, result.warning);
+  return card(`Over ${plural(result.rows, "row")} of the split “${result.split}”`, metrics(result.metrics), warning);
 }
 
 function prediction(result) {

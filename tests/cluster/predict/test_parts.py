@@ -225,7 +225,8 @@ def score(x):
 """
 
 
-@pytest.mark.parametrize("lost", [False, pytest.param(True, marks=pytest.mark.long)], ids=["no fault", "a lost actor"])
+@pytest.mark.long
+@pytest.mark.parametrize("lost", [False, True], ids=["no fault", "a lost actor"])
 def test_on_a_cluster_no_row_is_missing_or_repeated(lost, preprocess, s3, ray_cluster, raw, tmp_path):
     source, died, file = raw("rows.csv", ROWS), tmp_path / "died", tmp_path / "whole.ckpt"
     if not lost:

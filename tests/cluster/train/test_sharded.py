@@ -193,6 +193,21 @@ def test_what_nothing_initializes_must_come_from_a_warm_start(trainings, small_h
     torch.testing.assert_close(weights(warm), weights(expected), atol=1e-6, rtol=0)
 
 
+@pytest.mark.parametrize("shape", [*SPLIT, "ddp-2-workers"])
+def test_a_tensor_that_only_grew_keeps_its_old_rows_and_gets_fresh_ones(trainings, shape):
+    train = trainings(shape, trainer_kwargs={"max_steps": 2})
+    start = train("models:Regression", **SHARDED)
+    wider = {"model_kwargs": {"hidden": 12, "lr": 0}}
+
+    grown = train("models:Regression", **wider, warm_start=start["last_checkpoint_uri"], grows=True)
+
+    old, fresh = weights(start), weights(train("models:Regression", **wider))
+    rows = {name: torch.cat([old[name], fresh[name][8:]]) for name in ("layers.0.weight", "layers.0.bias")}
+    assert_identical(weights(grown), {**fresh, **rows, "layers.2.bias": old["layers.2.bias"]})
+    assert "after them: layers.0.bias (8,) -> (12,)" in grown["said"]
+    assert "left as initialized: layers.2.weight (1, 8) -> (1, 12)" in grown["said"]
+
+
 def test_manual_optimization_trains_as_on_one_worker(trainings):
     options = {"shuffle": False, "trainer_kwargs": {**SHORT, "gradient_clip_val": None}}
 

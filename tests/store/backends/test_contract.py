@@ -54,6 +54,7 @@ def test_what_is_missing_is_said_to_be_and_may_be_deleted(place, tmp_path):
     storage, uri = place.storage, place.uri
     storage.write(uri, b"short")
     assert storage.read_end(uri, 99) == b"short"
+    assert [storage.read_range(uri, *span) for span in ((0, 2), (1, 4), (4, 5))] == [b"sh", b"hor", b"t"]
 
     storage.delete([uri, uri])
 

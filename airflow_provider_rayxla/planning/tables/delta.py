@@ -1,0 +1,153 @@
+"""A Delta table, through deltalake.
+
+The library gets a local copy of the log. Its own S3 and GCS clients would not follow Airflow's connection.
+"""
+
+import os
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from deltalake import DeltaTable
+from deltalake.exceptions import DeltaError
+
+from airflow_provider_rayxla.planning.tables.filters import values_of
+from airflow_provider_rayxla.planning.tables.snapshot import DataFile, as_constant, as_uri, known_as
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.conditions import Condition
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, SourceError
+from airflow_provider_rayxla.rows.filtering import typed
+from airflow_provider_rayxla.store.backends.storage import Storage, in_parallel
+
+_LOG_FILE = re.compile(
+    r"(?P<version>\d{20})(?P<checkpoint>\.checkpoint(\.\d{10}\.(?P<parts>\d{10})|\.[\w-]+)?)?\.(json|parquet)"
+)
+_FEATURES = {
+    *("columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"),
+    *("typeWidening", "typeWidening-preview", "variantType", "variantType-preview"),
+}
+
+
+def _log_files(root: str, names: list[str], wanted: int | None) -> tuple[int, list[str]]:
+    """The version, and what it takes to read it: the last whole checkpoint, and the commits from there on."""
+    found = [match for name in names if (match := _LOG_FILE.fullmatch(name))]
+    if not found:
+        raise SourceError(f"There is no Delta table at {root}: it has no _delta_log.")
+    latest = max(int(match["version"]) for match in found)
+    version = latest if wanted is None else wanted
+    parts = Counter((int(match["version"]), int(match["parts"] or 1)) for match in found if match["checkpoint"])
+    first = max((at for (at, needed), count in parts.items() if count >= needed and at <= version), default=0)
+    chosen = [match for match in found if first <= int(match["version"]) <= version]
+    if len({match["version"] for match in chosen}) <= version - first:
+        raise ConfigurationError(f"The log of {root} does not have version {version}. The latest is {latest}.")
+    sidecars = [name for name in names if name.startswith("_sidecars/")]
+    return version, [*(match[0] for match in chosen), *sidecars]
+
+
+def _sql(condition: Condition, schema: pa.Schema) -> str:
+    operator, *operands = condition
+    if operator in ("and", "or"):
+        return "(" + f" {operator} ".join(_sql(part, schema) for part in operands) + ")"
+    kind, column = schema.field(operands[0]).type, '"' + operands[0].replace('"', '""') + '"'
+    values = [typed(value, kind).as_py() for value in values_of(condition)]
+    texts = [repr(v) if isinstance(v, int | float) else "'" + str(v).replace("'", "''") + "'" for v in values]
+    return f"{column} {operator} " + (f"({', '.join(texts)})" if operator in ("in", "not in") else "".join(texts))
+
+
+class Snapshot:
+    format = "delta"
+
+    def __init__(self, storage: Storage, root: str, folder: Path, wanted: int | None) -> None:
+        self.storage, self.name, self.folder = storage, root, folder
+        log = f"{root}/_delta_log/"
+        self.version, names = _log_files(root, [entry.uri.removeprefix(log) for entry in storage.list(log)], wanted)
+        self._copy(log + name for name in names)
+        self.pin, self.table = str(self.version), DeltaTable(folder, self.version)
+        for feature in set(self.table.protocol().reader_features or ()) - _FEATURES:
+            raise DataError(f"The Delta table {root} needs the reader feature {feature}, which is not supported here.")
+        self._mapping = self.table.metadata().configuration.get("delta.columnMapping.mode", "none")
+        self.schema = pa.schema(map(self._field, pa.schema(self.table.schema().to_arrow())))
+
+    def _copy(self, uris: Iterable[str]) -> None:
+        def copy(uri: str) -> None:
+            path = self.folder / uri.removeprefix(f"{self.name}/")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self.storage.download(uri, path)
+
+        in_parallel(copy, uris)
+
+    def _field(self, field: pa.Field) -> pa.Field:
+        known = field.metadata or {}
+        if b"variant" in known.get(b"ARROW:extension:name", b""):
+            raise DataError(f"The column {field.name!r} of {self.name} is a variant, which is not supported here.")
+        stored = field.name if self._mapping == "none" else known[b"delta.columnMapping.physicalName"].decode()
+        id = int(known[b"delta.columnMapping.id"]) if self._mapping == "id" else None
+        return known_as(field.name, self._type(field.type), id, [stored])
+
+    def _type(self, kind: pa.DataType) -> pa.DataType:
+        if pa.types.is_struct(kind):
+            return pa.struct(map(self._field, kind))
+        if pa.types.is_map(kind):
+            return pa.map_(self._type(kind.key_type), self._type(kind.item_type))
+        return pa.list_(self._type(kind.value_type)) if pa.types.is_list(kind) else kind
+
+    def _uri(self, location: str) -> str:
+        """Of a place as the library gives it: in the table, or anywhere if that is a clone."""
+        uri = as_uri(location) if re.match(r"[a-z0-9]+:/|/", location) else f"{self.name}/{location}"
+        return self.name + uri.removeprefix(str(self.folder)) if uri.startswith(f"{self.folder}/") else uri
+
+    def uris(self, condition: Condition) -> set[str]:
+        return set(map(self._uri, self.table.file_uris(file_pruning_predicate=_sql(condition, self.schema))))
+
+    def files(self, condition: Condition | None) -> list[DataFile]:
+        actions = pa.table(self.table.get_add_actions())
+        wanted = ("path", "size_bytes", "modification_time", "partition", "deletion_vector")
+        added = actions.select([name for name in wanted if name in actions.column_names]).to_pylist()
+        added.sort(key=lambda action: (action["modification_time"], action["path"]))
+        by_uri = {self._uri(unquote(action["path"])): action for action in added}
+        chosen = self.uris(condition) if condition else by_uri.keys()
+        if lost := chosen - by_uri.keys():
+            raise DataError(f"deltalake lists {min(lost)} in {self.name}, but has no record of it.")
+        deleted = self._deleted({uri: a["deletion_vector"] for uri, a in by_uri.items() if a.get("deletion_vector")})
+        return [
+            DataFile(uri, action["size_bytes"], self._constants(action.get("partition") or {}), deleted.get(uri))
+            for uri, action in by_uri.items()
+            if uri in chosen
+        ]
+
+    def _constants(self, partition: Json) -> dict[str, str | None]:
+        return {name: as_constant(value, self.schema.field(name).type) for name, value in partition.items()}
+
+    def _deleted(self, vectors: dict[str, Any]) -> dict[str, pa.Array]:
+        if not vectors:
+            return {}
+        if any("p" in vector.values() for vector in vectors.values()):
+            raise DataError(f"{self.name} is a shallow clone with another table's deletion vectors. Read that table.")
+        listed = (entry.uri for entry in self.storage.list(f"{self.name}/"))
+        self._copy(uri for uri in listed if re.search(r"/deletion_vector_[\w-]+\.bin$", uri))
+        found = {
+            self._uri(unquote(uri.as_py())): pc.indices_nonzero(pc.invert(kept.values))
+            for batch in pa.RecordBatchReader.from_stream(self.table.deletion_vectors())
+            for uri, kept in zip(batch["filepath"], batch["selection_vector"], strict=True)
+        }
+        for uri in vectors.keys() - found.keys():
+            raise DataError(f"The deletion vector of {uri} cannot be read. Run REORG TABLE with APPLY (PURGE).")
+        return found
+
+
+@contextmanager
+def opened(storage: Storage, root: str, options: Json, pin: str | None) -> Iterator[Snapshot]:
+    with tempfile.TemporaryDirectory(prefix="rayxla-") as folder:
+        try:
+            yield Snapshot(storage, root, Path(os.path.realpath(folder)), int(pin) if pin else options.get("version"))
+        except DeltaError as error:
+            raise DataError(f"The Delta table {root} cannot be read: {str(error).replace(folder, root)}") from None
+        except FileNotFoundError as error:
+            raise SourceError(f"{error} was removed while the table's log was read. Run the task again.") from None

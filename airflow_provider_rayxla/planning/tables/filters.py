@@ -1,0 +1,121 @@
+"""`read_options["filter"]` as a condition. The two libraries each take another dialect, and the cluster has neither."""
+
+import re
+from typing import Any, NoReturn
+
+import pyarrow as pa
+
+from airflow_provider_rayxla.protocol.conditions import Condition, comparisons, negated
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
+from airflow_provider_rayxla.rows.filtering import typed
+
+_TOKEN = re.compile(r"""'(?:[^']|'')*'|"(?:[^"]|"")*"|`[^`]*`|-?[\d.]+(?:[eE][-+]?\d+)?(?!\w)|\w+|[<>!=]=|<>|\S""")
+_COMPARISONS = {**{sign: sign for sign in ("=", "!=", "<", "<=", ">", ">=")}, "==": "=", "<>": "!="}
+
+
+def _refuse(cause: str) -> NoReturn:
+    raise ConfigurationError(
+        f"read_options['filter'] {cause}. It compares columns with values, by =, !=, <, <=, >, >=, IN, BETWEEN or "
+        "IS NULL, joined by AND, OR and NOT, as in \"day >= '2026-01-01' AND shop IN (1, 2)\"."
+    )
+
+
+class _Sql:
+    def __init__(self, text: str) -> None:
+        self._tokens = _TOKEN.findall(text)[::-1]
+
+    def _takes(self, *words: str) -> bool:
+        found = [token.lower() for token in self._tokens[: -len(words) - 1 : -1]] == list(words)
+        del self._tokens[len(self._tokens) - len(words) * found :]
+        return found
+
+    def _next(self, pattern: str, wanted: str) -> str:
+        if not self._tokens or not re.fullmatch(pattern, self._tokens[-1], re.IGNORECASE | re.DOTALL):
+            _refuse(f"has {repr(self._tokens[-1]) if self._tokens else 'nothing'} where {wanted} should be")
+        return str(self._tokens.pop())
+
+    def whole(self) -> Condition:
+        condition = self._joined("or")
+        if self._tokens:
+            self._next("", "its end")
+        return condition
+
+    def _joined(self, word: str) -> Condition:
+        parts: list[Condition] = []
+        while not parts or self._takes(word):
+            parts.append(self._joined("and") if word == "or" else self._single())
+        return [word, *parts] if parts[1:] else parts[0]
+
+    def _single(self) -> Condition:
+        if self._takes("not"):
+            return negated(self._single())
+        if self._takes("("):
+            inner = self._joined("or")
+            self._next(r"\)", "')'")
+            return inner
+        name = self._next(r'[^\W\d]\w*|".+"|`.+`', "a column")
+        return self._test(name[1:-1].replace('""', '"') if name[0] in '"`' else name)
+
+    def _test(self, column: str) -> Condition:
+        if self._takes("not"):
+            return negated(self._test(column))
+        for words in ("is null", "is not null"):
+            if self._takes(*words.split()):
+                return [words, column]
+        if self._takes("between"):
+            low, _, high = self._value(), self._next("and", "AND"), self._value()
+            return ["and", [">=", column, low], ["<=", column, high]]
+        if self._takes("in", "("):
+            values = [self._value()]
+            while self._next(r",|\)", "')'") == ",":
+                values.append(self._value())
+            return ["in", column, values]
+        return [_COMPARISONS[self._next("|".join(_COMPARISONS), "a comparison")], column, self._value()]
+
+    def _value(self) -> Any:
+        _ = self._takes("date") or self._takes("timestamp")
+        token = self._next(r"'.*'|-?[\d.]+(e[-+]?\d+)?|true|false", "a value")
+        # The column's type says what a number is, so that a long one keeps its digits.
+        return token[1:-1].replace("''", "'") if token[0] == "'" else _Bare(token.lower())
+
+
+class _Bare(str):
+    """A value without quotes."""
+
+
+def _of_tuples(given: Any) -> Condition:
+    """As PyArrow has them: all of a list must hold, or all of one of several lists."""
+    if not isinstance(given, list | tuple) or not given:
+        _refuse(f"has {given!r} where (column, operator, value) should be")
+    if not isinstance(given[0], str):
+        nested = isinstance(given[0], list | tuple) and given[0] and not isinstance(given[0][0], str)
+        return ["or" if nested else "and", *map(_of_tuples, given)]
+    column, operator, value = given if len(given) == 3 else _refuse(f"has {given!r}, which is not of three parts")
+    if operator in ("in", "not in") and isinstance(value, list | tuple) and value:
+        return [operator, column, list(value)]
+    if operator not in _COMPARISONS or value is None:
+        _refuse(f"cannot test {column!r} by {operator!r} against {value!r}")
+    return [_COMPARISONS[operator], column, value]
+
+
+def values_of(comparison: Condition) -> list[Any]:
+    return list(comparison[2] if comparison[0] in ("in", "not in") else comparison[2:])
+
+
+def parse(given: Any, schema: pa.Schema) -> Condition:
+    condition = _Sql(given).whole() if isinstance(given, str) else _of_tuples(given)
+    for comparison in comparisons(condition):
+        if (name := comparison[1]) not in schema.names:
+            near = did_you_mean(name, schema.names)
+            raise ConfigurationError(f"read_options['filter'] names {name!r}, which the table does not have.{near}")
+        kind = schema.field(name).type
+        for value in values_of(comparison):
+            try:
+                if kind == pa.string() and type(value) is not str:
+                    raise ValueError("put it in quotes")
+                typed(value, kind)
+            except (ValueError, pa.ArrowException) as error:
+                raise ConfigurationError(
+                    f"read_options['filter'] compares {name!r}, which is {kind}, with {value}: {error}."
+                ) from None
+    return condition

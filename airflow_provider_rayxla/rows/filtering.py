@@ -1,0 +1,38 @@
+"""A condition on Arrow rows."""
+
+from functools import reduce
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_provider_rayxla.protocol.conditions import Condition
+from airflow_provider_rayxla.protocol.periods import as_instant
+
+_COMPARE = {"=": "equal", "!=": "not_equal", "<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal"}
+
+
+def typed(value: Any, kind: pa.DataType) -> pa.Scalar:
+    """A condition's value in its column's type. Raises ValueError if that would change it."""
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        instant = pa.scalar(as_instant(str(value)), pa.timestamp("us", "UTC"))
+        if (result := instant.cast(kind)).cast(instant.type) != instant:
+            raise ValueError("it has a time of day")
+        return result
+    return pa.scalar(str(value)).cast(kind)
+
+
+def matches(table: pa.Table, condition: Condition) -> Any:
+    """For each row true, false, or null where a comparison meets a null or a NaN."""
+    operator, *operands = condition
+    if operator in ("and", "or"):
+        return reduce(pc.and_kleene if operator == "and" else pc.or_kleene, (matches(table, c) for c in operands))
+    values = table[operands[0]]
+    if operator in ("is null", "is not null"):
+        return values.is_null() if operator == "is null" else values.is_valid()
+    if pa.types.is_floating(values.type):
+        values = pc.if_else(pc.is_nan(values), pa.scalar(None, values.type), values)
+    if operator in _COMPARE:
+        return pc.call_function(_COMPARE[operator], [values, typed(operands[1], values.type)])
+    found = pc.is_in(values, pa.array([typed(value, values.type) for value in operands[1]], values.type))
+    return pc.and_(values.is_valid(), found if operator == "in" else pc.invert(found))

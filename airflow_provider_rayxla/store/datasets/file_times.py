@@ -1,0 +1,60 @@
+"""The first and last time in each source file, which tell without a job where a split by time puts it."""
+
+from dataclasses import astuple, replace
+from itertools import islice
+
+from airflow_provider_rayxla.protocol.dataset import Recipe, Request, SourceFile
+from airflow_provider_rayxla.protocol.errors import DataError, name_some
+from airflow_provider_rayxla.protocol.periods import DROP, Times
+from airflow_provider_rayxla.store import keys
+from airflow_provider_rayxla.store.datasets.cache import read_entry
+from airflow_provider_rayxla.store.root import Store
+
+# Beside a request's own files. Those of other tasks that read alike stay until so many newer ones have come.
+_MOST_OTHERS = 50_000
+
+
+class FileTimes:
+    """For a request that `lacks_times`. If two jobs write at once, one's files are only read again."""
+
+    def __init__(self, store: Store, request: Request) -> None:
+        assert request.recipe.splitting.by_time is not None
+        self.store, self.request, self.rule = store, request, request.recipe.splitting.by_time
+        reading = Recipe(request.recipe.reading, carried=[self.rule.column])
+        self._uri = store.uri("index", "times", f"{keys.recipe_key(store, reading)}.json")
+        stored = (read_entry(store, self._uri, "times") or {}).get("files", {})
+        self._known = {key: Times(*values) for key, values in stored.items()}
+        for file in request.files if request.refresh else ():
+            self._known.pop(file.id, None)
+
+    @property
+    def unknown(self) -> list[SourceFile]:
+        return [file for file in self.request.files if file.id not in self._known]
+
+    def add(self, found: dict[str, Times]) -> None:
+        self._known |= found
+        own = {file.id: self._known[file.id] for file in self.request.files}
+        others = islice((pair for pair in self._known.items() if pair[0] not in own), _MOST_OTHERS)
+        files = {key: astuple(times) for key, times in (*own.items(), *others)}
+        self.store.write(self._uri, "times", {"files": files})
+
+    def applied(self) -> Request:
+        """With the sources by split, if all their times are known. A file that a cut crosses is in several."""
+        if self.unknown:
+            return self.request
+        with_nulls = [file.name for file in self.request.files if self._known[file.id].nulls]
+        if with_nulls and self.rule.nulls is None:
+            raise DataError(
+                f"The column {self.rule.column!r} of split_time_by has nulls, in {name_some(with_nulls, 3)}. "
+                f"Pass split_null_times={DROP!r} to leave those rows out, or a split's name to put them there."
+            )
+        sources = {split: self._files_of(split) for split in self.rule.starts}
+        if not sources.get("train", any(sources.values())):
+            wanted = self.rule.period("train") if "train" in sources else self.rule.column
+            raise DataError(f"There is nothing to train on: no row has {wanted}. Check the starts in splits.")
+        return replace(self.request, sources=sources)
+
+    def _files_of(self, split: str) -> list[SourceFile]:
+        period = self.rule.period(split)
+        pairs = ((file, period.within(self._known[file.id])) for file in self.request.files)
+        return [file if own.is_everything else replace(file, period=own) for file, own in pairs if own]
