@@ -1,5 +1,6 @@
 """`strategy="fsdp"` on the `cpu` and `gpu` devices."""
 
+import ctypes
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -19,6 +20,13 @@ from airflow_provider_rayxla.xla.native import Safeguarded
 
 # On the model, which stays split after `fit`, and may meet another Trainer.
 _SPLIT = "_rayxla_split"
+_M_MMAP_THRESHOLD = -3
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MB, and cannot reuse those of gathered layers: they add up to the model."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 def _state_like(parameter: Any, value: Tensor) -> Tensor:
@@ -38,6 +46,7 @@ class FSDP(Safeguarded):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._deferred = Deferred()
+        _return_freed_memory()
 
     @property
     def _split(self) -> FullySharded:
