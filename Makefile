@@ -10,8 +10,8 @@ UV := .tools/uv/bin/uv
 # Two processes, each of which takes the next group of tests when it is free. tests/conftest.py makes and orders the groups.
 LANES := -n 2 --dist loadgroup --no-loadscope-reorder
 
-# Where .ci/run puts SeaweedFS and PostgreSQL. Without them, moto's server and SQLite stand in.
-export PATH := $(PATH):$(CURDIR)/.tools/seaweedfs/bin:$(CURDIR)/.tools/postgres/bin
+# Where .ci/run puts SeaweedFS, PostgreSQL and Kubernetes. Without them, moto's server and SQLite stand in, and some tests skip.
+export PATH := $(PATH):$(CURDIR)/.tools/seaweedfs/bin:$(CURDIR)/.tools/postgres/bin:$(CURDIR)/.tools/kubernetes/bin
 
 .PHONY: demo ui test test-fast test-long test-oldest lint bench drill
 

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _EXPORTS = {
+    "RayClusterCreateOperator": "operators.ray_cluster",
+    "RayClusterDeleteOperator": "operators.ray_cluster",
     "RayHook": "hooks.ray",
     "RayJobOperator": "operators.job",
     "RayJobSensor": "sensors.job",
@@ -29,6 +31,8 @@ _EXPORTS = {
 __all__ = [
     "PromoteCheckpointOperator",
     "PruneStoreOperator",
+    "RayClusterCreateOperator",
+    "RayClusterDeleteOperator",
     "RayHook",
     "RayJobOperator",
     "RayJobSensor",
@@ -52,6 +56,7 @@ if TYPE_CHECKING:
     from airflow_provider_rayxla.operators.preprocess import RayPreprocessOperator
     from airflow_provider_rayxla.operators.promote import PromoteCheckpointOperator, RollbackModelOperator
     from airflow_provider_rayxla.operators.prune import PruneStoreOperator
+    from airflow_provider_rayxla.operators.ray_cluster import RayClusterCreateOperator, RayClusterDeleteOperator
     from airflow_provider_rayxla.operators.train import RayXLATrainOperator
     from airflow_provider_rayxla.sensors.job import RayJobSensor
 

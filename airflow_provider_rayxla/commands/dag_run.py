@@ -17,6 +17,7 @@ from airflow_provider_rayxla.commands.overrides import Overrides
 from airflow_provider_rayxla.hooks.store import StoreConnection
 from airflow_provider_rayxla.operators import promote
 from airflow_provider_rayxla.operators.base import BaseRayOperator
+from airflow_provider_rayxla.operators.ray_cluster import RayClusterCreateOperator, RayClusterDeleteOperator
 from airflow_provider_rayxla.operators.store_base import BaseStoreOperator
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError, did_you_mean
@@ -41,6 +42,14 @@ def load(file: Path, dag_id: str | None) -> Any:
         choose = f"It has {', '.join(sorted(bag.dags))}. Choose one with --dag-id." if bag.dags else "It defines none."
         raise ConfigurationError(f"Which DAG of {file.name}? {choose}{did_you_mean(dag_id or '', bag.dags)}")
     return bag.dags[dag_id]
+
+
+def cluster_tasks(dag: Any) -> list[str]:
+    """The tasks that would reach Kubernetes. The local Ray stands in for their clusters."""
+    kinds = {task.task_id: task.operator_class for task in dag.tasks}
+    return [
+        name for name, kind in kinds.items() if issubclass(kind, RayClusterCreateOperator | RayClusterDeleteOperator)
+    ]
 
 
 def check_task_ids(dag: Any, task_ids: Sequence[str]) -> None:

@@ -36,7 +36,6 @@ class Overrides:
             **dict.fromkeys(("devices_per_worker", "entrypoint_num_gpus", "entrypoint_resources", "entrypoint_memory")),
             **dict.fromkeys(("forward_credentials", "deferrable"), False),
             "store": str(self.store),
-            "ray_conn_id": RAY_CONN_ID,
             "poll_interval": 0.5,
             "num_workers": self.num_workers,
             "strategy": "ddp",
@@ -45,6 +44,8 @@ class Overrides:
         }
         for name in fixed.keys() & {*task.template_fields, "deferrable"}:
             setattr(task, name, fixed[name])
+        if hasattr(task, "ray_cluster"):
+            task.set_ray(RAY_CONN_ID, None)
         sample = self.sources.get(task.task_id) or self.sources.get(None)
         if sample and getattr(task, "source", None) is not None:
             task.source = _standing_in(sample, task.source)

@@ -114,8 +114,9 @@ def _run(options: argparse.Namespace, stack: ExitStack) -> bool:
 
     date = options.logical_date
     run = dag_run.DagRun(dag, overrides, say)
-    states = run.run(conf, date and date.replace(tzinfo=date.tzinfo or UTC), options.skip)
-    say(", ".join(f"{name}: {'left out' if name in options.skip else state}" for name, state in states.items()))
+    skip = [*options.skip, *dag_run.cluster_tasks(dag)]
+    states = run.run(conf, date and date.replace(tzinfo=date.tzinfo or UTC), skip)
+    say(", ".join(f"{name}: {'left out' if name in skip else state}" for name, state in states.items()))
     for cause in run.causes():
         print(f"\n{cause}", flush=True)
     return all(state in _GOOD_STATES for state in states.values())

@@ -7,6 +7,7 @@ from airflow.sdk.execution_time.xcom import XCom
 
 from airflow_provider_rayxla.execution.job import Job
 from airflow_provider_rayxla.execution.watcher import Watcher
+from airflow_provider_rayxla.hooks.kubernetes import ClusterClient
 from airflow_provider_rayxla.hooks.ray import RayHook
 from airflow_provider_rayxla.hooks.store import StoreConnection
 from airflow_provider_rayxla.jobs.client import JobsClient
@@ -49,7 +50,7 @@ def open_job(watch: Watch, log: Log) -> Job:
     def connect() -> tuple[JobsClient, JobFiles | None]:
         connection = StoreConnection(watch.aws_conn_id, watch.gcp_conn_id, must_exist=watch.aws_conn_found)
         files = JobFiles(connection.open(watch.store), watch.job_id) if watch.store else None
-        return RayHook(watch.ray_conn_id).get_conn(), files
+        return ClusterClient(watch.cluster, log) if watch.cluster else RayHook(watch.ray_conn_id).get_conn(), files
 
     may_have_keys = watch.store is not None and watch.forwarded is not False
     return Job(watch.job_id, *connect(), log, may_have_keys=may_have_keys, connect=connect)
@@ -59,15 +60,22 @@ def open_watcher(watch: Watch, log: Log) -> Watcher:
     return Watcher(watch, open_job(watch, log), TaskNotes(watch.task))
 
 
-def stop_if_abandoned(watch: Watch, job: Job, seconds: float) -> bool:
-    """Stop the job if a person cleared or marked its task, and say whether it was so.
+def why_abandoned(task: TaskRef) -> str | None:
+    """How a person ended the task, or None if it goes on.
 
     Airflow also calls `on_kill` for an evicted worker and for a trigger that moves to another triggerer. Those must
-    leave the job running, and only the task's state tells them apart.
+    leave the work running, and only the task's state tells them apart.
     """
-    state = TaskNotes(watch.task).state()
+    state = TaskNotes(task).state()
     if state in _ATTENDED:
-        job.log.info("[rayxla] The task is still %s, so job %s is left running.", state, job.job_id)
+        return None
+    return f"the task was {f'marked {state}' if state in ('failed', 'success', 'skipped') else 'cleared'}"
+
+
+def stop_if_abandoned(watch: Watch, job: Job, seconds: float) -> bool:
+    """Stop the job if a person cleared or marked its task, and say whether it was so."""
+    if (reason := why_abandoned(watch.task)) is None:
+        job.log.info("[rayxla] The task goes on, so job %s is left running.", job.job_id)
         return False
-    job.stop(f"the task was {f'marked {state}' if state in ('failed', 'success', 'skipped') else 'cleared'}", seconds)
+    job.stop(reason, seconds)
     return True

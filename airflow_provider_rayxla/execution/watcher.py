@@ -89,11 +89,23 @@ class Watcher:
             outcome = self._look()
         except errors.RayXLAError as error:
             outcome = self._could_not_look(error)
+        if outcome and not outcome.succeeded:
+            outcome = self._cut_off(outcome) or outcome
         if outcome is None and self.watch.deadline is not None and self.clock.time() >= self.watch.deadline:
             outcome = self._give_up(errors.DeadlineError(f"Job {self.job.job_id} ran past the task's time limit."))
         if outcome is not None:
             self._enter_group(None)
         return outcome
+
+    def _cut_off(self, outcome: Outcome) -> Outcome | None:
+        """A job whose cluster is taken away may fail in any way before it is lost."""
+        if (ended := self.job.client.why_ended()) is None:
+            return None
+        own = outcome.error and errors.RayXLAError.from_json(outcome.error)
+        with suppress(errors.RayXLAError):
+            own = own or (self.job.files and self.job.files.error())
+        detail = f"Its own last error: {own}" if own and not isinstance(own, errors.JobLostError) else None
+        return _failed(type(ended)(f"Job {self.job.job_id} was cut off. {ended.message}", traceback=detail))
 
     def _could_not_look(self, error: errors.RayXLAError) -> Outcome | None:
         """That says nothing of the job, which is not stopped for it."""
@@ -143,6 +155,9 @@ class Watcher:
                 return Outcome(succeeded=True)
             return self._stored_outcome() or _failed(explain(info, self.watch, self.clock.time()))
         self._last_contact = self.clock.monotonic()
+        if self._phase(info) == WAITING and self._is_due("obstacles", _NOTICE_SECONDS):
+            for obstacle in self.job.client.obstacles():
+                self._say(f"[rayxla] {obstacle}")
         return self._while_pending(info) if info and info.status == "PENDING" else None
 
     def _stored_outcome(self) -> Outcome | None:

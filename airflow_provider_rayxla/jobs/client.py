@@ -18,7 +18,12 @@ from airflow_provider_rayxla.jobs.address import Dashboard
 from airflow_provider_rayxla.jobs.logs import with_lines_cut
 from airflow_provider_rayxla.jobs.packaging.archives import Archive
 from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.protocol.errors import AuthenticationError, ClusterUnreachableError, ConfigurationError
+from airflow_provider_rayxla.protocol.errors import (
+    AuthenticationError,
+    ClusterUnreachableError,
+    ConfigurationError,
+    RayXLAError,
+)
 from airflow_provider_rayxla.store.backends.base import format_bytes
 
 _TIMEOUT = 15.0
@@ -107,12 +112,7 @@ class JobsClient:
         if status == 404 and "does not exist" in response.text:
             return
         if status in (401, 403):
-            advice = (
-                "Check the token in the connection's Password; leave it empty if the cluster has token auth off."
-                if self.dashboard.token
-                else "Put the cluster's auth token in the connection's Password."
-            )
-            raise AuthenticationError(f"{url} refused the request with HTTP {status}. {advice}")
+            raise AuthenticationError(f"{url} refused the request with HTTP {status}. {self._token_advice()}")
         if response.is_redirect:
             raise ConfigurationError(f"{url} answers with a redirect. Check the scheme, path prefix and `headers`.")
         if status == 413:
@@ -128,6 +128,11 @@ class JobsClient:
         error.retry_after = _retry_after(response)
         raise error
 
+    def _token_advice(self) -> str:
+        if self.dashboard.token:
+            return "Check the token in the connection's Password; leave it empty if the cluster has token auth off."
+        return "Put the cluster's auth token in the connection's Password."
+
     def _call(self, method: str, path: str, **options: Any) -> Any:
         """The JSON reply, or None if what was asked for does not exist."""
         with self._open(method, path, **options) as response:
@@ -137,6 +142,14 @@ class JobsClient:
                 return response.json() if response.read() else {}
             except ValueError:
                 raise ClusterUnreachableError(f"{self.dashboard.url} answered, but not as a Ray dashboard.") from None
+
+    def why_ended(self) -> RayXLAError | None:
+        """Why the cluster itself is gone. Known only of a run's own cluster."""
+        return None
+
+    def obstacles(self) -> list[str]:
+        """What keeps nodes from joining. Known only of a run's own cluster."""
+        return []
 
     def ray_version(self) -> str:
         return str(self._call("GET", "/api/version")["ray_version"])

@@ -20,8 +20,9 @@ from airflow_provider_rayxla.jobs.packaging.environment import Environment, Subm
 from airflow_provider_rayxla.links.job import RayJobLink
 from airflow_provider_rayxla.planning.arguments import Arguments, as_bool, as_dict, as_seconds, as_text
 from airflow_provider_rayxla.planning.plan import Plan
+from airflow_provider_rayxla.planning.ray_cluster import as_cluster
 from airflow_provider_rayxla.protocol.codec import Json, digest, from_json, to_json
-from airflow_provider_rayxla.protocol.task import Event, Outcome, TaskRef, Watch
+from airflow_provider_rayxla.protocol.task import ClusterRef, Event, Outcome, TaskRef, Watch
 from airflow_provider_rayxla.triggers.job import RayJobTrigger
 
 Duration = timedelta | float | str
@@ -31,7 +32,7 @@ _JSON_FIELDS = (
     *("runtime_env", "entrypoint_resources", "resources_per_worker", "scaling_kwargs", "op_args", "op_kwargs"),
     *("source", "read_options", "transform_kwargs", "fit_kwargs", "state_from", "splits", "dataset", "checkpoint"),
     *("model_kwargs", "object_args", "collate_kwargs", "datamodule_kwargs", "trainer_kwargs"),
-    *("warm_start", "resume_from", "script", "extend_from"),
+    *("warm_start", "resume_from", "script", "extend_from", "ray_cluster"),
 )
 
 
@@ -41,10 +42,27 @@ def wants_deferral(deferrable: bool | str | None) -> bool:
     return as_bool("deferrable", deferrable)
 
 
-class BaseRayOperator(BaseOperator):
+class UsesRay:
+    """Chooses the cluster: the run's own if there is a `ray_cluster`, or else that of `ray_conn_id`."""
+
+    def set_ray(self, ray_conn_id: str, ray_cluster: Any) -> None:
+        self.ray_conn_id, self.ray_cluster = ray_conn_id, ray_cluster
+        # If it renders to nothing, the job must not go to the cluster of the connection.
+        self._has_own_cluster = ray_cluster is not None
+
+    def read_ray(self) -> tuple[str, ClusterRef | None]:
+        given = Arguments(self)
+        if self._has_own_cluster or given.has("ray_cluster"):
+            return "", given.read("ray_cluster", as_cluster)
+        return given.read("ray_conn_id", as_text), None
+
+
+class BaseRayOperator(UsesRay, BaseOperator):
     """Runs one job per task instance. A subclass supplies `plan`, `submission` and `finish`."""
 
-    template_fields: Sequence[str] = ("ray_conn_id", "working_dir", "runtime_env", "poll_interval", "startup_timeout")
+    template_fields: Sequence[str] = (
+        *("ray_conn_id", "ray_cluster", "working_dir", "runtime_env", "poll_interval", "startup_timeout"),
+    )
     template_fields_renderers: ClassVar[dict[str, str]] = {"entrypoint": "bash", **dict.fromkeys(_JSON_FIELDS, "json")}
     operator_extra_links = (RayJobLink(),)
     ui_color = "#d6ebf7"
@@ -53,6 +71,7 @@ class BaseRayOperator(BaseOperator):
         self,
         *,
         ray_conn_id: str = "ray_default",
+        ray_cluster: Any = None,
         working_dir: str | Path | None = None,
         runtime_env: Json | str | None = None,
         deferrable: bool | None = None,
@@ -61,7 +80,7 @@ class BaseRayOperator(BaseOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.ray_conn_id = ray_conn_id
+        self.set_ray(ray_conn_id, ray_cluster)
         self.working_dir = working_dir
         self.runtime_env = runtime_env
         self.deferrable = wants_deferral(deferrable)
@@ -84,10 +103,11 @@ class BaseRayOperator(BaseOperator):
         raise NotImplementedError
 
     def watch(self, task: TaskRef, plan: Plan, deadline: float | None) -> Watch:
-        given = Arguments(self)
+        given, (ray_conn_id, cluster) = Arguments(self), self.read_ray()
         return Watch(
             job_id=task.new_name(),
-            ray_conn_id=given.read("ray_conn_id", as_text),
+            ray_conn_id=ray_conn_id,
+            cluster=cluster,
             task=task,
             submitted_at=time.time(),
             deadline=deadline if plan.wait else None,
@@ -107,8 +127,9 @@ class BaseRayOperator(BaseOperator):
             plan = self.plan(task_try, environment)
             if task_try.record.pins:
                 task_try.save()
-            fingerprint = digest([plan.identity, self.ray_conn_id, str(self.working_dir), environment.runtime_env])
             intended = self.watch(task_try.task, plan, deadline)
+            where = intended.cluster.place if intended.cluster else self.ray_conn_id
+            fingerprint = digest([plan.identity, where, str(self.working_dir), environment.runtime_env])
             if plan.ready is not None:
                 return self._return_without_job(task_try, plan, fingerprint)
             decision = task_try.settle_earlier(fingerprint, result_usable=plan.result_usable)

@@ -93,6 +93,12 @@ class ClusterUnreachableError(RayXLAError):
     """The dashboard gave no usable answer."""
 
 
+class ClusterGoneError(RayXLAError):
+    """The run's cluster reached its `max_lifetime`, or was removed. Only its own task can make another."""
+
+    retryable = False
+
+
 class JobFailedError(RayXLAError):
     """The job ended without a result."""
 
@@ -126,7 +132,7 @@ class DeadlineError(JobFailedError):
 
 
 class StartupTimeoutError(JobFailedError):
-    """The job did not get its resources within `startup_timeout`."""
+    """The job did not get its resources, or the cluster did not answer, within `startup_timeout`."""
 
 
 class StallError(JobFailedError):

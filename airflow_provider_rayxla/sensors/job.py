@@ -13,7 +13,7 @@ from airflow_provider_rayxla.execution.failures import as_task_failure
 from airflow_provider_rayxla.execution.task_instance import URL_KEY, describe_task, open_watcher
 from airflow_provider_rayxla.execution.watcher import CURSOR_KEY, Watcher
 from airflow_provider_rayxla.links.job import RayJobLink
-from airflow_provider_rayxla.operators.base import wants_deferral
+from airflow_provider_rayxla.operators.base import UsesRay, wants_deferral
 from airflow_provider_rayxla.planning import arguments
 from airflow_provider_rayxla.protocol.codec import Json, from_json
 from airflow_provider_rayxla.protocol.errors import DeadlineError, JobFailedError, RayXLAError
@@ -21,10 +21,10 @@ from airflow_provider_rayxla.protocol.task import Event, Watch
 from airflow_provider_rayxla.triggers.job import RayJobTrigger
 
 
-class RayJobSensor(BaseSensorOperator):
+class RayJobSensor(UsesRay, BaseSensorOperator):
     """Succeeds when the job does, and fails without retries when it ends otherwise. It never stops the job."""
 
-    template_fields: Sequence[str] = ("job_id", "ray_conn_id")
+    template_fields: Sequence[str] = ("job_id", "ray_conn_id", "ray_cluster")
     operator_extra_links = (RayJobLink(),)
 
     def __init__(
@@ -32,21 +32,24 @@ class RayJobSensor(BaseSensorOperator):
         *,
         job_id: Any,
         ray_conn_id: str = "ray_default",
+        ray_cluster: Any = None,
         deferrable: bool | None = None,
         poke_interval: timedelta | float = 5,
         **kwargs: Any,
     ) -> None:
         super().__init__(poke_interval=poke_interval, **kwargs)
         self.job_id = job_id
-        self.ray_conn_id = ray_conn_id
+        self.set_ray(ray_conn_id, ray_cluster)
         self.deferrable = wants_deferral(deferrable)
         self._watcher: Watcher | None = None
 
     def _open(self, context: Any) -> Watcher:
         if self._watcher is None:
             job_id = arguments.as_uri("job_id", self.job_id, "job_id")
-            task = describe_task(context)
-            watch = Watch(job_id, self.ray_conn_id, task, time.time(), poll_interval=self.poke_interval, owned=False)
+            task, (conn_id, cluster) = describe_task(context), self.read_ray()
+            watch = Watch(
+                job_id, conn_id, task, time.time(), poll_interval=self.poke_interval, owned=False, cluster=cluster
+            )
             self._watcher = open_watcher(watch, self.log)
             self._watcher.notes.set(CURSOR_KEY, {})
             self._watcher.notes.set(URL_KEY, self._watcher.job.client.dashboard.job_url(job_id))

@@ -34,3 +34,7 @@ class Threads:
                 call.cancel()
                 raise
         return await call
+
+
+# Apart, so that polls which hang cannot keep a job from being stopped.
+POLLS, STOPS = Threads("rayxla-poll"), Threads("rayxla-stop")

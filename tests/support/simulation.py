@@ -28,6 +28,7 @@ from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.job_files import JobFiles
 from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.triggers import job as trigger
+from airflow_provider_rayxla.triggers import timing
 from tests.support.clock import Clock
 from tests.support.dashboard import TOKEN, URL, FakeDashboard
 
@@ -181,7 +182,7 @@ class SimulatedTask(Cluster):
         monkeypatch.setattr(asyncio, "sleep", sleep)
         for module in (task_instance, task_try, trigger):
             monkeypatch.setattr(module, "open_job", lambda watch, log: replace(open_job(watch, log), clock=clock))
-        for module in (base, sensor, trigger):
+        for module in (base, sensor, timing):
             monkeypatch.setattr(module, "time", clock)
         for logs in (BaseOperator, trigger.RayJobTrigger):
             monkeypatch.setattr(logs, "log", self.log)

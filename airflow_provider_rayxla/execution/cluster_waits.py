@@ -1,0 +1,141 @@
+"""Waiting for a run's cluster to come up, or to go. A blocking task and a trigger both call `Startup.poll`."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from airflow_provider_rayxla.execution.task_instance import why_abandoned
+from airflow_provider_rayxla.hooks.kubernetes import ClusterClient, open_cluster
+from airflow_provider_rayxla.jobs.address import dashboard_url
+from airflow_provider_rayxla.jobs.logs import Log
+from airflow_provider_rayxla.kuberay import status
+from airflow_provider_rayxla.kuberay.cluster import Cluster
+from airflow_provider_rayxla.kuberay.manifest import LIFETIME_JOB_ID
+from airflow_provider_rayxla.protocol.errors import (
+    ClusterUnreachableError,
+    ConfigurationError,
+    RayXLAError,
+    StartupTimeoutError,
+)
+from airflow_provider_rayxla.protocol.task import ClusterRef, ClusterStart
+
+REMOVAL_SECONDS = 600.0
+_NOTICE_SECONDS = 60
+# How long a refusal by Kubernetes, or a connection that seems missing, is asked about again.
+_REFUSAL_SECONDS = 20
+_LONGEST_POLL = 10
+
+
+class _Waiting:
+    """Says what is waited for: when that changes, and once a minute."""
+
+    def __init__(self, what: str, log: Log) -> None:
+        self.what, self.log, self.reason = what, log, ""
+        self._since, self._said_at, self._refused_at = time.monotonic(), -math.inf, math.inf
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._since
+
+    def delay(self) -> float:
+        return min(_LONGEST_POLL, max(0.5, self.seconds / 30))
+
+    def is_over(self, step: Callable[[], str | None]) -> bool:
+        """`step` returns why there is more to wait for. An outage is one more reason."""
+        try:
+            reason, self._refused_at = step(), math.inf
+        except ClusterUnreachableError as error:
+            reason = error.message
+        except _Refused as refused:
+            self._refused_at = min(self._refused_at, time.monotonic())
+            if time.monotonic() - self._refused_at > _REFUSAL_SECONDS:
+                raise ConfigurationError(refused.args[0]) from None
+            reason = refused.args[0]
+        if reason and (reason != self.reason or time.monotonic() - self._said_at >= _NOTICE_SECONDS):
+            self.log.info("%s", f"[rayxla] Waiting for {self.what} ({self.seconds:.0f} s). {reason}")
+            self.reason, self._said_at = reason, time.monotonic()
+        return reason is None
+
+
+class _Refused(Exception):
+    """A refusal of what was allowed before, which may pass."""
+
+
+class Startup(_Waiting):
+    def __init__(self, start: ClusterStart, log: Log) -> None:
+        super().__init__(f"cluster {start.ref}", log)
+        self.start = start
+        self._cluster: Cluster | None = None
+        self._ready: ClusterRef | None = None
+
+    def attempt(self, step: Callable[[], str | None]) -> bool:
+        """As `is_over`, within the deadline."""
+        if self.is_over(step):
+            return True
+        if time.time() >= self.start.deadline:
+            raise StartupTimeoutError(
+                f"Cluster {self.start.ref} did not answer within {self.start.limit}. {self.reason}"
+            )
+        return False
+
+    def poll(self) -> ClusterRef | None:
+        """Look once. Returns the cluster when its dashboard answers, and raises if it will not."""
+        return self._ready if self.attempt(self._look) else None
+
+    def _look(self) -> str | None:
+        try:
+            cluster = self._cluster = self._cluster or open_cluster(self.start.ref, self.log)
+            job, clusters, pods = cluster.job(), cluster.clusters(), cluster.pods()
+        except ConfigurationError as error:
+            self._cluster = None
+            raise _Refused(error.message) from None
+        if job is None or status.is_being_deleted(job):
+            raise RayXLAError(f"Cluster {cluster.ref} was deleted while it started.")
+        if ended := status.why_ended(job, cluster.ref, time.time()):
+            raise ended
+        if reason := status.why_not_started(job, clusters):
+            return reason
+        obstacles = status.obstacles(clusters, pods)
+        if (address := status.dashboard_address(job, pods)) is None:
+            return " ".join(obstacles) or "Its head is starting."
+        name = status.cluster_name(job)
+        url = dashboard_url((self.start.dashboard_url or address).format(name=name, namespace=cluster.ref.namespace))
+        ready = replace(cluster.ref, cluster_name=name, dashboard_url=url, expires_at=status.expires_at(job))
+        try:
+            ClusterClient(ready, self.log, cluster).job(LIFETIME_JOB_ID)
+        except RayXLAError as error:
+            hint = [] if self.start.dashboard_url else ["An Airflow outside Kubernetes needs dashboard_url."]
+            return " ".join([*obstacles, f"{error.message.rstrip('.')}.", *hint])
+        self._ready = ready
+        return None
+
+
+def remove(ref: ClusterRef, log: Log, seconds: float = REMOVAL_SECONDS) -> None:
+    """Delete the cluster, and return once its last pod is gone. Raises if that is not confirmed in time."""
+    waiting, cluster = _Waiting(f"the removal of cluster {ref}", log), None
+
+    def step() -> str | None:
+        nonlocal cluster
+        try:
+            cluster = cluster or open_cluster(ref, log)
+            return cluster.remove()
+        except ConfigurationError as error:
+            cluster = None
+            raise _Refused(error.message) from None
+
+    while not waiting.is_over(step):
+        if waiting.seconds >= seconds:
+            raise ClusterUnreachableError(f"The removal of cluster {ref} is not confirmed. {waiting.reason}")
+        time.sleep(waiting.delay())
+    log.info("[rayxla] Cluster %s is gone.", ref)
+
+
+def remove_if_abandoned(start: ClusterStart, log: Log) -> bool:
+    """Delete the cluster if a person cleared or marked its task, and say whether it was so. There is no time to wait."""
+    if (reason := why_abandoned(start.task)) is None:
+        log.info("[rayxla] The task goes on, so cluster %s is left as it is.", start.ref)
+        return False
+    log.info("[rayxla] Removing cluster %s: %s.", start.ref, reason)
+    open_cluster(start.ref, log).remove()
+    return True

@@ -1,0 +1,32 @@
+"""What every trigger must mind of Airflow's timing, when it fires and when it is killed."""
+
+import asyncio
+import time
+from collections.abc import Awaitable
+from contextlib import suppress
+
+from airflow.sdk import conf
+
+_SETTLE_SECONDS = 3
+_LONGEST_SETTLE_SECONDS = 60
+_KILL_SECONDS = 25
+
+
+def earliest_firing() -> float:
+    """A worker can take one heartbeat to report that the deferring process has exited. If the task is queued again by
+    then, the scheduler takes that report for the new process's, and fails the task."""
+    return float(time.time() + conf.getfloat("workers", "min_heartbeat_interval") + _SETTLE_SECONDS)
+
+
+def seconds_until(not_before: float) -> float:
+    return min(not_before - time.time(), _LONGEST_SETTLE_SECONDS)
+
+
+async def despite_cancelling(work: Awaitable[object]) -> None:
+    """The triggerer cancels `on_kill` every second. A thread would go on, but its last lines would miss the log."""
+    working, until = asyncio.ensure_future(work), time.monotonic() + _KILL_SECONDS
+    while not working.done() and time.monotonic() < until:
+        with suppress(asyncio.CancelledError):
+            await asyncio.wait([working], timeout=1)
+    if working.done():
+        working.result()
