@@ -34,7 +34,8 @@ REFERENCE = sections(ROOT / "docs" / "operators.md")
 
 def as_written(default):
     if isinstance(default, timedelta):
-        return f"{default.total_seconds() / 60:g} minutes"
+        minutes = default.total_seconds() / 60
+        return f"{minutes:g} minutes" if minutes <= 60 else f"{minutes / 60:g} hours"
     return f"`{default}`"
 
 

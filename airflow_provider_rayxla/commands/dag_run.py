@@ -46,10 +46,8 @@ def load(file: Path, dag_id: str | None) -> Any:
 
 def cluster_tasks(dag: Any) -> list[str]:
     """The tasks that would reach Kubernetes. The local Ray stands in for their clusters."""
-    kinds = {task.task_id: task.operator_class for task in dag.tasks}
-    return [
-        name for name, kind in kinds.items() if issubclass(kind, RayClusterCreateOperator | RayClusterDeleteOperator)
-    ]
+    kinds = (RayClusterCreateOperator, RayClusterDeleteOperator)
+    return [task.task_id for task in dag.tasks if issubclass(task.operator_class, kinds)]
 
 
 def check_task_ids(dag: Any, task_ids: Sequence[str]) -> None:

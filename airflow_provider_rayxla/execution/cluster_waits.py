@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from airflow_provider_rayxla.execution.task_instance import why_abandoned
+from airflow_provider_rayxla.execution.task_instance import TaskNotes, why_abandoned
 from airflow_provider_rayxla.hooks.kubernetes import ClusterClient, open_cluster
 from airflow_provider_rayxla.jobs.address import dashboard_url
 from airflow_provider_rayxla.jobs.logs import Log
@@ -20,7 +20,10 @@ from airflow_provider_rayxla.protocol.errors import (
 )
 from airflow_provider_rayxla.protocol.task import ClusterRef, ClusterStart
 
-REMOVAL_SECONDS = 600.0
+# It returns why there is more to wait for, or None.
+Step = Callable[[Cluster], str | None]
+
+_REMOVAL_SECONDS = 600.0
 _NOTICE_SECONDS = 60
 # How long a refusal by Kubernetes, or a connection that seems missing, is asked about again.
 _REFUSAL_SECONDS = 20
@@ -28,10 +31,11 @@ _LONGEST_POLL = 10
 
 
 class _Waiting:
-    """Says what is waited for: when that changes, and once a minute."""
+    """Repeats a step, and says what it waits for: when that changes, and once a minute."""
 
-    def __init__(self, what: str, log: Log) -> None:
-        self.what, self.log, self.reason = what, log, ""
+    def __init__(self, what: str, ref: ClusterRef, log: Log) -> None:
+        self.what, self.ref, self.log, self.reason = what, ref, log, ""
+        self._cluster: Cluster | None = None
         self._since, self._said_at, self._refused_at = time.monotonic(), -math.inf, math.inf
 
     @property
@@ -41,58 +45,46 @@ class _Waiting:
     def delay(self) -> float:
         return min(_LONGEST_POLL, max(0.5, self.seconds / 30))
 
-    def is_over(self, step: Callable[[], str | None]) -> bool:
-        """`step` returns why there is more to wait for. An outage is one more reason."""
+    def is_over(self, step: Step, refusals: float = _REFUSAL_SECONDS) -> bool:
+        """An outage is one more reason to wait, and so is a refusal for the first `refusals` seconds."""
         try:
-            reason, self._refused_at = step(), math.inf
+            self._cluster = self._cluster or open_cluster(self.ref, self.log)
+            reason, self._refused_at = step(self._cluster), math.inf
         except ClusterUnreachableError as error:
             reason = error.message
-        except _Refused as refused:
-            self._refused_at = min(self._refused_at, time.monotonic())
-            if time.monotonic() - self._refused_at > _REFUSAL_SECONDS:
-                raise ConfigurationError(refused.args[0]) from None
-            reason = refused.args[0]
+        except ConfigurationError as error:
+            reason, self._cluster, self._refused_at = error.message, None, min(self._refused_at, time.monotonic())
+            if time.monotonic() - self._refused_at >= refusals:
+                raise
         if reason and (reason != self.reason or time.monotonic() - self._said_at >= _NOTICE_SECONDS):
-            self.log.info("%s", f"[rayxla] Waiting for {self.what} ({self.seconds:.0f} s). {reason}")
+            self.log.info("%s", f"[rayxla] Waiting for {self.what} {self.ref} ({self.seconds:.0f} s). {reason}")
             self.reason, self._said_at = reason, time.monotonic()
         return reason is None
 
 
-class _Refused(Exception):
-    """A refusal of what was allowed before, which may pass."""
-
-
 class Startup(_Waiting):
     def __init__(self, start: ClusterStart, log: Log) -> None:
-        super().__init__(f"cluster {start.ref}", log)
+        super().__init__("cluster", start.ref, log)
         self.start = start
-        self._cluster: Cluster | None = None
         self._ready: ClusterRef | None = None
 
-    def attempt(self, step: Callable[[], str | None]) -> bool:
+    def attempt(self, step: Step, refusals: float = 0) -> bool:
         """As `is_over`, within the deadline."""
-        if self.is_over(step):
+        if self.is_over(step, refusals):
             return True
         if time.time() >= self.start.deadline:
-            raise StartupTimeoutError(
-                f"Cluster {self.start.ref} did not answer within {self.start.limit}. {self.reason}"
-            )
+            raise StartupTimeoutError(f"Cluster {self.ref} did not answer within {self.start.limit}. {self.reason}")
         return False
 
     def poll(self) -> ClusterRef | None:
         """Look once. Returns the cluster when its dashboard answers, and raises if it will not."""
-        return self._ready if self.attempt(self._look) else None
+        return self._ready if self.attempt(self._look, _REFUSAL_SECONDS) else None
 
-    def _look(self) -> str | None:
-        try:
-            cluster = self._cluster = self._cluster or open_cluster(self.start.ref, self.log)
-            job, clusters, pods = cluster.job(), cluster.clusters(), cluster.pods()
-        except ConfigurationError as error:
-            self._cluster = None
-            raise _Refused(error.message) from None
+    def _look(self, cluster: Cluster) -> str | None:
+        job, clusters, pods = cluster.job(), cluster.clusters(), cluster.pods()
         if job is None or status.is_being_deleted(job):
-            raise RayXLAError(f"Cluster {cluster.ref} was deleted while it started.")
-        if ended := status.why_ended(job, cluster.ref, time.time()):
+            raise RayXLAError(f"Cluster {self.ref} was deleted while it started.")
+        if ended := status.why_ended(job, self.ref, time.time()):
             raise ended
         if reason := status.why_not_started(job, clusters):
             return reason
@@ -100,8 +92,8 @@ class Startup(_Waiting):
         if (address := status.dashboard_address(job, pods)) is None:
             return " ".join(obstacles) or "Its head is starting."
         name = status.cluster_name(job)
-        url = dashboard_url((self.start.dashboard_url or address).format(name=name, namespace=cluster.ref.namespace))
-        ready = replace(cluster.ref, cluster_name=name, dashboard_url=url, expires_at=status.expires_at(job))
+        url = dashboard_url((self.start.dashboard_url or address).format(name=name, namespace=self.ref.namespace))
+        ready = replace(self.ref, cluster_name=name, dashboard_url=url, expires_at=status.expires_at(job))
         try:
             ClusterClient(ready, self.log, cluster).job(LIFETIME_JOB_ID)
         except RayXLAError as error:
@@ -111,20 +103,10 @@ class Startup(_Waiting):
         return None
 
 
-def remove(ref: ClusterRef, log: Log, seconds: float = REMOVAL_SECONDS) -> None:
+def remove(ref: ClusterRef, log: Log, seconds: float = _REMOVAL_SECONDS) -> None:
     """Delete the cluster, and return once its last pod is gone. Raises if that is not confirmed in time."""
-    waiting, cluster = _Waiting(f"the removal of cluster {ref}", log), None
-
-    def step() -> str | None:
-        nonlocal cluster
-        try:
-            cluster = cluster or open_cluster(ref, log)
-            return cluster.remove()
-        except ConfigurationError as error:
-            cluster = None
-            raise _Refused(error.message) from None
-
-    while not waiting.is_over(step):
+    waiting = _Waiting("the removal of cluster", ref, log)
+    while not waiting.is_over(Cluster.remove):
         if waiting.seconds >= seconds:
             raise ClusterUnreachableError(f"The removal of cluster {ref} is not confirmed. {waiting.reason}")
         time.sleep(waiting.delay())
@@ -132,9 +114,10 @@ def remove(ref: ClusterRef, log: Log, seconds: float = REMOVAL_SECONDS) -> None:
 
 
 def remove_if_abandoned(start: ClusterStart, log: Log) -> bool:
-    """Delete the cluster if a person cleared or marked its task, and say whether it was so. There is no time to wait."""
-    if (reason := why_abandoned(start.task)) is None:
-        log.info("[rayxla] The task goes on, so cluster %s is left as it is.", start.ref)
+    """Delete the cluster if a person cleared or marked its task, and say whether it was so. It does not wait."""
+    state = TaskNotes(start.task).state()
+    if (reason := why_abandoned(state)) is None:
+        log.info("[rayxla] The task is still %s, so cluster %s is left as it is.", state, start.ref)
         return False
     log.info("[rayxla] Removing cluster %s: %s.", start.ref, reason)
     open_cluster(start.ref, log).remove()

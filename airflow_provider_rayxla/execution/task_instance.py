@@ -60,13 +60,12 @@ def open_watcher(watch: Watch, log: Log) -> Watcher:
     return Watcher(watch, open_job(watch, log), TaskNotes(watch.task))
 
 
-def why_abandoned(task: TaskRef) -> str | None:
+def why_abandoned(state: str | None) -> str | None:
     """How a person ended the task, or None if it goes on.
 
     Airflow also calls `on_kill` for an evicted worker and for a trigger that moves to another triggerer. Those must
     leave the work running, and only the task's state tells them apart.
     """
-    state = TaskNotes(task).state()
     if state in _ATTENDED:
         return None
     return f"the task was {f'marked {state}' if state in ('failed', 'success', 'skipped') else 'cleared'}"
@@ -74,8 +73,9 @@ def why_abandoned(task: TaskRef) -> str | None:
 
 def stop_if_abandoned(watch: Watch, job: Job, seconds: float) -> bool:
     """Stop the job if a person cleared or marked its task, and say whether it was so."""
-    if (reason := why_abandoned(watch.task)) is None:
-        job.log.info("[rayxla] The task goes on, so job %s is left running.", job.job_id)
+    state = TaskNotes(watch.task).state()
+    if (reason := why_abandoned(state)) is None:
+        job.log.info("[rayxla] The task is still %s, so job %s is left running.", state, job.job_id)
         return False
     job.stop(reason, seconds)
     return True

@@ -33,6 +33,11 @@ class Cluster:
     def pods(self) -> list[Json]:
         return self.api.pods(f"{OWNER_LABEL}={self.ref.owner}")
 
+    def check(self, body: Json) -> None:
+        """Raise unless KubeRay is installed, and every right is there that `body` will need."""
+        self.api.check_rights(status.wants_token(body["spec"]["rayClusterSpec"]))
+        self.job()
+
     def ensure(self, body: Json) -> str | None:
         """One step towards the RayJob `body`. Returns what is still in its way, or None once it exists."""
         job = self.api.job(self.ref.name)

@@ -66,10 +66,8 @@ def why_ended(job: Json | None, ref: ClusterRef, now: float) -> RayXLAError | No
         return JobLostError(f"Cluster {ref} was replaced by a new one.") if replaced else None
     if ref.expires_at and now >= ref.expires_at:
         # KubeRay can be set to delete a RayJob that has ended, and its reason with it.
-        ended = datetime.fromtimestamp(ref.expires_at, UTC)
-        return ClusterGoneError(
-            f"Cluster {ref} is gone: its max_lifetime ended at {ended:%Y-%m-%d %H:%M} UTC. {_AGAIN}"
-        )
+        when = f"{datetime.fromtimestamp(ref.expires_at, UTC):%Y-%m-%d %H:%M} UTC"
+        return ClusterGoneError(f"Cluster {ref} is gone: its max_lifetime ended at {when}. {_AGAIN}")
     return ClusterGoneError(
         f"Cluster {ref} was deleted. Its teardown must be downstream of every task that uses it. {_AGAIN}"
     )

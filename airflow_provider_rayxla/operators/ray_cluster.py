@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from threading import Event, Thread
 from typing import Any, ClassVar
@@ -16,10 +15,9 @@ from airflow.sdk.exceptions import AirflowTaskTimeout
 from airflow_provider_rayxla.execution import cluster_waits
 from airflow_provider_rayxla.execution.failures import as_task_failure
 from airflow_provider_rayxla.execution.task_instance import describe_task
-from airflow_provider_rayxla.hooks.kubernetes import DEFAULT_CONN_ID, kubernetes_hook, open_cluster
+from airflow_provider_rayxla.hooks.kubernetes import DEFAULT_CONN_ID, kubernetes_hook
 from airflow_provider_rayxla.jobs.packaging import zipped_dags
 from airflow_provider_rayxla.kuberay import manifest as manifests
-from airflow_provider_rayxla.kuberay.status import wants_token
 from airflow_provider_rayxla.operators.base import Duration, wants_deferral
 from airflow_provider_rayxla.planning.arguments import Arguments, as_seconds, as_text
 from airflow_provider_rayxla.planning.ray_cluster import as_cluster, as_manifest, as_namespace, as_url_pattern
@@ -80,14 +78,14 @@ class RayClusterCreateOperator(BaseOperator):
             manifest = given.read("manifest", as_manifest, base, lambda text: self.render_template(text, context))
             start = self._start(task, manifest, earlier)
             body = manifests.ray_job(manifest, start.ref, task, given.read("max_lifetime", as_seconds))
-            startup, cluster = cluster_waits.Startup(start, self.log), open_cluster(start.ref, self.log)
-            while not startup.attempt(partial(cluster.api.check_rights, wants_token(manifest["spec"]))):
+            startup = cluster_waits.Startup(start, self.log)
+            while not startup.attempt(lambda cluster: cluster.check(body)):
                 time.sleep(startup.delay())
             if earlier and earlier.place != start.ref.place:
                 cluster_waits.remove(earlier, self.log)
             self._announce(context, start.ref)
             with self._or_removed(start.ref), self._killable(start) as pause:
-                while not startup.attempt(partial(cluster.ensure, body)):
+                while not startup.attempt(lambda cluster: cluster.ensure(body)):
                     pause(startup.delay())
                 pause(0)
                 if self.deferrable:

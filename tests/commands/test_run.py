@@ -13,7 +13,9 @@ import pytest
 from airflow_provider_rayxla import RayPreprocessOperator, RayXLAPredictOperator, RayXLATrainOperator, open_checkpoint
 from airflow_provider_rayxla.commands.cli import main
 from airflow_provider_rayxla.commands.overrides import Overrides
+from airflow_provider_rayxla.local import flights
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.store.backends.storage import Storage
 from tests.support.data import points, write_files
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "retrain_with_script.py"
@@ -79,6 +81,19 @@ def test_a_dag_for_tpus_and_s3_trains_its_script_evaluates_and_promotes_here(run
     assert (record.workers.device, record.monitor) == ("xla-cpu", "val_loss")
     assert record.step == 3 and "val_loss" in record.metrics
     assert "'test_loss': " in output
+
+
+@pytest.mark.services
+@pytest.mark.long
+def test_a_dag_that_creates_its_cluster_runs_on_the_local_one(run, tmp_path, s3):
+    flights.upload(s3)
+    (tmp_path / "sample.csv").write_bytes(Storage(s3.client).read("s3://raw/flights/2013-02.csv"))
+
+    code, output = run(flights.examples_folder() / "retrain_on_tpu.py", "--source", "sample.csv", "--max-steps", "3")
+
+    assert code == 0, output
+    assert "create_cluster: left out" in output and "delete_cluster: left out" in output
+    assert open_checkpoint("delay_tpu@production", store=tmp_path / "trial").record.step == 3
 
 
 @pytest.mark.services

@@ -16,13 +16,15 @@ from airflow_provider_rayxla.cluster.runtime.workers import scaling_config
 from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.protocol.shape import Shape
 
-PAGE = Path(__file__).parents[2] / "docs" / "devices.md"
+ROOT = Path(__file__).parents[2]
+PAGE = ROOT / "docs" / "devices.md"
 V6E_16 = Shape("tpu", 4, scaling_kwargs={"accelerator_type": "v6e", "topology": "4x4"})
 
 
 @pytest.fixture
 def cluster():
-    manifest, more_groups = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", PAGE.read_text(), re.S))
+    manifest = yaml.safe_load((ROOT / "dags_examples" / "tpu_cluster.yaml").read_text())
+    (more_groups,) = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", PAGE.read_text(), re.S))
     manifest["spec"]["workerGroupSpecs"] += more_groups
     return manifest["spec"]
 

@@ -56,6 +56,18 @@ class FailsOnRankOne(Regression):
         return self.loss(batch)
 
 
+class HeldAtStepFour(Regression):
+    """For as long as the file `gate` exists."""
+
+    def __init__(self, gate):
+        super().__init__()
+        self.gate = Path(gate)
+
+    def on_train_batch_start(self, batch, index):
+        while self.global_step == 4 and self.gate.exists():
+            time.sleep(0.1)
+
+
 class HangsOnRankOne(Regression):
     def training_step(self, batch, batch_idx):
         if self.global_rank == 1 and batch_idx == 2:
