@@ -171,7 +171,7 @@ def test_an_evicted_task_leaves_its_cluster_and_a_marked_one_removes_it(run, kub
     assert isinstance(trying.exception(), errors.RayXLAError) and kubernetes.contents(namespace) == []
 
 
-def test_a_teardown_fails_while_a_pod_is_left_and_needs_no_operator_to_end_the_pods(
+def test_a_teardown_fails_while_a_pod_is_left_and_ends_the_pods_without_kuberay(
     run, kubernetes, kuberay, namespace
 ):
     ref = from_json(ClusterRef, run.create())

@@ -1,7 +1,7 @@
 """A stand-in for KubeRay's operator, and for the nodes, on a real API server.
 
-It has the states and fields of KubeRay that the provider relies on. A head whose image is `ray` is a real local Ray, one
-whose image is `fake` is a `FakeDashboard`, and any other image cannot be pulled.
+It has the states and fields of KubeRay that the provider relies on. A head whose image is `ray` is a real local Ray,
+one whose image is `fake` is a `FakeDashboard`, and any other image cannot be pulled.
 """
 
 import base64
