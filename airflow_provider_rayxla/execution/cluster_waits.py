@@ -88,10 +88,10 @@ class Startup(_Waiting):
             raise ended
         if reason := status.why_not_started(job, clusters):
             return reason
-        obstacles = status.obstacles(clusters, pods)
+        name, obstacles = status.cluster_name(job), status.obstacles(clusters, pods)
         if (address := status.dashboard_address(job, pods)) is None:
-            return " ".join(obstacles) or "Its head is starting."
-        name = status.cluster_name(job)
+            no_pod = f"It has no pod yet. See `kubectl describe raycluster {name} -n {self.ref.namespace}`."
+            return " ".join(obstacles) or ("Its head is starting." if pods else no_pod)
         url = dashboard_url((self.start.dashboard_url or address).format(name=name, namespace=self.ref.namespace))
         ready = replace(self.ref, cluster_name=name, dashboard_url=url, expires_at=status.expires_at(job))
         try:

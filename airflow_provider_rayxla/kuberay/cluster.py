@@ -63,7 +63,11 @@ class Cluster:
 
     def remove(self) -> str | None:
         """One step. Returns what is left of the cluster, or None once nothing is."""
-        return self._remove(self.job())
+        job = self.api.job(self.ref.name)
+        if job and not self._is_ours(job):
+            self.log.warning("[rayxla] A RayJob %s that this run did not make is left as it is.", self.ref)
+            job = None
+        return self._remove(job)
 
     def _remove(self, job: Json | None) -> str | None:
         if job and not status.is_being_deleted(job):

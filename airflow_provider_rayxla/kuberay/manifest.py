@@ -51,6 +51,9 @@ def check(manifest: Json) -> None:
         raise ConfigurationError(f"manifest has {unknown[0]!r} at its top. It belongs under spec or metadata.")
     if not isinstance(dig(manifest, "spec", "headGroupSpec"), dict):
         raise ConfigurationError("manifest has no spec.headGroupSpec.")
+    for field in ("suspend", "upgradeStrategy"):
+        if dig(manifest, "spec", field):
+            raise ConfigurationError(f"manifest sets spec.{field}, with which KubeRay would never start this cluster.")
     if dig(manifest, "spec", "headGroupSpec", "headService", "metadata", "name"):
         raise ConfigurationError(
             "manifest names the head's Service, which the clusters of two runs would then share. "

@@ -1,5 +1,6 @@
 """What the objects of KubeRay say of a cluster. Pure functions over their JSON."""
 
+import re
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 
@@ -93,7 +94,9 @@ def obstacles(clusters: list[Json], pods: list[Json]) -> list[str]:
     for pod in pods:
         for cause in _pod_obstacles(pod):
             causes.setdefault(cause, []).append(pod["metadata"]["name"])
-    found = [f"KubeRay cannot create a pod: {failure.get('message')}" for failure in failures if failure]
+    # Each of KubeRay's attempts gives the pod another name.
+    messages = (re.sub(r'pods? "[^"]*"', "it", failure.get("message", "")) for failure in failures if failure)
+    found = [f"KubeRay cannot create a pod: {message}" for message in messages]
     for cause, (first, *others) in causes.items():
         found.append(f"Pod {first}{f' (and {len(others)} more)' if others else ''} {cause}")
     return [" ".join(text.split()).rstrip(".") + "." for text in found]

@@ -204,7 +204,10 @@ class RayClusterDeleteOperator(BaseOperator):
     def execute(self, context: Any) -> None:
         with as_task_failure(context):
             if self.ray_cluster is None and self._creators:
-                self.log.info("[rayxla] No cluster was made, so there is none to remove.")
+                self.log.warning(
+                    "[rayxla] The create task's last try named no cluster, so none is removed. "
+                    "If an earlier try made one, clear that task, or leave the cluster to its max_lifetime."
+                )
                 return
             cluster_waits.remove(Arguments(self).read("ray_cluster", as_cluster, ready=False), self.log)
 

@@ -72,4 +72,4 @@ def test_the_teardown_runs_after_a_marked_setup_and_after_one_that_made_nothing(
     for run in (*marked, wrong):
         assert run.states() == {"run": "failed", "create": "failed", "train": "upstream_failed", "delete": "success"}
     assert kubernetes.contents(namespace) == []
-    assert all("is gone" in run.log("delete") for run in marked) and "No cluster was made" in wrong.log("delete")
+    assert all("is gone" in run.log("delete") for run in marked) and "named no cluster" in wrong.log("delete")

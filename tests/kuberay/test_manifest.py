@@ -47,6 +47,7 @@ def test_a_long_name_is_cut():
         ("{apiVersion: ray.io/v1, kind: RayCluster, spec: {}}", "no spec.headGroupSpec"),
         (str({**manifest(), "workerGroupSpecs": []}), "'workerGroupSpecs' at its top"),
         (str(manifest(headGroupSpec={"headService": {"metadata": {"name": "ray"}}})), "two runs would then share"),
+        (str(manifest(upgradeStrategy={"type": "Recreate"})), "spec.upgradeStrategy, with which"),
         (str({**manifest(), "metadata": {"labels": ["a"]}}), "its labels, must be a mapping"),
     ],
 )

@@ -106,7 +106,7 @@ def test_the_same_task_of_another_airflow_neither_takes_nor_deletes_the_cluster(
         run.create()
     run.delete()
 
-    assert kubernetes.contents(namespace) == before
+    assert kubernetes.contents(namespace) == before and run.log.having("did not make is left as it is")
     assert "deletionTimestamp" not in kubernetes.all("rayjobs", namespace)[0]["metadata"]
 
 
@@ -171,9 +171,7 @@ def test_an_evicted_task_leaves_its_cluster_and_a_marked_one_removes_it(run, kub
     assert isinstance(trying.exception(), errors.RayXLAError) and kubernetes.contents(namespace) == []
 
 
-def test_a_teardown_fails_while_a_pod_is_left_and_ends_the_pods_without_kuberay(
-    run, kubernetes, kuberay, namespace
-):
+def test_a_teardown_fails_while_a_pod_is_left_and_ends_the_pods_without_kuberay(run, kubernetes, kuberay, namespace):
     ref = from_json(ClusterRef, run.create())
     kuberay.stuck.add(namespace)
     kuberay.idle.add(namespace)
@@ -274,7 +272,7 @@ def test_the_example_s_manifest_is_taken(run, kubernetes, namespace):
     [
         (manifest(enableAutoscaling=True), r"Kubernetes rejected.*unknown field.*enableAutoscaling"),
         (manifest(workers="two"), r"Kubernetes rejected.*workerGroupSpecs\[0\]\.replicas.*integer"),
-        (manifest(authOptions={"enableK8sTokenAuth": True}), "KubeRay rejected the manifest.*not valid"),
+        (manifest(rayVersion=""), "KubeRay rejected the manifest.*not valid"),
     ],
 )
 def test_a_rejected_manifest_fails_for_good_with_the_server_s_words(run, kubernetes, namespace, given, words):

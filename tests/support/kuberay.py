@@ -48,7 +48,7 @@ _COUNTS = dict.fromkeys(("replicas", "minReplicas", "maxReplicas", "numOfHosts")
 _CLUSTER = _having(
     rayVersion=_TEXT,
     enableInTreeAutoscaling=_FLAG,
-    authOptions=_having(mode=_TEXT, secretName=_TEXT, enableK8sTokenAuth=_FLAG),
+    authOptions=_having(mode=_TEXT, secretName=_TEXT),
     headGroupSpec=_having(**_GROUP),
     workerGroupSpecs={"type": "array", "items": _having(groupName=_TEXT, **_COUNTS, **_GROUP)},
 )
@@ -67,6 +67,7 @@ def manifest(image="fake", workers=0, worker_pod=None, **spec):
 
     group = {"groupName": "slice", "replicas": workers, "template": template(**worker_pod or {})}
     given = {"authOptions": {"mode": "token"}, "headGroupSpec": {"template": template()}, "workerGroupSpecs": [group]}
+    given["rayVersion"] = "2.61.0"
     return {"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": {"name": "mine"}, "spec": given | spec}
 
 
@@ -176,8 +177,9 @@ class KubeRay:
                 self._start_running(job, self.heads[namespace, status["rayClusterName"]])
 
     def _admit(self, job):
-        name, auth = job["metadata"]["name"], job["spec"]["rayClusterSpec"].get("authOptions", {})
-        if auth.get("enableK8sTokenAuth") or not re.fullmatch(r"[a-z]([-a-z0-9]{0,45}[a-z0-9])?", name):
+        name, spec = job["metadata"]["name"], job["spec"]["rayClusterSpec"]
+        lacks_version = spec.get("authOptions") and not spec.get("rayVersion")
+        if lacks_version or not re.fullmatch(r"[a-z]([-a-z0-9]{0,45}[a-z0-9])?", name):
             status = {"jobDeploymentStatus": "ValidationFailed", "reason": "ValidationFailed", "message": "not valid"}
         else:
             version = job["metadata"]["resourceVersion"]
