@@ -26,6 +26,11 @@ _MARK_SECONDS = 15
 _MARKS_PER_SWEEP = 8
 
 
+def compile_cache_of(store_root: str) -> str | None:
+    # Neuron reads no gs:// URI.
+    return None if store_root.startswith("gs://") else f"{store_root}/compiled"
+
+
 def compiler_runs() -> bool:
     for file in Path("/proc").glob("[0-9]*/cmdline"):
         with suppress(OSError):

@@ -1,6 +1,7 @@
 """Whether the packages on the nodes can train together. Read from metadata, so nothing slow is imported."""
 
 import platform
+import sys
 from collections.abc import Iterable, Mapping
 from importlib import metadata
 
@@ -21,6 +22,14 @@ def installed(packages: Iterable[str]) -> dict[str, str | None]:
         except metadata.PackageNotFoundError:
             versions[package] = None
     return versions
+
+
+def imported() -> dict[str, str | None]:
+    """Of the packages that this process has imported, those that say their version."""
+    names = [name for name in list(sys.modules) if name.isidentifier() and name not in sys.stdlib_module_names]
+    found = {name: getattr(sys.modules.get(name), "__dict__", {}).get("__version__") for name in names}
+    said = {name.replace("_", "-"): str(version)[:40] for name, version in found.items() if isinstance(version, str)}
+    return {"python": platform.python_version(), **dict(sorted(said.items()))}
 
 
 def untested(device: Device, versions: Versions) -> dict[str, str]:

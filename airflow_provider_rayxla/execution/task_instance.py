@@ -21,10 +21,19 @@ URL_KEY = "rayxla_job_url"
 _ATTENDED = ("running", "deferred", "up_for_retry")
 
 
+def _bundle_version(bundle: Any) -> str | None:
+    if not getattr(bundle, "supports_versioning", False):
+        return None
+    # A run that is pinned to no version has whichever is the latest.
+    version = bundle.version or bundle.get_current_version()
+    return version and str(getattr(version, "version", version))
+
+
 def describe_task(context: Any) -> TaskRef:
     ti, run = context["ti"], context["dag_run"]
     when, index = run.logical_date or run.run_after, -1 if ti.map_index is None else ti.map_index
-    return TaskRef(ti.dag_id, ti.run_id, ti.task_id, index, ti.try_number, when.isoformat() if when else None)
+    version = _bundle_version(getattr(ti, "bundle_instance", None))
+    return TaskRef(ti.dag_id, ti.run_id, ti.task_id, index, ti.try_number, when.isoformat() if when else None, version)
 
 
 class TaskNotes:

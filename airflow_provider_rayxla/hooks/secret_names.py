@@ -1,9 +1,15 @@
-"""Airflow's rule for which names hold secrets."""
+"""Airflow's rule for which names hold secrets, and its mask for the secrets that it knows."""
+
+from typing import Any
 
 from airflow.sdk import conf
 
 # The SDK has no public name for the rule. This is the module that its deprecated one points to.
-from airflow.sdk._shared.secrets_masker import DEFAULT_SENSITIVE_FIELDS, SecretsMasker
+from airflow.sdk._shared.secrets_masker import DEFAULT_SENSITIVE_FIELDS, SecretsMasker, redact
+
+
+def masked(value: Any) -> Any:
+    return redact(value)
 
 
 def is_secret_name(name: str) -> bool:

@@ -102,6 +102,9 @@ class BaseRayOperator(UsesRay, BaseOperator):
         """The task's return value, from the job's. It may run in another process than `plan` did."""
         raise NotImplementedError
 
+    def resume(self, task_try: TaskTry) -> None:
+        """After a deferral, in place of `plan`."""
+
     def watch(self, task: TaskRef, plan: Plan, deadline: float | None) -> Watch:
         given, (ray_conn_id, cluster) = Arguments(self), self.read_ray()
         return Watch(
@@ -143,6 +146,7 @@ class BaseRayOperator(UsesRay, BaseOperator):
     def execute_complete(self, context: Any, event: Json) -> Any:
         with self._trying(context) as task_try:
             fired = from_json(Event, event)
+            self.resume(task_try)
             return self._return(task_try, task_try.reopen(fired.watch), fired.outcome)
 
     def on_kill(self) -> None:

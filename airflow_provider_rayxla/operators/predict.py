@@ -22,6 +22,7 @@ class RayXLAPredictOperator(BaseDeviceOperator):
     )
     planner = staticmethod(predict.plan)
     result_type = PredictResult
+    products = ("predictions_uri",)
 
     def __init__(
         self,

@@ -1,13 +1,16 @@
 """Preprocessing into the cache."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import date
 from typing import Any
 
 from airflow_provider_rayxla.operators.store_base import BaseStoreJobOperator, Code
 from airflow_provider_rayxla.planning import preprocess
 from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import RayXLAError
 from airflow_provider_rayxla.protocol.preprocess import PreprocessResult
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
 
 
 class RayPreprocessOperator(BaseStoreJobOperator):
@@ -25,6 +28,7 @@ class RayPreprocessOperator(BaseStoreJobOperator):
     )
     planner = staticmethod(preprocess.plan)
     result_type = PreprocessResult
+    products = ("dataset_uri",)
 
     def __init__(
         self,
@@ -68,3 +72,10 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         self.split_time_by = split_time_by
         self.split_null_times = split_null_times
         self.extend_from = extend_from
+
+    def finish(self, context: Any, value: Any, job_id: str | None) -> Any:
+        # Planning has shown a hit's dataset. Only the tab misses one that cannot be read just now.
+        if job_id:
+            with suppress(RayXLAError):
+                self.show_dataset(context, Dataset.open(self.open_store().storage, value["dataset_uri"]))
+        return super().finish(context, value, job_id)

@@ -24,11 +24,12 @@ from airflow_provider_rayxla.planning.arguments import (
     literal,
     unset,
 )
-from airflow_provider_rayxla.protocol.codec import Json, digest, to_json
+from airflow_provider_rayxla.protocol.codec import Json, digest, storable, to_json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, RejectedError
 from airflow_provider_rayxla.store.models import promotion
 from airflow_provider_rayxla.store.models.aliases import Alias, Version
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint, plain_metrics
+from airflow_provider_rayxla.store.models.origins import origins
 from airflow_provider_rayxla.store.models.pins import pin
 from airflow_provider_rayxla.store.models.promotion import Measured, Rules
 
@@ -36,6 +37,7 @@ from airflow_provider_rayxla.store.models.promotion import Measured, Rules
 _OUTLET = AssetAlias("rayxla-models")
 _TOKEN_KEY = "rayxla_alias_token"
 _COMPARISON_KEY = "rayxla_comparison"
+_MOVE_KEY = "rayxla_move"
 
 
 class BaseAliasOperator(BaseStoreOperator):
@@ -70,12 +72,15 @@ class BaseAliasOperator(BaseStoreOperator):
             return replace(entry, token=token, created_at=time.time(), airflow=to_json(describe_task(context)))
 
         entry = alias.append(once)
-        self.log.info("[rayxla] %s is at version %s: %s", alias, entry.version, entry.checkpoint_uri)
+        back = f", back at version {entry.returned_to}" if entry.returned_to else ""
+        self.log.info("[rayxla] %s is at version %s%s: %s", alias, entry.version, back, entry.checkpoint_uri)
+        if entry.hold:
+            self.log.warning("[rayxla] %s is on hold: nothing is promoted until a task has release_hold=True.", alias)
         extra = {key: value for key, value in to_json(entry).items() if key not in ("token", "parent")}
-        context["outlet_events"][_OUTLET].add(
-            model_asset(alias.model_name, alias.name),
-            extra={**extra, "model_name": alias.model_name, "alias": alias.name},
-        )
+        extra |= {"model_name": alias.model_name, "alias": alias.name}
+        context["outlet_events"][_OUTLET].add(model_asset(alias.model_name, alias.name), extra=extra)
+        context["ti"].xcom_push(_MOVE_KEY, storable(extra))
+        self._reads, self._writes = [entry.checkpoint_uri], [str(alias)]
         return self.returning(
             context, {key: extra[key] for key in ("checkpoint_uri", "previous_checkpoint_uri", "version")}
         )
@@ -145,7 +150,7 @@ class PromoteCheckpointOperator(BaseAliasOperator):
             entry, numbers = promotion.promote(history, best, baseline, rules)
             self.log.info("[rayxla] The candidate wins with %s.", numbers)
             context["ti"].xcom_push(_COMPARISON_KEY, " ".join([f"The candidate won with {numbers}.", *warnings]))
-            return entry
+            return replace(entry, **origins(alias.store, trained_by, best.job_id))
 
         return self.move(context, alias, best.checkpoint_uri, decide)
 
@@ -169,7 +174,7 @@ def _measured(name: str, value: Any, *, may_be_empty: bool = False) -> Measured:
         )
     metrics = plain_metrics(result["metrics"] or {})
     where = result.get("dataset_uri"), result.get("split", "val")
-    notes = {key: result.get(key) for key in ("datamodule", "warning")}
+    notes = {key: result.get(key) for key in ("datamodule", "warning", "job_id")}
     return Measured(result.get("checkpoint_uri") or "", metrics, *where, **notes)
 
 

@@ -9,22 +9,27 @@ from typing import Any, ClassVar
 
 from airflow.sdk import Asset, BaseOperator
 
+from airflow_provider_rayxla.execution import lineage
 from airflow_provider_rayxla.execution.task_try import TaskTry
-from airflow_provider_rayxla.hooks.secret_names import is_secret_name
+from airflow_provider_rayxla.hooks.secret_names import is_secret_name, masked
 from airflow_provider_rayxla.hooks.store import StoreConnection
 from airflow_provider_rayxla.jobs.packaging.environment import Environment, Submission
 from airflow_provider_rayxla.operators.base import BaseRayOperator, Duration
+from airflow_provider_rayxla.planning import facts
 from airflow_provider_rayxla.planning.arguments import Arguments, as_bool, as_names, as_seconds, as_text
 from airflow_provider_rayxla.planning.plan import Inputs, Plan
-from airflow_provider_rayxla.protocol.codec import Json, from_json
+from airflow_provider_rayxla.protocol.codec import Json, from_json, storable, to_json
 from airflow_provider_rayxla.protocol.task import TaskRef, Watch
 from airflow_provider_rayxla.store.backends.storage import in_parallel
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.root import Store
 
 Code = str | Callable[..., Any]
 
 # Where the UI finds a result that is not pushed as the return value.
 _SHOWN_KEY = "rayxla_result"
+_FACTS_KEY = "rayxla_facts"
+_DATA_KEY = "rayxla_data"
 
 
 class UsesStore:
@@ -34,6 +39,9 @@ class UsesStore:
     aws_conn_id: str | None
     gcp_conn_id: str | None
     source_conn_id: str | None = None
+    # The URIs, paths and aliases that this try has read and written.
+    _reads: Sequence[str] = ()
+    _writes: Sequence[str] = ()
 
     @cached_property
     def store_connection(self) -> StoreConnection:
@@ -42,6 +50,9 @@ class UsesStore:
 
     def open_store(self) -> Store:
         return self.store_connection.open(Arguments(self).optional("store", as_text))
+
+    def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
+        return lineage.operator_lineage(self, task_instance, self._reads, self._writes)
 
     def returning(self: Any, context: Any, result: Json) -> Json:
         """Push each key of the result singly, and give the result to the events of the task's own outlets."""
@@ -79,6 +90,8 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
 
     planner: Callable[[Inputs], Plan]
     result_type: ClassVar[type]
+    # The keys of the result that name what the job made.
+    products: ClassVar[Sequence[str]] = ()
     template_fields: Sequence[str] = (
         *BaseRayOperator.template_fields,
         *("store", "aws_conn_id", "gcp_conn_id", "forward_credentials", "imports", "orphan_timeout"),
@@ -116,8 +129,19 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
         given, store, record = Arguments(self), self.open_store(), task_try.record
         inputs = Inputs(given, environment, store, task_try.task, record, self.log, task_try.earlier_error())
         plan = self.plan_job(inputs, task_try.context)
+        self._reads = record.reads = lineage.few(inputs.seen.reads)
+        described = facts.of_task(inputs, self.template_fields, masked)
+        task_try.context["ti"].xcom_push(_FACTS_KEY, storable(to_json(described)))
+        if inputs.seen.dataset:
+            self.show_dataset(task_try.context, inputs.seen.dataset)
         imports = list(dict.fromkeys([*plan.imports, *given.read("imports", as_names)]))
         return replace(plan, identity={**plan.identity, "imports": imports, "store": store.root}, imports=imports)
+
+    def show_dataset(self, context: Any, dataset: Dataset) -> None:
+        context["ti"].xcom_push(_DATA_KEY, storable(to_json(facts.of_dataset(dataset))))
+
+    def resume(self, task_try: TaskTry) -> None:
+        self._reads = task_try.record.reads
 
     def watch(self, task: TaskRef, plan: Plan, deadline: float | None) -> Watch:
         return replace(
@@ -142,6 +166,7 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
 
     def finish(self, context: Any, value: Any, job_id: str | None) -> Any:
         self.log.info("[rayxla] %s", from_json(self.result_type, value))
+        self._writes = [value[key] for key in self.products]
         return self.returning(context, {**value, "job_id": job_id})
 
 

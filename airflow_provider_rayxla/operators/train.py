@@ -27,6 +27,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
     )
     planner = staticmethod(train.plan)
     result_type = TrainResult
+    products = ("checkpoint_uri", "last_checkpoint_uri")
 
     def __init__(
         self,

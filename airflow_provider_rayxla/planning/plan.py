@@ -11,12 +11,26 @@ from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import RayXLAError
 from airflow_provider_rayxla.protocol.job import Spec
 from airflow_provider_rayxla.protocol.task import Record, TaskRef
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.root import Store
+
+
+@dataclass
+class Seen:
+    """What planning came across, for the UI and for lineage. It decides nothing.
+
+    `reads` has URIs, paths and aliases. `contents` stands for arguments whose value says too little, by their names.
+    """
+
+    reads: list[str] = field(default_factory=list)
+    dataset: Dataset | None = None
+    code: dict[str, str] = field(default_factory=dict)
+    contents: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """One try's view of the world. Planning changes only `record.pins`. `earlier_error` ended the last job."""
+    """One try's view of the world. Planning changes `record.pins` and `seen`. `earlier_error` ended the last job."""
 
     given: Arguments
     environment: Environment
@@ -25,6 +39,7 @@ class Inputs:
     record: Record
     log: Log
     earlier_error: RayXLAError | None = None
+    seen: Seen = field(default_factory=Seen)
 
     def reference(self, name: str) -> str | None:
         """The argument `name` as a checked `module:attribute`, or None if it is not set."""

@@ -45,19 +45,22 @@ def plan(inputs: Inputs) -> Plan:
         raise ConfigurationError(f"read_options[{min(of_tables)!r}] is for Delta and Iceberg, but source is no table.")
     identity = {"request": keys.request_key(inputs.store, request), "refresh": request.refresh}
     request = FileTimes(inputs.store, request).applied() if request.lacks_times else request
+    transform = request.recipe.preparation.transform
+    functions = [function for function in (transform, request.fit) if function]
+    inputs.seen.code = {name: checksum for function in functions for name, checksum in function.code.items()}
     if dataset := cache.lookup(request):
+        inputs.seen.dataset = dataset
         cache.remember(inputs.task, request, dataset)
         return Plan(identity, environment, ready=replace(describe_result(dataset, 0), cache="hit"))
     earlier, earlier_state = cache.last_request(inputs.task)
     reason = explain_miss(
         earlier.fitted(earlier_state) if earlier and earlier_state and not request.fit else earlier, request
     )
-    transform, uploads = request.recipe.preparation.transform, dict(sources.uploads)
+    uploads = dict(sources.uploads)
     if transform and transform.code_uri:
         uploads[transform.code_uri] = Archive.of({name: environment.files[name] for name in transform.code}).data
     # The job gets only the files that the cache key covers. Code that reaches for more fails, and is never stale.
-    functions = [function for function in (transform, request.fit) if function]
-    covered = {name: environment.files[name] for function in functions for name in function.code}
+    covered = {name: environment.files[name] for name in inputs.seen.code}
     shipped = replace(environment, files={**covered, **_imported_files(inputs)})
     # Archived now and compared after, so that a deploy in the meantime cannot run under the old key.
     if shipped.archive and not all(function.code.items() <= checksums(covered).items() for function in functions):

@@ -29,7 +29,9 @@ def resolve_dataset(inputs: Inputs) -> Dataset | None:
         return None
     uri = check_uri(inputs.given.read("dataset", arguments.as_uri, "dataset_uri"), "dataset")
     inputs.store.mark_used(uri)
-    return Dataset.open(inputs.store.storage, uri)
+    inputs.seen.reads.append(uri)
+    inputs.seen.dataset = Dataset.open(inputs.store.storage, uri)
+    return inputs.seen.dataset
 
 
 def _follow(inputs: Inputs, alias: Alias, name: str, *, missing_ok: bool) -> str | None:
@@ -54,6 +56,9 @@ def resolve_checkpoint(inputs: Inputs, name: str, value: Any, *, missing_ok: boo
     if uri is None:
         return None
     inputs.store.mark_used(uri)
+    inputs.seen.reads += [text, uri]
+    if alias:
+        inputs.seen.contents[name] = f"{alias}, which named {uri}"
     return Checkpoint.open(inputs.store.storage, uri)
 
 
@@ -79,6 +84,7 @@ def resolve_state(
     if uri is None:
         raise ConfigurationError(f"{argument} is {name}, which was made without a fitted state.")
     store.mark_used(uri)
+    inputs.seen.reads.append(name)
     if store.storage.stat(uri) is None:
         raise ConfigurationError(f"{argument} is {name}, whose state {uri} is gone.")
     if not uri.startswith(store.uri("")):

@@ -15,7 +15,7 @@ from airflow_provider_rayxla.protocol.dataset import SourceFile
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError, name_some
 from airflow_provider_rayxla.protocol.tables import Table
 from airflow_provider_rayxla.rows.read_options import TABLE_FORMATS
-from airflow_provider_rayxla.store.datasets.sources import list_sources, located, with_places
+from airflow_provider_rayxla.store.datasets.sources import fixed_part, list_sources, located, with_places
 
 
 def _json_default(value: Any) -> Any:
@@ -60,6 +60,10 @@ class Sources:
             raise SourceError("source is an empty list. If that is expected, pass missing_ok=True.")
         patterns = list(map(os.fspath, items))
         files = self._listed(patterns)
+        in_catalog = "catalog" in self.table_options
+        self.inputs.seen.reads += [
+            f"iceberg://catalog/{one}" if in_catalog else fixed_part(located(one, self.base)) for one in patterns
+        ]
         self.uploads.update({file.uri: Path(file.name) for file in files if file.uploaded})
         return with_places(files, patterns, self.base, by_path=self.format == "bytes")
 

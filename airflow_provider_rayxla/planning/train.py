@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from airflow_provider_rayxla.devices import get_device
+from airflow_provider_rayxla.jobs.packaging.import_graph import checksums
 from airflow_provider_rayxla.planning.arguments import (
     as_bool,
     as_choice,
@@ -43,18 +44,32 @@ def plan(inputs: Inputs) -> Plan:
     imports = inputs.given.read("imports", as_names)
     key = digest([store.relative(identity), code, environment.without_secrets, imports])
     reason = _why_new_run(inputs, spec)
+    _note_what_goes_in(inputs, spec)
     if result := _finished(inputs, spec, key):
         return Plan(identity, environment, ready=result)
     if reason:
         memo = {"run_uri": store.uri("runs", inputs.task.new_name()), "definition": definition_of(spec)}
-        note = f"Training starts clean: {reason}."
+        note = f"Training begins a new run from {_origin(spec)}: {reason}."
     else:
         memo = dict(inputs.record.memo)
-        note = f"Training continues the run {memo['run_uri']}."
+        note = f"Training continues the run {memo['run_uri']}, from its latest checkpoint or else {_origin(spec)}."
     # A run that resumes under edited code is the result of neither version.
     mixed = memo.setdefault("reuse_key", key) != key
     spec = replace(spec, run_uri=str(memo["run_uri"]), reuse_key=None if mixed else key)
     return Plan(identity, environment, spec, notes=[note], memo=memo)
+
+
+def _origin(spec: TrainSpec) -> str:
+    if spec.resume_from:
+        return f"the full state of {spec.resume_from}"
+    return f"the weights of {spec.warm_start}" if spec.warm_start else "the model's initial weights"
+
+
+def _note_what_goes_in(inputs: Inputs, spec: TrainSpec) -> None:
+    inputs.seen.code = checksums(inputs.environment.files)
+    for name, given in spec.model.object_args.items():
+        inputs.seen.reads.append(given["uri"])
+        inputs.seen.contents[f"object_args.{name}"] = f"{given['uri']} ({given['version'][:12]})"
 
 
 def _finished(inputs: Inputs, spec: TrainSpec, key: str) -> TrainResult | None:

@@ -9,6 +9,7 @@ from typing import TypedDict
 from airflow_provider_rayxla.protocol.codec import Json, digest
 from airflow_provider_rayxla.protocol.contract import Contract, RawColumn
 from airflow_provider_rayxla.protocol.periods import Period, TimeSplit
+from airflow_provider_rayxla.protocol.statistics import Statistics
 from airflow_provider_rayxla.protocol.tables import SourceVersion, Table, TableFile
 
 # Raise it with every change that makes the same file give other rows or other splits.
@@ -196,7 +197,7 @@ class Column(TypedDict):
 class Manifest:
     """`raw` has the columns that the transform got, and `schema` is the shards', serialized. Format 1 has neither.
 
-    `extended`: `fit` made the state from an earlier one.
+    `extended`: `fit` made the state from an earlier one. `statistics` are over all splits, if every shard has them.
     """
 
     recipe: Recipe
@@ -208,6 +209,7 @@ class Manifest:
     schema: str | None = None
     extended: bool = False
     source_version: SourceVersion = None
+    statistics: dict[str, Statistics] | None = None
 
     @property
     def nullable(self) -> list[str]:

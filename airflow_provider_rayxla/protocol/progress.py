@@ -17,6 +17,15 @@ def slowdown(age: float) -> float:
     return min(10, max(1, age / 360))
 
 
+@dataclass(frozen=True)
+class Restart:
+    """The workers were lost `at` a time and a `step`, and started again."""
+
+    at: float
+    step: int | None
+    cause: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Progress:
     """None where a field does not apply, or is not known yet. Times are epoch seconds."""
@@ -33,6 +42,7 @@ class Progress:
     done: int | None = None
     total: int | None = None
     unit: str | None = None
+    versions: dict[str, str | None] | None = None
     # Preprocessing. Pruning spares the objects that a running job `uses`.
     reused: int | None = None
     cache_reason: str | None = None
@@ -43,13 +53,15 @@ class Progress:
     devices_per_worker: int | None = None
     dataset_uri: str | None = None
     checkpoint: str | None = None
-    # Training. `checkpoint_uri` is the best so far, and `seconds` says where the time went.
+    restarts: list[Restart] | None = None
+    # Training. `checkpoint_uri` is the best so far, and `seconds` says where the whole run's time went.
     run_uri: str | None = None
     artifacts_uri: str | None = None
     strategy: str | None = None
     monitor: str | None = None
     step: int | None = None
     total_steps: int | None = None
+    failed_step: int | None = None
     epoch: int | None = None
     total_epochs: int | None = None
     rows_per_second: int | None = None

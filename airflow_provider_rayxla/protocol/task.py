@@ -9,7 +9,7 @@ from airflow_provider_rayxla.protocol.codec import Json, digest
 
 @dataclass(frozen=True)
 class TaskRef:
-    """One try of a task instance."""
+    """One try of a task instance. `bundle_version` is that of its DAG bundle: for a Git bundle, the commit."""
 
     dag_id: str
     run_id: str
@@ -17,6 +17,7 @@ class TaskRef:
     map_index: int = -1
     try_number: int = 1
     logical_date: str | None = None
+    bundle_version: str | None = None
 
     @property
     def instance_digest(self) -> str:
@@ -122,7 +123,8 @@ class Event:
 class Record:
     """What a task instance remembers across tries and clears.
 
-    `memo` belongs to the kind of job. `pins` holds resolved aliases, and is forgotten on a Clear.
+    `memo` belongs to the kind of job. `pins` holds resolved aliases, and is forgotten on a Clear. `reads` is
+    for OpenLineage, which a deferred task tells from another process than the one that planned.
     """
 
     max_tries: int
@@ -133,3 +135,4 @@ class Record:
     memo: Json = field(default_factory=dict)
     pins: dict[str, str | None] = field(default_factory=dict)
     pinned_at: int | None = None
+    reads: list[str] = field(default_factory=list)

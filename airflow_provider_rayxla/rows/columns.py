@@ -17,13 +17,13 @@ from airflow_provider_rayxla.protocol.errors import DataError
 from airflow_provider_rayxla.rows.arrays import is_tensor_type, to_arrow, to_numpy
 
 
-def _is_list(kind: pa.DataType) -> bool:
+def is_list(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
 def _fixed(column: pa.Array) -> pa.Array:
     """Lists of numbers that all have one length are a tensor's dimension, and are stored as such."""
-    if not _is_list(column.type) or column.null_count:
+    if not is_list(column.type) or column.null_count:
         return column
     shortest, longest = (value.as_py() for value in pc.min_max(pc.list_value_length(column)).values())
     items = _fixed(pc.list_flatten(column))
@@ -78,7 +78,7 @@ def from_batch(batch: Any) -> pa.Table:
 def common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
     if one == other or pa.types.is_null(other):
         return one
-    if _is_list(one) and _is_list(other):
+    if is_list(one) and is_list(other):
         size = getattr(one, "list_size", -1)
         items = common_type(one.value_type, other.value_type)
         return pa.list_(items, size if size == getattr(other, "list_size", -1) else -1)
@@ -155,7 +155,7 @@ def same_tables(one: pa.Table, other: pa.Table) -> bool:
 
 
 def _nulls(column: pa.Array) -> int:
-    inner = _nulls(pc.list_flatten(column)) if _is_list(column.type) else 0
+    inner = _nulls(pc.list_flatten(column)) if is_list(column.type) else 0
     return int(column.null_count) + inner
 
 

@@ -21,7 +21,7 @@ _HASH = "[0-9a-f]{32}"
 _CHECKPOINT = rf"{CHECKPOINT_STEM}\.(ckpt|sharded)"
 # By pattern, the kind of document, if it is ever read. They are deleted in this order, each before what it names.
 _MANIFESTS = {
-    rf"index/(datasets|states)/{_HASH}\.json": "pointer",
+    rf"index/(datasets|makers|states)/{_HASH}\.json": "pointer",
     rf"index/runs/{_HASH}\.json": "finished",
     rf"index/tasks/{_HASH}\.json": None,
     r"jobs/[^/]+/(lease|stop|result|error)\.json": None,

@@ -77,7 +77,7 @@ def import_all(modules: Iterable[str], code: ArchivedCode | None = None) -> None
 def resolve(reference: str, argument: str, code: ArchivedCode | None = None) -> Any:
     """The object named by `module:attribute`, or by LightningCLI's `module.attribute`."""
     module, _, path = reference.partition(":") if ":" in reference else reference.rpartition(".")
-    value = import_user_module(module, argument, code)
+    value = import_user_module(module, f"{argument}={reference!r}", code)
     for name in path.split("."):
         if not hasattr(value, name):
             near = did_you_mean(name, (other for other in dir(value) if not other.startswith("_")))

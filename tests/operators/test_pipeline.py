@@ -118,6 +118,8 @@ def test_the_task_fails_with_the_error_of_the_rank_that_raised_once_and_keeps_wh
     assert task.log().count("ValueError: this batch is cursed") == 1
     assert "Restart" not in task.log()
     assert Storage(s3.client).read(f"{task.xcom('artifacts_uri')}/batch.txt") == b"2"
+    report = task.xcom("rayxla_progress")
+    assert (report["failed_step"], [step for step, _ in report["curves"]["loss"]]) == (3, [1, 2])
 
 
 @pytest.mark.parametrize("module", ["airflow", "airflow_provider_rayxla"])

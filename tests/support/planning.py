@@ -19,7 +19,10 @@ def logged(operator):
 
 def plan_of(operator, environment, record=None, earlier_error=None):
     task = TaskRef("d", "r", operator.task_id)
-    task_try = SimpleNamespace(task=task, record=record or Record(0), context={}, earlier_error=lambda: earlier_error)
+    context = {"ti": mock.Mock()}
+    task_try = SimpleNamespace(
+        task=task, record=record or Record(0), context=context, earlier_error=lambda: earlier_error
+    )
     return operator.plan(task_try, environment)
 
 

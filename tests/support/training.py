@@ -11,6 +11,7 @@ from types import ModuleType
 import torch
 
 from airflow_provider_rayxla import open_checkpoint
+from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
 from airflow_provider_rayxla.protocol.codec import to_json
 from airflow_provider_rayxla.protocol.job import JobSpec
@@ -24,17 +25,20 @@ from airflow_provider_rayxla.store.models.runs import Run
 from airflow_provider_rayxla.store.root import Store
 
 
-class RecordingLink:
+class RecordingLink(Link):
     """Stands where the link to the driver does."""
 
     def __init__(self, rank):
-        self.rank, self.step, self.said, self.progress = rank, 0, [], {}
+        self.rank, self.step, self.said, self.progress, self.last_report = rank, 0, [], {}, None
 
     def say(self, text):
         self.said.append(text)
 
     def update(self, **fields):
         self.progress.update(fields)
+
+    def post(self, kind, fields):
+        self.update(**fields)
 
     def tick(self):
         pass

@@ -48,6 +48,10 @@ class Visitor:
         mapped = f"/mapped/{map_index}" * (map_index >= 0)
         self.page.goto(f"{self.airflow.url}/dags/{dag_id}/runs/{quote(run_id, safe='')}/tasks/{task_id}{mapped}")
         self.page.get_by_role("link", name="Training").click()
+        return self.tab
+
+    @property
+    def tab(self):
         return self.page.frame_locator("iframe[title=Training]").locator("main")
 
     def models_page(self):
@@ -61,8 +65,15 @@ class Visitor:
         return self.page.locator("main")
 
     def screenshot(self, name):
+        """In light, dark and narrow, if RAYXLA_SCREENSHOTS names a folder for them."""
         if folder := os.environ.get("RAYXLA_SCREENSHOTS"):
-            self.page.screenshot(path=Path(folder, f"{name}.png"))
+            size = self.page.viewport_size
+            for look, scheme, width in (("dark", "dark", 1600), ("narrow", "light", 900), ("light", "light", 1600)):
+                self.page.emulate_media(color_scheme=scheme)
+                self.page.set_viewport_size({"width": width, "height": 1700})
+                expect(self.page.frame_locator("iframe").locator("html.dark")).to_have_count(int(scheme == "dark"))
+                self.page.screenshot(path=Path(folder, f"{name}-{look}.png"), animations="disabled")
+            self.page.set_viewport_size(size)
 
 
 @pytest.fixture

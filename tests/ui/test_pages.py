@@ -80,6 +80,14 @@ def test_a_model_is_followed_from_its_data_through_a_failure_and_a_resume_to_its
         expect(tab).to_contain_text(text)
     visitor.screenshot("running")
 
+    orders.write_text("die")
+    expect(tab.locator("section.notice")).to_contain_text(re.compile(r"lost and restarted once.*after step \d"))
+    expect(loss_chart(tab).locator(".resume")).to_have_count(1)
+    expect(tab.locator("section:has(h2:text('Where the time went'))")).to_contain_text(re.compile(r"restarting \d"))
+    report = training.xcom("rayxla_progress")
+    assert 0 < report["updated_at"] - report["started_at"] - sum(report["seconds"].values()) + 1 < 15
+    visitor.screenshot("restarted")
+
     orders.write_text("raise")
     cause = tab.locator("section").first
     expect(cause).to_contain_text(f"UserCodeError on rank 0ValueError: the labels are gone {MARKUP}")
@@ -88,14 +96,19 @@ def test_a_model_is_followed_from_its_data_through_a_failure_and_a_resume_to_its
     links = airflow.api.get("/dags/{}/dagRuns/{}/taskInstances/{}/links".format(*training.key)).json()
     assert links["extra_links"]["Ray job"].endswith(training.xcom("job_id"))
     expect(cause.locator("pre")).to_contain_text('File "models.py", line')
+    step, epoch = map(int, re.search(r"Step (\d+) of epoch (\d+) fails", training.log()).groups())
+    expect(figure(tab, "Failed in step")).to_have_text(re.compile(f"^{step:,} of"))
+    expect(figure(tab, "Epoch")).to_have_text(f"{epoch} of 400")
+    assert step_shown(tab) == step - 1
     visitor.screenshot("failed")
 
     orders.write_text("train")
     training.clear()
-    expect(loss_chart(tab).locator(".resume")).to_have_count(1)
+    expect(loss_chart(tab).locator(".resume")).to_have_count(2)
     orders.write_text("stop")
     trained = training.result(try_number=2)
     expect(tab.get_by_role("heading", level=1)).to_have_text("Trained")
+    assert training.xcom("rayxla_progress")["seconds"]["restarting"] == report["seconds"]["restarting"]
     assert step_under_the_pointer(visitor, tab) == 1 < trained["resumed_from_step"] < step_shown(tab)
     tab.locator("tr:has(.badge:text-is('best'))").get_by_role("button", name="Copy").click()
     assert visitor.page.evaluate("navigator.clipboard.readText()") == trained["checkpoint_uri"]
@@ -107,7 +120,7 @@ def test_a_model_is_followed_from_its_data_through_a_failure_and_a_resume_to_its
 
     visitor.page.emulate_media(color_scheme="dark")
     expect(visitor.page.frame_locator("iframe").locator("html")).to_have_class("dark")
-    visitor.screenshot("dark")
+    visitor.screenshot("trained")
 
     tab = visitor.training_tab(*hit.key)
     expect(tab).to_contain_text("CachehitSources, code and arguments are unchanged.")
@@ -118,6 +131,7 @@ def test_a_model_is_followed_from_its_data_through_a_failure_and_a_resume_to_its
     expect(visitor.training_tab(*predicting.key)).to_contain_text(
         f"500 predictions{predicting.result()['predictions_uri']}"
     )
+    visitor.screenshot("predict")
 
 
 def test_mapped_tasks_show_their_own_instance_and_others_one_line(visit, airflow, store):
@@ -131,6 +145,7 @@ def test_mapped_tasks_show_their_own_instance_and_others_one_line(visit, airflow
     airflow.mark("waiting", run_id, "train", "failed")
 
     expect(tab).to_contain_text(re.compile("^The task ended without an error of its own.*Failed while waiting"))
+    expect(tab).to_contain_text(missing)
     expect(visitor.training_tab("waiting", run_id, "other")).to_have_text(re.compile(r"^Nothing to show[^.]*\.$"))
 
 
@@ -174,18 +189,28 @@ def test_models_show_their_history_to_those_who_may_see_it_and_to_nobody_else(vi
     expect(visitor.training_tab(*second.key)).to_contain_text("Version 2The candidate won with score 0.25 against")
     expect(visitor.training_tab(*rejected.key)).to_contain_text(re.compile("^Not promoted.*0.4 against"))
     assert rollback.result() is None
-    expect(visitor.training_tab(*rollback.key)).to_contain_text(re.compile("^Rolled back.*Version 3"))
+    tab = visitor.training_tab(*rollback.key)
+    expect(tab).to_contain_text(re.compile("^Rolled back.*on hold.*Version 3It returned to version 1.*still in use"))
+    expect(tab.get_by_role("link", name="Training")).to_have_attribute("href", re.compile("/tasks/.*rayxla-training"))
+    visitor.screenshot("rollback")
+    then_and_now = f"Moved to{second.result()['checkpoint_uri']}.*Version 3 is in use, a return to version 1"
+    expect(visitor.training_tab(*second.key)).to_contain_text(re.compile(then_and_now))
     model = visitor.models_page().locator(f"> div:has(h1:text-is('{name}'))")
     expect(model.get_by_role("heading", level=2)).to_have_text(["@production", "@staging"])
     production = model.locator("section").first
     expect(production).to_contain_text(re.compile(f"version 3on hold.*{re.escape(first['checkpoint_uri'])}"))
     expect(production.locator("td:nth-child(4)")).to_have_text(["score 0.5", "score 0.25", "score 0.5"])
+    expect(production.locator("td:nth-child(2)").first).to_have_text("rollback to version 1")
     expect(production.locator("circle.dot")).to_have_count(3)
     expect(figure(production, MARKUP)).to_have_text("1")
     visitor.screenshot("models")
     production.get_by_role("link", name=second.key[1]).click()
     expect(visitor.page).to_have_url(f"{airflow.url}/dags/{second.key[0]}/runs/{second.key[1]}")
     expect(visitor.page.locator("iframe[title=Models]")).to_have_count(0)
+
+    still_held = Task(airflow, "RollbackModelOperator", store=store, model_name=name, to_version=2).wait("success")
+    expect(visitor.training_tab(*still_held.key).get_by_role("status")).to_contain_text("release_hold=True")
+    assert "is on hold" in still_held.log()
 
     tab = "training.html?" + urlencode(dict(zip(("dag", "run", "task"), second.key, strict=True)))
     outsider, anonymous = visit("outsider"), visit(None)

@@ -1,4 +1,6 @@
 import importlib.util
+import os
+import signal
 import time
 from pathlib import Path
 
@@ -76,7 +78,7 @@ class HangsOnRankOne(Regression):
 
 
 class Watched(Regression):
-    """Trains slowly, until the file `orders` tells it to `raise` or to `stop`. Its texts look like markup."""
+    """Trains slowly, until the file `orders` tells it to `die`, `raise` or `stop`. Its texts look like markup."""
 
     def __init__(self, orders: str):
         super().__init__()
@@ -85,7 +87,11 @@ class Watched(Regression):
     def training_step(self, batch):
         time.sleep(0.05)
         order = self.orders.read_text()
+        if order == "die":
+            self.orders.write_text("train")
+            os.kill(os.getpid(), signal.SIGKILL)
         if order == "raise":
+            print(f"Step {self.global_step + 1} of epoch {self.current_epoch + 1} fails.")
             raise ValueError(f"the labels are gone {MARKUP}")
         self.trainer.should_stop = order == "stop"
         self.log(MARKUP, batch["y"].mean())

@@ -15,6 +15,7 @@ from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
 from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.devices.base import Group, Worker
+from airflow_provider_rayxla.devices.neuron_cache import compile_cache_of
 from airflow_provider_rayxla.devices.versions import installed
 from airflow_provider_rayxla.prediction.scoring import Scorer
 from airflow_provider_rayxla.protocol.predict import PredictSpec
@@ -42,7 +43,7 @@ class PredictingActor:
             accelerator_ids=ray.get_runtime_context().get_accelerator_ids(),
             versions=installed(device.packages),
         )
-        cache = f"{self.payload.root}/compiled"
+        cache = compile_cache_of(self.payload.root)
         devices = shape.devices_per_worker or 1
         group = Group((worker,), process.free_ports(host), devices, compile_cache=cache, independent=True)
         process.assign(shape.device, group, 0)

@@ -15,6 +15,7 @@ from airflow_provider_rayxla.cluster.preprocess.builder import Builder, has_opti
 from airflow_provider_rayxla.cluster.runtime import tasks
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
 from airflow_provider_rayxla.cluster.runtime.failures import typed
+from airflow_provider_rayxla.devices.versions import imported, installed
 from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import WHOLE, Recipe, Request, SourceFile, count_files
@@ -285,7 +286,7 @@ class Preprocessing:
 def run(driver: Driver) -> PreprocessResult:
     spec = from_json(PreprocessSpec, driver.spec.params)
     request = spec.request
-    driver.update(cache_reason=spec.reason)
+    driver.update(cache_reason=spec.reason, versions=imported() | installed(["pandas"]))
     dataset, processed = Preprocessing(driver).dataset(request, spec.earlier_state)
     Cache(driver.store).remember(driver.spec.task, request, dataset)
     return describe_result(dataset, processed)

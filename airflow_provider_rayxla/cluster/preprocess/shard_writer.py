@@ -7,6 +7,7 @@ import pyarrow as pa
 from airflow_provider_rayxla.cluster.preprocess.shard_reader import read_shard
 from airflow_provider_rayxla.protocol.codec import digest, from_json, to_json
 from airflow_provider_rayxla.rows import columns
+from airflow_provider_rayxla.rows.measuring import measure
 from airflow_provider_rayxla.store.datasets import shard_files
 from airflow_provider_rayxla.store.datasets.cache import RecipeCache
 from airflow_provider_rayxla.store.datasets.parts import PartShard
@@ -18,9 +19,8 @@ def write_shard(cache: RecipeCache, table: pa.Table) -> PartShard:
     data = shard_files.encode(table)
     uri = cache.shard_uri(hashlib.sha256(data).hexdigest())
     cache.store.storage.write(uri, data)
-    return PartShard(
-        uri, len(table), len(data), table.nbytes, columns.encode_schema(table.schema), columns.describe(table)
-    )
+    schema = columns.encode_schema(table.schema)
+    return PartShard(uri, len(table), len(data), table.nbytes, schema, columns.describe(table), measure(table))
 
 
 def _widened_uri(cache: RecipeCache, shard: PartShard, schema: str) -> str:

@@ -27,6 +27,8 @@ _LEASE_SECONDS = 5.0
 # While workers are awaited: how often the cluster's resources are counted for the UI, and said in the log.
 _COUNT_SECONDS = 5.0
 _NOTICE_SECONDS = 60.0
+# How long workers for which the cluster has room may take to start, before the job says that it waits for them.
+_START_SECONDS = 60.0
 _FINAL_WRITE_SECONDS = 600.0
 _FAILURE_SECONDS = 120.0
 # Ray forwards the workers' output with a small delay, and their last lines would be lost without this.
@@ -56,6 +58,8 @@ class Driver:
         # By what failed: the store's latest error, and when the log last had it.
         self._troubles: dict[str, tuple[str, float]] = {}
         self._wanted: Mapping[str, float] = {}
+        # What a wait is called while there is no reason for concern, and until when.
+        self._calm = "starting", -math.inf
         self._lease: Lease | None = None
         self._warned_of: set[tuple[str, str]] = set()
         self._phase_at = self._advanced_at = self._leased_at = self._noticed_at = self._counted_at = clock.monotonic()
@@ -85,12 +89,37 @@ class Driver:
         """Something moved; the time until `stall_timeout` starts again."""
         self._advanced_at = self._clock.monotonic()
 
-    def wait_for(self, resources: Mapping[str, float]) -> None:
-        """Enter the phase that `startup_timeout` limits. Any other phase ends it."""
+    def wait_for(self, resources: Mapping[str, float], called: str = "starting", *, held: bool = False) -> None:
+        """Enter the phase that `startup_timeout` limits. Any other phase ends it.
+
+        While the cluster has room, it is `called` something else. The job may have `held` the resources itself.
+        """
         now = self._clock.monotonic()
         self._wanted, self._counted_at, self._noticed_at = resources, now, now - _NOTICE_SECONDS / 2
-        self.update(phase=WAITING)
+        text, total, free = self._count()
+        has_room = all((total if held else free).get(name, 0) >= amount for name, amount in resources.items())
+        self._calm = called, now + _START_SECONDS if has_room else -math.inf
+        self.update(phase=WAITING, detail=text)
         self.warn_if_untested(versions.installed(versions.TESTED))
+
+    def _count(self) -> tuple[str, Mapping[str, float], Mapping[str, float]]:
+        """What is wanted and what the cluster has, in words. Then its resources: all, and those that are free."""
+        text = f"The job asks for {describe_resources(self._wanted)}"
+        with suppress(Exception):
+            import ray
+
+            total, free = ray.cluster_resources(), ray.available_resources()
+            text += f"; the cluster has {describe_resources(total)}, of which free: {describe_resources(free)}"
+            if lacking := {name: n - total.get(name, 0) for name, n in self._wanted.items() if n > total.get(name, 0)}:
+                text += f". Missing: {describe_resources(lacking)}"
+            return f"{text}.", total, free
+        return f"{text}.", {}, {}
+
+    @property
+    def _shown(self) -> Progress:
+        progress, (called, until) = self._progress, self._calm
+        calm = progress.phase == WAITING and self._clock.monotonic() < until
+        return replace(progress, phase=called, detail=None) if calm else progress
 
     def warn_if_untested(self, installed: versions.Versions) -> None:
         """Once for each version in a job that runs a model, however many nodes have it and however often they start."""
@@ -121,7 +150,9 @@ class Driver:
             threading.Thread(target=self._end_regardless, daemon=True).start()
             with suppress(Exception):
                 self.wind_up()
-        self.update(phase=phase, ended_at=self._clock.time(), failed_in=self.phase if code else None)
+        last = self._shown
+        failed_in, detail = (last.phase, last.detail) if code else (None, None)
+        self.update(phase=phase, ended_at=self._clock.time(), failed_in=failed_in, detail=detail)
         # A result is worth waiting out an outage for. A failure is not worth holding the workers for.
         deadline = self._clock.monotonic() + (0 if code else _FINAL_WRITE_SECONDS)
         while True:
@@ -149,7 +180,7 @@ class Driver:
         with self._writing:
             with self._lock:
                 now, still = self._clock.time(), self._clock.monotonic() - self._advanced_at
-                progress, self._changed = replace(self._progress, updated_at=now, advanced_at=now - still), False
+                progress, self._changed = replace(self._shown, updated_at=now, advanced_at=now - still), False
             self.files.write_progress(progress)
             self._written = progress
 
@@ -173,7 +204,7 @@ class Driver:
             self._clock.sleep(_TICK)
 
     def _pause_between_reports(self) -> float:
-        if self._progress.headline != self._written.headline:
+        if self._shown.headline != self._written.headline:
             return _WRITE_SECONDS
         return _WRITE_SECONDS * slowdown(self._clock.time() - self.started_at) if self._changed else _HEARTBEAT_SECONDS
 
@@ -217,23 +248,16 @@ class Driver:
         timed_out = now - self._phase_at > self.spec.startup_timeout
         if not timed_out and now - self._counted_at < _COUNT_SECONDS:
             return None
-        self._counted_at = now
-        text = f"The job asks for {describe_resources(self._wanted)}"
-        with suppress(Exception):
-            import ray
-
-            total, free = ray.cluster_resources(), ray.available_resources()
-            text += f"; the cluster has {describe_resources(total)}, of which free: {describe_resources(free)}"
-            if lacking := {name: n - total.get(name, 0) for name, n in self._wanted.items() if n > total.get(name, 0)}:
-                text += f". Missing: {describe_resources(lacking)}"
-        if timed_out:
-            return errors.StartupTimeoutError(
-                f"No workers after {self.spec.startup_timeout:g} s (startup_timeout). {text}."
-            )
+        self._counted_at, text = now, self._count()[0]
         with self._lock:
-            if self.phase == WAITING and self._progress.detail != f"{text}.":
-                self._progress, self._changed = replace(self._progress, detail=f"{text}."), True
-        if now - self._noticed_at >= _NOTICE_SECONDS:
+            if self.phase == WAITING and self._progress.detail != text:
+                self._progress, self._changed = replace(self._progress, detail=text), True
+        if timed_out:
+            self._calm = WAITING, now
+            return errors.StartupTimeoutError(
+                f"No workers after {self.spec.startup_timeout:g} s (startup_timeout). {text}"
+            )
+        if now - self._noticed_at >= _NOTICE_SECONDS and self._shown.phase == WAITING:
             self._noticed_at = now
-            say(f"Waiting for resources. {text}.")
+            say(f"Waiting for resources. {text}")
         return None

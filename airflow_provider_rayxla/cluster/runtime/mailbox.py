@@ -17,6 +17,7 @@ from airflow_provider_rayxla.usercode.building import is_users
 
 _HEARTBEAT_SECONDS = 1.0
 _SILENT_SECONDS = 10.0
+_LAST_REPORT_SECONDS = 5.0
 
 Message = tuple[int, str, Any]
 
@@ -59,6 +60,7 @@ class Link:
         self.step = 0
         # Saves what would be lost if the job failed now, whichever rank or limit is the cause.
         self.last_words: Callable[[], None] | None = None
+        self.last_report: Callable[[], None] | None = None
         self._ticks = 0
         self._thread = threading.get_ident()
         self.post("started", None)
@@ -95,6 +97,14 @@ class Link:
             self.post("preempted", notice.preempted_ranks)
         return notice is not None
 
+    def report_last(self) -> None:
+        """Once, and for a bounded time: it reads from a device that may never answer."""
+        report, self.last_report = self.last_report, None
+        if report:
+            reporting = threading.Thread(target=report, daemon=True)
+            reporting.start()
+            reporting.join(_LAST_REPORT_SECONDS)
+
     def finish(self, result: Any) -> None:
         ray.get(self.post("result", result))
 
@@ -109,11 +119,14 @@ class Link:
         while True:
             control = sys.modules.get("airflow_provider_rayxla.xla.control")
             unsaved = saving.is_alive() if saving else self.last_words is not None
+            unsaved = unsaved or self.last_report is not None
             position = {"ticks": self._ticks, "exchanges": getattr(control, "entered", 0), "unsaved": unsaved}
             with suppress(ray.exceptions.RayError):
-                if ray.get(self.post("position", {**position, **self._where()})) and self.last_words and not saving:
-                    saving = threading.Thread(target=self.last_words, daemon=True)
-                    saving.start()
+                if ray.get(self.post("position", {**position, **self._where()})):
+                    if self.last_words and not saving:
+                        saving = threading.Thread(target=self.last_words, daemon=True)
+                        saving.start()
+                    self.report_last()
             if saving and saving.is_alive():
                 saving.join(_HEARTBEAT_SECONDS)
             else:

@@ -15,10 +15,12 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
 from airflow_provider_rayxla.cluster.runtime.failures import is_peer_gone, root_cause
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link, Mailbox, Message
-from airflow_provider_rayxla.devices import get_device
+from airflow_provider_rayxla.devices import get_device, versions
+from airflow_provider_rayxla.devices.neuron_cache import compile_cache_of
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, JobFailedError, RayXLAError, name_some
-from airflow_provider_rayxla.protocol.progress import WAITING
+from airflow_provider_rayxla.protocol.progress import WAITING, Restart
+from airflow_provider_rayxla.protocol.secrets import hide_in_text
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.usercode import building, old_imports
 from airflow_provider_rayxla.xla import process
@@ -27,6 +29,7 @@ from airflow_provider_rayxla.xla.config import WorkerConfig
 _COLLECT_SECONDS = 0.5
 _WIND_UP_SECONDS = 60
 _SILENT_SECONDS = 15
+_SHOWN_RESTARTS = 20
 
 
 def _work(config: Json) -> None:
@@ -41,6 +44,7 @@ def _work(config: Json) -> None:
             function: Callable[[Link, Any], Any] = import_module(config["module"]).work
         result = function(link, link.payload())
         link.last_words = None
+        link.update(versions=versions.imported())
         if link.rank == 0:
             link.finish(result)
     except BaseException as error:
@@ -101,6 +105,7 @@ class Workers:
         self._positions: dict[int, Json] = {}
         self._results: list[Any] = []
         self._payload: list[Any] = []
+        self._restarts: list[Restart] = []
         self._losses, self._started, self._preempted, self._heard_at = 0, False, False, 0.0
         self._collecting = threading.Lock()
         driver.describe_stall = lambda: describe_stall(self._positions)
@@ -122,8 +127,7 @@ class Workers:
         backend = WorkerConfig(
             device=self.shape.device,
             devices_per_worker=self.shape.devices_per_worker,
-            # Neuron reads no gs:// URI.
-            compile_cache=None if self.driver.store.root.startswith("gs://") else self.driver.store.uri("compiled"),
+            compile_cache=compile_cache_of(self.driver.store.root),
             scaling=self.shape.scaling_kwargs,
         )
         config = {
@@ -161,7 +165,7 @@ class Workers:
                 if self._started:
                     self.driver.update(phase="starting workers")
                 elif self.driver.phase != WAITING:
-                    self.driver.wait_for(self.scaling.total_resources)
+                    self.driver.wait_for(self.scaling.total_resources, held=True)
             self._collect()
         except Exception as error:
             self.driver.fail(error)
@@ -170,6 +174,10 @@ class Workers:
         deadline = time.monotonic() + _WIND_UP_SECONDS
         while not ray.get(self.mailbox.wind_up.remote(), timeout=10) and time.monotonic() < deadline:
             time.sleep(0.1)
+        # The relay may be the very thread that fails the job.
+        for rank, kind, content in ray.get(self.mailbox.collect.remote(self._payload), timeout=10):
+            if kind == "update":
+                self._on_update(rank, content)
 
     def _relay(self) -> None:
         try:
@@ -182,7 +190,8 @@ class Workers:
     def _collect(self) -> None:
         with self._collecting:
             messages: list[Message] = ray.get(self.mailbox.collect.remote(self._payload))
-            for rank, kind, content in messages:
+            # An error ends the job, so it comes last.
+            for rank, kind, content in sorted(messages, key=lambda message: message[1] == "error"):
                 getattr(self, f"_on_{kind}")(rank, content)
             # Ray ends the workers at the notice's deadline, and reports no error for that.
             if self._preempted and time.monotonic() - self._heard_at > _SILENT_SECONDS:
@@ -191,8 +200,14 @@ class Workers:
     def _await_replacement(self) -> None:
         say("The workers were preempted, and restart when there are nodes for them.")
         self._started = self._preempted = False
+        self._restart("The workers were preempted", held=False)
+
+    def _restart(self, cause: str, *, held: bool) -> None:
+        step = max((position["step"] for position in self._positions.values()), default=0)
         self._positions.clear()
-        self.driver.wait_for(self.scaling.total_resources)
+        self._restarts.append(Restart(time.time(), step or None, hide_in_text(cause)[:300]))
+        self.driver.update(restarts=self._restarts[-_SHOWN_RESTARTS:])
+        self.driver.wait_for(self.scaling.total_resources, "restarting", held=held)
 
     def _on_preempted(self, rank: int, ranks: list[int]) -> None:
         self._preempted = True
@@ -229,9 +244,9 @@ class Workers:
             return
         cause = RayXLAError.from_json(error)
         self._losses += 1
-        self._positions.clear()
         self._started = False
         if self._losses <= self.max_failures:
             where = "" if cause.rank is None else f" (rank {cause.rank})"
-            say(f"{cause.message.partition('. ')[0]}{where}. Restart {self._losses} of {self.max_failures}.")
-            self.driver.wait_for(self.scaling.total_resources)
+            text = f"{cause.message.partition('. ')[0]}{where}"
+            say(f"{text}. Restart {self._losses} of {self.max_failures}.")
+            self._restart(text, held=True)

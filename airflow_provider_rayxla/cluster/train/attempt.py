@@ -13,7 +13,7 @@ from airflow_provider_rayxla.cluster.train.checkpoint_publisher import Publisher
 from airflow_provider_rayxla.cluster.train.history import History
 from airflow_provider_rayxla.cluster.train.job import Payload
 from airflow_provider_rayxla.cluster.train.shard_uploads import ShardUploads
-from airflow_provider_rayxla.devices.versions import installed
+from airflow_provider_rayxla.devices.versions import imported, installed
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Mixing, Saved
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, JobStoppedError
@@ -81,6 +81,7 @@ class Attempt:
             self.run, self.number, self.spec, provenance, ledger, before, published, self._fail, uploads
         )
         self._show(ledger)
+        self.link.update(versions=imported())
 
     def _fail(self, error: BaseException) -> None:
         # A lost worker is for Ray to report. The training thread raises this when it next saves.

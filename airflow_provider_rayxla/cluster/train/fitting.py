@@ -59,6 +59,8 @@ def _keep_files(attempt: Attempt, artifacts: Artifacts, trainer: Trainer) -> Non
 def _from_start(attempt: Attempt, call: Fit, stack: ExitStack) -> tuple[Fit, starting_point.SafeCheckpointIO | None]:
     start = attempt.start
     if start.uri is None:
+        if not attempt.spec.warm_start:
+            attempt.link.say("Starting from the model's initial weights.")
         warm_start(attempt, call)
         return call, None
     checkpoint = Checkpoint(attempt.store.storage, start.uri, start.metadata)

@@ -25,6 +25,8 @@ class History:
         self.open = True
         self.marks: dict[str, list[int]] = {"checkpoints": [], "resumes": []}
         self.latest: dict[str, float | None] = {}
+        # The `seconds` of the run by activity, and the time up to which they count, `updated_at`.
+        self.spent: Json = {}
         self._start_step = self._chunks = 0
         self._unwritten: dict[str, list[Point]] = {}
         self._failed: list[tuple[str, Json]] = []
@@ -33,7 +35,9 @@ class History:
 
     def begin(self, step: int) -> None:
         self._start_step = step
-        if step and (earlier := self.run.curves()):
+        earlier = self.run.curves() or {}
+        self.spent = {key: earlier[key] for key in ("seconds", "updated_at") if key in earlier}
+        if step and earlier:
             self.curves = Curves(earlier["curves"], until=step)
             self.marks = {kind: [at for at in steps if at <= step] for kind, steps in earlier["marks"].items()}
         if step:
@@ -57,7 +61,8 @@ class History:
         # A logger may be given text or tables too. The loss of every step is recorded already.
         for name, value in metrics.items():
             with suppress(ConfigurationError):
-                if name != "epoch":
+                # TensorBoard's logger writes an `hp_metric` of -1, to have a column for it.
+                if name != "epoch" and (name != "hp_metric" or value != -1):
                     self.add("loss (logged)" if name == "loss" else name, [(step, plain_metrics({name: value})[name])])
 
     def view(self) -> Json:
@@ -73,7 +78,7 @@ class History:
             series, self._unwritten = self._unwritten, {}
         self._chunks += 1
         chunk = self.run.history_uri(self.attempt, self._chunks), {"start_step": self._start_step, "series": series}
-        return self._writer.submit(self._write, [chunk] if series else [], self.view())
+        return self._writer.submit(self._write, [chunk] if series else [], self.view() | self.spent)
 
     def _write(self, chunks: list[tuple[str, Json]], view: Json) -> None:
         self._failed += chunks

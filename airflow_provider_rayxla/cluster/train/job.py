@@ -38,7 +38,7 @@ def _check_modules(model: ModelSpec) -> None:
     for argument in () if model.script else ("model", "collate", "datamodule"):
         reference = getattr(model, argument)
         if reference and find_spec(top := reference.partition(":")[0].partition(".")[0]) is None:
-            raise no_such_module(top, argument)
+            raise no_such_module(top, f"{argument}={reference!r}")
 
 
 def _only_grew(driver: Driver, spec: TrainSpec) -> bool:

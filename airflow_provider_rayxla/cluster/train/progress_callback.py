@@ -1,29 +1,30 @@
 """A run's progress, where its time goes, and whether its loss is still a number. No step waits for the device here."""
 
 import math
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping
-from concurrent.futures import wait
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.data import extract_batch_size
 
+from airflow_provider_rayxla.cluster.runtime.failures import is_peer_gone
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.cluster.train import loggers
 from airflow_provider_rayxla.cluster.train.history import History
 from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.protocol.errors import DivergedError
+from airflow_provider_rayxla.protocol.errors import DivergedError, RayXLAError
 from airflow_provider_rayxla.protocol.progress import Progress
 
 _REPORT_SECONDS = 2.0
 _LINE_SECONDS = 30.0
 _WRITE_SECONDS = 30.0
-_LAST_WRITE_SECONDS = 5.0
 _MOST_UNREAD = 200
 # The newest losses stay unread, because their steps may still be running.
 _IN_FLIGHT = 2
@@ -39,7 +40,9 @@ class Reporting(Callback):
         self.seconds: Counter[str] = Counter()
         self._activity, self._since = "start-up", time.monotonic()
         self._unread: list[tuple[int, torch.Tensor]] = []
-        self._non_finite = self._batches = self._epoch = 0
+        self._reading = threading.Lock()
+        self._non_finite = self._batches = self._epoch = self._step = 0
+        self._earlier: dict[str, float] = {}
         self._pace: deque[tuple[float, int, int]] = deque(maxlen=15)
         self._reported_at = self._said_at = self._written_at = -math.inf
         self._xla: Json = {}
@@ -53,17 +56,25 @@ class Reporting(Callback):
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._turn_to("waiting for data")
         self._epoch = trainer.current_epoch
-        self.seconds["start-up"] = time.time() - self.started_at  # type: ignore[assignment]
         if self.history:
             self.history.begin(trainer.global_step)
+            self._count_from(self.history.spent)
+            self.link.last_report = partial(self._report_last, trainer, self.history)
             compiles = hasattr(trainer.strategy, "diagnostics")
             self.link.update(
                 phase="compiling" if compiles else "training", step=trainer.global_step, **self.history.view()
             )
 
+    def _count_from(self, spent: Json) -> None:
+        """Go on from the run's earlier attempts. The time between two jobs cost nothing, and is left out."""
+        self._earlier, until = spent.get("seconds", {}), spent.get("updated_at", 0)
+        del self.seconds["start-up"]
+        activity = "restarting" if until > self.started_at else "start-up"
+        self.seconds[activity] = max(0, time.time() - max(until, self.started_at))  # type: ignore[assignment]
+
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
         self._turn_to("steps")
-        self._epoch = trainer.current_epoch
+        self._epoch, self._step = trainer.current_epoch, trainer.global_step + 1
         if self.batch_rows is None:
             try:
                 self.batch_rows = extract_batch_size(batch) * trainer.world_size
@@ -99,11 +110,26 @@ class Reporting(Callback):
         if not trainer.sanity_checking:
             self._turn_to("waiting for data")
 
+    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
+        self.link.last_report = None
+
     def on_exception(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:
-        """The last values are those that explain a failure, above all a loss that diverged."""
-        if self.history and self.history.open and self._batches:
-            self.link.update(step=trainer.global_step, **self.history.view())
-            wait([self.history.write()], _LAST_WRITE_SECONDS)
+        self.link.report_last()
+        if self._activity == "steps" and not (is_peer_gone(error) or isinstance(error, RayXLAError)):
+            # From any rank.
+            self.link.post("update", {"failed_step": self._step, "epoch": self._epoch})
+
+    def _report_last(self, trainer: Trainer, history: History) -> None:
+        """The last values are those that explain a failure. If another rank has failed, `fit` hangs meanwhile."""
+        if history.open and self._batches:
+            with suppress(Exception):
+                self._read_losses(trainer, 0)
+            self._publish(self._progress(trainer), history)
+            history.write().result()
+
+    def _publish(self, progress: Progress, history: History, **more: Any) -> None:
+        history.spent = {"seconds": progress.seconds, "updated_at": time.time() - (time.monotonic() - self._since)}
+        self.link.update(**{name: getattr(progress, name) for name in _REPORTED}, **history.view(), **more)
 
     @contextmanager
     def saving(self, trainer: Trainer) -> Iterator[None]:
@@ -117,12 +143,13 @@ class Reporting(Callback):
         self.report(trainer)
 
     def _read_losses(self, trainer: Trainer, leave: int) -> None:
-        count = max(0, len(self._unread) - leave)
-        ready, self._unread = self._unread[:count], self._unread[count:]
-        # Lightning has divided each loss by the number of batches that it accumulates.
-        points = [(step, float(loss.cpu()) * trainer.accumulate_grad_batches) for step, loss in ready]
-        if self.history:
-            self.history.add("loss", list(points))
+        with self._reading:
+            ready = self._unread[: max(0, len(self._unread) - leave)]
+            del self._unread[: len(ready)]
+            # Lightning has divided each loss by the number of batches that it accumulates.
+            points = [(step, float(loss.cpu()) * trainer.accumulate_grad_batches) for step, loss in ready]
+            if self.history:
+                self.history.add("loss", list(points))
         for step, value in points:
             self._non_finite = 0 if math.isfinite(value) else self._non_finite + 1
             if self._non_finite >= _NON_FINITE_BATCHES:
@@ -140,7 +167,7 @@ class Reporting(Callback):
             self._pace.append((now, self._batches, trainer.global_step))
         self._note_xla(trainer)
         progress = self._progress(trainer)
-        self.link.update(phase=phase, **{name: getattr(progress, name) for name in _REPORTED}, **self.history.view())
+        self._publish(progress, self.history, phase=phase)
         if now - self._said_at >= _LINE_SECONDS and "loss" in self.history.latest:
             self._said_at = now
             self.link.say(_line(progress, self.history.latest))
@@ -155,14 +182,18 @@ class Reporting(Callback):
         if self._xla.get("warning") and not warned:
             self.link.say(f"WARNING: {self._xla['warning']}")
 
-    def _progress(self, trainer: Trainer) -> Progress:
-        (then, batches, steps), now = self._pace[0], time.monotonic()
-        total, step = _total_steps(trainer), trainer.global_step
-        moved = now > then and step > steps
-        seconds = dict(self.seconds)
+    def _spent(self) -> dict[str, float]:
+        """Over the whole run."""
+        own: dict[str, float] = dict(self.seconds)
         # Compiling happens inside steps, and a little of it in start-up and validation.
-        seconds["compiling"] = min(self._xla.get("compile_seconds", 0), seconds.get("steps", 0))
-        seconds["steps"] = seconds.get("steps", 0) - seconds["compiling"]
+        own["compiling"] = min(self._xla.get("compile_seconds", 0), own.get("steps", 0))
+        own["steps"] = own.get("steps", 0) - own["compiling"]
+        return {name: round(self._earlier.get(name, 0) + own.get(name, 0), 1) for name in self._earlier | own}
+
+    def _progress(self, trainer: Trainer) -> Progress:
+        total, step, now = _total_steps(trainer), trainer.global_step, time.monotonic()
+        then, batches, steps = self._pace[0] if self._pace else (now, self._batches, step)
+        moved = now > then and step > steps
         epochs = trainer.max_epochs if trainer.max_epochs and trainer.max_epochs > 0 else None
         rows = (self._batches - batches) * (self.batch_rows or 0)
         return Progress(
@@ -172,12 +203,12 @@ class Reporting(Callback):
             total_epochs=epochs,
             rows_per_second=round(rows / (now - then)) if moved else None,
             seconds_left=round(max(0, total - step) * (now - then) / (step - steps)) if total and moved else None,
-            seconds={name: round(value, 1) for name, value in seconds.items()},
+            seconds=self._spent(),
             xla=self._xla or None,
         )
 
     def summary(self) -> str:
-        seconds = ", ".join(f"{name} {value:.0f} s" for name, value in self.seconds.items())
+        seconds = ", ".join(f"{name} {value:.0f} s" for name, value in self._spent().items() if value)
         xla = self._xla
         fallbacks = f"; on the CPU instead: {', '.join(xla['cpu_fallbacks'])}" if xla.get("cpu_fallbacks") else ""
         compiled = (

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from airflow_provider_rayxla.protocol import statistics
 from airflow_provider_rayxla.protocol.codec import Json, digest, from_json, to_json
 from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import WHOLE, Column, Manifest, Recipe, Request, Shard, count_files
@@ -90,7 +91,7 @@ class Cache:
             self.store.mark_used(body["uri"])
         return str(body["uri"]) if body and self.store.storage.stat(body["uri"]) else None
 
-    def _point(self, folder: str, key: str, uri: str, **more: str) -> None:
+    def _point(self, folder: str, key: str, uri: str, **more: object) -> None:
         self.store.write(self._pointer(folder, key), "pointer", {"uri": uri, **more})
 
     def with_known_state(self, request: Request) -> Request:
@@ -168,7 +169,8 @@ class Cache:
         splits = {split: [Shard(s.uri, s.rows, s.size, s.decoded_size) for s in own] for split, own in shards.items()}
         state_uri = request.recipe.preparation.state_uri
         facts = raw, every[0].schema, request.previous is not None, request.recipe.reading.source_version
-        manifest = Manifest(request.recipe, state_uri, request.sources, columns, splits, *facts)
+        measured = statistics.merge(shard.statistics for shard in every)
+        manifest = Manifest(request.recipe, state_uri, request.sources, columns, splits, *facts, measured)
         uri = self.store.publish(self.store.uri("datasets"), "dataset", to_json(manifest))
         cache = RecipeCache(self.store, request.recipe)
         self._confirm(cache, uri, every)
@@ -202,6 +204,12 @@ class Cache:
         """Without the sources, which the dataset has, and which may be a hundred thousand."""
         body = {"request": to_json(replace(request, sources={})), "state_uri": dataset.state_uri}
         self.store.write(self._history_uri(task), "request", {**body, "dataset_uri": dataset.uri})
+        self._point("makers", digest(self.store.relative(dataset.uri)), dataset.uri, task=to_json(task))
+
+    def maker(self, dataset_uri: str) -> Json | None:
+        """The task that last returned this dataset."""
+        body = read_entry(self.store, self._pointer("makers", digest(self.store.relative(dataset_uri))), "pointer")
+        return body and body["task"]
 
 
 def shards_by_split(request: Request, planned: Planned) -> Shards:

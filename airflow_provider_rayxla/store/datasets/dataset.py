@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from airflow_provider_rayxla.protocol.codec import Json, digest, from_json, to_json
 from airflow_provider_rayxla.protocol.dataset import Column, Manifest, Shard
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError
+from airflow_provider_rayxla.protocol.statistics import Statistics
 from airflow_provider_rayxla.protocol.tables import SourceVersion
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage, in_parallel
@@ -48,6 +49,10 @@ class Dataset:
     @property
     def columns(self) -> dict[str, Column]:
         return dict(self.record.columns)
+
+    @property
+    def statistics(self) -> dict[str, Statistics] | None:
+        return self.record.statistics
 
     @property
     def state_uri(self) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import Column, Shard, SourceFile
+from airflow_provider_rayxla.protocol.statistics import Statistics
 
 # Files are grouped into builds of this many source bytes: enough builds to share out, and no needlessly tiny shards.
 _SMALLEST_BUILD = 1 << 20
@@ -26,6 +27,7 @@ class PartShard(Shard):
 
     schema: str
     columns: dict[str, Column]
+    statistics: dict[str, Statistics] | None = None
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,12 @@ def located(pattern: str, base: Path) -> str:
     return check_uri(pattern, "source") if "://" in pattern else str(base / pattern)
 
 
+def fixed_part(pattern: str) -> str:
+    """The file or folder that a pattern names, or the folder above its first wildcard."""
+    wildcard = _WILDCARD.search(pattern)
+    return pattern[: wildcard.start()].rpartition("/")[0] or "/" if wildcard else pattern
+
+
 def list_sources(
     store: Store, patterns: Iterable[str], base: Path, *, missing_ok: bool, read_table: ReadTable | None = None
 ) -> list[SourceFile]:

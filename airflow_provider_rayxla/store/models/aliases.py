@@ -22,6 +22,7 @@ class Version:
 
     `dataset_uri` and `split` say where `metrics` were measured, and `logical_date` is the training run's. `parent` is
     the version that a rollback from here returns to. `token` lets the task that wrote this recognize it on a retry.
+    `airflow` is that task, and the fields that end in `_by` are those that the model comes from, where they are known.
     """
 
     version: int
@@ -39,6 +40,10 @@ class Version:
     token: str = ""
     created_at: float = 0
     airflow: Json = field(default_factory=dict)
+    returned_to: int | None = None
+    trained_by: Json | None = None
+    evaluated_by: Json | None = None
+    prepared_by: Json | None = None
 
 
 def check_name(argument: str, value: str) -> str:

@@ -20,6 +20,7 @@ class Measured:
     logical_date: str | None = None
     datamodule: str | None = None
     warning: str | None = None
+    job_id: str | None = None
 
     @property
     def data(self) -> str:
@@ -168,4 +169,5 @@ def roll_back(history: Sequence[Version], to_version: int | None, *, hold: bool)
         action="rollback",
         previous_checkpoint_uri=champion.checkpoint_uri,
         hold=hold or champion.hold,
+        returned_to=to_version,
     )

@@ -55,7 +55,7 @@ export async function pageWithGaps(where, key, query) {
 export async function list(where, key, query = {}, most = Infinity, read = page) {
   const items = [];
   for (;;) {
-    const found = await read(where, key, { ...query, limit: 100, offset: items.length });
+    const found = await read(where, key, { ...query, limit: Math.min(100, most), offset: items.length });
     items.push(...found.items);
     const more = found.items.length > 0 && items.length < found.total;
     if (!more || items.length >= most) return { items, more };

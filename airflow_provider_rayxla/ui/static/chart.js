@@ -1,6 +1,6 @@
 // A line chart in SVG, whose caption reads out the point under the pointer or the arrow keys.
 
-import { el, svg } from "./dom.js";
+import { el, svg, swatch } from "./dom.js";
 import { count, number } from "./format.js";
 
 const MARGIN = { left: 52, right: 14, top: 8, bottom: 22 };
@@ -39,11 +39,24 @@ function scales(points, [first, last], { width, height }) {
   };
 }
 
-function shapes(points, marks, { x, y, bottom, across, up }, width) {
-  // A value that is not finite breaks the line, and gets a red dot at the top.
-  const moves = points.map(([at, value], index) =>
-    value === null ? "" : `${index && points[index - 1][1] !== null ? "L" : "M"}${x(at)},${y(value)}`,
-  );
+// A value that is not finite breaks the line.
+const line = (points, { x, y }) =>
+  points.map(([at, value], index) => (value === null ? "" : `${index && points[index - 1][1] !== null ? "L" : "M"}${x(at)},${y(value)}`)).join("");
+
+function overlay({ label, tone, points }, scale) {
+  const dots = points.length <= MOST_DOTS ? points.filter(([, value]) => value !== null) : [];
+  const dot = ([at, value]) => svg("circle", { cx: scale.x(at), cy: scale.y(value), r: 2 });
+  return svg("g", { class: `other ${tone}`, "aria-label": label }, svg("path", { d: line(points, scale) }), dots.map(dot));
+}
+
+function nearest(points, distance) {
+  const distances = points.map(([at]) => Math.abs(distance(at)));
+  return distances.indexOf(Math.min(...distances));
+}
+
+function shapes(points, others, marks, scale, width) {
+  const { x, y, bottom, across, up } = scale;
+  const upright = (name) => (at) => svg("line", { class: name, x1: x(at), x2: x(at), y1: 0, y2: bottom });
   const dots = points.filter(([, value]) => value === null || points.length <= MOST_DOTS);
   return [
     up.map((value) => [
@@ -51,17 +64,23 @@ function shapes(points, marks, { x, y, bottom, across, up }, width) {
       svg("text", { x: MARGIN.left - 6, y: y(value) + 4, "text-anchor": "end" }, number(value)),
     ]),
     across.map((at) => svg("text", { x: x(at), y: bottom + 19, "text-anchor": "middle" }, count(at))),
-    (marks.resumes ?? []).map((at) => svg("line", { class: "resume", x1: x(at), x2: x(at), y1: 0, y2: bottom })),
+    (marks.resumes ?? []).map(upright("resume")),
+    (marks.failures ?? []).map(upright("failure")),
     (marks.checkpoints ?? []).map((at) => svg("path", { class: "checkpoint", d: `M${x(at)},${bottom}l4,7h-8z` })),
-    svg("path", { class: "curve", d: moves.join("") }),
+    others.map((other) => overlay(other, scale)),
+    svg("path", { class: "curve", d: line(points, scale) }),
     dots.map(([at, value, tone = ""]) =>
       svg("circle", { class: value === null ? "not-finite" : `dot ${tone}`, cx: x(at), cy: y(value), r: 3 }),
     ),
   ];
 }
 
-/** `points` are `[position, value or null, tone]` in order. `span` is the first and last position to show. */
-export function chart(name, points, { unit, span, marks = {} }) {
+/**
+ * `points` are `[position, value or null, tone]` in order. `span` is the first and last position to show.
+ * `others` are `{label, tone, points}`, to draw behind them.
+ */
+export function chart(name, points, { unit, span, marks = {}, others = [] }) {
+  const beside = el("p", { class: "row key" });
   const readout = el("output");
   const canvas = svg("svg", { role: "img", tabindex: 0, "aria-label": `${name} by ${unit}` });
   const cursor = svg("g", { class: "cursor" });
@@ -72,6 +91,11 @@ export function chart(name, points, { unit, span, marks = {} }) {
     chosen = index === null ? null : Math.max(0, Math.min(points.length - 1, index));
     const [at, value] = points[chosen ?? points.length - 1];
     readout.replaceChildren(el("b", {}, number(value)), el("span", { class: "muted" }, ` at ${unit} ${count(at)}`));
+    const theirs = ({ label, tone, points: own }) => {
+      const [where, found] = own[nearest(own, (other) => other - at)];
+      return el("span", { title: `${label}, at ${unit} ${count(where)}` }, swatch(tone), number(found));
+    };
+    beside.replaceChildren(...others.map(theirs));
     cursor.replaceChildren();
     if (chosen === null || !scale) return;
     cursor.append(
@@ -83,8 +107,7 @@ export function chart(name, points, { unit, span, marks = {} }) {
   function follow(event) {
     if (!scale) return;
     const offset = event.clientX - canvas.getBoundingClientRect().left;
-    const distances = points.map(([at]) => Math.abs(scale.x(at) - offset));
-    choose(distances.indexOf(Math.min(...distances)));
+    choose(nearest(points, (at) => scale.x(at) - offset));
   }
 
   canvas.addEventListener("pointermove", follow);
@@ -96,13 +119,13 @@ export function chart(name, points, { unit, span, marks = {} }) {
   });
   const sizes = new ResizeObserver(([{ contentRect }]) => {
     if (!canvas.isConnected) return sizes.disconnect();
-    scale = scales(points, span, contentRect);
-    canvas.replaceChildren(svg("g", {}, shapes(points, marks, scale, contentRect.width)), cursor);
+    scale = scales([...points, ...others.flatMap((other) => other.points)], span, contentRect);
+    canvas.replaceChildren(svg("g", {}, shapes(points, others, marks, scale, contentRect.width)), cursor);
     if (pointer && canvas.contains(document.elementFromPoint(pointer.clientX, pointer.clientY))) follow(pointer);
   });
   const holder = el("div", {}, canvas);
   sizes.observe(holder);
   choose(null);
   const caption = el("figcaption", {}, el("span", { class: "name", title: name }, name), readout);
-  return el("figure", { class: "card chart" }, caption, holder);
+  return el("figure", { class: "card chart" }, caption, holder, others.length > 0 && beside);
 }

@@ -1,5 +1,7 @@
 // Building blocks. Every string becomes a text node, so nothing that a job wrote is ever parsed as markup.
 
+import { number } from "./format.js";
+
 const shown = (child) => child !== null && child !== undefined && child !== false && child !== "";
 
 function fill(node, attributes, children) {
@@ -20,6 +22,10 @@ export const muted = (text) => el("p", { class: "muted" }, text);
 
 export const badge = (text, tone = "") => el("span", { class: `badge ${tone}` }, text);
 
+export const swatch = (tone) => el("span", { class: `swatch ${tone}` });
+
+export const folded = (summary, ...content) => el("details", {}, el("summary", {}, summary), content);
+
 export const card = (title, ...content) => el("section", { class: "card" }, title && el("h2", {}, title), content);
 
 export const notice = (tone, title, ...content) =>
@@ -36,14 +42,17 @@ export const figures = (pairs) =>
     filled(pairs).map(([name, value]) => el("div", {}, el("dt", {}, name), el("dd", {}, value))),
   );
 
+export const metrics = (values) => figures(Object.entries(values ?? {}).map(([name, value]) => [name, number(value)]));
+
 export const facts = (pairs) =>
   filled(pairs).length > 0 &&
   el("dl", { class: "facts" }, filled(pairs).map(([name, value]) => [el("dt", {}, name), el("dd", {}, value)]));
 
-export function table(headings, rows) {
+/** By default the last column takes the room that is left. The `layout` may be `even` or `plain` instead. */
+export function table(headings, rows, layout = "wide-end") {
   const line = (tag, cells) => el("tr", {}, cells.map((cell) => el(tag, {}, cell)));
   const body = el("tbody", {}, rows.map((cells) => line("td", cells)));
-  return el("div", { class: "scroll" }, el("table", {}, el("thead", {}, line("th", headings)), body));
+  return el("div", { class: "scroll" }, el("table", { class: layout }, el("thead", {}, line("th", headings)), body));
 }
 
 /** `parts` are `[share of the width, class]`. */
@@ -69,7 +78,7 @@ async function toClipboard(text, node) {
 
 export function copyable(text) {
   if (!text) return null;
-  const code = el("code", { title: text }, el("bdi", {}, text));
+  const code = el("code", {}, text);
   const click = async () => {
     button.textContent = (await toClipboard(text, code)) ? "Copied" : "Selected";
     setTimeout(() => (button.textContent = "Copy"), 1500);

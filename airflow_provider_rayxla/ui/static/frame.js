@@ -22,12 +22,28 @@ function takeTheme() {
 export function airflowLink(where, text) {
   const href = new URL(where, AIRFLOW).href;
   const click = (event) => {
-    if (!host) return;
+    if (!host || event.button > 1) return;
     event.preventDefault();
+    // The frame's sandbox allows no new tab, so the host opens it.
+    if (event.button || event.ctrlKey || event.metaKey || event.shiftKey) return void parent.open(href, "_blank", "noopener");
     parent.history.pushState({ idx: (parent.history.state?.idx ?? 0) + 1 }, "", href);
     parent.dispatchEvent(new parent.PopStateEvent("popstate"));
   };
-  return el("a", { href, click }, text);
+  return el("a", { href, click, auxclick: click }, text);
+}
+
+/** The address of Airflow's page, below its base. This page starts anew when that changes. */
+export function followHost() {
+  if (!host) return "";
+  const opened = parent.location.pathname;
+  // Back takes the frame and its host to their earlier addresses one at a time, and the host's router tells nobody.
+  const watch = setInterval(() => {
+    if (parent.location.pathname === opened) return;
+    clearInterval(watch);
+    document.body.hidden = true;
+    location.reload();
+  }, 100);
+  return opened.slice(AIRFLOW.pathname.length);
 }
 
 const drawn = new Map();
@@ -50,7 +66,10 @@ function draw(sections) {
 const outage = (message) =>
   message && notice("warn", "Airflow does not answer", el("p", {}, `${message}. What is below may be out of date.`));
 
-/** Keep showing what `load` gives: `{sections, seconds}` until the next look. Returns a function that looks now. */
+/** Look now, since something that the page depends on has changed. */
+export let lookAgain;
+
+/** Keep showing what `load` gives: `{sections, seconds}` until the next look. */
 export function keepShowing(load) {
   takeTheme();
   if (host) new MutationObserver(takeTheme).observe(host.documentElement, { attributes: true });
@@ -77,6 +96,6 @@ export function keepShowing(load) {
 
   document.addEventListener("visibilitychange", () => document.hidden || look());
   draw(sections);
+  lookAgain = look;
   look();
-  return look;
 }

@@ -1,13 +1,13 @@
-// The Models page: the history of each alias, from the asset events that promotions and rollbacks emit.
+// The Models page: each alias with the version in use, and its history.
 
-import { list, pageWithGaps, path } from "./api.js";
+import { histories } from "./aliases.js";
+import { path } from "./api.js";
 import { chart } from "./chart.js";
-import { badge, card, copyable, el, facts, muted, notice, table } from "./dom.js";
+import { badge, card, copyable, el, facts, metrics, muted, notice, table } from "./dom.js";
 import { moment, number } from "./format.js";
-import { airflowLink, keepShowing } from "./frame.js";
-import { metrics } from "./sections.js";
+import { airflowLink, keepShowing, lookAgain } from "./frame.js";
+import { LIFT, origins } from "./versions.js";
 
-const PREFIX = "rayxla://models/";
 const REFRESH_SECONDS = 30;
 const OUTDATED_SECONDS = 10;
 const PAGE_EVENTS = 100;
@@ -18,29 +18,9 @@ const SOURCE = "Drawn from the asset events that you may see. “rayxla models�
 const WITHHELD =
   "Airflow does not give out an asset event while a run that it triggered has not started. “rayxla models” lists all.";
 
-// By asset id: how many rows the user has asked to see, and the events as of the asset's latest one.
+// By asset id: how many rows the user has asked to see.
 const rowsWanted = new Map();
-const known = new Map();
-
-async function historyOf(asset) {
-  const rows = rowsWanted.get(asset.id) ?? FIRST_ROWS;
-  const key = JSON.stringify([asset.last_asset_event, rows]);
-  if (known.get(asset.id)?.key !== key || known.get(asset.id).history.gaps) {
-    const query = { asset_id: asset.id, order_by: "-timestamp" };
-    // Airflow 3.3 answers 500 for any page with an event whose triggered run has no start date.
-    const { items, more } = await list("assets/events", "asset_events", query, Math.max(PAGE_EVENTS, rows), pageWithGaps);
-    // A retried task announces its version again, and an event made by hand has no version at all.
-    const events = items.filter((event) => Number.isInteger(event?.extra?.version) && event.extra.model_name);
-    const distinct = new Map(events.map(({ extra }) => [`${extra.version} ${extra.created_at}`, extra]));
-    const versions = [...distinct.values()].sort((one, other) => other.created_at - one.created_at);
-    const gaps = items.filter((event) => !event).length;
-    const outdated = items.slice(0, events.length ? items.indexOf(events[0]) : undefined).includes(null);
-    const [model, name] = asset.uri.slice(PREFIX.length).split("/");
-    const history = { id: asset.id, model, name, versions, gaps, outdated, rows, more: more || versions.length > rows };
-    known.set(asset.id, { key, history });
-  }
-  return known.get(asset.id).history;
-}
+const rowsOf = (id) => rowsWanted.get(id) ?? FIRST_ROWS;
 
 function runLink(task) {
   if (!task?.dag_id) return null;
@@ -65,23 +45,25 @@ function inUse(current, versions) {
   const details = facts([
     ["Since", moment(current.created_at)],
     ["Checkpoint", copyable(current.checkpoint_uri)],
+    ["From", origins(current)],
+    ["DAG bundle", copyable(current.trained_by?.bundle_version)],
     ["Measured on", copyable(current.dataset_uri)],
     ["Split", current.split],
   ]);
   return el("div", { class: "grid" }, el("div", { class: "stack" }, metrics(current.metrics), details), plot(versions));
 }
 
-function alias({ id, name, versions, gaps, outdated, rows, more }) {
-  const current = outdated ? null : versions[0];
+function alias({ id, name, current, versions, gaps, outdated, rows, more }) {
   const click = () => {
     rowsWanted.set(id, rows + PAGE_EVENTS);
-    refresh();
+    lookAgain();
   };
   const row = (entry) => [
     String(entry.version),
-    isRollback(entry) ? badge("rollback", "warn") : "promotion",
+    isRollback(entry) ? badge(entry.returned_to ? `rollback to version ${entry.returned_to}` : "rollback", "warn") : "promotion",
     moment(entry.created_at),
     `${entry.metric} ${number(entry.metrics?.[entry.metric])}`,
+    origins(entry),
     runLink(entry.airflow),
     copyable(entry.checkpoint_uri),
   ];
@@ -90,21 +72,19 @@ function alias({ id, name, versions, gaps, outdated, rows, more }) {
   const missing = outdated ? "The version in use cannot be shown" : "Some older versions cannot be shown";
   return card(
     null,
-    el("div", { class: "row" }, el("h2", {}, `@${name}`), version, hold),
+    el("div", { class: "row" }, el("h2", {}, `@${name}`), version, hold, hold && el("span", { class: "muted" }, LIFT)),
     gaps > 0 && notice("warn", missing, el("p", {}, WITHHELD)),
     current && inUse(current, versions),
-    table(["Version", "Change", "When", "Metric", "Run", "Checkpoint"], versions.slice(0, rows).map(row)),
-    more && el("p", {}, el("button", { type: "button", click }, "Show older versions")),
+    table(["Version", "Change", "When", "Metric", "From", "Moved by", "Checkpoint"], versions.slice(0, rows).map(row)),
+    (more || versions.length > rows) && el("p", {}, el("button", { type: "button", click }, "Show older versions")),
   );
 }
 
-const model = (name, histories) => [el("h1", {}, name), ...histories.map(alias)];
+const model = (name, aliases) => [el("h1", {}, name), ...aliases.map(alias)];
 
-const refresh = keepShowing(async () => {
-  const query = { uri_pattern: PREFIX, only_active: false, order_by: "name" };
-  const assets = (await list("assets", "assets", query)).items.filter(({ uri }) => uri.startsWith(PREFIX));
-  const histories = (await Promise.all(assets.map(historyOf))).filter(({ versions, gaps }) => versions.length || gaps);
-  const models = [...Map.groupBy(histories, (history) => history.model)];
+keepShowing(async () => {
+  const found = await histories((id) => Math.max(PAGE_EVENTS, rowsOf(id)));
+  const models = [...Map.groupBy(found.map((history) => ({ ...history, rows: rowsOf(history.id) })), (history) => history.model)];
   const sections = [...models.map((entry) => [model, ...entry]), [muted, models.length ? SOURCE : EMPTY]];
-  return { sections, seconds: histories.some(({ outdated }) => outdated) ? OUTDATED_SECONDS : REFRESH_SECONDS };
+  return { sections, seconds: found.some(({ outdated }) => outdated) ? OUTDATED_SECONDS : REFRESH_SECONDS };
 });

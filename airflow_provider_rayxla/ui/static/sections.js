@@ -1,36 +1,22 @@
 // What the Training tab shows below the status, for each kind of task.
 
-import { chart } from "./chart.js";
-import { badge, bar, card, copyable, el, facts, figures, muted, notice, table } from "./dom.js";
-import { count, duration, number, plural, sentence } from "./format.js";
+import { comparison } from "./comparing.js";
+import { curves } from "./curves.js";
+import { columns } from "./differences.js";
+import { badge, bar, card, copyable, el, facts, figures, metrics, muted, notice, swatch, table } from "./dom.js";
+import { clock, count, duration, number, plural, sentence } from "./format.js";
+import { inUseNow } from "./peers.js";
+import { aliasMove } from "./versions.js";
 
-const ACTIVITIES = ["start-up", "compiling", "waiting for data", "steps", "validation", "checkpoints"];
-
-export const metrics = (values) =>
-  figures(Object.entries(values ?? {}).map(([name, value]) => [name, number(value)]));
+const ACTIVITIES = ["start-up", "compiling", "waiting for data", "steps", "validation", "checkpoints", "restarting"];
 
 function xlaWarning(warning) {
   return warning && notice("warn", "XLA keeps compiling", el("p", {}, warning));
 }
 
-function curves(series, marks, omitted) {
-  const drawable = Object.entries(series ?? {}).filter(([, points]) => points.length);
-  if (!drawable.length) return null;
-  drawable.sort(([one], [other]) => (other === "loss") - (one === "loss") || one.localeCompare(other));
-  const steps = [...drawable.flatMap(([, points]) => points.map(([step]) => step)), ...Object.values(marks ?? {}).flat()];
-  const options = { unit: "step", span: [Math.min(...steps), Math.max(...steps)], marks };
-  const key = (tone, sign, text) => el("span", { class: tone }, el("b", {}, sign), ` ${text}`);
-  return [
-    el("div", { class: "grid" }, drawable.map(([name, points]) => chart(name, points, options))),
-    el(
-      "p",
-      { class: "row key" },
-      marks?.checkpoints?.length > 0 && key("good", "▲", "checkpoint"),
-      marks?.resumes?.length > 0 && key("warn", "┆", `resumed at step ${marks.resumes.slice(-5).map(count).join(", ")}`),
-      drawable.some(([, points]) => points.some(([, value]) => value === null)) && key("bad", "●", "not finite"),
-      omitted > 0 && el("span", {}, `${plural(omitted, "more metric")} in the run's history in the store`),
-    ),
-  ];
+function restarts(all) {
+  const line = ({ at, step, cause }) => el("p", {}, `${clock(at)}${step ? `, after step ${count(step)}` : ""}: ${cause}.`);
+  return all?.length > 0 && notice("warn", `The workers were lost and restarted ${all.length > 1 ? `${all.length} times` : "once"}`, all.map(line));
 }
 
 function checkpoints(saved, chosen, monitor) {
@@ -51,7 +37,7 @@ function timeSpent(seconds, xla) {
   if (!total) return null;
   const fallbacks = Object.keys(xla?.cpu_fallbacks ?? {});
   const label = ([name, spent, tone]) =>
-    el("span", {}, el("span", { class: `swatch ${tone}` }), `${name} `, el("b", {}, spent < 1 ? "under 1 s" : duration(spent)));
+    el("span", {}, swatch(tone), `${name} `, el("b", {}, spent < 1 ? "under 1 s" : duration(spent)));
   return card(
     "Where the time went",
     bar(parts.map(([, spent, tone]) => [spent / total, tone]), { "aria-hidden": "true" }),
@@ -104,15 +90,13 @@ function prediction(result) {
   return result && card(`${plural(result.rows, "prediction")}`, copyable(result.predictions_uri));
 }
 
-function aliasMove(result, comparison, rejection) {
-  if (rejection) return notice("warn", "The alias did not move", el("p", {}, rejection));
-  const uris = [["Now in use", result?.checkpoint_uri], ["Before", result?.previous_checkpoint_uri]];
-  const rows = facts(uris.map(([name, uri]) => [name, copyable(uri)]));
-  return result && card(`Version ${result.version}`, comparison && el("p", {}, comparison), rows);
-}
-
 /** The sections for a task, as `keepShowing` takes them. */
-export function sectionsOf({ kind, progress, result, comparison, rejection }) {
+export function sectionsOf(task) {
+  const { kind, progress, result } = task;
+  if (["promote", "rollback"].includes(kind)) {
+    return [[aliasMove, { result, move: task.move, comparison: task.comparison, rejection: task.rejection }, inUseNow(task)]];
+  }
+  const { overlays, choice, sweep, changes } = comparison(task);
   const at = progress ?? {};
   const uris = [
     ["Dataset", result?.dataset_uri ?? at.dataset_uri],
@@ -121,20 +105,24 @@ export function sectionsOf({ kind, progress, result, comparison, rejection }) {
     ["Run", result?.run_uri ?? at.run_uri],
     ["Artifacts", result?.artifacts_uri ?? at.artifacts_uri],
     ["Ray job", at.job_id],
+    ["DAG bundle", task.facts?.bundle_version],
   ];
   const own = {
-    preprocess: [[cache, result, at.cache_reason, at.reused, at.total]],
+    preprocess: [[cache, result, at.cache_reason, at.reused, at.total], sweep, changes, [columns, task.data?.statistics]],
     train:
       result && !progress
-        ? [[earlierRun, result]]
+        ? [[earlierRun, result], sweep, changes]
         : [
             [xlaWarning, at.xla?.warning],
-            [curves, at.curves, at.marks, at.curves_omitted],
+            [curves, { curves: at.curves, marks: at.marks, curves_omitted: at.curves_omitted, failed_step: at.failed_step }, overlays],
+            choice,
+            sweep,
+            changes,
             [checkpoints, at.checkpoints, at.checkpoint_uri, at.monitor],
             [timeSpent, at.seconds, at.xla],
           ],
-    evaluate: [[evaluation, result]],
-    predict: [[prediction, result]],
+    evaluate: [[evaluation, result], sweep, changes],
+    predict: [[prediction, result], sweep, changes],
   };
-  return [...(own[kind] ?? [[aliasMove, result, comparison, rejection]]), [details, workers(at), uris]];
+  return [[restarts, at.restarts], ...own[kind], [details, workers(at), uris]];
 }

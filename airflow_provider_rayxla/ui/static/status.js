@@ -45,7 +45,7 @@ function headline({ instance, kind, progress, result, comparison, rejection }) {
   if (hasFailed(instance)) return [`Failed${during}`, "bad"];
   if (!isLive(instance)) return ["Did not run", ""];
   if (phase === "done" || progress?.phase === "failed") return ["Ending", "live"];
-  return [sentence(phase ?? "starting"), phase === WAITING ? "warn" : "live"];
+  return [sentence(phase ?? "starting"), [WAITING, "restarting"].includes(phase) ? "warn" : "live"];
 }
 
 /** What is wrong with a job that should be moving, if anything. */
@@ -66,7 +66,7 @@ function numbers({ instance, progress, updatedAt }, moving) {
   const left = moving && typeof at.seconds_left === "number" ? Math.max(0, updatedAt + at.seconds_left - now()) : null;
   return [
     ["Epoch", typeof at.epoch === "number" && outOf(at.epoch + 1, at.total_epochs)],
-    ["Step", outOf(at.step, at.total_steps)],
+    at.failed_step ? ["Failed in step", outOf(at.failed_step, at.total_steps)] : ["Step", outOf(at.step, at.total_steps)],
     [sentence(at.unit ?? ""), isLive(instance) && outOf(at.done, at.total)],
     ["Rows per second", (moving || !isLive(instance)) && count(at.rows_per_second)],
     ["Time left", duration(left)],
@@ -89,7 +89,7 @@ export function describe(task) {
     state: `${(instance.state ?? "no state").replaceAll("_", " ")}${tries}`,
     fresh: isLive(instance) ? updatedAt && `Updated ${duration(now() - updatedAt)} ago` : moment(epoch(instance.end_date)),
     problem,
-    detail: active ? progress?.detail : !instance.state && (progress || task.result) && "Below is the last try.",
+    detail: active || hasFailed(instance) ? progress?.detail : !instance.state && (progress || task.result) && "Below is the last try.",
     // Early stopping finishes before the planned step.
     share: total ? (tone === "good" ? 1 : (done ?? 0) / total) : null,
     numbers: numbers(task, active && !problem && progress?.phase === "training"),

@@ -7,6 +7,9 @@ const KEYS = {
   error: "rayxla_error",
   comparison: "rayxla_comparison",
   rejection: "rejection",
+  move: "rayxla_move",
+  facts: "rayxla_facts",
+  data: "rayxla_data",
   result: "return_value",
   // Stands in for the result under do_xcom_push=False.
   shown: "rayxla_result",
@@ -30,15 +33,28 @@ function kindOf(operator, entries, progress) {
   return found?.[0] ?? null;
 }
 
+const PAGE = /^dags\/([^/]+)\/runs\/([^/]+)\/tasks\/([^/]+)(?:\/mapped\/(\d+))?\//;
+
+/** The task instance whose page in Airflow has this address, or else the one that the `query` names. */
+export function taskAt(address, query) {
+  const found = PAGE.exec(address)?.slice(1).map((part) => decodeURIComponent(part ?? ""));
+  const [dag_id, run_id, task_id, index] = found ?? ["dag", "run", "task", "map"].map((name) => query.get(name) ?? "");
+  // Airflow leaves its placeholder in the query of a task that is not mapped.
+  return { dag_id, run_id, task_id, map_index: /^\d+$/.test(index) ? Number(index) : -1 };
+}
+
+const pageOf = ({ dag_id, run_id, task_id, map_index }) =>
+  path("dags", dag_id, "runs", run_id, "tasks", task_id, ...(map_index >= 0 ? ["mapped", map_index] : []));
+
+export const tabOf = (ref) => `${pageOf(ref)}/plugin/rayxla-training`;
+
 export class Task {
   #values = new Map();
 
-  constructor(query) {
-    const [dag, run, task] = ["dag", "run", "task"].map((name) => query.get(name) ?? "");
-    // Airflow leaves its placeholder in the address of a task that is not mapped.
-    this.index = /^\d+$/.test(query.get("map")) ? Number(query.get("map")) : -1;
-    this.path = path("dags", dag, "dagRuns", run, "taskInstances", task);
-    this.page = `${path("dags", dag, "runs", run, "tasks", task)}${this.index < 0 ? "" : `/mapped/${this.index}`}`;
+  constructor(ref) {
+    this.ref = ref;
+    this.index = ref.map_index;
+    this.path = path("dags", ref.dag_id, "dagRuns", ref.run_id, "taskInstances", ref.task_id);
   }
 
   /** A value is fetched again only when its entry has changed. */
@@ -58,7 +74,7 @@ export class Task {
     if (!instance) return null;
     const { items } = await list(`${this.path}/xcomEntries`, "xcom_entries", { map_index: this.index }, 300);
     const entries = new Map(items.map((entry) => [entry.key, entry]));
-    const found = { instance, page: this.page, elsewhere: false };
+    const found = { instance, page: pageOf(this.ref), tab: tabOf(this.ref), elsewhere: false };
     const read = async (name, type = "object") => {
       const value = await this.#value(entries.get(KEYS[name]));
       // A custom XCom backend leaves only a reference in the database.
@@ -68,7 +84,8 @@ export class Task {
     await Promise.all([read("progress"), read("error")]);
     found.kind = kindOf(instance.operator, entries, found.progress);
     if (found.kind) {
-      await Promise.all([read("result"), read("shown"), read("comparison", "string"), read("rejection", "string")]);
+      const objects = ["result", "shown", "move", "facts", "data"].map((name) => read(name));
+      await Promise.all([...objects, read("comparison", "string"), read("rejection", "string")]);
       found.result ??= found.shown;
     }
     found.updatedAt = found.progress?.updated_at;

@@ -1,10 +1,10 @@
 // The Training tab of a task instance.
 
 import { muted } from "./dom.js";
-import { keepShowing } from "./frame.js";
+import { followHost, keepShowing } from "./frame.js";
 import { sectionsOf } from "./sections.js";
 import { describe, failure, hasFailed, isLive, status } from "./status.js";
-import { Task } from "./task.js";
+import { Task, taskAt } from "./task.js";
 
 const LIVE_SECONDS = 2;
 // A finished task can be cleared.
@@ -13,7 +13,7 @@ const ENDED_SECONDS = 10;
 const NOTHING = "Nothing to show: this task does not preprocess, train, evaluate, predict or promote.";
 const ELSEWHERE = "Some of this task's values are in a custom XCom backend, which Airflow's API does not read.";
 
-const source = new Task(new URLSearchParams(location.search));
+const source = new Task(taskAt(followHost(), new URLSearchParams(location.search)));
 
 const cause = (failed, error, page) => failed && failure(error, page);
 

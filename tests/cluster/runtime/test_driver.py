@@ -150,6 +150,23 @@ def test_the_wait_for_workers_is_no_stall_says_what_is_missing_and_ends_at_start
 
     assert process.ends_with(errors.StartupTimeoutError, at=210) == f"No workers after 200 s (startup_timeout). {text}"
     assert capsys.readouterr().out.count(f"[rayxla] Waiting for resources. {text}") == 3
+    assert (process.progress().failed_in, process.progress().detail) == ("waiting for resources", text)
+
+
+@pytest.mark.parametrize(
+    ("cpus", "options", "phase"),
+    [(3, {}, "starting"), (4, {}, "waiting for resources"), (4, {"called": "restarting", "held": True}, "restarting")],
+)
+def test_workers_for_which_there_is_room_are_starting_until_that_takes_too_long(process, cpus, options, phase):
+    process.start().wait_for({"CPU": cpus}, **options)
+
+    process.clock.sleep(50)
+    assert process.progress().phase == phase
+    process.clock.sleep(15)
+    assert (process.progress().phase, f"asks for {cpus} CPU" in process.progress().detail) == (
+        "waiting for resources",
+        True,
+    )
 
 
 def test_each_wait_for_workers_has_the_whole_startup_timeout(process):

@@ -1,0 +1,107 @@
+"""A task's arguments, code and data, in a form that is fit for XCom."""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+from airflow_provider_rayxla.planning.arguments import literal
+from airflow_provider_rayxla.planning.plan import Inputs
+from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.protocol.dataset import count_files
+from airflow_provider_rayxla.protocol.facts import DataFacts, Facts
+from airflow_provider_rayxla.protocol.secrets import HIDDEN, hide_in_urls
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.store.models.aliases import Alias
+
+# These keep each value under the 100 KB from which an XCom backend may take it out of the database.
+_MOST_ARGUMENTS = 250
+_MOST_CHARACTERS = 200
+_MOST_FILES = 500
+_MOST_COLUMNS = 400
+
+_TAKE_RESULTS = ("dataset", "checkpoint", "warm_start", "resume_from", "state_from", "extend_from")
+
+Redact = Callable[[Any], Any]
+
+
+def _checksum(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+
+
+def _named(value: Any) -> str:
+    """For what JSON cannot hold. The default `repr` has an address, which differs in every run."""
+    if hasattr(value, "__qualname__"):
+        return f"{value.__module__}:{value.__qualname__}"
+    if hasattr(value, "shape") or isinstance(value, bytes) or type(value).__repr__ is object.__repr__:
+        return f"{type(value).__name__}{tuple(getattr(value, 'shape', ())) or ''}"
+    return str(value)
+
+
+def _plain(value: Any, is_secret: Callable[[str], bool]) -> Any:
+    if isinstance(value, Mapping | list | tuple) and len(value) > _MOST_ARGUMENTS:
+        return f"{len(value):,} entries ({_checksum(repr(value))})"
+    if isinstance(value, Mapping):
+        return {str(key): HIDDEN if is_secret(str(key)) else _plain(item, is_secret) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, is_secret) for item in value]
+    exact = isinstance(value, int | float) and abs(value) < 2**53 and math.isfinite(value)
+    return value if exact or value is None or isinstance(value, str) else _named(value)
+
+
+def _flat(name: str, value: Any, redact: Redact) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _flat(f"{name}.{key}", item, redact)
+    elif name == "script" and isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _flat(f"{name}[{index}]", item, redact)
+    elif isinstance(value, str | list):
+        safe = redact(hide_in_urls(value))
+        text = safe if isinstance(safe, str) else json.dumps(safe, ensure_ascii=False)
+        yield name, text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}… ({_checksum(text)})"
+    elif value is not None:
+        yield name, value
+
+
+def _argument(inputs: Inputs, name: str) -> Any:
+    value = literal(inputs.given[name])
+    if name in _TAKE_RESULTS and isinstance(value, Mapping):
+        keys = ["checkpoint_uri"] * (name != "dataset") + ["dataset_uri", "state_uri"]
+        return next(filter(None, map(value.get, keys)), None)
+    if name == "source" and isinstance(value, list) and value and isinstance(value[0], Mapping):
+        return f"{len(value)} records"
+    return value
+
+
+def _at_most(most: int, entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A checksum stands for the rest, so that a change among them still shows."""
+    listed = list(entries)
+    return dict(listed[:most]) | ({"(all others)": digest(listed[most:])[:12]} if listed[most:] else {})
+
+
+def of_task(inputs: Inputs, names: Iterable[str], redact: Redact) -> Facts:
+    """After planning. `redact` masks the secrets that Airflow knows."""
+    seen, is_secret = inputs.seen, inputs.environment.is_secret
+    given = {name: _plain(_argument(inputs, name), is_secret) for name in names}
+    flat = dict(pair for name, value in given.items() for pair in _flat(name, value, redact))
+    code = sorted(seen.code.items(), key=lambda file: (not file[0].endswith(".py"), file[0]))
+    return Facts(
+        arguments=_at_most(_MOST_ARGUMENTS, (flat | seen.contents).items()),
+        code=_at_most(_MOST_FILES, ((name, checksum[:12]) for name, checksum in code)),
+        aliases=[name for name in seen.reads if Alias.parse(inputs.store, name)],
+        bundle_version=inputs.task.bundle_version,
+    )
+
+
+def of_dataset(dataset: Dataset) -> DataFacts:
+    version, statistics = dataset.source_version, dataset.statistics
+    return DataFacts(
+        uri=dataset.uri,
+        rows_by_split={split: dataset.rows(split) for split in dataset.splits},
+        files=count_files(file for listed in dataset.record.sources.values() for file in listed),
+        source_version=None if version is None else json.dumps(version),
+        statistics=statistics and dict(islice(statistics.items(), _MOST_COLUMNS)),
+    )

@@ -1,0 +1,50 @@
+"""Statistics of a column that can be merged, so that a dataset's follow from those of its shards."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Of all `values`, `nulls` are missing or not finite. The other fields describe the rest, if they are numbers."""
+
+    values: int
+    nulls: int
+    low: float | None = None
+    high: float | None = None
+    mean: float | None = None
+    deviation: float | None = None
+
+
+def finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
+
+
+def _merged(parts: Sequence[Statistics]) -> Statistics:
+    values, nulls = sum(part.values for part in parts), sum(part.nulls for part in parts)
+    filled = [part for part in parts if part.values > part.nulls]
+    ends = [end for part in filled for end in (part.low, part.high) if end is not None]
+    moments = [
+        ((part.values - part.nulls) / (values - nulls), part.mean, part.deviation)
+        for part in filled
+        if part.mean is not None and part.deviation is not None
+    ]
+    mean = deviation = None
+    if moments and len(moments) == len(filled):
+        # From the first mean, so that a constant column keeps its very value.
+        first = moments[0][1]
+        mean = first + sum(share * (own - first) for share, own, _ in moments)
+        deviation = math.hypot(*(math.sqrt(share) * math.hypot(spread, own - mean) for share, own, spread in moments))
+    return Statistics(values, nulls, min(ends, default=None), max(ends, default=None), finite(mean), finite(deviation))
+
+
+def merge(shards: Iterable[Mapping[str, Statistics] | None]) -> dict[str, Statistics] | None:
+    """By column. None if a shard has none, as those of format 1."""
+    columns: dict[str, list[Statistics]] = {}
+    for shard in shards:
+        if shard is None:
+            return None
+        for name, own in shard.items():
+            columns.setdefault(name, []).append(own)
+    return {name: _merged(parts) for name, parts in columns.items()}

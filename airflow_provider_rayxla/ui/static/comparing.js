@@ -1,0 +1,59 @@
+// The user's choice of what to compare a task with, and the sections that follow from it.
+
+import { comparable, differences } from "./differences.js";
+import { card, el, muted, swatch } from "./dom.js";
+import { airflowLink, lookAgain } from "./frame.js";
+import { candidates, contentOf, indexes } from "./peers.js";
+import { describeSweep, sweep } from "./sweep.js";
+
+const INDEXES = "indexes";
+
+// By id, where the user has chosen: whether to draw its curves.
+const drawing = new Map();
+let beside = null;
+
+function overlayChoice(choices) {
+  const box = ({ id, label, tone, on }) => {
+    const change = ({ target }) => {
+      drawing.set(id, target.checked);
+      lookAgain();
+    };
+    return el("label", {}, el("input", { type: "checkbox", checked: on && "checked", change }), tone && swatch(tone), label);
+  };
+  return choices.length > 0 && el("div", { class: "row key" }, "Lay over these curves:", choices.map(box));
+}
+
+function changes(choices, chosen, before, now, loading) {
+  if (!chosen) return null;
+  const change = ({ target }) => {
+    beside = target.value;
+    lookAgain();
+  };
+  const options = choices.map(({ id, label }) => el("option", { value: id, selected: id === chosen && "selected" }, label));
+  const select = el("select", { "aria-label": "Compare with", change }, options);
+  const lacking = loading ? "Loading…" : "Airflow no longer has that task instance, or you may not see it.";
+  const heading = el("div", { class: "row" }, el("h2", {}, "What changed since"), select, airflowLink(chosen, "Open it"));
+  return card(null, heading, before ? differences(before, now) : muted(lacking));
+}
+
+/** The curves to lay over the task's own, and sections as `keepShowing` takes them. */
+export function comparison(task) {
+  const peers = candidates(task);
+  const all = indexes(task);
+  const mapped = all?.tasks.length > 1 ? describeSweep(task, all) : null;
+  // A sweep's own curves are enough to begin with.
+  const choices = peers.map((one, at) => ({ ...one, tone: `earlier other-${at % 12}`, on: drawing.get(one.id) ?? (one.usual && !mapped) }));
+  if (mapped) choices.unshift({ id: INDEXES, label: "The other indexes", on: drawing.get(INDEXES) ?? true });
+  const offered = task.progress?.curves ? choices : [];
+  const overlays = offered
+    .filter(({ on }) => on)
+    .flatMap((one) => (one.id === INDEXES ? mapped.overlays : { label: one.label, tone: one.tone, curves: contentOf(one)?.progress?.curves }));
+  const chosen = peers.find(({ id }) => id === beside) ?? peers.find(({ usual }) => usual) ?? peers[0];
+  const before = chosen && task.facts && contentOf(chosen);
+  return {
+    overlays,
+    choice: [overlayChoice, offered],
+    sweep: [(table) => table && sweep(table), mapped?.table],
+    changes: [changes, peers, task.facts && chosen?.id, before && comparable(before), comparable(task), before === undefined],
+  };
+}

@@ -1,0 +1,89 @@
+// The task instances that one is compared with: the champion's, earlier runs', and the other indexes of a mapped task.
+
+import { histories } from "./aliases.js";
+import { get, list, path } from "./api.js";
+import { latest } from "./background.js";
+import { tabOf, Task } from "./task.js";
+
+const EARLIER_RUNS = 5;
+const MOST_INDEXES = 100;
+const AT_ONCE = 3;
+const ALIAS_EVENTS = 5;
+const LIST_SECONDS = 30;
+const LIVE_SECONDS = 10;
+const ORIGIN = { train: "trained_by", evaluate: "evaluated_by", preprocess: "prepared_by" };
+
+const refOf = ({ dag_id, dag_run_id: run_id, task_id, map_index }) => ({ dag_id, run_id, task_id, map_index });
+
+const peer = (ref, label, more) => ({ id: tabOf(ref), ref, label, ...more });
+
+/** The latest ones, and the latest that succeeded even if it is older than those. */
+async function earlierRuns({ dag_id, task_id, map_index, run_after, dag_run_id }) {
+  const where = path("dags", dag_id, "dagRuns", "~", "taskInstances");
+  const query = { task_id, map_index, run_after_lte: run_after, order_by: "-run_after", limit: EARLIER_RUNS + 1 };
+  const pages = await Promise.all(["success", "failed"].map((state) => get(where, { ...query, state })));
+  const [good, bad] = pages.map((page) => (page?.task_instances ?? []).filter((one) => one.dag_run_id !== dag_run_id));
+  const newest = [...good, ...bad].sort((one, other) => Date.parse(other.run_after) - Date.parse(one.run_after));
+  return newest
+    .filter((one, index) => index < EARLIER_RUNS || one === good[0])
+    .map((one) => peer(refOf(one), `${one.dag_run_id}${one.state === "failed" ? " (failed)" : ""}`, { usual: one === good[0] }));
+}
+
+/** Of the aliases that this task has supplied lately, or that it follows. */
+async function champions(instance, key, followed) {
+  const isOurs = (ref) => ref?.dag_id === instance.dag_id && ref.task_id === instance.task_id;
+  return (await histories(() => ALIAS_EVENTS))
+    .filter(({ current }) => current?.[key])
+    .filter(({ model, name, versions }) => followed.includes(`${model}@${name}`) || versions.some((entry) => isOurs(entry[key])))
+    .map(({ model, name, current }) => peer(current[key], `Champion of ${model}@${name}`, { usual: true }));
+}
+
+/** Those that are known so far. The `usual` ones are shown unless the user chooses otherwise. */
+export function candidates({ instance, kind, facts }) {
+  const followed = facts?.aliases ?? [];
+  const found = [
+    ...(latest("earlier", LIST_SECONDS, () => earlierRuns(instance)) ?? []),
+    ...((ORIGIN[kind] && latest("champions", LIST_SECONDS, () => champions(instance, ORIGIN[kind], followed))) || []),
+  ];
+  return [...Map.groupBy(found, ({ id }) => id)]
+    .filter(([id]) => id !== tabOf(refOf(instance)))
+    .map(([, same]) => ({ ...same[0], label: same.map(({ label }) => label).join(", "), usual: same.some(({ usual }) => usual) }));
+}
+
+const tasks = new Map();
+
+const load = (ref) => (tasks.get(tabOf(ref)) ?? tasks.set(tabOf(ref), new Task(ref)).get(tabOf(ref))).load();
+
+/** What its own tab would show. Null if it is gone, and undefined until that is known. */
+export const contentOf = ({ id, ref }) => latest(id, LIST_SECONDS, () => load(ref));
+
+const finished = new Map();
+
+async function loadIndexes({ dag_id, dag_run_id, task_id }) {
+  const where = path("dags", dag_id, "dagRuns", dag_run_id, "taskInstances", task_id, "listMapped");
+  const { items, more } = await list(where, "task_instances", {}, MOST_INDEXES);
+  const one = async (instance) => {
+    const key = JSON.stringify([instance.map_index, instance.state, instance.end_date]);
+    const task = finished.get(key) ?? (await load(refOf(instance)));
+    if (["success", "failed", "skipped"].includes(instance.state)) finished.set(key, task);
+    return task;
+  };
+  const loaded = [];
+  // A few at a time, or they would take all of the browser's connections from the task that is shown.
+  for (let at = 0; at < items.length; at += AT_ONCE) loaded.push(...(await Promise.all(items.slice(at, at + AT_ONCE).map(one))));
+  return { tasks: loaded.filter(Boolean), more };
+}
+
+export const indexes = ({ instance }) =>
+  instance.map_index >= 0 ? latest("indexes", LIVE_SECONDS, () => loadIndexes(instance)) : null;
+
+/** The version in use of the alias that a task moved. Undefined if that alias is not known, or not yet. */
+export function inUseNow({ instance, move }) {
+  // A task of format 1 does not say which alias it moved.
+  const { model_name: model, alias } = move ?? instance.rendered_fields ?? {};
+  const find = async () => {
+    const history = (await histories(() => ALIAS_EVENTS, `${model}/${alias}`)).find(({ name }) => name === alias);
+    return history?.current ?? null;
+  };
+  return model && alias ? latest(`${model}@${alias} after ${instance.end_date}`, LIVE_SECONDS, find) : undefined;
+}

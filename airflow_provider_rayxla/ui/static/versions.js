@@ -1,0 +1,47 @@
+// One version of an alias: where its model comes from, and what the task that wrote it shows.
+
+import { card, copyable, el, facts, muted, notice } from "./dom.js";
+import { airflowLink } from "./frame.js";
+import { tabOf } from "./task.js";
+
+const ORIGINS = { trained_by: "Training", evaluated_by: "Evaluation", prepared_by: "Dataset" };
+
+export function origins(entry) {
+  const known = Object.entries(ORIGINS).filter(([key]) => entry?.[key]?.dag_id);
+  return known.length > 0 && el("span", { class: "links" }, known.map(([key, name]) => airflowLink(tabOf(entry[key]), name)));
+}
+
+export const LIFT = "To lift it, run a promotion with release_hold=True.";
+
+/** `current` is the alias's version in use, if that can be told. */
+function today(version, current) {
+  if (!current) return muted("Airflow cannot tell just now which version is in use. “rayxla models” can.");
+  if (current.version === version) return el("p", {}, "This version is still in use.");
+  const back = current.returned_to ? `, a return to version ${current.returned_to}` : "";
+  return [
+    el("p", {}, `Version ${current.version} is in use${back}.`),
+    facts([["Checkpoint", copyable(current.checkpoint_uri)], ["From", origins(current)]]),
+  ];
+}
+
+function hold(move, current) {
+  if (current ? !current.hold : !move?.hold) return move?.hold && muted("The alias was on hold then. That has been lifted.");
+  return notice("warn", "The alias is on hold", el("p", {}, `Nothing is promoted, and a rollback keeps the hold. ${LIFT}`));
+}
+
+/** `move` is the version that the task wrote. A task of format 1 has only its `result`. */
+export function aliasMove({ result, move, comparison, rejection }, current) {
+  if (rejection) return notice("warn", "The alias did not move", el("p", {}, rejection));
+  if (!result) return null;
+  const then = facts([
+    ["Moved to", copyable(result.checkpoint_uri)],
+    ["From", origins(move)],
+    ["Replaced", copyable(result.previous_checkpoint_uri)],
+  ]);
+  const back = move?.returned_to && el("p", {}, `It returned to version ${move.returned_to}.`);
+  return [
+    hold(move, current),
+    card(`Version ${result.version}`, back, comparison && el("p", {}, comparison), then),
+    current !== undefined && card("Now", today(result.version, current)),
+  ];
+}

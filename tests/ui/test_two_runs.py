@@ -1,0 +1,202 @@
+"""Two runs of a retrain DAG from a Git bundle: compared in Chromium, and traced there and by OpenLineage."""
+
+import json
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from playwright.sync_api import expect
+
+from airflow_provider_rayxla.local import stack
+from airflow_provider_rayxla.local.airflow import AirflowInstance
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
+from tests.support import data
+from tests.support.waiting import wait_for
+
+HERE = Path(__file__).parent
+
+
+def commit(repository):
+    def git(*arguments):
+        command = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", *arguments]
+        return subprocess.run(command, cwd=repository, check=True, capture_output=True, text=True).stdout.strip()
+
+    git("init", "--initial-branch=main")
+    git("add", ".")
+    git("commit", "--no-gpg-sign", "--message=Change the model")
+    return git("rev-parse", "HEAD")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("two-runs")
+
+
+@pytest.fixture(scope="module")
+def airflow(s3, ray_cluster, folder):
+    (repository := folder / "repository").mkdir()
+    for file in (HERE / "project/retrain.py", *(HERE.parent / "user_code" / f for f in ("models.py", "features.py"))):
+        shutil.copy(file, repository)
+    (repository / ".airflowignore").write_text("models.py\nfeatures.py\n")
+    commit(repository)
+    options = {"repo_url": str(repository), "tracking_ref": "main", "refresh_interval": 2}
+    bundle = {"name": "project", "classpath": "airflow.providers.git.bundles.git.GitDagBundle", "kwargs": options}
+    (folder / "events").mkdir()
+    env = {
+        "AIRFLOW__DAG_PROCESSOR__DAG_BUNDLE_CONFIG_LIST": json.dumps([bundle]),
+        "AIRFLOW__OPENLINEAGE__TRANSPORT": json.dumps({"type": "file", "log_file_path": f"{folder}/events/event"}),
+        "AIRFLOW__OPENLINEAGE__EXECUTION_TIMEOUT": "120",
+        "AIRFLOW__CORE__TASK_SUCCESS_OVERTIME": "120",
+    }
+    with AirflowInstance(folder / "airflow", repository, env=env) as instance:
+        stack.add_connections(instance, s3, ray_cluster)
+        yield instance
+
+
+@pytest.fixture(scope="module")
+def runs(airflow, s3, folder):
+    """The first makes the champion. The second has edited code, more epochs, and a file with a column in other units."""
+    source, repository = data.raw_prefix(), folder / "repository"
+    conf = {"store": f"s3://{stack.STORE_BUCKET}/two-runs", "source": source}
+
+    def run(run_id, **more):
+        airflow.trigger("retrain", conf | more, run_id)
+        wait_for(lambda: airflow.run_state("retrain", run_id) in ("success", "failed"), run_id, timeout=900)
+        failed = [one for one in airflow.task_instances("retrain", run_id) if one["state"] == "failed"]
+        assert not failed, airflow.task_log("retrain", run_id, failed[0]["task_id"], map_index=failed[0]["map_index"])
+        return airflow.api.get(f"/dags/retrain/dagRuns/{run_id}").json()["bundle_version"]
+
+    data.put(s3, f"{source}/0.csv", data.points(300))
+    first = run("monday")
+    late = data.points(300, seed=1, first_id=300)
+    data.put(s3, f"{source}/1.csv", late.assign(d=late["d"] * 10 + 30))
+    with (repository / "models.py").open("a") as file:
+        file.write("# edited\n")
+    second = commit(repository)
+    wait_for(lambda: airflow.api.get("/dags/retrain").json()["bundle_version"] == second, "the new commit")
+    assert run("tuesday", epochs=4, ships=False) == second != first
+    return SimpleNamespace(commits=[first, second], **conf)
+
+
+def cells(page, title, column):
+    return page.get_by_role("group", name=title).locator(f"td:nth-child({column})")
+
+
+def test_sources_dataset_checkpoint_alias_and_predictions_form_one_graph(runs, airflow, folder):
+    def edges():
+        events = (json.loads(path.read_text() or "{}") for path in (folder / "events").iterdir())
+        done = (event for event in events if event.get("eventType") == "COMPLETE" and "." in event["job"]["name"])
+        found = {}
+        for event in done:
+            facts = event["run"]["facets"]["airflow"]
+            if facts["dagRun"]["run_id"] == "monday":
+                ends = [{f"{one['namespace']}/{one['name']}" for one in event[key]} for key in ("inputs", "outputs")]
+                found[event["job"]["name"].partition(".")[2], facts["taskInstance"].get("map_index", -1)] = ends
+        return ("predict", -1) in found and found
+
+    def result(task_id, key, index=-1):
+        return airflow.xcom("retrain", "monday", task_id, map_index=index)[key]
+
+    graph, alias = wait_for(edges, "the last event"), "rayxla://models/line/production"
+    dataset, checkpoint = result("prepare", "dataset_uri"), result("train", "checkpoint_uri", 1)
+
+    assert graph["prepare", -1] == [{runs.source, "s3://raw/declared"}, {dataset}]
+    assert graph["train", 1] == [{dataset}, {checkpoint}]
+    assert graph["score", -1] == [{dataset, checkpoint}, set()]
+    assert graph["promote", -1] == [{checkpoint}, {alias}]
+    assert graph["predict", -1] == [{alias, checkpoint, f"{runs.source}/0.csv"}, {result("predict", "predictions_uri")}]
+
+
+def test_a_checkpoint_records_its_commit_and_the_log_what_it_started_from(runs, airflow, s3):
+    first, second = (airflow.xcom("retrain", day, "train", "checkpoint_uri", 1) for day in ("monday", "tuesday"))
+
+    recorded = [Checkpoint.open(Storage(s3.client), uri).metadata["airflow"] for uri in (first, second)]
+    assert [task["bundle_version"] for task in recorded] == runs.commits
+    assert "a new run from the model's initial weights" in airflow.task_log("retrain", "monday", "train", map_index=1)
+    assert f"a new run from the weights of {first}" in airflow.task_log("retrain", "tuesday", "train", map_index=1)
+    facts = airflow.xcom("retrain", "tuesday", "train", "rayxla_facts", 1)
+    assert facts["arguments"]["runtime_env.env_vars.HUB_TOKEN"] == "***"
+
+
+def test_a_run_is_compared_with_the_one_before_the_champion_and_its_other_indexes(runs, visit):
+    visitor = visit()
+    tab = visitor.training_tab("retrain", "tuesday", "train", 0)
+    sweep, loss = tab.locator("section:has(h2:text-is('All indexes'))"), tab.locator("figure").first
+
+    expect(sweep.locator("th")).to_have_text(["Index ▲", "State", "model_kwargs.lr", "val_loss"])
+    expect(sweep.locator("td:nth-child(3)")).to_have_text(["0.0001", "0.02"])
+    sweep.get_by_role("button", name="model_kwargs.lr").click()
+    expect(sweep.locator("th").nth(2)).to_have_text("model_kwargs.lr ▲")
+    sweep.get_by_role("button", name="model_kwargs.lr").click()
+    expect(sweep.locator("td:nth-child(1)")).to_have_text(["1", "0 (this one)"])
+
+    champion = "Champion of line@production"
+    for label in ("monday", champion):
+        tab.get_by_role("checkbox", name=label).check()
+        expect(loss.get_by_label(label)).to_have_count(1)
+    expect(loss.locator(".other")).to_have_count(3)
+    tab.get_by_role("checkbox", name="The other indexes").uncheck()
+    expect(loss.locator(".other")).to_have_count(2)
+
+    expect(cells(tab, "Columns", 1).first).to_have_text("x[3]")
+    expect(cells(tab, "Data", 1)).to_have_text(["Rows in train", "Rows in val", "Source files"])
+    expect(cells(tab, "Arguments", 1)).to_contain_text(["dataset", "trainer_kwargs.max_epochs", "warm_start"])
+    expect(tab.get_by_role("group", name="Code")).to_contain_text("{} → {}models.pyedited".format(*runs.commits))
+    expect(tab).to_contain_text("The same: libraries.")
+    expect(tab.get_by_role("group", name="Arguments")).not_to_contain_text("model_kwargs.lr")
+    tab.get_by_label("Compare with").select_option(label=champion)
+    expect(tab.get_by_role("group", name="Arguments")).to_contain_text("model_kwargs.lr0.020.0001")
+    visitor.screenshot("compare")
+
+    tab = visitor.training_tab("retrain", "tuesday", "prepare")
+    expect(cells(tab, "largest shift", 1).first).to_have_text("x[3]")
+    expect(tab).to_contain_text("The same: arguments, libraries.")
+    visitor.screenshot("shifts")
+
+
+def test_one_click_leads_from_a_version_to_each_task_that_it_comes_from(runs, visit, airflow):
+    visitor = visit()
+    for name, task, headline in (
+        ("Training", "train/mapped/1", "Trained"),
+        ("Evaluation", "score", "Evaluated"),
+        ("Dataset", "prepare", "Data ready"),
+    ):
+        models = visitor.models_page()
+        expect(models).to_contain_text(f"DAG bundle{runs.commits[0]}")
+        models.locator("table").get_by_role("link", name=name).click()
+        expect(visitor.page).to_have_url(f"{airflow.url}/dags/retrain/runs/monday/tasks/{task}/plugin/rayxla-training")
+        expect(visitor.tab.get_by_role("heading", level=1)).to_have_text(headline)
+
+    models = visitor.models_page()
+    visitor.screenshot("traced")
+    for how in ({"modifiers": ["Control"]}, {"button": "middle"}):
+        with visitor.context.expect_page() as opened:
+            models.locator("table").get_by_role("link", name="Evaluation").click(**how)
+        expect(opened.value).to_have_url(re.compile("/tasks/score/plugin/rayxla-training$"))
+        opened.value.close()
+    expect(visitor.page).to_have_url(re.compile("rayxla-models$"))
+
+
+def test_back_and_forward_show_the_task_that_is_in_the_header(runs, visit, airflow):
+    visitor = visit()
+    tab, page = visitor.training_tab("retrain", "tuesday", "train", 0), visitor.page
+
+    def shows_the_task_in_its_address():
+        run_id, index = re.search(r"runs/(\w+)/tasks/train/mapped/(\d)/plugin", page.url).groups()
+        expect(tab).to_contain_text(f"Ray job{airflow.xcom('retrain', run_id, 'train', 'job_id', int(index))}")
+        return run_id, index
+
+    visited = [shows_the_task_in_its_address()]
+    for link in ("1", "Open it"):
+        tab.get_by_role("link", name=link, exact=True).click()
+        visited.append(shows_the_task_in_its_address())
+    assert visited == [("tuesday", "0"), ("tuesday", "1"), ("monday", "1")]
+
+    for move, expected in ((-1, visited[1]), (-1, visited[0]), (1, visited[1])):
+        page.evaluate("move => history.go(move)", move)
+        expect(page).to_have_url(re.compile("runs/{}/tasks/train/mapped/{}/".format(*expected)))
+        assert shows_the_task_in_its_address() == expected
