@@ -101,9 +101,9 @@ class Watcher:
         """A job whose cluster is taken away may fail in any way before it is lost."""
         if (ended := self.job.client.why_ended()) is None:
             return None
-        own = outcome.error and errors.RayXLAError.from_json(outcome.error)
+        own = errors.RayXLAError.from_json(outcome.error) if outcome.error else None
         with suppress(errors.RayXLAError):
-            own = own or (self.job.files and self.job.files.error())
+            own = own or (self.job.files.error() if self.job.files else None)
         detail = f"Its own last error: {own}" if own and not isinstance(own, errors.JobLostError) else None
         return _failed(type(ended)(f"Job {self.job.job_id} was cut off. {ended.message}", traceback=detail))
 

@@ -190,7 +190,8 @@ class RayClusterDeleteOperator(BaseOperator):
         self.ray_cluster = ray_cluster
         self._creators = _task_ids(ray_cluster)
         self.as_teardown()
-        for task in self.dag.tasks if self.has_dag() else ():
+        dag = self.get_dag()
+        for task in dag.tasks if dag else ():
             given = getattr(task, "partial_kwargs", vars(task)).get("ray_cluster")
             if not task.is_teardown and self._creators & _task_ids(given):
                 task >> self

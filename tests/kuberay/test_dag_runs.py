@@ -39,7 +39,7 @@ def test_training_that_max_lifetime_cut_off_resumes_on_a_new_cluster(
     (gate := tmp_path / "gate").touch()
     train = {"store": str(tmp_path / "store"), "model_kwargs": {"gate": str(gate)}}
     run = start(train, manifest=manifest("ray"), deferrable=True)
-    wait_for(lambda: "00004" in (run.xcom("train", "checkpoint_uri") or ""), "the checkpoint of step 4", timeout=600)
+    wait_for(lambda: "step-4." in (run.xcom("train", "checkpoint_uri") or ""), "the checkpoint of step 4", timeout=600)
     first = run.xcom("create")
     token, jobs = kuberay.head(first).token, kuberay.head(first).job_ids()
 
