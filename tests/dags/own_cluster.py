@@ -20,7 +20,7 @@ with DAG("own_cluster", default_args={"pre_execute": take_arguments}):
         datamodule="models:Points",
         device="cpu",
         checkpoint_every=2,
-        trainer_kwargs={"max_epochs": 1},
+        trainer_kwargs={"max_epochs": 4, "limit_train_batches": 4},
         deferrable=True,
     )
     RayClusterDeleteOperator(task_id="delete", ray_cluster=cluster)

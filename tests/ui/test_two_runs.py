@@ -59,7 +59,7 @@ def airflow(s3, ray_cluster, folder):
 
 @pytest.fixture(scope="module")
 def runs(airflow, s3, folder):
-    """The first makes the champion. The second has edited code, more epochs, and a file with a column in other units."""
+    """The first makes the champion. The second has edited code, more epochs, and a column in other units."""
     source, repository = data.raw_prefix(), folder / "repository"
     conf = {"store": f"s3://{stack.STORE_BUCKET}/two-runs", "source": source}
 
