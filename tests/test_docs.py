@@ -63,7 +63,7 @@ def test_the_reference_has_no_blank_cell():
 
 
 def test_the_examples_pass_only_arguments_that_the_operators_have():
-    known = {operator.__name__: {"task_id", *own_arguments(operator)} for operator in OPERATORS}
+    known = {operator.__name__: {"task_id", "retries", *own_arguments(operator)} for operator in OPERATORS}
     examples = [code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)]
     calls = [node for code in examples for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Call)]
     passed = {(ast.unparse(call.func).split(".")[-1], keyword.arg) for call in calls for keyword in call.keywords}

@@ -35,7 +35,7 @@ def _named(value: Any) -> str:
     """For what JSON cannot hold. The default `repr` has an address, which differs in every run."""
     if hasattr(value, "__qualname__"):
         return f"{value.__module__}:{value.__qualname__}"
-    if hasattr(value, "shape") or isinstance(value, bytes) or type(value).__repr__ is object.__repr__:
+    if hasattr(value, "shape") or isinstance(value, bytes) or " at 0x" in str(value):
         return f"{type(value).__name__}{tuple(getattr(value, 'shape', ())) or ''}"
     return str(value)
 

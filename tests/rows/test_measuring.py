@@ -54,7 +54,7 @@ def test_the_statistics_of_shards_merge_into_those_of_all_their_rows(shards):
 
 
 def test_a_dataset_has_the_statistics_of_its_parts_with_or_without_a_job(preprocess, raw):
-    raw("0.csv", "id,a\n1,1\n2,\n")
+    raw("0.csv", "id,a\n1,1.0\n2,\n")
     first = preprocess(source=raw.prefix)
     raw("1.csv", "id,a\n3,2.5\n4,8.5\n")
     both = preprocess(source=raw.prefix)
