@@ -43,7 +43,7 @@ print(next(read_file(Path(sys.argv[1]), "a.parquet", None, {})).to_pylist())
 
 
 def parquet(table, **options):
-    pq.write_table(pa.table(table), buffer := io.BytesIO(), **options)
+    pq.write_table(pa.table(table) if isinstance(table, dict) else table, buffer := io.BytesIO(), **options)
     return buffer.getvalue()
 
 

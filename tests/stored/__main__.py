@@ -4,16 +4,21 @@ A sample that was released is never written again.
 """
 
 import json
+import os
 import sqlite3
 import sys
 import tempfile
 from pathlib import Path
 
+import pandas as pd
+
+from airflow_provider_rayxla.local.isolation import GUARDS
 from airflow_provider_rayxla.local.stack import Stack
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.root import FORMAT_VERSION
 from tests.support import data
+from tests.support.tables import Delta
 from tests.support.tasks import Task
 
 HERE = Path(__file__).parent
@@ -27,9 +32,9 @@ def run_tasks(stack, storage):
     def task(operator, **arguments):
         return Task(stack.airflow, operator, store=STORE, **arguments)
 
-    data.put(stack.s3, f"{SOURCE}/points.csv", data.points(60))
+    data.put(stack.s3, f"{SOURCE}/points/0.csv", data.points(60))
     code = {"working_dir": str(HERE / "code")}
-    preprocess = {"source": SOURCE, "fit": "stored_features:fit", "transform": "stored_features:encode"}
+    preprocess = {"source": f"{SOURCE}/points", "fit": "stored_features:fit", "transform": "stored_features:encode"}
     preprocess["splits"] = {"train": 0.8, "val": 0.2}
     dataset = task("RayPreprocessOperator", **code, **preprocess).result()
     train = {"model": "stored_model:Line", "object_args": {"state": dataset["state_uri"]}, "dataset": dataset}
@@ -45,13 +50,26 @@ def run_tasks(stack, storage):
     task("RollbackModelOperator", model_name="line", hold=True).result()
     with sqlite3.connect(stack.airflow.folder / "airflow.db") as database:
         (record,) = database.execute("select value from task_state_store where run_id = ?", [unfinished.key[1]])
-    arguments = {"preprocess": preprocess, "train": train}
-    return {"arguments": arguments, "dataset": dataset, "trained": trained, "unfinished": json.loads(record[0])}
+    days = data.points(6).assign(day=pd.date_range("2026-01-01", periods=6))
+    table = {"source": Delta(stack.s3, days, root=f"{SOURCE}/table").root, "split_time_by": "day"}
+    table["splits"] = {"train": None, "test": "2026-01-05"}
+    table |= {"fit": "stored_features:fit_scaler", "transform": "stored_features:scale"}
+    sharded = {"checkpoint_format": "sharded", "device": "cpu", "strategy": "fsdp", "num_workers": 2}
+    return {
+        "arguments": {"preprocess": preprocess, "train": train, "table": table},
+        "dataset": dataset,
+        "trained": trained,
+        "unfinished": json.loads(record[0]),
+        "table": task("RayPreprocessOperator", **code, **table).result(),
+        "sharded": task("RayXLATrainOperator", **code, **train, **sharded).result(),
+        "script": task("RayXLATrainOperator", **code, script=["stored_script.py"], device="cpu").result(),
+    }
 
 
 if __name__ == "__main__":
     if SAMPLE.exists():
         sys.exit(f"{SAMPLE} exists, and must stay as it is.")
+    os.environ.update(GUARDS)
     with tempfile.TemporaryDirectory() as folder, Stack(folder, HERE.parent / "dags") as stack:
         storage = Storage(stack.s3.client)
         files = {"airflow.json": json.dumps(run_tasks(stack, storage), indent=1)}

@@ -59,6 +59,9 @@ def weights_of(storage, uri, folder):
     return torch.load(Checkpoint.open(storage, uri).download(folder), weights_only=True)["state_dict"]
 
 
+since_format_2 = pytest.mark.parametrize("old", SAMPLES[1:], ids=lambda sample: sample.name, indirect=True)
+
+
 def test_the_current_format_has_a_sample():
     assert f"v{FORMAT_VERSION}" in [sample.name for sample in SAMPLES]
 
@@ -75,7 +78,7 @@ def test_its_dataset_opens_and_is_still_a_hit_that_a_new_file_adds_to(old, s3, t
     assert np.stack(rows["train"].x).mean(axis=0) == pytest.approx(0, abs=1e-6) != dataset.state["means"]
     again = preprocess(**old.arguments["preprocess"])
     assert (again["cache"], again["dataset_uri"]) == ("hit", dataset.uri)
-    data.put(s3, f"s3://raw/{old.sample.name}/more.csv", data.points(10, 1, first_id=60))
+    data.put(s3, f"{old.arguments['preprocess']['source']}/more.csv", data.points(10, 1, first_id=60))
     more = preprocess(**old.arguments["preprocess"], state_from=old.dataset)
     assert (more["files_processed"], more["files_reused"]) == (1, 1)
 
@@ -88,6 +91,31 @@ def test_its_checkpoint_gives_its_recorded_metric_from_a_copy_of_the_store_in_a_
     loss = checkpoint.load_model().loss({"x": torch.tensor(np.stack(rows.x)), "y": torch.tensor(rows.y.to_numpy())})
 
     assert checkpoint.metadata["metrics"] == old.trained["metrics"] == {"val_loss": pytest.approx(loss.item(), 1e-5)}
+
+
+@since_format_2
+def test_its_table_is_still_a_hit_with_its_estimator_and_statistics(old, s3, tmp_path):
+    dataset = Dataset.open(old.storage, old.table["dataset_uri"])
+    again = Preprocessor(s3, old.store.root, tmp_path)(**old.arguments["table"])
+
+    assert (again["job"], again["dataset_uri"], again["rows_by_split"]) == (False, dataset.uri, {"train": 4, "test": 2})
+    scaled = dataset.state["scaler"].transform(data.points(6)[["a"]].to_numpy())
+    assert dataset.to_arrow("test")["x"].to_pylist() == scaled[4:].tolist()
+    assert dataset.statistics["x[0]"].mean == pytest.approx(scaled.mean())
+
+
+@since_format_2
+@pytest.mark.parametrize("kind", ["sharded", "script"])
+def test_its_sharded_checkpoint_and_that_of_a_script_give_their_recorded_metric(old, kind):
+    result = getattr(old, kind)
+    batch = {"x": torch.eye(4), "y": torch.ones(4)}
+    if kind == "sharded":
+        rows = Dataset.open(old.storage, result["dataset_uri"]).to_arrow("val").to_pandas()
+        batch = {"x": torch.tensor(np.stack(rows.x)), "y": torch.tensor(rows.y.to_numpy())}
+
+    loss = Checkpoint.open(old.storage, result["checkpoint_uri"]).load_model().loss(batch)
+
+    assert result["metrics"] == {"val_loss": pytest.approx(loss.item(), 1e-5)}
 
 
 def test_its_champion_predicts_for_raw_rows_whatever_their_order(old, tmp_path, recwarn):

@@ -24,7 +24,8 @@ _Z85 = bytes.maketrans(
 class Delta:
     def __init__(self, s3, rows, by=None, root=None, **properties):
         self.root, self.storage = root or f"{data.raw_prefix()}/table", Storage(s3.client)
-        self.access = None if root else {**s3.env, "AWS_ALLOW_HTTP": "true"}
+        # Without the endpoint and keys, deltalake would ask the cloud's metadata address.
+        self.access = {**s3.env, "AWS_ALLOW_HTTP": "true"} if "://" in self.root else None
         self.arguments = {"source": self.root}
         self.append(rows, partition_by=by, configuration=properties or None)
 

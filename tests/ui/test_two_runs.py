@@ -74,8 +74,9 @@ def runs(airflow, s3, folder):
     first = run("monday")
     late = data.points(300, seed=1, first_id=300)
     data.put(s3, f"{source}/1.csv", late.assign(d=late["d"] * 10 + 30))
-    with (repository / "models.py").open("a") as file:
-        file.write("# edited\n")
+    # The DAG's file too, or this Airflow would not parse it again.
+    for file in (repository / "models.py", repository / "retrain.py"):
+        file.write_text(f"{file.read_text()}# edited\n")
     second = commit(repository)
     wait_for(lambda: airflow.api.get("/dags/retrain").json()["bundle_version"] == second, "the new commit")
     assert run("tuesday", epochs=4, ships=False) == second != first

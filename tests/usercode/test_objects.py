@@ -6,7 +6,7 @@ import pytest
 from torch import nn
 
 from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.usercode import objects
+from airflow_provider_rayxla.usercode import building, objects
 
 RELU = {"class_path": "torch.nn.ReLU"}
 
@@ -40,3 +40,9 @@ def test_an_entry_in_the_users_own_format_is_passed_on_without_a_hint_and_refuse
     assert built(untyped=entry)["untyped"] == entry
     with pytest.raises(ConfigurationError):
         built(layer=entry)
+
+
+@pytest.mark.parametrize("reference", ["jsno:Net", "json.decodr:Net", "json:JSONDecodr"])
+def test_a_mistyped_reference_is_named_in_full(reference):
+    with pytest.raises(ConfigurationError, match=f"model.*'{reference}'.*Did you mean"):
+        building.resolve(reference, "model")

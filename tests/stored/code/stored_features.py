@@ -7,3 +7,13 @@ def fit(rows):
 
 def encode(frame, state):
     return {"x": frame[list("abcd")].to_numpy(np.float32) - state["means"], "y": frame["y"].to_numpy(np.float32)}
+
+
+def fit_scaler(rows):
+    from sklearn.preprocessing import StandardScaler
+
+    return {"scaler": StandardScaler().fit(rows.to_pandas()[["a"]].to_numpy())}
+
+
+def scale(frame, state):
+    return {"x": state["scaler"].transform(frame[["a"]].to_numpy())}

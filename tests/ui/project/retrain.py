@@ -16,7 +16,7 @@ with DAG("retrain", default_args=defaults, params={"store": "", "source": "", "e
     ).output
     sweep = rayxla.RayXLATrainOperator.partial(
         task_id="train",
-        model="models:Regression",
+        model="models:Predicting",
         dataset=dataset,
         global_batch_size=16,
         warm_start="line@production",
