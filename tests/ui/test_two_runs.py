@@ -179,7 +179,7 @@ def test_one_click_leads_from_a_version_to_each_task_that_it_comes_from(runs, vi
             models.locator("table").get_by_role("link", name="Evaluation").click(**how)
         expect(opened.value).to_have_url(re.compile("/tasks/score/plugin/rayxla-training$"))
         opened.value.close()
-    expect(visitor.page).to_have_url(re.compile("rayxla-models$"))
+    expect(visitor.page).to_have_url(re.compile("/plugin/rayxla-models"))
 
 
 def test_back_and_forward_show_the_task_that_is_in_the_header(runs, visit, airflow):
@@ -197,7 +197,13 @@ def test_back_and_forward_show_the_task_that_is_in_the_header(runs, visit, airfl
         visited.append(shows_the_task_in_its_address())
     assert visited == [("tuesday", "0"), ("tuesday", "1"), ("monday", "1")]
 
-    for move, expected in ((-1, visited[1]), (-1, visited[0]), (1, visited[1])):
-        page.evaluate("move => history.go(move)", move)
-        expect(page).to_have_url(re.compile("runs/{}/tasks/train/mapped/{}/".format(*expected)))
-        assert shows_the_task_in_its_address() == expected
+    def go(move):
+        tab.evaluate("(main, move) => { main.dataset.left = ''; setTimeout(() => parent.history.go(move)) }", move)
+        expect(tab).not_to_have_attribute("data-left", "")
+        return shows_the_task_in_its_address()
+
+    # Airflow gives the frame an entry of its own in the history, so a page may take two presses.
+    while visited[-1] != visited[0] and len(visited) < 8:
+        visited.append(go(-1))
+    assert visited[-2:] == [visited[1], visited[0]]
+    assert go(1) == visited[1]

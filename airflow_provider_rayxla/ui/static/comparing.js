@@ -42,7 +42,7 @@ export function comparison(task) {
   const all = indexes(task);
   const mapped = all?.tasks.length > 1 ? describeSweep(task, all) : null;
   // A sweep's own curves are enough to begin with.
-  const choices = peers.map((one, at) => ({ ...one, tone: `earlier other-${at % 12}`, on: drawing.get(one.id) ?? (one.usual && !mapped) }));
+  const choices = peers.map((one, at) => ({ ...one, tone: `earlier other-${mapped ? 11 - (at % 12) : at % 12}`, on: drawing.get(one.id) ?? (one.usual && !mapped) }));
   if (mapped) choices.unshift({ id: INDEXES, label: "The other indexes", on: drawing.get(INDEXES) ?? true });
   const offered = task.progress?.curves ? choices : [];
   const overlays = offered
