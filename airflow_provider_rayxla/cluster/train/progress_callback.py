@@ -61,9 +61,8 @@ class Reporting(Callback):
             self._count_from(self.history.spent)
             self.link.last_report = partial(self._report_last, trainer, self.history)
             compiles = hasattr(trainer.strategy, "diagnostics")
-            self.link.update(
-                phase="compiling" if compiles else "training", step=trainer.global_step, **self.history.view()
-            )
+            phase = "compiling" if compiles else "training"
+            self.link.update(phase=phase, step=trainer.global_step, failed_step=None, **self.history.view())
 
     def _count_from(self, spent: Json) -> None:
         """Go on from the run's earlier attempts. The time between two jobs cost nothing, and is left out."""

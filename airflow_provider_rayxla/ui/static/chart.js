@@ -41,12 +41,21 @@ function scales(points, [first, last], { width, height }) {
 
 // A value that is not finite breaks the line.
 const line = (points, { x, y }) =>
-  points.map(([at, value], index) => (value === null ? "" : `${index && points[index - 1][1] !== null ? "L" : "M"}${x(at)},${y(value)}`)).join("");
+  points
+    .map(([at, value], index) =>
+      value === null ? "" : `${index && points[index - 1][1] !== null ? "L" : "M"}${x(at)},${y(value)}`,
+    )
+    .join("");
 
 function overlay({ label, tone, points }, scale) {
   const dots = points.length <= MOST_DOTS ? points.filter(([, value]) => value !== null) : [];
   const dot = ([at, value]) => svg("circle", { cx: scale.x(at), cy: scale.y(value), r: 2 });
-  return svg("g", { class: `other ${tone}`, "aria-label": label }, svg("path", { d: line(points, scale) }), dots.map(dot));
+  return svg(
+    "g",
+    { class: `other ${tone}`, "aria-label": label },
+    svg("path", { d: line(points, scale) }),
+    dots.map(dot),
+  );
 }
 
 function nearest(points, distance) {

@@ -18,7 +18,13 @@ function overlayChoice(choices) {
       drawing.set(id, target.checked);
       lookAgain();
     };
-    return el("label", {}, el("input", { type: "checkbox", checked: on && "checked", change }), tone && swatch(tone), label);
+    return el(
+      "label",
+      {},
+      el("input", { type: "checkbox", checked: on && "checked", change }),
+      tone && swatch(tone),
+      label,
+    );
   };
   return choices.length > 0 && el("div", { class: "row key" }, "Lay over these curves:", choices.map(box));
 }
@@ -29,10 +35,18 @@ function changes(choices, chosen, before, now, loading) {
     beside = target.value;
     lookAgain();
   };
-  const options = choices.map(({ id, label }) => el("option", { value: id, selected: id === chosen && "selected" }, label));
+  const options = choices.map(({ id, label }) =>
+    el("option", { value: id, selected: id === chosen && "selected" }, label),
+  );
   const select = el("select", { "aria-label": "Compare with", change }, options);
   const lacking = loading ? "Loading…" : "Airflow no longer has that task instance, or you may not see it.";
-  const heading = el("div", { class: "row" }, el("h2", {}, "What changed since"), select, airflowLink(chosen, "Open it"));
+  const heading = el(
+    "div",
+    { class: "row" },
+    el("h2", {}, "What changed since"),
+    select,
+    airflowLink(chosen, "Open it"),
+  );
   return card(null, heading, before ? differences(before, now) : muted(lacking));
 }
 
@@ -42,18 +56,33 @@ export function comparison(task) {
   const all = indexes(task);
   const mapped = all?.tasks.length > 1 ? describeSweep(task, all) : null;
   // A sweep's own curves are enough to begin with.
-  const choices = peers.map((one, at) => ({ ...one, tone: `earlier other-${mapped ? 11 - (at % 12) : at % 12}`, on: drawing.get(one.id) ?? (one.usual && !mapped) }));
+  const choices = peers.map((one, at) => ({
+    ...one,
+    tone: `earlier other-${mapped ? 11 - (at % 12) : at % 12}`,
+    on: drawing.get(one.id) ?? (one.usual && !mapped),
+  }));
   if (mapped) choices.unshift({ id: INDEXES, label: "The other indexes", on: drawing.get(INDEXES) ?? true });
   const offered = task.progress?.curves ? choices : [];
   const overlays = offered
     .filter(({ on }) => on)
-    .flatMap((one) => (one.id === INDEXES ? mapped.overlays : { label: one.label, tone: one.tone, curves: contentOf(one)?.progress?.curves }));
+    .flatMap((one) =>
+      one.id === INDEXES
+        ? mapped.overlays
+        : { label: one.label, tone: one.tone, curves: contentOf(one)?.progress?.curves },
+    );
   const chosen = peers.find(({ id }) => id === beside) ?? peers.find(({ usual }) => usual) ?? peers[0];
   const before = chosen && task.facts && contentOf(chosen);
   return {
     overlays,
     choice: [overlayChoice, offered],
     sweep: [(table) => table && sweep(table), mapped?.table],
-    changes: [changes, peers, task.facts && chosen?.id, before && comparable(before), comparable(task), before === undefined],
+    changes: [
+      changes,
+      peers,
+      task.facts && chosen?.id,
+      before && comparable(before),
+      comparable(task),
+      before === undefined,
+    ],
   };
 }

@@ -10,13 +10,19 @@ export function curves({ curves: series, marks: own, curves_omitted: omitted, fa
   drawable.sort(([one], [other]) => (other === "loss") - (one === "loss") || one.localeCompare(other));
   const marks = { ...own, failures: failed ? [failed] : [] };
   const othersOf = (name) =>
-    overlays.map(({ label, tone, curves: theirs }) => ({ label, tone, points: theirs?.[name] })).filter(({ points }) => points?.length);
+    overlays
+      .map(({ label, tone, curves: theirs }) => ({ label, tone, points: theirs?.[name] }))
+      .filter(({ points }) => points?.length);
   const lines = drawable.flatMap(([name, points]) => [points, ...othersOf(name).map((other) => other.points)]);
   const steps = [...lines.flatMap((points) => [points[0][0], points.at(-1)[0]]), ...Object.values(marks).flat()];
   const options = { unit: "step", span: [Math.min(...steps), Math.max(...steps)], marks };
   const key = (tone, sign, text) => el("span", { class: tone }, el("b", {}, sign), ` ${text}`);
   return [
-    el("div", { class: "grid" }, drawable.map(([name, points]) => chart(name, points, { ...options, others: othersOf(name) }))),
+    el(
+      "div",
+      { class: "grid" },
+      drawable.map(([name, points]) => chart(name, points, { ...options, others: othersOf(name) })),
+    ),
     el(
       "p",
       { class: "row key" },

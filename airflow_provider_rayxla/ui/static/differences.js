@@ -23,11 +23,21 @@ function part(title, headings, rows) {
   if (!rows.length) return null;
   const [first, rest] = [rows.slice(0, FIRST_ROWS), rows.slice(FIRST_ROWS)];
   const others = rest.length > 0 && folded(`${count(rest.length)} more`, table(headings, rest, "even"));
-  return el("div", { class: "stack", role: "group", "aria-label": title }, el("h3", {}, title), table(headings, first, "even"), others);
+  return el(
+    "div",
+    { class: "stack", role: "group", "aria-label": title },
+    el("h3", {}, title),
+    table(headings, first, "even"),
+    others,
+  );
 }
 
 const values = (title, heading, rows) =>
-  part(title, [heading, "Before", "This run"], rows.map(([name, old, own]) => [name, code(old), code(own)]));
+  part(
+    title,
+    [heading, "Before", "This run"],
+    rows.map(([name, old, own]) => [name, code(old), code(own)]),
+  );
 
 const percent = (share) => `${number(100 * share, 3)}%`;
 
@@ -36,9 +46,12 @@ function amounts(before, now) {
     const growth = old > 0 && own >= 0 && ` (${own > old ? "+" : ""}${percent(own / old - 1)})`;
     return [name, count(old) ?? NONE, [count(own) ?? NONE, growth]];
   };
-  const rows = changed(before.rows_by_split, now.rows_by_split).map(([split, ...rest]) => row([`Rows in ${split}`, ...rest]));
+  const rows = changed(before.rows_by_split, now.rows_by_split).map(([split, ...rest]) =>
+    row([`Rows in ${split}`, ...rest]),
+  );
   if (before.files !== now.files) rows.push(row(["Source files", before.files, now.files]));
-  if (before.source_version !== now.source_version) rows.push(["Source version", code(before.source_version), code(now.source_version)]);
+  if (before.source_version !== now.source_version)
+    rows.push(["Source version", code(before.source_version), code(now.source_version)]);
   return part("Data", ["", "Before", "This run"], rows);
 }
 
@@ -52,7 +65,10 @@ const STATISTICS = {
 
 /** A dataset's own statistics. */
 export function columns(statistics) {
-  const rows = Object.entries(statistics ?? {}).map(([name, own]) => [name, ...Object.values(STATISTICS).map((show) => show(own))]);
+  const rows = Object.entries(statistics ?? {}).map(([name, own]) => [
+    name,
+    ...Object.values(STATISTICS).map((show) => show(own)),
+  ]);
   return rows.length > 0 && card(null, part("Columns", ["Column", ...Object.keys(STATISTICS)], rows));
 }
 
@@ -62,18 +78,31 @@ function shifted(before, now) {
     const cell = (show) => [...new Set([old, own].filter(Boolean).map(show))].join(" → ");
     return [name, badge(shift, size >= LARGE_SHIFT ? "warn" : ""), ...Object.values(STATISTICS).map(cell)];
   };
-  return part("Columns, largest shift first", ["Column", "Shift", ...Object.keys(STATISTICS)], shifts(before, now).map(row));
+  return part(
+    "Columns, largest shift first",
+    ["Column", "Shift", ...Object.keys(STATISTICS)],
+    shifts(before, now).map(row),
+  );
 }
 
 function files(before, now) {
-  const rows = changed(before.code, now.code).map(([name, old, own]) => [name, !old ? "new" : !own ? "removed" : "edited", ""]);
+  const rows = changed(before.code, now.code).map(([name, old, own]) => [
+    name,
+    !old ? "new" : !own ? "removed" : "edited",
+    "",
+  ]);
   const [old, own] = [before.bundle_version, now.bundle_version];
   if (old !== own) rows.unshift(["DAG bundle", [code(old), " → "], code(own)]);
   return part("Code", ["", "Change", ""], rows);
 }
 
 // A library that only one of the runs imported has not changed.
-const libraries = (before, now) => values("Libraries", "", changed(before, now).filter(([, old, own]) => old && own));
+const libraries = (before, now) =>
+  values(
+    "Libraries",
+    "",
+    changed(before, now).filter(([, old, own]) => old && own),
+  );
 
 export function differences(before, now) {
   const aspects = [
@@ -86,7 +115,11 @@ export function differences(before, now) {
     const [old, own] = [pick(before), pick(now)];
     return { name, both: old && own, one: !old !== !own, shown: old && own && build(old, own) };
   });
-  const names = (test) => aspects.filter(test).map(({ name }) => name).join(", ");
+  const names = (test) =>
+    aspects
+      .filter(test)
+      .map(({ name }) => name)
+      .join(", ");
   const [same, unknown] = [names(({ both, shown }) => both && !shown), names(({ one }) => one)];
   return [
     aspects.map(({ shown }) => shown),

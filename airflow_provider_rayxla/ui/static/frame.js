@@ -25,7 +25,8 @@ export function airflowLink(where, text) {
     if (!host || event.button > 1) return;
     event.preventDefault();
     // The frame's sandbox allows no new tab, so the host opens it.
-    if (event.button || event.ctrlKey || event.metaKey || event.shiftKey) return void parent.open(href, "_blank", "noopener");
+    if (event.button || event.ctrlKey || event.metaKey || event.shiftKey)
+      return void parent.open(href, "_blank", "noopener");
     parent.history.pushState({ idx: (parent.history.state?.idx ?? 0) + 1 }, "", href);
     parent.dispatchEvent(new parent.PopStateEvent("popstate"));
   };

@@ -60,7 +60,9 @@ function alias({ id, name, current, versions, gaps, outdated, rows, more }) {
   };
   const row = (entry) => [
     String(entry.version),
-    isRollback(entry) ? badge(entry.returned_to ? `rollback to version ${entry.returned_to}` : "rollback", "warn") : "promotion",
+    isRollback(entry)
+      ? badge(entry.returned_to ? `rollback to version ${entry.returned_to}` : "rollback", "warn")
+      : "promotion",
     moment(entry.created_at),
     `${entry.metric} ${number(entry.metrics?.[entry.metric])}`,
     origins(entry),
@@ -84,7 +86,12 @@ const model = (name, aliases) => [el("h1", {}, name), ...aliases.map(alias)];
 
 keepShowing(async () => {
   const found = await histories((id) => Math.max(PAGE_EVENTS, rowsOf(id)));
-  const models = [...Map.groupBy(found.map((history) => ({ ...history, rows: rowsOf(history.id) })), (history) => history.model)];
+  const models = [
+    ...Map.groupBy(
+      found.map((history) => ({ ...history, rows: rowsOf(history.id) })),
+      (history) => history.model,
+    ),
+  ];
   const sections = [...models.map((entry) => [model, ...entry]), [muted, models.length ? SOURCE : EMPTY]];
   return { sections, seconds: found.some(({ outdated }) => outdated) ? OUTDATED_SECONDS : REFRESH_SECONDS };
 });

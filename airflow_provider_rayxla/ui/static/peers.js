@@ -26,7 +26,9 @@ async function earlierRuns({ dag_id, task_id, map_index, run_after, dag_run_id }
   const newest = [...good, ...bad].sort((one, other) => Date.parse(other.run_after) - Date.parse(one.run_after));
   return newest
     .filter((one, index) => index < EARLIER_RUNS || one === good[0])
-    .map((one) => peer(refOf(one), `${one.dag_run_id}${one.state === "failed" ? " (failed)" : ""}`, { usual: one === good[0] }));
+    .map((one) =>
+      peer(refOf(one), `${one.dag_run_id}${one.state === "failed" ? " (failed)" : ""}`, { usual: one === good[0] }),
+    );
 }
 
 /** Of the aliases that this task has supplied lately, or that it follows. */
@@ -34,7 +36,10 @@ async function champions(instance, key, followed) {
   const isOurs = (ref) => ref?.dag_id === instance.dag_id && ref.task_id === instance.task_id;
   return (await histories(() => ALIAS_EVENTS))
     .filter(({ current }) => current?.[key])
-    .filter(({ model, name, versions }) => followed.includes(`${model}@${name}`) || versions.some((entry) => isOurs(entry[key])))
+    .filter(
+      ({ model, name, versions }) =>
+        followed.includes(`${model}@${name}`) || versions.some((entry) => isOurs(entry[key])),
+    )
     .map(({ model, name, current }) => peer(current[key], `Champion of ${model}@${name}`, { usual: true }));
 }
 
@@ -47,7 +52,11 @@ export function candidates({ instance, kind, facts }) {
   ];
   return [...Map.groupBy(found, ({ id }) => id)]
     .filter(([id]) => id !== tabOf(refOf(instance)))
-    .map(([, same]) => ({ ...same[0], label: same.map(({ label }) => label).join(", "), usual: same.some(({ usual }) => usual) }));
+    .map(([, same]) => ({
+      ...same[0],
+      label: same.map(({ label }) => label).join(", "),
+      usual: same.some(({ usual }) => usual),
+    }));
 }
 
 const tasks = new Map();
@@ -70,7 +79,8 @@ async function loadIndexes({ dag_id, dag_run_id, task_id }) {
   };
   const loaded = [];
   // A few at a time, or they would take all of the browser's connections from the task that is shown.
-  for (let at = 0; at < items.length; at += AT_ONCE) loaded.push(...(await Promise.all(items.slice(at, at + AT_ONCE).map(one))));
+  for (let at = 0; at < items.length; at += AT_ONCE)
+    loaded.push(...(await Promise.all(items.slice(at, at + AT_ONCE).map(one))));
   return { tasks: loaded.filter(Boolean), more };
 }
 

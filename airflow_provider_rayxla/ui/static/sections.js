@@ -15,19 +15,29 @@ function xlaWarning(warning) {
 }
 
 function restarts(all) {
-  const line = ({ at, step, cause }) => el("p", {}, `${clock(at)}${step ? `, after step ${count(step)}` : ""}: ${cause}.`);
-  return all?.length > 0 && notice("warn", `The workers were lost and restarted ${all.length > 1 ? `${all.length} times` : "once"}`, all.map(line));
+  const line = ({ at, step, cause }) =>
+    el("p", {}, `${clock(at)}${step ? `, after step ${count(step)}` : ""}: ${cause}.`);
+  return (
+    all?.length > 0 &&
+    notice(
+      "warn",
+      `The workers were lost and restarted ${all.length > 1 ? `${all.length} times` : "once"}`,
+      all.map(line),
+    )
+  );
 }
 
 function checkpoints(saved, chosen, monitor) {
   if (!saved?.length) return null;
-  const rows = saved.toReversed().map(({ uri, step, epoch, score }) => [
-    count(step),
-    count(epoch + 1),
-    ...(monitor ? [score === null ? "–" : number(score)] : []),
-    uri === chosen && badge(score === null ? "latest" : "best", "good"),
-    copyable(uri),
-  ]);
+  const rows = saved
+    .toReversed()
+    .map(({ uri, step, epoch, score }) => [
+      count(step),
+      count(epoch + 1),
+      ...(monitor ? [score === null ? "–" : number(score)] : []),
+      uri === chosen && badge(score === null ? "latest" : "best", "good"),
+      copyable(uri),
+    ]);
   return card("Checkpoints", table(["Step", "Epoch", ...(monitor ? [monitor] : []), "", "URI"], rows));
 }
 
@@ -40,7 +50,10 @@ function timeSpent(seconds, xla) {
     el("span", {}, swatch(tone), `${name} `, el("b", {}, spent < 1 ? "under 1 s" : duration(spent)));
   return card(
     "Where the time went",
-    bar(parts.map(([, spent, tone]) => [spent / total, tone]), { "aria-hidden": "true" }),
+    bar(
+      parts.map(([, spent, tone]) => [spent / total, tone]),
+      { "aria-hidden": "true" },
+    ),
     el("p", { class: "row" }, parts.filter(([, spent]) => spent).map(label)),
     xla && muted(`XLA compiled ${plural(xla.compilations, "graph")}.`),
     fallbacks.length > 0 && muted(`Run on the CPU instead of the device: ${fallbacks.join(", ")}.`),
@@ -49,7 +62,9 @@ function timeSpent(seconds, xla) {
 
 function workers({ device, num_workers: amount, devices_per_worker: devices, strategy }) {
   const each = devices > 1 ? ` of ${devices} devices` : "";
-  return device && [`${plural(amount, "worker")}${each} on ${device}`, strategy?.toUpperCase()].filter(Boolean).join(", ");
+  return (
+    device && [`${plural(amount, "worker")}${each} on ${device}`, strategy?.toUpperCase()].filter(Boolean).join(", ")
+  );
 }
 
 /** `uris` are `[name, text to copy]`. */
@@ -94,7 +109,9 @@ function prediction(result) {
 export function sectionsOf(task) {
   const { kind, progress, result } = task;
   if (["promote", "rollback"].includes(kind)) {
-    return [[aliasMove, { result, move: task.move, comparison: task.comparison, rejection: task.rejection }, inUseNow(task)]];
+    return [
+      [aliasMove, { result, move: task.move, comparison: task.comparison, rejection: task.rejection }, inUseNow(task)],
+    ];
   }
   const { overlays, choice, sweep, changes } = comparison(task);
   const at = progress ?? {};
@@ -108,13 +125,22 @@ export function sectionsOf(task) {
     ["DAG bundle", task.facts?.bundle_version],
   ];
   const own = {
-    preprocess: [[cache, result, at.cache_reason, at.reused, at.total], sweep, changes, [columns, task.data?.statistics]],
+    preprocess: [
+      [cache, result, at.cache_reason, at.reused, at.total],
+      sweep,
+      changes,
+      [columns, task.data?.statistics],
+    ],
     train:
       result && !progress
         ? [[earlierRun, result], sweep, changes]
         : [
             [xlaWarning, at.xla?.warning],
-            [curves, { curves: at.curves, marks: at.marks, curves_omitted: at.curves_omitted, failed_step: at.failed_step }, overlays],
+            [
+              curves,
+              { curves: at.curves, marks: at.marks, curves_omitted: at.curves_omitted, failed_step: at.failed_step },
+              overlays,
+            ],
             choice,
             sweep,
             changes,

@@ -11,7 +11,8 @@ function size(before, now) {
   if (!before || !now) return Infinity;
   // Cohen's h for the share of nulls, and the move of the mean in standard deviations.
   const nulls = 2 * Math.abs(Math.asin(Math.sqrt(missing(now))) - Math.asin(Math.sqrt(missing(before))));
-  const mean = known(before.mean) && known(now.mean) ? over(now.mean - before.mean, before.deviation || now.deviation || 0) : 0;
+  const mean =
+    known(before.mean) && known(now.mean) ? over(now.mean - before.mean, before.deviation || now.deviation || 0) : 0;
   const moved = Math.abs(now.low - before.low) + Math.abs(now.high - before.high);
   const range = known(before.low) && known(now.low) ? over(moved, before.high - before.low || now.high - now.low) : 0;
   return Math.max(nulls, mean, range);

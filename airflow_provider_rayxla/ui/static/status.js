@@ -25,7 +25,8 @@ export function failure(error, page) {
     return notice("bad", "The task ended without an error of its own", el("p", {}, text, log));
   }
   const title = error.rank === null ? error.type : `${error.type} on rank ${error.rank}`;
-  const trace = error.traceback && el("details", { open: "open" }, el("summary", {}, "Details"), el("pre", {}, error.traceback));
+  const trace =
+    error.traceback && el("details", { open: "open" }, el("summary", {}, "Details"), el("pre", {}, error.traceback));
   return notice("bad", title, el("p", {}, error.message), trace, el("p", {}, log));
 }
 
@@ -66,7 +67,9 @@ function numbers({ instance, progress, updatedAt }, moving) {
   const left = moving && typeof at.seconds_left === "number" ? Math.max(0, updatedAt + at.seconds_left - now()) : null;
   return [
     ["Epoch", typeof at.epoch === "number" && outOf(at.epoch + 1, at.total_epochs)],
-    at.failed_step ? ["Failed in step", outOf(at.failed_step, at.total_steps)] : ["Step", outOf(at.step, at.total_steps)],
+    at.failed_step
+      ? ["Failed in step", outOf(at.failed_step, at.total_steps)]
+      : ["Step", outOf(at.step, at.total_steps)],
     [sentence(at.unit ?? ""), isLive(instance) && outOf(at.done, at.total)],
     ["Rows per second", (moving || !isLive(instance)) && count(at.rows_per_second)],
     ["Time left", duration(left)],
@@ -81,15 +84,22 @@ export function describe(task) {
   const [title, tone] = headline(task);
   const active = isLive(instance) && !isQueued(instance);
   const problem = active ? worry(task) : null;
-  const [done, total] = progress?.total_steps ? [progress.step, progress.total_steps] : [progress?.done, progress?.total];
+  const [done, total] = progress?.total_steps
+    ? [progress.step, progress.total_steps]
+    : [progress?.done, progress?.total];
   const tries = instance.try_number > 1 ? `, try ${instance.try_number}` : "";
   return {
     title,
     tone: problem ? "warn" : tone,
     state: `${(instance.state ?? "no state").replaceAll("_", " ")}${tries}`,
-    fresh: isLive(instance) ? updatedAt && `Updated ${duration(now() - updatedAt)} ago` : moment(epoch(instance.end_date)),
+    fresh: isLive(instance)
+      ? updatedAt && `Updated ${duration(now() - updatedAt)} ago`
+      : moment(epoch(instance.end_date)),
     problem,
-    detail: active || hasFailed(instance) ? progress?.detail : !instance.state && (progress || task.result) && "Below is the last try.",
+    detail:
+      active || hasFailed(instance)
+        ? progress?.detail
+        : !instance.state && (progress || task.result) && "Below is the last try.",
     // Early stopping finishes before the planned step.
     share: total ? (tone === "good" ? 1 : (done ?? 0) / total) : null,
     numbers: numbers(task, active && !problem && progress?.phase === "training"),

@@ -29,14 +29,27 @@ export function describeSweep(own, { tasks, more }) {
   const rows = tasks.map((loaded) => {
     const task = loaded.instance.map_index === own.instance.map_index ? own : loaded;
     const { map_index: index, rendered_map_index: name, state } = task.instance;
-    const cells = Object.fromEntries([...prefixed("argument", task.facts?.arguments), ...prefixed("metric", metricsOf(task))]);
+    const cells = Object.fromEntries([
+      ...prefixed("argument", task.facts?.arguments),
+      ...prefixed("metric", metricsOf(task)),
+    ]);
     const tone = state === "success" ? "good" : hasFailed(task.instance) ? "bad" : isLive(task.instance) ? "live" : "";
-    return { task, label: name ?? String(index), tab: task.tab, tone, own: task === own, cells: { index, state, ...cells } };
+    return {
+      task,
+      label: name ?? String(index),
+      tab: task.tab,
+      tone,
+      own: task === own,
+      cells: { index, state, ...cells },
+    };
   });
   const planned = rows.filter(({ task }) => task.facts);
   const differs = (key) => planned.some(({ cells }) => cells[key] !== planned[0].cells[key]);
   const keys = [...new Set(rows.flatMap(({ cells }) => Object.keys(cells)))];
-  const columns = [...keys.filter((key) => key.startsWith("argument ") && differs(key)), ...keys.filter((key) => key.startsWith("metric "))];
+  const columns = [
+    ...keys.filter((key) => key.startsWith("argument ") && differs(key)),
+    ...keys.filter((key) => key.startsWith("metric ")),
+  ];
   rows.sort(compare);
   const drawn = rows.filter((row) => !row.own && row.task.progress?.curves).slice(0, MOST_CURVES);
   const colour = (row) => (row.own ? "live" : drawn.includes(row) ? `other-${drawn.indexOf(row)}` : null);
@@ -46,7 +59,11 @@ export function describeSweep(own, { tasks, more }) {
   });
   return {
     table: { columns, rows: shown, order, more },
-    overlays: drawn.map((row) => ({ label: `Index ${row.label}`, tone: colour(row), curves: row.task.progress.curves })),
+    overlays: drawn.map((row) => ({
+      label: `Index ${row.label}`,
+      tone: colour(row),
+      curves: row.task.progress.curves,
+    })),
   };
 }
 
@@ -56,18 +73,30 @@ export function sweep({ columns, rows, order: { by, sign }, more }) {
       order = { by: key, sign: key === by ? -sign : 1 };
       lookAgain();
     };
-    const arrow = key === by && el("span", { role: "img", "aria-label": sign > 0 ? "ascending" : "descending" }, sign > 0 ? " ▲" : " ▼");
+    const arrow =
+      key === by &&
+      el("span", { role: "img", "aria-label": sign > 0 ? "ascending" : "descending" }, sign > 0 ? " ▲" : " ▼");
     return el("button", { type: "button", class: "sort", click }, name, arrow);
   };
   const cell = (value, at) => {
     if (value === undefined) return "–";
-    return columns[at].startsWith("metric ") ? number(value) : el("code", { class: "short", title: String(value) }, String(value));
+    return columns[at].startsWith("metric ")
+      ? number(value)
+      : el("code", { class: "short", title: String(value) }, String(value));
   };
   const line = ({ label, tab, tone, own, colour, cells: [state, ...cells] }) => [
     [colour && swatch(colour), own ? el("b", {}, `${label} (this one)`) : airflowLink(tab, label)],
     badge((state ?? "no state").replaceAll("_", " "), tone),
     ...cells.map(cell),
   ];
-  const headings = [heading("index", "Index"), heading("state", "State"), ...columns.map((key) => heading(key, key.replace(/^\w+ /, "")))];
-  return card("All indexes", table(headings, rows.map(line), "plain"), more && muted(`These are the first ${rows.length}.`));
+  const headings = [
+    heading("index", "Index"),
+    heading("state", "State"),
+    ...columns.map((key) => heading(key, key.replace(/^\w+ /, ""))),
+  ];
+  return card(
+    "All indexes",
+    table(headings, rows.map(line), "plain"),
+    more && muted(`These are the first ${rows.length}.`),
+  );
 }

@@ -8,7 +8,14 @@ const ORIGINS = { trained_by: "Training", evaluated_by: "Evaluation", prepared_b
 
 export function origins(entry) {
   const known = Object.entries(ORIGINS).filter(([key]) => entry?.[key]?.dag_id);
-  return known.length > 0 && el("span", { class: "links" }, known.map(([key, name]) => airflowLink(tabOf(entry[key]), name)));
+  return (
+    known.length > 0 &&
+    el(
+      "span",
+      { class: "links" },
+      known.map(([key, name]) => airflowLink(tabOf(entry[key]), name)),
+    )
+  );
 }
 
 export const LIFT = "To lift it, run a promotion with release_hold=True.";
@@ -20,13 +27,21 @@ function today(version, current) {
   const back = current.returned_to ? `, a return to version ${current.returned_to}` : "";
   return [
     el("p", {}, `Version ${current.version} is in use${back}.`),
-    facts([["Checkpoint", copyable(current.checkpoint_uri)], ["From", origins(current)]]),
+    facts([
+      ["Checkpoint", copyable(current.checkpoint_uri)],
+      ["From", origins(current)],
+    ]),
   ];
 }
 
 function hold(move, current) {
-  if (current ? !current.hold : !move?.hold) return move?.hold && muted("The alias was on hold then. That has been lifted.");
-  return notice("warn", "The alias is on hold", el("p", {}, `Nothing is promoted, and a rollback keeps the hold. ${LIFT}`));
+  if (current ? !current.hold : !move?.hold)
+    return move?.hold && muted("The alias was on hold then. That has been lifted.");
+  return notice(
+    "warn",
+    "The alias is on hold",
+    el("p", {}, `Nothing is promoted, and a rollback keeps the hold. ${LIFT}`),
+  );
 }
 
 /** `move` is the version that the task wrote. A task of format 1 has only its `result`. */
