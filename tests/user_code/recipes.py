@@ -458,6 +458,10 @@ def halve_head(trainer, module):
     module.head.weight.data.mul_(0.5)
 
 
+def look_on(trainer, module):
+    pass
+
+
 def rows_of(batch):
     return len(batch["y"])
 

@@ -180,7 +180,9 @@ class Saving(Callback):
         weights = internals.dump_checkpoint(trainer)["state_dict"]
         tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
         own = (one for one in tensors.values() if trainer.is_global_zero or shards.is_shared(one))
-        return list(tensors), drift.digest(piece for one in own for piece in shards.pieces(one).values()).tobytes()
+        # What is split over this worker's devices alone may have been joined by the end of `fit`.
+        parts = (shards.pieces(one).values() if shards.is_shared(one) else [shards.whole(one)] for one in own)
+        return list(tensors), drift.digest(piece for pieces in parts for piece in pieces).tobytes()
 
     def _note_weights(self, trainer: Trainer) -> None:
         owners = [trainer.lightning_module, *internals.callbacks_of(trainer, Callback)]

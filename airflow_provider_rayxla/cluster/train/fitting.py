@@ -102,6 +102,7 @@ def fit(
     with ExitStack() as stack:
         call, reader = _from_start(attempt, call, stack)
         call.run()
+    link.last_report = None
     saving.after_fit(trainer)
     trainer.callbacks = [callback for callback in trainer.callbacks if callback not in for_fit_alone]
     if trainer.global_step:

@@ -109,9 +109,6 @@ class Reporting(Callback):
         if not trainer.sanity_checking:
             self._turn_to("waiting for data")
 
-    def on_fit_end(self, trainer: Trainer, module: LightningModule) -> None:
-        self.link.last_report = None
-
     def on_exception(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:
         self.link.report_last()
         if self._activity == "steps" and not (is_peer_gone(error) or isinstance(error, RayXLAError)):

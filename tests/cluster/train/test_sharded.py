@@ -55,6 +55,15 @@ def state(result):
 
 
 @pytest.mark.parametrize("shape", SPLIT)
+def test_a_hook_at_the_end_that_changes_no_weight_leaves_the_last_checkpoint_its_metrics(trainings, shape):
+    hook = {"class_path": "lightning.pytorch.callbacks.LambdaCallback", "init_args": {"on_fit_end": "recipes.look_on"}}
+
+    result = trainings(shape)("resumable:Sensitive", trainer_kwargs={**SHORT, "callbacks": [hook]})
+
+    assert "val_loss" in result["metrics"] and "The weights changed" not in result["said"]
+
+
+@pytest.mark.parametrize("shape", SPLIT)
 def test_it_resumes_bit_for_bit_and_downloads_as_the_file_that_it_stands_for(trainings, tmp_path, shape):
     train = trainings(shape, **SHARDED, checkpoint_steps=5)
     as_file = train("resumable:Sensitive", checkpoint_format="file")
