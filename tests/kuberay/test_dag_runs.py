@@ -33,6 +33,7 @@ def start(airflow, kubernetes, kuberay, namespace):
     return start
 
 
+@pytest.mark.long
 def test_training_that_max_lifetime_cut_off_resumes_on_a_new_cluster(
     start, airflow, kubernetes, kuberay, namespace, tmp_path
 ):

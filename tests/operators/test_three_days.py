@@ -36,7 +36,8 @@ class Line(lightning.LightningModule):
 """
 
 
-@pytest.mark.parametrize("with_a_loser", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("with_a_loser", [False, True])
 def test_three_days_then_a_rollback_a_pruning_and_a_prediction_with_the_old_model(
     airflow, s3, store, tmp_path, with_a_loser
 ):

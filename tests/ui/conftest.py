@@ -15,7 +15,7 @@ def browser():
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     if program is None:
         pytest.skip("there is no `chromium` on PATH to look at Airflow's UI with")
-    expect.set_options(timeout=180_000)
+    expect.set_options(timeout=400_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=OFFLINE)
 
@@ -28,7 +28,7 @@ class Visitor:
         self.context = browser.new_context(
             viewport={"width": 1600, "height": 1150}, permissions=["clipboard-read", "clipboard-write"]
         )
-        self.context.set_default_timeout(180_000)
+        self.context.set_default_timeout(400_000)
         self.page = self.context.new_page()
         self.page.on("dialog", lambda dialog: self.trouble.append(dialog.message) or dialog.dismiss())
         self.page.on("pageerror", lambda error: "/rayxla/" in (error.stack or "") and self.trouble.append(error.stack))

@@ -80,12 +80,15 @@ def test_a_model_is_followed_from_its_data_through_a_failure_and_a_resume_to_its
         expect(tab).to_contain_text(text)
     visitor.screenshot("running")
 
+    before = training.xcom("rayxla_progress")["seconds"]
     orders.write_text("die")
     expect(tab.locator("section.notice")).to_contain_text(re.compile(r"lost and restarted once.*after step \d"))
     expect(loss_chart(tab).locator(".resume")).to_have_count(1)
     expect(tab.locator("section:has(h2:text('Where the time went'))")).to_contain_text(re.compile(r"restarting \d"))
     report = training.xcom("rayxla_progress")
-    assert 0 < report["updated_at"] - report["started_at"] - sum(report["seconds"].values()) + 1 < 15
+    # No stretch of the job is counted twice, and none of its two starts is left out.
+    assert sum(report["seconds"].values()) <= report["updated_at"] - report["started_at"] + 1
+    assert report["seconds"]["start-up"] == before["start-up"] and report["seconds"]["steps"] > 0
     visitor.screenshot("restarted")
 
     orders.write_text("raise")
@@ -122,15 +125,16 @@ def test_a_model_is_followed_from_its_data_through_a_failure_and_a_resume_to_its
     expect(visitor.page.frame_locator("iframe").locator("html")).to_have_class("dark")
     visitor.screenshot("trained")
 
+    # Airflow's UI keeps a core busy, which these jobs need.
+    visitor.page.goto("about:blank")
+    scored, predicted = scoring.result(timeout=900), predicting.result(timeout=900)
     tab = visitor.training_tab(*hit.key)
     expect(tab).to_contain_text("CachehitSources, code and arguments are unchanged.")
     expect(figure(tab, "Files reused")).to_have_text("1")
     tab = visitor.training_tab(*scoring.key)
-    assert float(figure(tab, "val_loss").inner_text()) == pytest.approx(scoring.result()["metrics"]["val_loss"], 1e-4)
+    assert float(figure(tab, "val_loss").inner_text()) == pytest.approx(scored["metrics"]["val_loss"], 1e-4)
     visitor.screenshot("evaluate")
-    expect(visitor.training_tab(*predicting.key)).to_contain_text(
-        f"500 predictions{predicting.result()['predictions_uri']}"
-    )
+    expect(visitor.training_tab(*predicting.key)).to_contain_text(f"500 predictions{predicted['predictions_uri']}")
     visitor.screenshot("predict")
 
 

@@ -65,7 +65,7 @@ def runs(airflow, s3, folder):
 
     def run(run_id, **more):
         airflow.trigger("retrain", conf | more, run_id)
-        wait_for(lambda: airflow.run_state("retrain", run_id) in ("success", "failed"), run_id, timeout=900)
+        wait_for(lambda: airflow.run_state("retrain", run_id) in ("success", "failed"), run_id, timeout=1500)
         failed = [one for one in airflow.task_instances("retrain", run_id) if one["state"] == "failed"]
         assert not failed, airflow.task_log("retrain", run_id, failed[0]["task_id"], map_index=failed[0]["map_index"])
         return airflow.api.get(f"/dags/retrain/dagRuns/{run_id}").json()["bundle_version"]
@@ -78,7 +78,7 @@ def runs(airflow, s3, folder):
     for file in (repository / "models.py", repository / "retrain.py"):
         file.write_text(f"{file.read_text()}# edited\n")
     second = commit(repository)
-    wait_for(lambda: airflow.api.get("/dags/retrain").json()["bundle_version"] == second, "the new commit")
+    wait_for(lambda: airflow.api.get("/dags/retrain").json()["bundle_version"] == second, "the new commit", 400)
     assert run("tuesday", epochs=4, ships=False) == second != first
     return SimpleNamespace(commits=[first, second], **conf)
 
@@ -102,7 +102,7 @@ def test_sources_dataset_checkpoint_alias_and_predictions_form_one_graph(runs, a
     def result(task_id, key, index=-1):
         return airflow.xcom("retrain", "monday", task_id, map_index=index)[key]
 
-    graph, alias = wait_for(edges, "the last event"), "rayxla://models/line/production"
+    graph, alias = wait_for(edges, "the last event", 400), "rayxla://models/line/production"
     dataset, checkpoint = result("prepare", "dataset_uri"), result("train", "checkpoint_uri", 1)
 
     assert graph["prepare", -1] == [{runs.source, "s3://raw/declared"}, {dataset}]

@@ -4,7 +4,7 @@ from airflow.sdk import DAG, Asset, task
 
 import airflow_provider_rayxla as rayxla
 
-defaults = {"working_dir": ".", "store": "{{ params.store }}", "device": "cpu", "deferrable": True}
+defaults = {"working_dir": ".", "store": "{{ params.store }}", "device": "cpu"}
 
 with DAG("retrain", default_args=defaults, params={"store": "", "source": "", "epochs": 3, "ships": True}):
     dataset = rayxla.RayPreprocessOperator(
@@ -28,10 +28,12 @@ with DAG("retrain", default_args=defaults, params={"store": "", "source": "", "e
     def best(results, params=None):
         return params["ships"] and min(results, key=lambda result: result["metrics"]["val_loss"])
 
-    score = rayxla.RayXLAEvaluateOperator(task_id="score", checkpoint=best(sweep.output), dataset=dataset, split="val")
+    score = rayxla.RayXLAEvaluateOperator(
+        task_id="score", checkpoint=best(sweep.output), dataset=dataset, split="val", deferrable=True
+    )
     promote = rayxla.PromoteCheckpointOperator(
         task_id="promote", candidate=score.output, model_name="line", metric="val_loss"
     )
     promote >> rayxla.RayXLAPredictOperator(
-        task_id="predict", checkpoint="line@production", source="{{ params.source }}/0.csv", deferrable=False
+        task_id="predict", checkpoint="line@production", source="{{ params.source }}/0.csv"
     )
