@@ -127,7 +127,12 @@ class Bench(ExitStack):
         from airflow_provider_rayxla.jobs.packaging.environment import Environment
 
         operator = kind(task_id="task", **arguments)
-        task_try = SimpleNamespace(task=TASK, record=Record(0), context={}, earlier_error=lambda: None)
+        task_try = SimpleNamespace(
+            task=TASK,
+            record=Record(0),
+            context={"ti": SimpleNamespace(xcom_push=lambda key, value: None)},
+            earlier_error=lambda: None,
+        )
         plan = operator.plan(task_try, Environment.of(code, ".", operator.runtime_env or {}))
         watch = operator.watch(TASK, plan, None)
         return to_json(plan.ready) if plan.ready else self._finish(watch, operator.submission(plan, watch))
