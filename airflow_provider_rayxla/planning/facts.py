@@ -66,14 +66,20 @@ def _flat(name: str, value: Any, redact: Redact) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
+def _without_rows(source: Any) -> Any:
+    """Rows are data, which stays out of XCom. `Seen.contents` has their checksums."""
+    if isinstance(source, Mapping):
+        return {split: _without_rows(literal(one)) for split, one in source.items()}
+    is_records = isinstance(source, list | tuple) and source and isinstance(source[0], Mapping)
+    return f"{len(source)} records" if is_records else source
+
+
 def _argument(inputs: Inputs, name: str) -> Any:
     value = literal(inputs.given[name])
     if name in _TAKE_RESULTS and isinstance(value, Mapping):
         keys = ["checkpoint_uri"] * (name != "dataset") + ["dataset_uri", "state_uri"]
         return next(filter(None, map(value.get, keys)), None)
-    if name == "source" and isinstance(value, list) and value and isinstance(value[0], Mapping):
-        return f"{len(value)} records"
-    return value
+    return _without_rows(value) if name == "source" else value
 
 
 def _at_most(most: int, entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:

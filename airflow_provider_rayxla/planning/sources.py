@@ -96,4 +96,6 @@ class Sources:
         file_name = f"{name}-{checksum[:8]}.{format}"
         uri = self.store.upload_uri(checksum, file_name)
         self.uploads[uri] = data
+        contents = self.inputs.seen.contents
+        contents["source (checksum)"] = f"{contents.get('source (checksum)', '')} {checksum[:12]}".lstrip()
         return SourceFile(file_name, uri, len(data), checksum, format)

@@ -4,6 +4,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from airflow_provider_rayxla.execution import lineage
@@ -50,6 +51,22 @@ def test_arguments_are_flat_and_the_same_in_every_process():
         "script[1]": "--lr=1",
         "checkpoint_every": "0:01:00",
     }
+
+
+@pytest.mark.parametrize(
+    "form",
+    [list, tuple, pd.DataFrame, lambda rows: {"train": [{"name": "x"}], "val": rows}],
+    ids=["records", "tuple", "DataFrame", "by split"],
+)
+def test_rows_as_source_count_by_their_content_and_stay_out_of_xcom(preprocess, form):
+    def arguments(name):
+        preprocess.plan(source=form([{"name": name}]))
+        return preprocess.xcom["rayxla_facts"]["arguments"]
+
+    one, again, other = map(arguments, ("first row", "first row", "other row"))
+
+    assert one == again != other
+    assert "first row" not in str(one)
 
 
 def test_arguments_hold_no_secret():

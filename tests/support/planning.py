@@ -17,9 +17,10 @@ def logged(operator):
     return "\n".join(call.args[0] % call.args[1:] for call in calls)
 
 
-def plan_of(operator, environment, record=None, earlier_error=None):
+def plan_of(operator, environment, record=None, earlier_error=None, xcom=None):
+    """`xcom` is a dict that takes what planning pushes."""
     task = TaskRef("d", "r", operator.task_id)
-    context = {"ti": mock.Mock()}
+    context = {"ti": SimpleNamespace(xcom_push=({} if xcom is None else xcom).__setitem__)}
     task_try = SimpleNamespace(
         task=task, record=record or Record(0), context=context, earlier_error=lambda: earlier_error
     )
