@@ -9,6 +9,7 @@ from airflow_provider_rayxla import (
     RayClusterCreateOperator,
     RayClusterDeleteOperator,
     RayPreprocessOperator,
+    RayXLAEvaluateOperator,
     RayXLATrainOperator,
 )
 
@@ -24,7 +25,7 @@ with DAG("retrain_on_tpu", schedule="@daily", default_args={"working_dir": "flig
         source="s3://raw/flights/*.csv",
         fit="features:fit_vocabulary",
         transform="features:encode",
-        splits={"train": 0.9, "val": 0.1},
+        splits={"train": 0.8, "val": 0.1, "test": 0.1},
     ).output
 
     trained = RayXLATrainOperator(
@@ -43,8 +44,13 @@ with DAG("retrain_on_tpu", schedule="@daily", default_args={"working_dir": "flig
         metric_mode="max",
     ).output
 
+    # Both models are scored on today's rows, on the head, so the slice is not kept for it.
+    on_head = {"ray_cluster": cluster, "dataset": data, "device": "cpu"}
+    new = RayXLAEvaluateOperator(task_id="new", checkpoint=trained, **on_head).output
+    old = RayXLAEvaluateOperator(task_id="old", checkpoint="delay_tpu@production", missing_ok=True, **on_head).output
+
     PromoteCheckpointOperator(
-        task_id="promote", candidate=trained, model_name="delay_tpu", metric="val_auc", metric_mode="max"
+        task_id="promote", candidate=new, baseline=old, model_name="delay_tpu", metric="test_auc", metric_mode="max"
     )
 
     # It follows the tasks above that use the cluster, and does not wait for the promotion.

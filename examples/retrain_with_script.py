@@ -20,4 +20,9 @@ with DAG("retrain_with_script", schedule="@weekly", default_args={"store": "s3:/
         dataset=prices.output,
     )
     score = RayXLAEvaluateOperator(task_id="evaluate", checkpoint=train.output, dataset=prices.output)
-    PromoteCheckpointOperator(task_id="promote", model_name="prices", candidate=score.output, metric="test_loss")
+    champion = RayXLAEvaluateOperator(
+        task_id="champion", checkpoint="prices@production", dataset=prices.output, missing_ok=True
+    )
+    PromoteCheckpointOperator(
+        task_id="promote", model_name="prices", candidate=score.output, baseline=champion.output, metric="test_loss"
+    )

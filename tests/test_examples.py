@@ -51,6 +51,15 @@ def test_every_example_is_a_dag_and_has_the_code_that_it_names(dags):
         assert name in re.findall(r"^(?:def|class) (\w+)", (dags / folder / f"{module}.py").read_text(), re.M)
 
 
+def test_every_example_that_promotes_on_a_schedule_can_do_so_again_when_its_data_has_changed(dags):
+    bags = DagBag(dags), DagBag(Path(__file__).parents[1] / "examples" / "retrain_with_script.py")
+    tasks = [task for bag in bags for dag in bag.dags.values() for task in dag.tasks]
+    promotions = [task for task in tasks if task.task_type == "PromoteCheckpointOperator" and task.dag.schedule]
+
+    assert "retrain_with_script" in {task.dag_id for task in promotions}
+    assert [task.dag_id for task in promotions if task.baseline is None] == []
+
+
 @pytest.fixture(scope="module")
 def stack(dags, tmp_path_factory):
     with Stack(tmp_path_factory.mktemp("examples"), dags) as running:

@@ -76,7 +76,7 @@ def test_a_dag_for_tpus_and_s3_trains_its_script_evaluates_and_promotes_here(run
     code, output = run(EXAMPLE, "--source", "sample.csv", "--max-steps", "3")
 
     assert code == 0, output
-    assert "prepare: success, train: success, evaluate: success, promote: success" in output
+    assert all(f"{task}: success" in output for task in ("prepare", "train", "evaluate", "champion", "promote"))
     record = open_checkpoint("prices@production", store=tmp_path / "trial").record
     assert (record.workers.device, record.monitor) == ("xla-cpu", "val_loss")
     assert record.step == 3 and "val_loss" in record.metrics
