@@ -18,9 +18,13 @@ from tests.support.postgres import Postgres, can_run_postgres
 from tests.support.ranks import QUICK_COMPILER, SHAPES, Ranks
 
 SHARED_SERVICES = {"ray_cluster", "airflow"}
-# The lifecycle's tests mostly wait and have time limits to meet, so they run beside the ranks, which yield the CPU.
-# Then come the tests with services of their own, and those that share a lane's. The short ones even out the end.
-STAGES = ["lifecycle", "ranks", "own", "shared", "plain"]
+# One lane runs all tests that share services, so those start once. They stop when it is done, since even idle they cost
+# much of a core. The lifecycle's tests have time limits to meet, so they come first, beside the ranks, which yield the
+# CPU. That lane goes on to the tests with services of their own, and the short ones even out the end.
+STAGES = ["lifecycle", "shared", "ranks", "own", "plain"]
+GROUPS = {"lifecycle": "shared", "shared": "shared", "ranks": "ranks"}
+
+_shared = ExitStack()
 
 
 def pytest_configure(config):
@@ -50,10 +54,19 @@ def pytest_collection_modifyitems(items):
     """A group stays in one lane, and the lanes take the groups in the order of `STAGES`."""
     for item in items:
         stage = _stage_of(item)
-        item.add_marker(pytest.mark.xdist_group(stage if stage in STAGES[:2] else f"{stage}-{item.path.stem}"))
+        item.add_marker(pytest.mark.xdist_group(GROUPS.get(stage, f"{stage}-{item.path.stem}")))
         if stage != "plain":
             item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: STAGES.index(_stage_of(item)))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    try:
+        return (yield)
+    finally:
+        if nextitem is None or not SHARED_SERVICES.intersection(nextitem.fixturenames):
+            _shared.close()
 
 
 def _stage_of(item):
@@ -85,12 +98,17 @@ def store(s3):
 
 
 @pytest.fixture(scope="session")
-def ray_cluster(s3, tmp_path_factory):
-    """A cluster as users have it, on which neither Airflow nor this package can be imported."""
-    python = python_without(tmp_path_factory.mktemp("bare-python"), *AIRFLOW, *THIS_PACKAGE, *UNUSED_BUT_IMPORTED)
+def bare_python(tmp_path_factory):
+    """A cluster's Python as users have it, in which neither Airflow nor this package can be imported."""
+    return python_without(tmp_path_factory.mktemp("bare-python"), *AIRFLOW, *THIS_PACKAGE, *UNUSED_BUT_IMPORTED)
+
+
+@pytest.fixture(scope="session")
+def ray_cluster(s3, bare_python, tmp_path_factory):
     # The watcher is one more process for every job to start. The demo, the examples and the drill run with it.
     env = {**s3.credentials_env, **QUICK_COMPILER, "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}
-    with RayCluster(tmp_path_factory.mktemp("ray"), env=env, python=python) as cluster:
+    with _shared.enter_context(ExitStack()) as services:
+        cluster = services.enter_context(RayCluster(tmp_path_factory.mktemp("ray"), env=env, python=bare_python))
         yield cluster
 
 
@@ -102,13 +120,15 @@ def airflow(s3, ray_cluster, tmp_path_factory):
         **stack.AIRFLOW_ENV,
         "AIRFLOW__SCHEDULER__ALLOWED_RUN_ID_PATTERN": ".*",
         "AIRFLOW__SCHEDULER__USE_JOB_SCHEDULE": "True",
+        # Airflow's own pages would keep the API server and the browser busy. Ours refresh by themselves.
+        "AIRFLOW__API__AUTO_REFRESH_INTERVAL": "600",
         "AIRFLOW__CORE__TEST_CONNECTION": "Enabled",
         "AIRFLOW__CORE__AUTH_MANAGER": "hiding.HidingAuthManager",
         "PYTHONPATH": str(tests / "support" / "auth"),
     }
     options = {"env": settings, "path_prefix": "/team/airflow", "viewers": ["outsider"]}
     kind = oldest_airflow.OldestAirflow if oldest_airflow.PYTHON else AirflowInstance
-    with ExitStack() as services:
+    with _shared.enter_context(ExitStack()) as services:
         if can_run_postgres():
             database = services.enter_context(Postgres(tmp_path_factory.mktemp("postgres")))
             settings["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = database.url

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from airflow_provider_rayxla.local.isolation import GUARDS, is_foreign
+from tests.support.interpreters import NOT_IN_THE_DEMO_EXTRA, python_without
 from tests.support.network_watch import can_trace, read_contacts, traced
 from tests.support.processes import alive, working_in
 from tests.support.waiting import wait_for
@@ -56,7 +57,8 @@ class Finished:
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
     trace = folder / "trace" if can_trace(folder) else None
-    with running(traced(COMMAND, trace) if trace else COMMAND, folder) as (demo, output):
+    command = [python_without(folder / "python", *NOT_IN_THE_DEMO_EXTRA), *COMMAND]
+    with running(traced(command, trace) if trace else command, folder) as (demo, output):
         status = demo.wait()
         left_behind = working_in(folder / "tmp")
     return Finished(status, output.read_text(), left_behind, read_contacts(trace) if trace else None)

@@ -29,11 +29,11 @@ ON_ONE_HOST = {"num_workers": 2, "scaling_kwargs": {"placement_strategy": "STRIC
 
 
 @pytest.fixture(scope="module")
-def site(airflow, tmp_path_factory):
+def site(airflow, bare_python, tmp_path_factory):
     folder = tmp_path_factory.mktemp("hosts")
     with S3Server(folder / "s3") as s3, Network(folder / "hosts", s3.endpoint) as network:
         stack.create_buckets(s3)
-        with RayOnHosts(folder / "ray", network, env=s3.credentials_env | QUICK_COMPILER) as ray:
+        with RayOnHosts(folder / "ray", network, env=s3.credentials_env | QUICK_COMPILER, python=bare_python) as ray:
             ray.add_nodes("a", "b", cpus=2)
             stack.add_connections(airflow, s3, ray, "hosts")
 

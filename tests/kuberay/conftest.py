@@ -13,7 +13,6 @@ from airflow.triggers.base import BaseTrigger
 from airflow_provider_rayxla import RayClusterCreateOperator, RayClusterDeleteOperator
 from airflow_provider_rayxla.execution import cluster_waits, task_instance
 from airflow_provider_rayxla.triggers import timing
-from tests.support.interpreters import AIRFLOW, THIS_PACKAGE, UNUSED_BUT_IMPORTED, python_without
 from tests.support.kuberay import DEFINITIONS, SMALLEST_ROLE, KubeRay, manifest
 from tests.support.kubernetes import Kubernetes, can_run_kubernetes
 from tests.support.simulation import Log, Values, as_stored
@@ -29,9 +28,8 @@ def kubernetes(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def kuberay(kubernetes, tmp_path_factory):
-    python = python_without(tmp_path_factory.mktemp("bare-python"), *AIRFLOW, *THIS_PACKAGE, *UNUSED_BUT_IMPORTED)
-    with KubeRay(kubernetes, tmp_path_factory.mktemp("kuberay"), python=python) as running:
+def kuberay(kubernetes, bare_python, tmp_path_factory):
+    with KubeRay(kubernetes, tmp_path_factory.mktemp("kuberay"), python=bare_python) as running:
         yield running
 
 

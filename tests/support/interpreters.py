@@ -8,7 +8,8 @@ from pathlib import Path
 AIRFLOW = ("airflow*", "apache_airflow*")
 THIS_PACKAGE = ("*airflow_provider_rayxla*",)
 # Lightning and torch import these wherever they are installed, which costs each worker a second.
-UNUSED_BUT_IMPORTED = ("scikit*", "scipy*", "sklearn*", "transformers*", "triton*")
+NOT_IN_THE_DEMO_EXTRA = ("scikit*", "scipy*", "sklearn*", "transformers*")
+UNUSED_BUT_IMPORTED = (*NOT_IN_THE_DEMO_EXTRA, "triton*")
 
 
 def python_without(folder, *patterns):
@@ -18,4 +19,6 @@ def python_without(folder, *patterns):
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
         if not any(fnmatch(entry.name, pattern) for pattern in patterns):
             (site_packages / entry.name).symlink_to(entry)
+    # Collecting garbage less often saves a fifth of the time that importing torch takes.
+    (site_packages / "quick_imports.pth").write_text("import gc; gc.set_threshold(50_000)\n")
     return Path(folder, "bin", "python")

@@ -8,6 +8,12 @@ from playwright.sync_api import expect, sync_playwright
 
 # No name resolves, so neither the browser nor a page can reach beyond the machine.
 OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1", "--no-proxy-server", "--disable-quic"]
+# Without a GPU, one spinner on Airflow's page keeps a core busy.
+STILL = """
+const sheet = new CSSStyleSheet();
+sheet.replaceSync("*, ::before, ::after { animation: none !important; transition: none !important }");
+document.adoptedStyleSheets.push(sheet);
+"""
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +23,7 @@ def browser():
         pytest.skip("there is no `chromium` on PATH to look at Airflow's UI with")
     expect.set_options(timeout=400_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=OFFLINE)
+        yield playwright.chromium.launch(executable_path=program, args=[*OFFLINE, "--disable-gpu"])
 
 
 class Visitor:
@@ -29,6 +35,7 @@ class Visitor:
             viewport={"width": 1600, "height": 1150}, permissions=["clipboard-read", "clipboard-write"]
         )
         self.context.set_default_timeout(400_000)
+        self.context.add_init_script(STILL)
         self.page = self.context.new_page()
         self.page.on("dialog", lambda dialog: self.trouble.append(dialog.message) or dialog.dismiss())
         self.page.on("pageerror", lambda error: "/rayxla/" in (error.stack or "") and self.trouble.append(error.stack))

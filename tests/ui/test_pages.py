@@ -39,7 +39,7 @@ def step_under_the_pointer(visitor, tab):
     return step
 
 
-def test_a_model_is_followed_from_its_data_through_a_failure_and_a_resume_to_its_predictions(
+def test_a_model_is_followed_from_its_data_through_a_failure_and_a_resume_to_its_end(
     visit, airflow, raw, store, tmp_path
 ):
     raw("0.csv", data.points(500))
@@ -116,26 +116,15 @@ def test_a_model_is_followed_from_its_data_through_a_failure_and_a_resume_to_its
     tab.locator("tr:has(.badge:text-is('best'))").get_by_role("button", name="Copy").click()
     assert visitor.page.evaluate("navigator.clipboard.readText()") == trained["checkpoint_uri"]
 
-    model = {"store": store, "checkpoint": trained, "dataset": dataset, "device": "cpu"}
-    scoring = Task(airflow, "RayXLAEvaluateOperator", **model, split="val")
-    predicting = Task(airflow, "RayXLAPredictOperator", **model)
     hit = Task(airflow, "RayPreprocessOperator", **prepare)
 
     visitor.page.emulate_media(color_scheme="dark")
     expect(visitor.page.frame_locator("iframe").locator("html")).to_have_class("dark")
     visitor.screenshot("trained")
 
-    # Airflow's UI keeps a core busy, which these jobs need.
-    visitor.page.goto("about:blank")
-    scored, predicted = scoring.result(timeout=900), predicting.result(timeout=900)
     tab = visitor.training_tab(*hit.key)
     expect(tab).to_contain_text("CachehitSources, code and arguments are unchanged.")
     expect(figure(tab, "Files reused")).to_have_text("1")
-    tab = visitor.training_tab(*scoring.key)
-    assert float(figure(tab, "val_loss").inner_text()) == pytest.approx(scored["metrics"]["val_loss"], 1e-4)
-    visitor.screenshot("evaluate")
-    expect(visitor.training_tab(*predicting.key)).to_contain_text(f"500 predictions{predicted['predictions_uri']}")
-    visitor.screenshot("predict")
 
 
 def test_mapped_tasks_show_their_own_instance_and_others_one_line(visit, airflow, store):
@@ -153,14 +142,26 @@ def test_mapped_tasks_show_their_own_instance_and_others_one_line(visit, airflow
     expect(visitor.training_tab("waiting", run_id, "other")).to_have_text(re.compile(r"^Nothing to show[^.]*\.$"))
 
 
+@pytest.mark.long
+def test_what_a_job_waited_for_stays_after_its_startup_timeout(visit, airflow, store):
+    given = {"store": store, "model": "models:Regression", "device": "gpu", "startup_timeout": 45}
+    task = Task(airflow, "RayXLATrainOperator", **given).wait("failed")
+
+    tab = visit().training_tab(*task.key)
+
+    expect(tab.get_by_role("heading", level=1)).to_have_text("Failed while waiting for resources")
+    expect(tab.locator(".muted", has_text="Missing: 1 GPU")).to_have_count(1)
+
+
 def test_a_job_that_is_silent_stands_still_or_keeps_compiling_gets_a_warning(visit, airflow):
     """The reports are put into XCom from here, since a real job would take minutes to give them."""
     task, now = Task(airflow, "RayJobOperator", entrypoint="sleep 600", deferrable=True).wait("deferred"), time.time()
     entries = "/dags/{}/dagRuns/{}/taskInstances/{}/xcomEntries".format(*task.key)
-    report = {"kind": "train", "phase": "installing", "updated_at": now + 600}
+    report = {"kind": "train", "phase": "starting", "updated_at": now + 600}
     airflow.api.post(entries, json={"key": "rayxla_progress", "value": report}).raise_for_status()
     tab = visit().training_tab(*task.key)
-    expect(tab.get_by_role("heading", level=1)).to_have_text("Installing")
+    expect(tab.get_by_role("heading", level=1)).to_have_text("Starting")
+    expect(tab.locator(".warn")).to_have_count(0)
     expect(tab.get_by_role("status")).to_have_count(0)
 
     for fields, warning in (

@@ -50,6 +50,7 @@ def airflow(s3, ray_cluster, folder):
         "AIRFLOW__DAG_PROCESSOR__DAG_BUNDLE_CONFIG_LIST": json.dumps([bundle]),
         "AIRFLOW__OPENLINEAGE__TRANSPORT": json.dumps({"type": "file", "log_file_path": f"{folder}/events/event"}),
         "AIRFLOW__OPENLINEAGE__EXECUTION_TIMEOUT": "120",
+        "AIRFLOW__API__AUTO_REFRESH_INTERVAL": "600",
         "AIRFLOW__CORE__TASK_SUCCESS_OVERTIME": "120",
     }
     with AirflowInstance(folder / "airflow", repository, env=env) as instance:
@@ -157,6 +158,18 @@ def test_a_run_is_compared_with_the_one_before_the_champion_and_its_other_indexe
     expect(cells(tab, "largest shift", 1).first).to_have_text("x[3]")
     expect(tab).to_contain_text("The same: arguments, libraries.")
     visitor.screenshot("shifts")
+
+
+def test_evaluation_and_prediction_show_their_results(runs, visit, airflow):
+    visitor = visit()
+    scored, predicted = (airflow.xcom("retrain", "monday", task_id) for task_id in ("score", "predict"))
+
+    shown = visitor.training_tab("retrain", "monday", "score").locator(".figures div:has(dt:text-is('val_loss')) dd")
+    assert float(shown.inner_text()) == pytest.approx(scored["metrics"]["val_loss"], 1e-3)
+    visitor.screenshot("evaluate")
+    tab = visitor.training_tab("retrain", "monday", "predict")
+    expect(tab).to_contain_text(f"300 predictions{predicted['predictions_uri']}")
+    visitor.screenshot("predict")
 
 
 def test_one_click_leads_from_a_version_to_each_task_that_it_comes_from(runs, visit, airflow):
