@@ -226,6 +226,9 @@ def test_a_job_is_attached_to_and_stopped_and_outlives_an_outage_of_kubernetes(r
         run.connect(url=proxy.url)
         trying = run.start(task)
         said(run, "Attached to job")
+        # The first look needs Kubernetes, for Ray's token.
+        asked = len(dashboard.requests)
+        wait_for(lambda: len(dashboard.requests) > asked, "the first look at the job")
         proxy.fault = lambda method, path: 503
         dashboard.fail(502)
         said(run, "still watching")
