@@ -3,6 +3,7 @@ import shutil
 import tempfile
 import uuid
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -98,6 +99,11 @@ def store(s3):
 
 
 @pytest.fixture(scope="session")
+def quick_python(tmp_path_factory):
+    return python_without(tmp_path_factory.mktemp("quick-python"), *UNUSED_BUT_IMPORTED)
+
+
+@pytest.fixture(scope="session")
 def bare_python(tmp_path_factory):
     """A cluster's Python as users have it, in which neither Airflow nor this package can be imported."""
     return python_without(tmp_path_factory.mktemp("bare-python"), *AIRFLOW, *THIS_PACKAGE, *UNUSED_BUT_IMPORTED)
@@ -113,7 +119,7 @@ def ray_cluster(s3, bare_python, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def airflow(s3, ray_cluster, tmp_path_factory):
+def airflow(s3, ray_cluster, quick_python, tmp_path_factory):
     """On PostgreSQL and under a path prefix, unlike the demo's Airflow. The user `outsider` may see no DAG."""
     tests = Path(__file__).parent
     settings = {
@@ -127,7 +133,7 @@ def airflow(s3, ray_cluster, tmp_path_factory):
         "PYTHONPATH": str(tests / "support" / "auth"),
     }
     options = {"env": settings, "path_prefix": "/team/airflow", "viewers": ["outsider"]}
-    kind = oldest_airflow.OldestAirflow if oldest_airflow.PYTHON else AirflowInstance
+    kind = oldest_airflow.OldestAirflow if oldest_airflow.PYTHON else partial(AirflowInstance, python=quick_python)
     with _shared.enter_context(ExitStack()) as services:
         if can_run_postgres():
             database = services.enter_context(Postgres(tmp_path_factory.mktemp("postgres")))

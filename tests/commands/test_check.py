@@ -66,6 +66,7 @@ def test_a_sound_cluster_passes(airflow, s3, store, device, more, path):
     assert stored(s3, store) == []
 
 
+@pytest.mark.long
 def test_a_cluster_without_the_device_fails_and_says_what_is_missing(airflow, tmp_path):
     # The limit also holds for Ray's own start of the job, which takes as long as the machine is busy.
     for seconds in ("10", "60", "300"):

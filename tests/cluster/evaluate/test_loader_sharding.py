@@ -24,7 +24,9 @@ def evaluate(uri, dataset_uri, strategy, **model):
 
 
 @pytest.mark.parametrize("model", [{}, {"datamodule": "odd_models:FromFiles"}], ids=["feed", "datamodule"])
-@pytest.mark.parametrize("shape", ["ddp-2-workers", "fsdp-4-devices", "cpu-2-workers"])
+@pytest.mark.parametrize(
+    "shape", ["ddp-2-workers", "fsdp-4-devices", pytest.param("cpu-2-workers", marks=pytest.mark.long)]
+)
 def test_every_row_is_evaluated_exactly_once(trainings, tmp_path, shape, model):
     train, test = trainings(shape, trainer_kwargs={"max_steps": 1}), encode(points(5, seed=4))
     uri = train("odd_models:Counting", model_kwargs={"sync_dist": False})["checkpoint_uri"]
