@@ -1,12 +1,13 @@
 """On real services: mapping, `dag.test()` and large logs."""
 
-import sqlite3
+import json
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from airflow_provider_rayxla.local.airflow import AirflowInstance
 from tests.support.tasks import Task
 from tests.support.waiting import wait_for
 
@@ -25,12 +26,15 @@ def test_mapped_tasks_with_default_args_each_get_their_own_job(airflow, store):
 
 
 @pytest.mark.long
-def test_dag_test_runs_deferrable_tasks(airflow, store, tmp_path):
+def test_dag_test_runs_deferrable_tasks(ray_cluster, s3, store, tmp_path):
     dag_file = Path(__file__).parents[1] / "dags" / "mapped.py"
-    # A copy of the database, so that the running scheduler does not take these tasks too.
-    with sqlite3.connect(airflow.folder / "airflow.db") as source, sqlite3.connect(tmp_path / "airflow.db") as copy:
-        source.backup(copy)
-    environment = {**airflow.env, "AIRFLOW__DATABASE__SQL_ALCHEMY_CONN": f"sqlite:///{tmp_path}/airflow.db"}
+    ray = {"conn_type": "ray", "host": ray_cluster.url, "password": ray_cluster.token}
+    aws = {"conn_type": "aws", "login": s3.access_key, "password": s3.secret_key}
+    aws["extra"] = {"endpoint_url": s3.endpoint, "region_name": s3.region}
+    connections = {"AIRFLOW_CONN_RAY_DEFAULT": json.dumps(ray), "AIRFLOW_CONN_AWS_DEFAULT": json.dumps(aws)}
+    # Only its settings and its database are used: no component runs.
+    environment = AirflowInstance(tmp_path, dag_file.parent, env=connections).env
+    subprocess.run([sys.executable, "-m", "airflow", "db", "migrate"], env=environment, check=True)
 
     done = subprocess.run([sys.executable, dag_file, store], env=environment, capture_output=True, text=True)
 
