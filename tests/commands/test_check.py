@@ -12,7 +12,9 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_rayxla.local import stack
-from airflow_provider_rayxla.local.ray import RayCluster
+from airflow_provider_rayxla.local.network import Network, can_make_hosts
+from airflow_provider_rayxla.local.ray import HEAD
+from airflow_provider_rayxla.local.ray_hosts import RayOnHosts
 from airflow_provider_rayxla.protocol.check import STEPS
 from airflow_provider_rayxla.protocol.progress import WAITING
 from tests.support.ranks import QUICK_COMPILER
@@ -105,20 +107,25 @@ def test_a_private_name_that_is_gone_is_named_before_any_step(airflow, s3, store
     assert stored(s3, store) == []
 
 
-class Growing(RayCluster):
+class Growing(RayOnHosts):
     def add_node(self, **variables):
-        command = self._node_command(self._ip, 3, self._short_folder(), f"--address={self.address}")
-        self._spawn("late", command, self._node_env | variables)
+        self._node_env |= variables
+        self.add_nodes("late", cpus=3)
 
 
 @pytest.mark.long
-def test_a_node_that_starts_for_the_job_is_the_one_that_is_reported(airflow, s3, tmp_path):
+@pytest.mark.skipif(not can_make_hosts(), reason="network namespaces need Linux, root and iproute2")
+def test_a_node_that_starts_for_the_job_is_the_one_that_is_reported(airflow, s3, bare_python, tmp_path):
     store = tmp_path / "store"
 
     def waits():
         return any(json.loads(path.read_text())["phase"] == WAITING for path in store.glob("jobs/*/progress.json"))
 
-    with Growing(tmp_path / "ray", env=QUICK_COMPILER, cpus=0) as ray, ThreadPoolExecutor() as pool:
+    with (
+        Network(tmp_path / "hosts", s3.endpoint) as network,
+        ThreadPoolExecutor() as pool,
+        Growing(tmp_path / "ray", network, env=QUICK_COMPILER, python=bare_python) as ray,
+    ):
         stack.add_connections(airflow, s3, ray, "growing")
         checking = pool.submit(check, airflow, "--conn-id", "ray_growing", "--device", "cpu", "--store", store)
         wait_for(lambda: checking.done() or waits(), "the job to ask for workers")
@@ -126,8 +133,9 @@ def test_a_node_that_starts_for_the_job_is_the_one_that_is_reported(airflow, s3,
         code, output = checking.result()
 
     assert code == 0, output
-    assert re.search(r"Head 127.0.0.1: .*\n.* lightning 2.6.6,", output)
-    assert re.search(r"Node 127.0.0.1: 3 CPU.*; rank 0\n.* lightning 2.99.0 \(tested: 2.6.6\)", output)
+    head, late = (ray.hosts[name].address for name in (HEAD, "late"))
+    assert re.search(rf"Head {head}: .*\n.* lightning 2.6.6,", output)
+    assert re.search(rf"Node {late}: 3 CPU.*; rank 0\n.* lightning 2.99.0 \(tested: 2.6.6\)", output)
     assert output.count("WARNING: airflow-provider-rayxla uses private names of lightning 2.99.0") == 2, "once a job"
     assert list(store.glob("jobs/*")) == []
 

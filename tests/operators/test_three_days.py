@@ -37,10 +37,7 @@ class Line(lightning.LightningModule):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("with_a_loser", [False, True])
-def test_three_days_then_a_rollback_a_pruning_and_a_prediction_with_the_old_model(
-    airflow, s3, store, tmp_path, with_a_loser
-):
+def test_three_days_then_a_rollback_a_pruning_and_a_prediction_with_the_old_model(airflow, s3, store, tmp_path):
     raw, storage = data.raw_prefix(), Storage(s3.client)
     coming = data.points(45, seed=9).assign(name=[f"row {index}" for index in range(45)])
     for key, value in {
@@ -101,12 +98,11 @@ def test_three_days_then_a_rollback_a_pruning_and_a_prediction_with_the_old_mode
     assert one["promote"] == {"checkpoint_uri": champion, "previous_checkpoint_uri": None, "version": 1}
     assert events("points") == [one["preprocess"]]
 
-    # Day two: one more file, and in the long case a model that learns nothing.
+    # Day two: one more file, and a model that learns nothing.
     data.put(s3, f"{raw}/1.csv", rows[1])
-    if with_a_loser:
-        two = day(lr=0)
-        assert (two["preprocess"]["files_processed"], two["preprocess"]["files_reused"]) == (1, 1)
-        assert all(f"{two[task]['metrics']['error']:.6g}" in two["promote"] for task in ("new", "old"))
+    two = day(lr=0)
+    assert (two["preprocess"]["files_processed"], two["preprocess"]["files_reused"]) == (1, 1)
+    assert all(f"{two[task]['metrics']['error']:.6g}" in two["promote"] for task in ("new", "old"))
     assert len(events("line@production")) == 1
 
     # Day three: neither the new transform nor the new class fits the champion's weights.
