@@ -37,7 +37,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def airflow(s3, ray_cluster, folder):
+def airflow(s3, ray_cluster, quick_python, folder):
     (repository := folder / "repository").mkdir()
     for file in (HERE / "project/retrain.py", *(HERE.parent / "user_code" / f for f in ("models.py", "features.py"))):
         shutil.copy(file, repository)
@@ -53,7 +53,7 @@ def airflow(s3, ray_cluster, folder):
         "AIRFLOW__API__AUTO_REFRESH_INTERVAL": "600",
         "AIRFLOW__CORE__TASK_SUCCESS_OVERTIME": "120",
     }
-    with AirflowInstance(folder / "airflow", repository, env=env) as instance:
+    with AirflowInstance(folder / "airflow", repository, env=env, python=quick_python) as instance:
         stack.add_connections(instance, s3, ray_cluster)
         yield instance
 
