@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-import math
+import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from airflow_provider_rayxla.planning.arguments import literal
+from airflow_provider_rayxla.planning.arguments import as_json, literal
 from airflow_provider_rayxla.planning.plan import Inputs
 from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.dataset import count_files
@@ -47,8 +47,10 @@ def _plain(value: Any, is_secret: Callable[[str], bool]) -> Any:
         return {str(key): HIDDEN if is_secret(str(key)) else _plain(item, is_secret) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item, is_secret) for item in value]
-    exact = isinstance(value, int | float) and abs(value) < 2**53 and math.isfinite(value)
-    return value if exact or value is None or isinstance(value, str) else _named(value)
+    if isinstance(value, numbers.Real):
+        exact = value < 2**53 and not value <= -(2**53)  # in a browser, and false for NaN
+        return as_json("", value) if exact else str(value)
+    return value if value is None or isinstance(value, str) else _named(value)
 
 
 def _flat(name: str, value: Any, redact: Redact) -> Iterator[tuple[str, Any]]:

@@ -69,6 +69,16 @@ def test_rows_as_source_count_by_their_content_and_stay_out_of_xcom(preprocess, 
     assert "first row" not in str(one)
 
 
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [(np.int64(3), 3), (np.float32(0.5), 0.5), (np.float32("nan"), "nan"), ([*np.arange(2)], "[0, 1]"), (True, True)],
+)
+def test_a_number_from_numpy_is_shown_by_its_value(given, shown):
+    found = described(model_kwargs={"swept": given}).arguments["model_kwargs.swept"]
+
+    assert (found, type(found)) == (shown, type(shown))
+
+
 def test_arguments_hold_no_secret():
     found = described(options={"password": "a1", "all": [{"password": "a1"}], "url": "https://u:a1@h/", "x": "hunter2"})
 
