@@ -1,3 +1,6 @@
+from datetime import date
+from decimal import Decimal
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -69,3 +72,51 @@ def test_the_hash_is_part_of_the_stored_format():
     rows = pa.table({"a": [1, 2], "b": ["x", "007"], "c": [0.5, None], "d": [b"\0", b""], "e": [[1], [2, 3]]})
 
     assert row_hashes(rows, []).tolist() == [6807098513462744885, 4107515802708719131]
+
+
+KINDS = {
+    "int64": pa.array([7, -1, 2**62 + 1]),
+    "uint64": pa.array([7, 2**63 + 1], pa.uint64()),
+    "long ids as text": pa.array([str(2**62 + 1), str(2**63 + 1), "9" * 30]),
+    "typed text": pa.array(["1.5", "2024-01-31", "2024-01-31T10:00:00Z", "true", "NA", "007", "guest"]),
+    "categories": pa.array([str(2**62 + 1), "x"]).dictionary_encode(),
+    "whole decimals": pa.array([Decimal(7), Decimal(2**62 + 1), Decimal(10**30)], pa.decimal128(38, 0)),
+    "decimals": pa.array([Decimal("0.1"), Decimal("1234.56")], pa.decimal128(38, 18)),
+    "floats": pa.array([0.1, 7.0, 1e19, 1e30, float("inf")]),
+    "float32": pa.array([0.1], pa.float32()),
+    "flags": pa.array([True, False]),
+    "dates": pa.array([date(2024, 1, 31)]),
+    "timestamps": pa.array([1_700_000_000_123_456_789], pa.timestamp("ns", "UTC")),
+    "durations": pa.array([5], pa.duration("s")),
+    "binary": pa.array([b"7", b"\xff"]),
+    "uuid": pa.array([bytes(range(16))], pa.uuid()),
+    "structs": pa.array([{"b": 1, "a": "x"}]),
+    "lists": pa.array([[str(2**62 + 1)], []]),
+}
+# The last digits of the sum of each column's hashes in release 0.2, without and with `typed_text`.
+RELEASED = {
+    "int64": [942897507, 942897507],
+    "uint64": [305909389, 305909389],
+    "long ids as text": [815660381, 815660381],
+    "typed text": [111773203, 51533643],
+    "categories": [160927432, 160927432],
+    "whole decimals": [930883656, 930883656],
+    "decimals": [8831353, 8831353],
+    "floats": [471076940, 471076940],
+    "float32": [937523489, 937523489],
+    "flags": [666819953, 666819953],
+    "dates": [323930901, 323930901],
+    "timestamps": [958856127, 958856127],
+    "durations": [372495822, 372495822],
+    "binary": [287577666, 287577666],
+    "uuid": [422308317, 422308317],
+    "structs": [173735824, 173735824],
+    "lists": [715670904, 715670904],
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_column_that_has_one_type_in_all_files_keeps_its_released_hashes(kind):
+    hashes = [row_hashes(pa.table({"key": KINDS[kind]}), ["key"], typed_text=typed) for typed in (False, True)]
+
+    assert [some.sum() % 10**9 for some in hashes] == RELEASED[kind]
