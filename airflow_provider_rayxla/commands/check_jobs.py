@@ -11,7 +11,7 @@ from airflow_provider_rayxla.commands.check_report import Report
 from airflow_provider_rayxla.execution.job import Job
 from airflow_provider_rayxla.execution.task_instance import open_job
 from airflow_provider_rayxla.execution.watcher import Watcher
-from airflow_provider_rayxla.hooks.secret_names import is_secret_name
+from airflow_provider_rayxla.hooks.secret_names import airflow_secrets, may_be_secret_name
 from airflow_provider_rayxla.hooks.store import FORWARDED_VARIABLES, StoreConnection
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
 from airflow_provider_rayxla.planning.arguments import Arguments, as_dict, as_text
@@ -49,7 +49,7 @@ class CheckJobs:
     def __init__(self, options: argparse.Namespace, report: Report) -> None:
         self.options, self.report, self.console = options, report, _Console(report, verbose=options.verbose)
         self.environment = Environment.of(
-            Path.cwd(), None, as_dict("--runtime-env", options.runtime_env), is_secret_name
+            Path.cwd(), None, as_dict("--runtime-env", options.runtime_env), airflow_secrets()
         )
         self._note_secrets(self.environment.runtime_env.get("env_vars", {}))
         self.connection = StoreConnection(Arguments(options).optional("aws_conn_id", as_text), options.gcp_conn_id)
@@ -64,7 +64,7 @@ class CheckJobs:
         report.settings["Credentials"] = "forwarded" if options.forward_credentials else "the nodes' own"
 
     def _note_secrets(self, variables: dict[str, str]) -> None:
-        secret = (name for name in variables if is_secret_name(name) or name in FORWARDED_VARIABLES)
+        secret = (name for name in variables if may_be_secret_name(name) or name in FORWARDED_VARIABLES)
         self.report.secrets += [variables[name] for name in secret]
 
     def run(self, spec: CheckSpec, meanwhile: Callable[[], None] = lambda: None) -> None:

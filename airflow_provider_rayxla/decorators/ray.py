@@ -5,11 +5,13 @@ from typing import Any
 
 from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
 
+from airflow_provider_rayxla.hooks.secret_names import known_secrets
 from airflow_provider_rayxla.operators.job import BaseEntrypointOperator
 from airflow_provider_rayxla.operators.store_base import BaseStoreJobOperator
-from airflow_provider_rayxla.planning import function
+from airflow_provider_rayxla.planning import function, secret_arguments
 from airflow_provider_rayxla.planning.plan import Inputs, Plan
 from airflow_provider_rayxla.planning.resources import ENTRYPOINT_FIELDS
+from airflow_provider_rayxla.protocol.secrets import refuse_secret_result
 
 
 class RayFunctionOperator(DecoratedOperator, BaseEntrypointOperator, BaseStoreJobOperator):
@@ -20,9 +22,15 @@ class RayFunctionOperator(DecoratedOperator, BaseEntrypointOperator, BaseStoreJo
     template_fields_renderers = BaseStoreJobOperator.template_fields_renderers
 
     def plan_job(self, inputs: Inputs, context: Any) -> Plan:
-        return function.plan(inputs, context)
+        plan = function.plan(inputs, context)
+        # The function's source is stored too, and so are values of the context, such as `params`, that it asks for.
+        stored = {"source": plan.identity["source"], "keywords": plan.identity["kwargs"]}
+        secret_arguments.refuse_in_value("function", stored, known_secrets(), self.public_names())
+        return plan
 
     def finish(self, context: Any, value: Any, job_id: str | None) -> Any:
+        if self.do_xcom_push:
+            refuse_secret_result(value, known_secrets(), self.public_names())
         return value
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from airflow.sdk.exceptions import AirflowFailException, AirflowSkipException, AirflowTaskTimeout
 
+from airflow_provider_rayxla.execution import xcom
 from airflow_provider_rayxla.protocol.errors import DeadlineError, RayXLAError
 
 ERROR_KEY = "rayxla_error"
@@ -13,9 +14,11 @@ _LONGEST = 8_000
 
 
 def _record(context: Any, error: RayXLAError) -> None:
-    shown = {"message": error.message[:_LONGEST], "traceback": (error.traceback or "")[-_LONGEST:]}
+    # Masked before they are cut, since a part of a secret would not be recognized.
+    message, traceback = xcom.masked_text(error.message), xcom.masked_text(error.traceback or "")
+    shown = {"message": message[:_LONGEST], "traceback": traceback[-_LONGEST:]}
     with suppress(Exception):
-        context["ti"].xcom_push(ERROR_KEY, {**error.to_json(), **shown})
+        xcom.push(context, ERROR_KEY, {**error.to_json(), **shown})
 
 
 @contextmanager
@@ -35,6 +38,6 @@ def as_task_failure(context: Any, final: type[RayXLAError] | tuple[()] = ()) -> 
     except AirflowSkipException:
         raise
     except Exception as error:
-        # Its text could hold a secret, which Airflow masks in the log but not in XCom.
+        # It comes from another library, whose text may quote a secret that Airflow does not know.
         _record(context, RayXLAError(f"The task raised {type(error).__name__} on Airflow's side. The log has more."))
         raise

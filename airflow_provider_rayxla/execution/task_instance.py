@@ -5,6 +5,7 @@ from typing import Any
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from airflow.sdk.execution_time.xcom import XCom
 
+from airflow_provider_rayxla.execution import xcom
 from airflow_provider_rayxla.execution.job import Job
 from airflow_provider_rayxla.execution.watcher import Watcher
 from airflow_provider_rayxla.hooks.kubernetes import ClusterClient
@@ -12,7 +13,6 @@ from airflow_provider_rayxla.hooks.ray import RayHook
 from airflow_provider_rayxla.hooks.store import StoreConnection
 from airflow_provider_rayxla.jobs.client import JobsClient
 from airflow_provider_rayxla.jobs.logs import Log
-from airflow_provider_rayxla.protocol.codec import storable
 from airflow_provider_rayxla.protocol.task import TaskRef, Watch
 from airflow_provider_rayxla.store.job_files import JobFiles
 
@@ -46,7 +46,7 @@ class TaskNotes:
         return XCom.get_one(key=key, **self._where)
 
     def set(self, key: str, value: Any) -> None:
-        XCom.set(key=key, value=storable(value), **self._where)
+        XCom.set(key=key, value=xcom.masked(value, key), **self._where)
 
     def state(self) -> str | None:
         dag_id, run_id, task_id, map_index = self._where.values()

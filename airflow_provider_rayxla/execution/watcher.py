@@ -12,6 +12,7 @@ from airflow_provider_rayxla.protocol import errors
 from airflow_provider_rayxla.protocol.codec import from_json, to_json
 from airflow_provider_rayxla.protocol.job import EXIT_CONFIGURATION, EXIT_DEADLINE
 from airflow_provider_rayxla.protocol.progress import WAITING, Progress, slowdown
+from airflow_provider_rayxla.protocol.secrets import hide_in_text, hide_values
 from airflow_provider_rayxla.protocol.shape import describe_resources
 from airflow_provider_rayxla.protocol.task import Outcome, Watch
 
@@ -48,7 +49,7 @@ def explain(info: JobInfo | None, watch: Watch, now: float) -> errors.RayXLAErro
         return errors.JobStoppedError(f"Job {job_id} was stopped before it finished.")
     if info.status == "SUCCEEDED":
         return errors.JobFailedError(f"Job {job_id} exited without writing its result to the store.")
-    detail = "\n".join(info.message.strip().splitlines()[-20:])[-4000:]
+    detail = "\n".join(hide_in_text(info.message, info.secrets).strip().splitlines()[-20:])[-4000:]
     if info.exit_code == EXIT_DEADLINE and watch.owned and now > (watch.deadline or math.inf) - 60:
         return errors.DeadlineError(f"Job {job_id} ended itself at the task's execution_timeout.")
     if info.exit_code == EXIT_CONFIGURATION and watch.store:
@@ -187,7 +188,7 @@ class Watcher:
         timed_out = self.watch.startup_timeout is not None and waited > self.watch.startup_timeout
         if not timed_out and (waited < 5 or not self._is_due("pending", _NOTICE_SECONDS)):
             return None
-        text = info.message
+        text = hide_in_text(info.message, info.secrets)
         if self.watch.wants:
             text = f"It asks for {describe_resources(self.watch.wants)}"
             # A gateway may expose the Jobs API alone.
@@ -252,7 +253,9 @@ class Watcher:
             for line in lines:
                 # Our own calm lines stay in view; the rest folds away under the phase that printed it.
                 self._enter_group(None if line.startswith("[rayxla] ") else self._phase(info))
-                self.job.log.info("%s", line.replace("::group::", ": :group::").replace("::endgroup::", ""))
+                # A triggerer has not rendered the task's arguments, so its own masker does not know these secrets.
+                shown = hide_values(line, info.secrets)
+                self.job.log.info("%s", shown.replace("::group::", ": :group::").replace("::endgroup::", ""))
             if lines:
                 self.notes.set(CURSOR_KEY, {info.job_id: to_json(self._cursor)})
         except Exception as error:

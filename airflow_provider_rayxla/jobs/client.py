@@ -7,7 +7,7 @@ import ssl
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import quote
@@ -24,6 +24,7 @@ from airflow_provider_rayxla.protocol.errors import (
     ConfigurationError,
     RayXLAError,
 )
+from airflow_provider_rayxla.protocol.secrets import secrets_of_job
 from airflow_provider_rayxla.store.backends.base import format_bytes
 
 _TIMEOUT = 15.0
@@ -32,7 +33,10 @@ _UPLOAD_TIMEOUT = 300.0
 
 @dataclass(frozen=True)
 class JobInfo:
-    """A job as Ray sees it. `driver_id` is the id under which Ray lists the job's actors."""
+    """A job as Ray sees it. `driver_id` is the id under which Ray lists the job's actors.
+
+    `secrets` are those that its task sent with it. A trigger has no other way to know them.
+    """
 
     job_id: str
     status: str
@@ -42,6 +46,7 @@ class JobInfo:
     node_id: str | None = None
     driver_id: str | None = None
     variable_names: frozenset[str] = frozenset()
+    secrets: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def ended(self) -> bool:
@@ -164,6 +169,7 @@ class JobsClient:
             return None
         if "status" not in body:
             raise ClusterUnreachableError(f"{self.dashboard.url} answered, but not as a Ray dashboard.")
+        variables = (body.get("runtime_env") or {}).get("env_vars") or {}
         return JobInfo(
             job_id=job_id,
             status=body["status"],
@@ -172,7 +178,8 @@ class JobsClient:
             exit_code=body.get("driver_exit_code"),
             node_id=body.get("driver_node_id"),
             driver_id=body.get("job_id"),
-            variable_names=frozenset((body.get("runtime_env") or {}).get("env_vars") or ()),
+            variable_names=frozenset(variables),
+            secrets=tuple(secrets_of_job(variables)),
         )
 
     def submit(self, request: Json) -> None:

@@ -15,6 +15,7 @@ from airflow_provider_rayxla.execution.decision import Action
 from airflow_provider_rayxla.execution.failures import as_task_failure
 from airflow_provider_rayxla.execution.job import Job
 from airflow_provider_rayxla.execution.task_try import TaskTry
+from airflow_provider_rayxla.hooks.secret_names import airflow_secrets, note_rendering
 from airflow_provider_rayxla.jobs.packaging import zipped_dags
 from airflow_provider_rayxla.jobs.packaging.environment import Environment, Submission
 from airflow_provider_rayxla.links.job import RayJobLink
@@ -88,8 +89,14 @@ class BaseRayOperator(UsesRay, BaseOperator):
         self.startup_timeout = startup_timeout
         self._try: TaskTry | None = None
 
+    def render_template(self, content: Any, *args: Any, **kwargs: Any) -> Any:
+        rendered = super().render_template(content, *args, **kwargs)
+        if isinstance(content, str):
+            note_rendering(content, rendered)
+        return rendered
+
     def read_environment(self, base: Path, working_dir: str | None, runtime_env: Json) -> Environment:
-        return Environment.of(base, working_dir, runtime_env, for_store=False)
+        return Environment.of(base, working_dir, runtime_env, airflow_secrets(), for_store=False)
 
     def plan(self, task_try: TaskTry, environment: Environment) -> Plan:
         raise NotImplementedError

@@ -9,16 +9,16 @@ from typing import Any, ClassVar
 
 from airflow.sdk import Asset, BaseOperator
 
-from airflow_provider_rayxla.execution import lineage
+from airflow_provider_rayxla.execution import lineage, xcom
 from airflow_provider_rayxla.execution.task_try import TaskTry
-from airflow_provider_rayxla.hooks.secret_names import is_secret_name, masked
+from airflow_provider_rayxla.hooks.secret_names import airflow_secrets, known_secrets
 from airflow_provider_rayxla.hooks.store import StoreConnection
 from airflow_provider_rayxla.jobs.packaging.environment import Environment, Submission
 from airflow_provider_rayxla.operators.base import BaseRayOperator, Duration
-from airflow_provider_rayxla.planning import facts
+from airflow_provider_rayxla.planning import facts, secret_arguments
 from airflow_provider_rayxla.planning.arguments import Arguments, as_bool, as_names, as_seconds, as_text
 from airflow_provider_rayxla.planning.plan import Inputs, Plan
-from airflow_provider_rayxla.protocol.codec import Json, from_json, storable, to_json
+from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.task import TaskRef, Watch
 from airflow_provider_rayxla.store.backends.storage import in_parallel
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
@@ -54,10 +54,16 @@ class UsesStore:
     def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
         return lineage.operator_lineage(self, task_instance, self._reads, self._writes)
 
+    def public_names(self: Any) -> str:
+        """Names that all who see the task see too. A password that happens to be part of one is not looked for."""
+        return " ".join([self.open_store().root, self.dag_id, self.task_id])
+
     def returning(self: Any, context: Any, result: Json) -> Json:
         """Push each key of the result singly, and give the result to the events of the task's own outlets."""
-        for key, item in result.items() if self.do_xcom_push and not self.multiple_outputs else ():
-            context["ti"].xcom_push(key, item)
+        result = xcom.checked_result(result)
+        if self.do_xcom_push and not self.multiple_outputs:
+            for key, item in result.items():
+                context["ti"].xcom_push(key, item)
         if not self.do_xcom_push:
             context["ti"].xcom_push(_SHOWN_KEY, result)
         for outlet in self.outlets:
@@ -117,7 +123,7 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
         self.orphan_timeout = orphan_timeout
 
     def read_environment(self, base: Path, working_dir: str | None, runtime_env: Json) -> Environment:
-        environment = Environment.of(base, working_dir, runtime_env, is_secret_name)
+        environment = Environment.of(base, working_dir, runtime_env, airflow_secrets())
         for note in environment.notes():
             self.log.info("[rayxla] %s", note)
         return environment
@@ -128,17 +134,22 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
     def plan(self, task_try: TaskTry, environment: Environment) -> Plan:
         given, store, record = Arguments(self), self.open_store(), task_try.record
         inputs = Inputs(given, environment, store, task_try.task, record, self.log, task_try.earlier_error())
+        secret_arguments.refuse_in_arguments(given, self.template_fields, known_secrets(), self.public_names())
         plan = self.plan_job(inputs, task_try.context)
+        if plan.spec is not None:
+            # An evaluation runs the model's archived code, and uploads working_dir only for a DataModule of its own.
+            uploads_code = any(uri.startswith(store.uri("code", "")) for uri in plan.uploads)
+            files = plan.environment.files or (environment.files if uploads_code else {})
+            secret_arguments.refuse_in_code(files, known_secrets(), self.public_names())
         self._reads = record.reads = lineage.few(inputs.seen.reads)
-        described = facts.of_task(inputs, self.template_fields, masked)
-        task_try.context["ti"].xcom_push(_FACTS_KEY, storable(to_json(described)))
+        xcom.push(task_try.context, _FACTS_KEY, to_json(facts.of_task(inputs, self.template_fields)))
         if inputs.seen.dataset:
             self.show_dataset(task_try.context, inputs.seen.dataset)
         imports = list(dict.fromkeys([*plan.imports, *given.read("imports", as_names)]))
         return replace(plan, identity={**plan.identity, "imports": imports, "store": store.root}, imports=imports)
 
     def show_dataset(self, context: Any, dataset: Dataset) -> None:
-        context["ti"].xcom_push(_DATA_KEY, storable(to_json(facts.of_dataset(dataset))))
+        xcom.push(context, _DATA_KEY, to_json(facts.of_dataset(dataset)))
 
     def resume(self, task_try: TaskTry) -> None:
         self._reads = task_try.record.reads

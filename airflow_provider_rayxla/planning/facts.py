@@ -9,10 +9,10 @@ from typing import Any
 
 from airflow_provider_rayxla.planning.arguments import as_json, literal
 from airflow_provider_rayxla.planning.plan import Inputs
-from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.protocol.codec import digest, map_strings
 from airflow_provider_rayxla.protocol.dataset import count_files
 from airflow_provider_rayxla.protocol.facts import DataFacts, Facts
-from airflow_provider_rayxla.protocol.secrets import HIDDEN, hide_in_urls
+from airflow_provider_rayxla.protocol.secrets import HIDDEN, hide_in_urls, hide_values
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.models.aliases import Alias
 
@@ -23,8 +23,6 @@ _MOST_FILES = 500
 _MOST_COLUMNS = 400
 
 _TAKE_RESULTS = ("dataset", "checkpoint", "warm_start", "resume_from", "state_from", "extend_from")
-
-Redact = Callable[[Any], Any]
 
 
 def _checksum(text: str) -> str:
@@ -53,15 +51,15 @@ def _plain(value: Any, is_secret: Callable[[str], bool]) -> Any:
     return value if value is None or isinstance(value, str) else _named(value)
 
 
-def _flat(name: str, value: Any, redact: Redact) -> Iterator[tuple[str, Any]]:
+def _flat(name: str, value: Any, secrets: frozenset[str]) -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from _flat(f"{name}.{key}", item, redact)
+            yield from _flat(f"{name}.{key}", item, secrets)
     elif name == "script" and isinstance(value, list):
         for index, item in enumerate(value):
-            yield from _flat(f"{name}[{index}]", item, redact)
+            yield from _flat(f"{name}[{index}]", item, secrets)
     elif isinstance(value, str | list):
-        safe = redact(hide_in_urls(value))
+        safe = map_strings(hide_in_urls(value), lambda text: hide_values(text, secrets), keys=True)
         text = safe if isinstance(safe, str) else json.dumps(safe, ensure_ascii=False)
         yield name, text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}… ({_checksum(text)})"
     elif value is not None:
@@ -90,11 +88,11 @@ def _at_most(most: int, entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return dict(listed[:most]) | ({"(all others)": digest(listed[most:])[:12]} if listed[most:] else {})
 
 
-def of_task(inputs: Inputs, names: Iterable[str], redact: Redact) -> Facts:
-    """After planning. `redact` masks the secrets that Airflow knows."""
-    seen, is_secret = inputs.seen, inputs.environment.is_secret
-    given = {name: _plain(_argument(inputs, name), is_secret) for name in names}
-    flat = dict(pair for name, value in given.items() for pair in _flat(name, value, redact))
+def of_task(inputs: Inputs, names: Iterable[str]) -> Facts:
+    """After planning. Secrets are masked here, because a long value is cut, and part of a secret is not recognized."""
+    seen, secrets = inputs.seen, inputs.environment.secrets
+    given = {name: _plain(_argument(inputs, name), secrets.may_be_name) for name in names}
+    flat = dict(pair for name, value in given.items() for pair in _flat(name, value, secrets.values))
     code = sorted(seen.code.items(), key=lambda file: (not file[0].endswith(".py"), file[0]))
     return Facts(
         arguments=_at_most(_MOST_ARGUMENTS, (flat | seen.contents).items()),

@@ -4,62 +4,75 @@ import json
 from dataclasses import replace
 
 from airflow_provider_rayxla.jobs.packaging.environment import FILES_WITH_TOKENS, Environment
-from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.dataset import Preparation
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
-from airflow_provider_rayxla.protocol.secrets import HIDDEN, hide_in_urls
+from airflow_provider_rayxla.protocol.secret_names import describes_the_machine, names_a_secret
+from airflow_provider_rayxla.protocol.secrets import HIDDEN, hide_in_urls, is_checksum_of, same_checksum
 
 
-def _agree(one: str, other: str | None) -> bool:
-    """Two checksums of a variable. A secret has none, except in a recipe of format 1."""
-    return other is not None and (one == other or HIDDEN in (one, other))
+def _is_aws_credential(name: str) -> bool:
+    """One task may have these where another has a role, so not even their names are recorded."""
+    return name.startswith("AWS_") and names_a_secret(name)
 
 
-def _checksums(environment: Environment) -> dict[str, str]:
-    variables = environment.without_secrets.get("env_vars", {})
-    # Credentials rotate, and choose no rows.
-    counted = (name for name in variables if not name.startswith("AWS_"))
-    return {name: HIDDEN if environment.is_secret(name) else digest(variables[name]) for name in counted}
+def _agree(name: str, trained: str, today: str | None) -> bool:
+    """Whether a model's transform gets the value of its training, as far as that was recorded."""
+    if today is None:
+        return False
+    if trained == HIDDEN:
+        return True
+    if today == HIDDEN:
+        # Format 1 has checksums of secrets. Format 2 has none for any name that looks secret, such as `MAX_TOKENS`.
+        return names_a_secret(name)
+    return same_checksum(name, trained, today)
+
+
+def _needed(variables: dict[str, str]) -> dict[str, str]:
+    return {name: checksum for name, checksum in variables.items() if not describes_the_machine(name)}
 
 
 def in_environment(preparation: Preparation, environment: Environment) -> Preparation:
     """With the fields that stand for a job's runtime environment."""
-    runtime_env = {
-        key: value for key, value in environment.without_secrets.items() if key not in ("env_vars", "config")
-    }
-    return replace(preparation, runtime_env=runtime_env, variables=_checksums(environment))
+    runtime_env = {key: value for key, value in environment.for_store.items() if key != "config"}
+    variables = {name: environment.checksum(name) for name in environment.variables if not _is_aws_credential(name)}
+    return replace(preparation, runtime_env=runtime_env, variables=variables)
 
 
 def without_secrets(preparation: Preparation, environment: Environment) -> Preparation:
     """A stored preparation as it may be stored again. One of format 1 has tokens, and checksums of secrets."""
-    variables, given = dict(preparation.variables), environment.runtime_env.get("env_vars", {})
+    variables, given = dict(preparation.variables), environment.variables
     for name, checksum in preparation.variables.items():
         if environment.is_secret(name):
             variables[name] = HIDDEN
-        elif name in given and checksum == digest(given[name]):
-            variables[name] = digest(hide_in_urls(given[name]))
+        elif name in given and not checksum.startswith(HIDDEN) and is_checksum_of(name, checksum, given[name]):
+            variables[name] = environment.checksum(name)
     return replace(preparation, runtime_env=hide_in_urls(preparation.runtime_env), variables=variables)
 
 
 def as_trained(preparation: Preparation, environment: Environment) -> Preparation:
     """A model's preparation in today's environment, which must still hold the transform's variables."""
     trained, today = without_secrets(preparation, environment), in_environment(preparation, environment)
-    if missing := [name for name, old in trained.variables.items() if not _agree(old, today.variables.get(name))]:
+    needed = _needed(trained.variables)
+    if differing := [name for name in needed if not _agree(name, needed[name], today.variables.get(name))]:
         raise ConfigurationError(
-            f"The model's transform ran with {name_some(missing)} in runtime_env['env_vars'], whose values are not "
+            f"The model's transform ran with {name_some(differing)} in runtime_env['env_vars'], whose values are not "
             "stored. Give this task the same values, so that the rows are prepared the same way. A secret may have "
-            "a new value, if Airflow knows it by its name: see [core] sensitive_var_conn_names."
+            "a new value, if it comes from a connection or its name is in [core] sensitive_var_conn_names."
         )
     return today
 
 
-def alike(one: Preparation, other: Preparation) -> bool:
-    """Whether the two prepare rows the same way, whatever secrets they were given."""
-    first, second = (replace(each, runtime_env=hide_in_urls(each.runtime_env), variables={}) for each in (one, other))
+def alike(trained: Preparation, other: Preparation) -> bool:
+    """Whether `other` prepares rows the way that a model's did, whatever secrets they were given."""
+    first, second = (
+        replace(each, runtime_env=hide_in_urls(each.runtime_env), variables={}) for each in (trained, other)
+    )
+    ours, theirs = _needed(trained.variables), _needed(other.variables)
     return (
         first == second
-        and one.variables.keys() == other.variables.keys()
-        and all(_agree(checksum, other.variables[name]) for name, checksum in one.variables.items())
+        and ours.keys() == theirs.keys()
+        and all(_agree(name, ours[name], theirs[name]) for name in ours)
     )
 
 

@@ -1,5 +1,6 @@
 """The files through which a task and its job talk."""
 
+import os
 import time
 from typing import TypeVar
 
@@ -7,7 +8,7 @@ from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.errors import RayXLAError, StoreError
 from airflow_provider_rayxla.protocol.job import JobResult, JobSpec, Lease
 from airflow_provider_rayxla.protocol.progress import Progress
-from airflow_provider_rayxla.protocol.secrets import hide_in_text
+from airflow_provider_rayxla.protocol.secrets import hide_in_message, hide_in_text, secrets_of_job
 from airflow_provider_rayxla.store.root import Store
 
 T = TypeVar("T")
@@ -56,7 +57,7 @@ class JobFiles:
         return body["reason"] if body else None
 
     def write_progress(self, progress: Progress) -> None:
-        self._write("progress", to_json(progress))
+        self._write("progress", hide_in_message(to_json(progress), secrets_of_job(os.environ)))
 
     def progress(self) -> Progress | None:
         return self._message("progress", Progress)

@@ -6,6 +6,7 @@ from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
+from airflow_provider_rayxla.execution import xcom
 from airflow_provider_rayxla.execution.cluster_waits import Startup, remove_if_abandoned
 from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.errors import RayXLAError
@@ -33,7 +34,7 @@ class RayClusterTrigger(BaseTrigger):
                 await asyncio.sleep(startup.delay())
             event = ClusterEvent(ready)
         except RayXLAError as error:
-            event = ClusterEvent(startup.start.ref, error.to_json())
+            event = ClusterEvent(startup.start.ref, xcom.masked(error.to_json()))
         await asyncio.sleep(seconds_until(self.not_before))
         self._fired = True
         yield TriggerEvent(to_json(event))

@@ -8,6 +8,7 @@ from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
+from airflow_provider_rayxla.execution import xcom
 from airflow_provider_rayxla.execution.task_instance import open_job, open_watcher, stop_if_abandoned
 from airflow_provider_rayxla.execution.watcher import Watcher
 from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
@@ -45,7 +46,7 @@ class RayJobTrigger(BaseTrigger):
         # The triggerer drops the lines that it has not yet written when a trigger ends, and does not say when it has.
         writing = watcher.last_line_count / _LINES_PER_SECOND
         await asyncio.sleep(max(writing, seconds_until(self.not_before)))
-        yield TriggerEvent({"watch": self.watch, "outcome": to_json(outcome)})
+        yield TriggerEvent({"watch": self.watch, "outcome": xcom.masked(to_json(outcome))})
 
     async def _connect(self) -> Watcher:
         # A connection that was there a moment ago can look missing while Airflow's database is busy.

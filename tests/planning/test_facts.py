@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 
 from airflow_provider_rayxla.execution import lineage
-from airflow_provider_rayxla.jobs.packaging.environment import Environment
+from airflow_provider_rayxla.hooks.secret_names import may_be_secret_name
+from airflow_provider_rayxla.jobs.packaging.environment import Environment, Secrets
 from airflow_provider_rayxla.planning import facts
 from airflow_provider_rayxla.planning.arguments import Arguments
 from airflow_provider_rayxla.planning.plan import Inputs, Seen
@@ -18,14 +19,12 @@ from airflow_provider_rayxla.store.datasets.sources import fixed_part
 
 
 def described(code=None, **given):
-    environment = Environment(Path(), is_secret=lambda name: "password" in name)
+    environment = Environment(Path(), secrets=Secrets(may_be_name=may_be_secret_name, values=frozenset({"hunter2"})))
     seen = Seen(code=code or {})
     inputs = Inputs(
         Arguments(SimpleNamespace(**given)), environment, None, TaskRef("d", "r", "t"), Record(0), None, None, seen
     )
-    return facts.of_task(
-        inputs, given, lambda value: value.replace("hunter2", "***") if isinstance(value, str) else value
-    )
+    return facts.of_task(inputs, given)
 
 
 def test_arguments_are_flat_and_the_same_in_every_process():

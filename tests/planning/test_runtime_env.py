@@ -10,7 +10,7 @@ import pytest
 from airflow_provider_rayxla import RayPreprocessOperator, RayXLAEvaluateOperator, RayXLAPredictOperator
 from airflow_provider_rayxla import RayXLATrainOperator as Train
 from airflow_provider_rayxla.errors import ConfigurationError, UserCodeError
-from airflow_provider_rayxla.hooks.secret_names import is_secret_name
+from airflow_provider_rayxla.hooks.secret_names import airflow_secrets, is_secret_name
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
 from airflow_provider_rayxla.planning.runtime_env import alike, as_trained, in_environment, without_secrets
 from airflow_provider_rayxla.protocol.codec import digest, from_json, to_json
@@ -176,7 +176,7 @@ def test_an_error_that_quotes_secrets_is_stored_without_them(pipeline, monkeypat
 
 
 def environment(**runtime_env):
-    return Environment(None, runtime_env, is_secret=is_secret_name)
+    return Environment(None, runtime_env, secrets=airflow_secrets())
 
 
 def test_a_recipe_of_format_1_is_the_same_under_a_new_token_and_is_copied_without_the_old():

@@ -16,7 +16,7 @@ from airflow_provider_rayxla.protocol import errors
 from airflow_provider_rayxla.protocol.clock import Clock
 from airflow_provider_rayxla.protocol.job import JobSpec, Lease
 from airflow_provider_rayxla.protocol.progress import WAITING, Progress, slowdown, takes_fields_of
-from airflow_provider_rayxla.protocol.secrets import hide_in_text
+from airflow_provider_rayxla.protocol.secrets import hide_in_text, known_secrets_of_job, refuse_secret_result
 from airflow_provider_rayxla.protocol.shape import describe_resources
 from airflow_provider_rayxla.store.job_files import JobFiles
 
@@ -132,6 +132,11 @@ class Driver:
             say(f"WARNING: {versions.describe_untested(new)}")
 
     def succeed(self, value: object) -> NoReturn:
+        public = " ".join([self.store.root, self.spec.job_id])
+        try:
+            refuse_secret_result(value, known_secrets_of_job(os.environ), public)
+        except errors.ConfigurationError as error:
+            self.fail(error)
         self._end("done", lambda: self.files.write_result(value), 0)
 
     def fail(self, cause: BaseException) -> NoReturn:

@@ -15,10 +15,22 @@ from airflow_provider_rayxla.jobs.packaging import import_graph
 from airflow_provider_rayxla.jobs.packaging.archives import Archive, cluster_side
 from airflow_provider_rayxla.jobs.packaging.working_dir import Code, list_code
 from airflow_provider_rayxla.protocol.access import JobAccess
-from airflow_provider_rayxla.protocol.codec import Json, digest, to_json
+from airflow_provider_rayxla.protocol.codec import Json, digest, map_strings, to_json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
 from airflow_provider_rayxla.protocol.job import JobSpec, Spec
-from airflow_provider_rayxla.protocol.secrets import HIDDEN, SECRET_NAMES_VARIABLE, hide_in_urls
+from airflow_provider_rayxla.protocol.secret_names import names_a_setting
+from airflow_provider_rayxla.protocol.secrets import (
+    HIDDEN,
+    LONGEST_TRIVIAL_VALUE,
+    SECRET_NAMES_VARIABLE,
+    SECRET_VALUES_VARIABLE,
+    distinctive,
+    find_secret,
+    hide_in_urls,
+    hide_values,
+    is_flag,
+    variable_checksum,
+)
 from airflow_provider_rayxla.protocol.task import Watch
 from airflow_provider_rayxla.store.job_files import JobFiles
 from airflow_provider_rayxla.store.root import Store
@@ -95,10 +107,19 @@ def _resource_fields(wants: Mapping[str, float]) -> Json:
 
 
 @dataclass(frozen=True)
+class Secrets:
+    """What Airflow knows of secrets: the names that are certainly a secret's, those that may be, and the values."""
+
+    is_name: Callable[[str], bool] = lambda name: False
+    may_be_name: Callable[[str], bool] = lambda name: False
+    values: frozenset[str] = field(default=frozenset(), repr=False)
+
+
+@dataclass(frozen=True)
 class Environment:
     """`base` is where relative paths start. `files` is `working_dir` by relative name; `stored` can stand in for it.
 
-    `runtime_env` and the files `with_tokens` are for Ray alone. `is_secret` tells a secret variable by its name.
+    `runtime_env` and the files `with_tokens` are for Ray alone.
     """
 
     base: Path
@@ -107,7 +128,7 @@ class Environment:
     stored: Archive | None = None
     with_tokens: Mapping[str, Path] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
-    is_secret: Callable[[str], bool] = lambda name: False
+    secrets: Secrets = field(default_factory=Secrets)
 
     @classmethod
     def of(
@@ -115,7 +136,7 @@ class Environment:
         base: Path,
         working_dir: str | None,
         runtime_env: Json,
-        is_secret: Callable[[str], bool] = lambda name: False,
+        secrets: Secrets | None = None,
         *,
         for_store: bool = True,
     ) -> Environment:
@@ -126,7 +147,8 @@ class Environment:
                 raise ConfigurationError("working_dir is given twice: as an argument and in runtime_env. Keep one.")
             folders = [base / working_dir, base]
             code = list_code(folders[0], excludes, for_store=for_store)
-        return cls(base, _checked(runtime_env, folders), code.files, None, code.with_tokens, code.left_out, is_secret)
+        checked = _checked(runtime_env, folders)
+        return cls(base, checked, code.files, None, code.with_tokens, code.left_out, secrets or Secrets())
 
     @property
     def installs_from_code(self) -> bool:
@@ -138,27 +160,62 @@ class Environment:
     def _for_installers(self) -> Mapping[str, Path]:
         return self.with_tokens if self.installs_from_code else {}
 
+    @property
+    def variables(self) -> Mapping[str, str]:
+        return dict(self.runtime_env.get("env_vars", {}))
+
+    def is_secret(self, name: str) -> bool:
+        """Whether a variable is known to be a secret, by its name or its value. Only then may it change unnoticed."""
+        value = self.variables.get(name)
+        if self.secrets.is_name(name):
+            return not (value and is_flag(value))
+        if value is None or names_a_setting(name):
+            return False
+        return value in self.secrets.values or value.strip() in self.secrets.values
+
+    def _public(self, text: str) -> str:
+        public: str = hide_in_urls(text)
+        found = [secret for secret in distinctive(self.secrets.values) if find_secret(public, "", [secret])]
+        return hide_values(public, found)
+
+    def checksum(self, name: str) -> str:
+        """What the store keeps of a variable. It starts with `HIDDEN` if it cannot be checked without Airflow."""
+        if self.is_secret(name):
+            return HIDDEN
+        value = hide_in_urls(self.variables[name])
+        # A secret may be one part of a value, as in `host=db password=...`. The other parts still count.
+        rest = value if names_a_setting(name) else self._public(value)
+        return variable_checksum(name, value) if rest == value else HIDDEN + variable_checksum(name, rest)
+
+    @cached_property
+    def for_store(self) -> Json:
+        """The `runtime_env` as it is written to the store: without variables, and with `HIDDEN` for each secret."""
+        others = {key: value for key, value in self.runtime_env.items() if key != "env_vars"}
+        public: Json = map_strings(others, self._public)
+        if texts := {name: path.read_text("utf-8", "replace") for name, path in self._for_installers.items()}:
+            public[FILES_WITH_TOKENS] = {name: digest(self._public(text)) for name, text in texts.items()}
+        return public
+
     @cached_property
     def without_secrets(self) -> Json:
-        """The `runtime_env` from which keys are made, and all that is written to the store."""
-        public: Json = hide_in_urls(self.runtime_env)
-        for name in filter(self.is_secret, public.get("env_vars", {})):
-            public["env_vars"][name] = HIDDEN
-        if texts := {name: path.read_text("utf-8", "replace") for name, path in self._for_installers.items()}:
-            public[FILES_WITH_TOKENS] = {name: digest(hide_in_urls(text)) for name, text in texts.items()}
-        return public
+        """The `runtime_env` from which keys are made. A key is a fast checksum, so it must be made of slow ones."""
+        if "env_vars" not in self.runtime_env:
+            return self.for_store
+        counted = {}
+        for name, value in self.variables.items():
+            is_trivial = len(value) <= LONGEST_TRIVIAL_VALUE and not self.is_secret(name)
+            counted[name] = value if is_trivial else self.checksum(name)
+        return {**self.for_store, "env_vars": counted}
 
     def notes(self) -> list[str]:
         """For the log: what is kept from the store."""
-        # Those of AWS were never in the cache's keys, and choose no rows.
-        secret = [name for name in self.runtime_env.get("env_vars", {}) if self.is_secret(name) and name[:4] != "AWS_"]
+        secret = list(filter(self.is_secret, self.variables))
         notes = {
             "Left out of working_dir, as files for secrets or by the repository's .gitignore: {}. "
             "To send and store one, add a line `!name` to a .rayignore file in working_dir.": self.left_out,
             "Not stored with the code, because of credentials in a URL: {}. "
             "To keep such a file, write ${{VARIABLE}} in their place.": list(self.with_tokens),
-            "Secret by their names: {}. Cached data and finished runs are reused whatever their values are, "
-            "so pass a setting that changes results as an argument, or under another name.": secret,
+            "Known to be secrets: {}. Cached data and finished runs are reused whatever their values are.": secret,
         }
         return [note.format(name_some(names, 20)) for note, names in notes.items() if names]
 
@@ -176,6 +233,21 @@ class Environment:
                 break
         import_graph.check_reference(self.files, reference, argument)
         return reference
+
+    def _secrets_for_job(self, entrypoint: str, variables: Mapping[str, str]) -> dict[str, str]:
+        """The variables that tell the job, and a trigger that watches it, what to keep out of their reports."""
+        told = {}
+        if names := sorted(name for name in variables if self.secrets.may_be_name(name) or self.is_secret(name)):
+            told[SECRET_NAMES_VARIABLE] = "=".join(names)
+        # In a shell command, a quote inside an argument is written as '"'"'.
+        sent = [entrypoint, entrypoint.replace("'\"'\"'", "'")]
+        sent += [value for name, value in self.variables.items() if not names_a_setting(name)]
+        sent += [value for key, value in self.runtime_env.items() if key != "env_vars"]
+        known = {secret for secret in self.secrets.values if find_secret(sent, "", [secret])}
+        known |= {value.strip() for name, value in self.variables.items() if self.is_secret(name)} - {""}
+        if known:
+            told[SECRET_VALUES_VARIABLE] = json.dumps(sorted(known))
+        return told
 
     def _submission(
         self, entrypoint: str, watch: Watch, *, variables: Mapping[str, str], package: Archive | None
@@ -196,7 +268,8 @@ class Environment:
                 f"{'working_dir' if code else 'code of this package'}. Make that image the cluster's own. "
                 "Only a RayJobOperator without working_dir and execution_timeout can choose another."
             )
-        runtime_env["env_vars"] = {"PYTHONUNBUFFERED": "1", **variables, **runtime_env.get("env_vars", {})}
+        runtime_env["env_vars"] = {"PYTHONUNBUFFERED": "1", **variables, **self.variables}
+        runtime_env["env_vars"] |= self._secrets_for_job(entrypoint, runtime_env["env_vars"])
         if watch.startup_timeout:
             # Ray's own limit of ten minutes for installing would undercut ours.
             setup = {"setup_timeout_seconds": max(600, int(watch.startup_timeout))}
@@ -237,8 +310,7 @@ class Environment:
             params=to_json(spec),
             task=watch.task,
             imports=imports,
-            # Variables often hold secrets, and checkpoints keep the rest of the environment for good.
-            runtime_env={key: value for key, value in self.without_secrets.items() if key != "env_vars"},
+            runtime_env=self.for_store,
             code_uri=store.put_bytes("code", self.archive.data, ".zip") if self.archive else None,
             startup_timeout=watch.startup_timeout,
             orphan_timeout=watch.orphan_timeout,
@@ -253,6 +325,4 @@ class Environment:
             package = package.with_files(
                 {f"airflow_provider_rayxla/{name}": path for name, path in access.files.items()}
             )
-        if secret := sorted(filter(self.is_secret, {*variables, *self.runtime_env.get("env_vars", {})})):
-            variables = {**variables, SECRET_NAMES_VARIABLE: "=".join(secret)}
         return self._submission(entrypoint, watch, variables={**_JOB_VARIABLES, **variables}, package=package)
