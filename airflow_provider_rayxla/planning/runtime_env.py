@@ -8,7 +8,7 @@ from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.dataset import Preparation
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
 from airflow_provider_rayxla.protocol.secret_names import describes_the_machine, names_a_secret
-from airflow_provider_rayxla.protocol.secrets import HIDDEN, hide_in_urls, is_checksum_of, same_checksum
+from airflow_provider_rayxla.protocol.secrets import HIDDEN, UNSET, hide_in_urls, is_checksum_of, same_checksum
 
 
 def _is_aws_credential(name: str) -> bool:
@@ -60,7 +60,10 @@ def as_trained(preparation: Preparation, environment: Environment) -> Preparatio
             "stored. Give this task the same values, so that the rows are prepared the same way. A secret may have "
             "a new value, if it comes from a connection or its name is in [core] sensitive_var_conn_names."
         )
-    return today
+    # A variable that was added since must not reach the transform. Formats 1 and 2 recorded none of AWS.
+    added = [name for name in _needed(today.variables) if name not in needed and not name.startswith("AWS_")]
+    unset = {name: UNSET for name in added if not environment.is_secret(name)}
+    return replace(today, variables=today.variables | unset)
 
 
 def alike(trained: Preparation, other: Preparation) -> bool:

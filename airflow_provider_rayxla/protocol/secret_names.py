@@ -26,9 +26,10 @@ _SETTING = re.compile(
     |.*_(col|column|count|dim|dropout|len|length|level|limit|mode|model|name|pattern|rate|size|type|version)""",
     re.VERBOSE,
 )
-# These say how a machine reaches the network and AWS. They differ between a cluster and a service by their nature.
+# These say how a machine reaches the network and the clouds. By their nature, a service has others than a cluster.
 _OF_THE_MACHINE = re.compile(
-    r"""(all|http|https|no)_proxy
+    r"""(all|http|https|no)_proxy|ssl_cert_(dir|file)|(curl|requests)_ca_bundle|hf_(home|.*_cache|.*_offline)
+    |google_(application_credentials|cloud_project)|no_gce_check|storage_emulator_host
     |aws_(endpoint_url(_.*)?|(default_)?(region|profile)|ca_bundle|(config|shared_credentials|web_identity_token)_file
         |role_(arn|session_name)|ec2_metadata_.*|container_.*|max_attempts|retry_mode|.*_checksum_.*|sts_.*)""",
     re.VERBOSE,

@@ -6,6 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, quote_plus
@@ -15,6 +16,8 @@ from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.secret_names import describes_the_machine, names_a_secret, names_a_setting
 
 HIDDEN = "***"
+# In place of a checksum: the task has this variable, but the model's transform was trained without it.
+UNSET = "unset"
 
 # A job has no Airflow to ask, so these two variables tell it what is secret. The first has the names of the
 # variables that may be secret, with `=` between them, which no name can hold. The second has a JSON list of the known
@@ -228,11 +231,21 @@ def is_checksum_of(name: str, checksum: str, value: str) -> bool:
     return checksum == digest(value) or same_checksum(name, checksum, digest(hide_in_urls(value)))
 
 
+@contextmanager
+def without_untrained_variables(checksums: Mapping[str, str]) -> Iterator[None]:
+    """For a job's worker, while it runs a model's transform. The model itself may need these variables afterwards."""
+    removed = {name: os.environ.pop(name) for name in checksums if checksums[name] == UNSET and name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(removed)
+
+
 def check_variables(checksums: Mapping[str, str]) -> None:
     """Refuse to run a model's transform in this process with other variables than it had in training."""
     declared = os.environ.get(SECRET_NAMES_VARIABLE, "").split("=")
     for name, checksum in checksums.items():
-        if describes_the_machine(name) or name in declared:
+        if describes_the_machine(name) or name in declared or checksum == UNSET:
             continue
         value, unrecorded = os.environ.get(name), checksum.startswith(HIDDEN)
         said = f"The model's transform ran with the variable {name}"

@@ -175,7 +175,7 @@ class Environment:
 
     def _public(self, text: str) -> str:
         public: str = hide_in_urls(text)
-        found = [secret for secret in distinctive(self.secrets.values) if find_secret(public, "", [secret])]
+        found = [secret for secret in distinctive(self.secrets.values) if find_secret(public, "text", [secret])]
         return hide_values(public, found)
 
     def checksum(self, name: str) -> str:
@@ -243,7 +243,7 @@ class Environment:
         sent = [entrypoint, entrypoint.replace("'\"'\"'", "'")]
         sent += [value for name, value in self.variables.items() if not names_a_setting(name)]
         sent += [value for key, value in self.runtime_env.items() if key != "env_vars"]
-        known = {secret for secret in self.secrets.values if find_secret(sent, "", [secret])}
+        known = {secret for secret in self.secrets.values if find_secret(sent, "request", [secret])}
         known |= {value.strip() for name, value in self.variables.items() if self.is_secret(name)} - {""}
         if known:
             told[SECRET_VALUES_VARIABLE] = json.dumps(sorted(known))
