@@ -7,7 +7,7 @@ has not, and learns the job's secrets from Ray's record of the job.
 from typing import Any
 
 from airflow_provider_rayxla.hooks.secret_names import known_secrets
-from airflow_provider_rayxla.protocol.codec import storable
+from airflow_provider_rayxla.protocol.codec import Json, storable
 from airflow_provider_rayxla.protocol.secrets import hide_in_message, hide_in_text, without_secrets_or_refused
 
 
@@ -26,6 +26,6 @@ def push(context: Any, key: str, value: Any) -> None:
     context["ti"].xcom_push(key, masked(value))
 
 
-def checked_result(result: Any) -> Any:
+def checked_result(result: Json) -> Json:
     """One of our results, for later tasks: its prose is masked, and nothing else in it is changed."""
     return without_secrets_or_refused(result, known_secrets())

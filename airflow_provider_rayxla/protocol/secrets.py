@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, quote_plus
 
-from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.protocol.codec import Json, digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.secret_names import describes_the_machine, names_a_secret, names_a_setting
 
@@ -195,7 +195,7 @@ def refuse_secret_result(result: Any, secrets: Iterable[str], public: str = "") 
         )
 
 
-def without_secrets_or_refused(result: Any, secrets: Collection[str]) -> Any:
+def without_secrets_or_refused(result: Json, secrets: Collection[str]) -> Json:
     """One of our results, with its prose masked. Its URIs and ids come from arguments, which planning has checked."""
     result = hide_in_message(result, secrets, prose_only=True)
     refuse_secret_result({key: item for key, item in result.items() if not _REFERENCE_KEY.fullmatch(key)}, secrets)
