@@ -1,5 +1,6 @@
 """A condition on Arrow rows."""
 
+from datetime import time
 from functools import reduce
 from typing import Any
 
@@ -19,6 +20,10 @@ def typed(value: Any, kind: pa.DataType) -> pa.Scalar:
         if (result := instant.cast(kind)).cast(instant.type) != instant:
             raise ValueError("it has a time of day")
         return result
+    if pa.types.is_time(kind):
+        return pa.scalar(time.fromisoformat(str(value)), kind)
+    if isinstance(value, bytes):
+        return pa.scalar(value).cast(kind)
     return pa.scalar(str(value)).cast(kind)
 
 

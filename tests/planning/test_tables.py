@@ -1,5 +1,7 @@
+import json
 import sys
-from datetime import UTC, date, datetime, timedelta
+import uuid
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from functools import partial
 
@@ -7,7 +9,9 @@ import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from pyiceberg.manifest import DataFileContent
+from pyiceberg.manifest import DataFile, DataFileContent, FileFormat
+from pyiceberg.typedef import Record as Partition
+from pyiceberg.types import DoubleType
 
 from airflow_provider_rayxla.errors import ConfigurationError, DataError, SourceError
 from airflow_provider_rayxla.protocol.task import Record
@@ -80,6 +84,124 @@ def test_partition_columns_and_nested_ones_are_the_librarys(make, read, by):
     table.delete("id = 1")
 
     assert read(table)["rows_by_split"] == {"train": 3}
+
+
+def with_hive_file(table, value, folder):
+    """Add a file that lacks the partition column `x`, as the files of a table that came from Hive do."""
+    table.table.update_spec().add_identity("x").commit()
+    stored = pa.schema([pa.field("id", pa.int64(), metadata={"PARQUET:field_id": "1"})])
+    pq.write_table(pa.table({"id": [1]}, stored), sink := pa.BufferOutputStream())
+    table.storage.write(uri := f"{table.root}/data/{folder}/a.parquet", content := sink.getvalue().to_pybytes())
+    facts = {"record_count": 1, "file_size_in_bytes": len(content), "partition": Partition(value)}
+    file = DataFile.from_args(content=DataFileContent.DATA, file_path=uri, file_format=FileFormat.PARQUET, **facts)
+    file.spec_id = table.table.spec().spec_id
+    with table.table.transaction() as change, change.update_snapshot().fast_append() as snapshot:
+        snapshot.append_data_file(file)
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        (pa.binary(2), b"\xff\0"),
+        (pa.binary(), b"\xff\0"),
+        (pa.binary(), b""),
+        (pa.uuid(), uuid.UUID(int=2**127 + 5).bytes),
+        (pa.time64("us"), 3_723_456_789),
+        (pa.timestamp("us"), -1),
+        (pa.timestamp("us", "UTC"), 1_700_000_000_123_456),
+        (pa.date32(), 19_000),
+        (pa.decimal128(20, 10), Decimal("0.0000000007")),
+        (pa.float32(), 0.1),
+        (pa.float64(), 0.1),
+        (pa.int64(), 2**62 + 1),
+        (pa.bool_(), False),
+        (pa.string(), "unknown"),
+    ],
+)
+def test_a_file_that_lacks_its_iceberg_partition_column_gets_the_exact_value(s3, tmp_path, preprocess, kind, value):
+    table = Iceberg(s3, pa.table({"id": [0], "x": pa.array([None], kind)}), folder=tmp_path)
+    with_hive_file(table, value, "x=0.1")
+
+    found = preprocess.open(preprocess(**table.arguments)).to_arrow().sort_by("id")["x"]
+
+    assert found.to_pylist() == pa.array([None, value], getattr(kind, "storage_type", kind)).to_pylist()
+
+
+def test_an_iceberg_partition_value_that_only_the_library_knows_rounded_is_refused(s3, tmp_path, preprocess):
+    table = Iceberg(s3, pa.table({"id": [0], "x": [1.0]}), folder=tmp_path)
+    with_hive_file(table, 0.1, "elsewhere")
+
+    with pytest.raises(DataError, match="lacks the partition column 'x'"):
+        preprocess(**table.arguments)
+
+
+def ids_that_pass(preprocess, table, condition):
+    return sorted(preprocess.open(preprocess(**with_options(table, filter=condition))).to_arrow()["id"].to_pylist())
+
+
+def test_a_delta_tables_binary_and_empty_partition_values(s3, preprocess):
+    table = Delta(s3, pa.table({"id": [0, 1], "b": [b"\xff\0", b"ab"], "s": ["", "x"]}), ["b", "s"])
+
+    rows = preprocess.open(preprocess(**table.arguments)).to_arrow().sort_by("id")
+
+    assert rows.to_pydict() == {"id": [0, 1], "b": [b"\xff\0", b"ab"], "s": [None, "x"]}
+    assert ids_that_pass(preprocess, table, "s is null") == [0]
+    assert ids_that_pass(preprocess, table, "s != 'y'") == ids_that_pass(preprocess, table, "b = 'ab'") == [1]
+
+
+NEARLY_ONE = Decimal("1.000000000000000001")
+
+
+@pytest.mark.parametrize(
+    ("values", "logged", "widened", "condition"),
+    [
+        (pa.array([3.4], pa.float32()), 3.4, "double", "x > 3.4"),
+        (pa.array([3.4], pa.float32()), 3.4, "double", "x != 3.4"),
+        (pa.array([0.7], pa.float32()), 0.7, "double", "x < 0.7 or id = 5"),
+        (pa.array([7], pa.int32()), 7, "double", "x > 6.5"),
+        (pa.array([7], pa.int32()), 7, "decimal(12,2)", "x > 6.99"),
+        (pa.array([NEARLY_ONE], pa.decimal128(38, 18)), 1.0, None, "x > 1"),
+        (pa.array([NEARLY_ONE], pa.decimal128(38, 18)), 1.0, None, f"x = {NEARLY_ONE}"),
+        (pa.array([Decimal("7e-10")], pa.decimal128(15, 10)), 7e-10, None, "x = 0.0000000007"),
+        (pa.array(["a" * 40]), "a" * 32, None, f"x > '{'a' * 35}'"),
+        (
+            pa.array([1999], pa.timestamp("us", "UTC")),
+            "1970-01-01T00:00:00.001Z",
+            None,
+            "x > '1970-01-01 00:00:00.0015'",
+        ),
+    ],
+)
+def test_rounded_statistics_of_a_delta_file_lose_no_row(s3, preprocess, values, logged, widened, condition):
+    table = Delta(s3, pa.table({"id": [0], "x": values}))
+    added, metadata = table.actions("add")[0], table.actions("metaData")[0]
+    statistics = {"numRecords": 1, "minValues": {"x": logged}, "maxValues": {"x": logged}, "nullCount": {"x": 0}}
+    table.commit({"add": {**added, "stats": json.dumps(statistics)}})
+    if widened:
+        schema = json.loads(metadata["schemaString"])
+        schema["fields"][1]["type"] = widened
+        features = {"readerFeatures": ["typeWidening"], "writerFeatures": ["typeWidening"]}
+        table.commit(
+            {"protocol": {"minReaderVersion": 3, "minWriterVersion": 7, **features}},
+            {"metaData": {**metadata, "schemaString": json.dumps(schema)}},
+        )
+
+    assert ids_that_pass(preprocess, table, condition) == [0]
+
+
+@pytest.mark.parametrize("by", [None, ["x"]])
+def test_floats_and_doubles_of_an_iceberg_table_lose_no_row(s3, tmp_path, preprocess, by):
+    table = Iceberg(s3, pa.table({"id": [0], "x": pa.array([3.4], pa.float32())}), by, folder=tmp_path)
+    table.table.update_schema().update_column("x", DoubleType()).commit()
+    table.append(pa.table({"id": [1], "x": [3.4]}))
+
+    assert [ids_that_pass(preprocess, table, f"x {sign} 3.4") for sign in (">", "=", "<=")] == [[0], [1], [1]]
+
+
+def test_a_filter_compares_times_of_day(s3, tmp_path, preprocess):
+    table = Iceberg(s3, pa.table({"id": [0, 1], "x": [time(9), time(17)]}), folder=tmp_path)
+
+    assert ids_that_pass(preprocess, table, "x > '12:00'") == [1]
 
 
 def test_an_append_processes_its_own_files_and_no_change_is_a_hit(make, read, preprocess):

@@ -9,6 +9,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -18,7 +19,7 @@ import pyarrow.compute as pc
 from deltalake import DeltaTable
 from deltalake.exceptions import DeltaError
 
-from airflow_provider_rayxla.planning.tables.filters import values_of
+from airflow_provider_rayxla.planning.tables.filters import loosened, values_of
 from airflow_provider_rayxla.planning.tables.snapshot import DataFile, as_constant, as_uri, known_as
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.conditions import Condition
@@ -33,6 +34,9 @@ _FEATURES = {
     *("columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"),
     *("typeWidening", "typeWidening-preview", "variantType", "variantType-preview"),
 }
+# Writers cut the strings in a file's statistics to this many characters, and some write decimals as doubles.
+_EXACT_CHARACTERS, _EXACT_DIGITS = 32, 15
+_ESCAPED_BYTES = re.compile(rb"(\\u00[0-9A-Fa-f]{2})+")
 
 
 def _log_files(root: str, names: list[str], wanted: int | None) -> tuple[int, list[str]]:
@@ -57,8 +61,16 @@ def _sql(condition: Condition, schema: pa.Schema) -> str:
         return "(" + f" {operator} ".join(_sql(part, schema) for part in operands) + ")"
     kind, column = schema.field(operands[0]).type, '"' + operands[0].replace('"', '""') + '"'
     values = [typed(value, kind).as_py() for value in values_of(condition)]
-    texts = [repr(v) if isinstance(v, int | float) else "'" + str(v).replace("'", "''") + "'" for v in values]
+    values = [f"{value:f}" if isinstance(value, Decimal) else value for value in values]
+    texts = [repr(v) if isinstance(v, int) else "'" + str(v).replace("'", "''") + "'" for v in values]
     return f"{column} {operator} " + (f"({', '.join(texts)})" if operator in ("in", "not in") else "".join(texts))
+
+
+def _unescaped(value: Any) -> Any:
+    """deltalake writes a binary partition value with an escape for each byte, and reads the escapes back as bytes."""
+    if isinstance(value, bytes) and _ESCAPED_BYTES.fullmatch(value):
+        return bytes.fromhex(value.replace(b"\\u00", b"").decode())
+    return value
 
 
 class Snapshot:
@@ -103,8 +115,33 @@ class Snapshot:
         uri = as_uri(location) if re.match(r"[a-z0-9]+:/|/", location) else f"{self.name}/{location}"
         return self.name + uri.removeprefix(str(self.folder)) if uri.startswith(f"{self.folder}/") else uri
 
+    def _for_log(self, comparison: Condition) -> Condition | None:
+        """What the log can safely be asked in place of a comparison, since its values may be rounded or cut.
+
+        A float that is logged as 3.4 is 3.4000000954 once its column is widened, so floats rule out no file.
+        """
+        operator, name, values = comparison[0], comparison[1], values_of(comparison)
+        kind = self.schema.field(name).type
+        if values and (pa.types.is_floating(kind) or pa.types.is_binary(kind)):
+            return None
+        is_partition = name in self.table.metadata().partition_columns
+        if is_partition and operator == "is null" and pa.types.is_string(kind):
+            return ["or", comparison, ["=", name, ""]]  # An empty partition value is read as null.
+        if is_partition or not values:
+            return comparison
+        if pa.types.is_string(kind) and any(len(value) >= _EXACT_CHARACTERS for value in values):
+            return None
+        if pa.types.is_decimal(kind) and kind.precision > _EXACT_DIGITS:
+            digits = max(len(f"{typed(value, kind).as_py():f}".replace(".", "").strip("-0")) for value in values)
+            if digits > _EXACT_DIGITS or operator in ("!=", "not in"):
+                return None
+            return [{"<": "<=", ">": ">="}.get(operator, operator), *comparison[1:]]
+        return comparison
+
     def uris(self, condition: Condition) -> set[str]:
-        return set(map(self._uri, self.table.file_uris(file_pruning_predicate=_sql(condition, self.schema))))
+        asked = loosened(condition, self._for_log)
+        predicate = _sql(asked, self.schema) if asked else None
+        return set(map(self._uri, self.table.file_uris(file_pruning_predicate=predicate)))
 
     def files(self, condition: Condition | None) -> list[DataFile]:
         actions = pa.table(self.table.get_add_actions())
@@ -123,7 +160,7 @@ class Snapshot:
         ]
 
     def _constants(self, partition: Json) -> dict[str, str | None]:
-        return {name: as_constant(value, self.schema.field(name).type) for name, value in partition.items()}
+        return {name: as_constant(_unescaped(value), self.schema.field(name).type) for name, value in partition.items()}
 
     def _deleted(self, vectors: dict[str, Any]) -> dict[str, pa.Array]:
         if not vectors:

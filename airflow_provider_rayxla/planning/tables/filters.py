@@ -1,6 +1,7 @@
 """`read_options["filter"]` as a condition. The two libraries each take another dialect, and the cluster has neither."""
 
 import re
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import pyarrow as pa
@@ -100,6 +101,17 @@ def _of_tuples(given: Any) -> Condition:
 
 def values_of(comparison: Condition) -> list[Any]:
     return list(comparison[2] if comparison[0] in ("in", "not in") else comparison[2:])
+
+
+def loosened(condition: Condition, loosen: Callable[[Condition], Condition | None]) -> Condition | None:
+    """The condition with each comparison replaced by one that more rows meet. None stands for one that all meet."""
+    operator, *operands = condition
+    if operator not in ("and", "or"):
+        return loosen(condition)
+    parts = [part for operand in operands if (part := loosened(operand, loosen))]
+    if not parts or (operator == "or" and len(parts) < len(operands)):
+        return None
+    return [operator, *parts] if parts[1:] else parts[0]
 
 
 def parse(given: Any, schema: pa.Schema) -> Condition:

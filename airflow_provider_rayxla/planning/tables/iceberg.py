@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import reduce
+from functools import cached_property, reduce
 from typing import Any, NoReturn
 
 import pyarrow as pa
@@ -23,6 +23,8 @@ from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.conditions import Condition
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, SourceError
 from airflow_provider_rayxla.rows.filtering import typed
+from airflow_provider_rayxla.rows.readers.selection import hive_columns
+from airflow_provider_rayxla.rows.readers.table_files import UNKNOWN_CONSTANT
 from airflow_provider_rayxla.store.backends.storage import Storage
 
 # PyIceberg builds a FileIO from its class's name and from text alone.
@@ -136,7 +138,10 @@ class Snapshot:
         test = getattr(expressions, _TESTS[operator])
         if operator in ("and", "or"):
             return reduce(test, map(self._expression, operands))
-        values = [typed(value, self.schema.field(operands[0]).type).as_py() for value in values_of(condition)]
+        kind = self.schema.field(operands[0]).type
+        values = [typed(value, kind).as_py() for value in values_of(condition)]
+        if values and pa.types.is_floating(kind):
+            return expressions.AlwaysTrue()  # PyIceberg rounds partition values and literals to 32 bits.
         # The scan goes by today's names, even for an old snapshot. A column that is gone rules out no file.
         name = self.table.schema().find_column_name(self._columns.find_field(operands[0]).field_id)
         return test(name, *([values] if operator in ("in", "not in") else values)) if name else expressions.AlwaysTrue()
@@ -153,21 +158,39 @@ class Snapshot:
         deleted = _read_all_delete_files(self.table.io, tasks)
         return [self._file(task.file, deleted.get(task.file.file_path, [])) for task in tasks]
 
+    @cached_property
+    def _doubles(self) -> set[int]:
+        """The ids of the columns that have always been doubles, and were not widened from floats."""
+        fields = [field for schema in self.table.metadata.schemas for field in schema.fields]
+        others = {field.field_id for field in fields if field.field_type != types.DoubleType()}
+        return {field.field_id for field in fields} - others
+
     def _file(self, file: Any, deleted: list[pa.ChunkedArray]) -> DataFile:
         if file.file_format.name != "PARQUET":
             raise DataError(f"{self.name} has data in {file.file_format.name}, and only Parquet is supported here.")
         values = {field.field_id: field.initial_default for field in self._columns.fields}
+        doubles: dict[int, str] = {}
         for place, field in enumerate(self.table.specs()[file.spec_id].fields):
             if str(field.transform) == "identity":
                 values[field.source_id] = file.partition[place]
+                if field.source_id in self._doubles and file.partition[place] is not None:
+                    doubles[field.source_id] = _unrounded(file.partition[place], file.file_path, field.name)
         constants = {
-            field.name: as_constant(values[column.field_id], field.type)
+            field.name: doubles.get(column.field_id) or as_constant(values[column.field_id], field.type)
             for field, column in zip(self.schema, self._columns.fields, strict=True)
-            # Files lack such a column only if they came from Hive, which has no UUIDs.
-            if values[column.field_id] is not None and not pa.types.is_fixed_size_binary(field.type)
+            if values[column.field_id] is not None
         }
         numbers = pa.concat_arrays([some.combine_chunks().cast(pa.int64()) for some in deleted]) if deleted else None
         return DataFile(as_uri(file.file_path), file.file_size_in_bytes, constants, numbers)
+
+
+def _unrounded(value: float, path: str, key: str) -> str:
+    """PyIceberg reads a partition's double with the digits of a float. The file's `key=value` folder has them all."""
+    with suppress(ValueError):
+        exact = float(hive_columns(path, {}).get(key) or "")
+        if repr(value) in (repr(exact), repr(pa.scalar(exact, pa.float32()).as_py())):
+            return repr(exact)
+    return UNKNOWN_CONSTANT
 
 
 def _names_by_id(mapping: Any) -> Iterator[tuple[int, list[str]]]:

@@ -7,6 +7,7 @@ import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
+from uuid import UUID
 
 import pyarrow as pa
 
@@ -53,6 +54,9 @@ def known_as(name: str, kind: pa.DataType, id: int | None, names: list[str] | No
 
 
 def as_constant(value: Any, kind: pa.DataType) -> str | None:
+    """A value as the text that `rows/readers/table_files.py` reads back."""
+    if isinstance(value, UUID | bytes):
+        return (value.bytes if isinstance(value, UUID) else value).decode(errors="surrogateescape")
     text: str | None = pa.scalar(value, kind).cast(pa.string()).as_py()
     return text
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from datetime import time
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,8 @@ from airflow_provider_rayxla.rows.filtering import matches
 from airflow_provider_rayxla.rows.readers.source import Refusal, View
 
 _STORED_ID = b"PARQUET:field_id"
+# In place of a floating-point constant whose exact value the table's library could not tell.
+UNKNOWN_CONSTANT = "unknown"
 
 
 def _place(wanted: pa.Field, stored: Iterable[pa.Field]) -> int | None:
@@ -63,9 +66,23 @@ def _projected(values: pa.Array, kind: pa.DataType) -> pa.Array:
     return pa.ListArray.from_arrays(offsets, _projected(values.values, kind.value_type))
 
 
+def _constant(field: pa.Field, text: str | None) -> pa.Scalar:
+    """The value of a column that the file lacks, in a type that Arrow can cast to the field's."""
+    if text == UNKNOWN_CONSTANT and pa.types.is_floating(field.type):
+        raise Refusal(
+            f"it lacks the partition column {field.name!r}, whose value PyIceberg rounds. Rewrite the table's data "
+            "files, or leave the column out with read_options['columns']."
+        )
+    if text is not None and (pa.types.is_binary(field.type) or pa.types.is_fixed_size_binary(field.type)):
+        return pa.scalar(text.encode(errors="surrogateescape"))
+    if text is not None and pa.types.is_time(field.type):
+        return pa.scalar(time.fromisoformat(text))
+    return pa.scalar(text, pa.string())
+
+
 def _column(table: pa.Table, field: pa.Field, view: View) -> pa.Array:
     if (place := _place(field, table.schema)) is None:
-        values = pa.repeat(pa.scalar(view.constants.get(field.name), pa.string()), len(table))
+        values = pa.repeat(_constant(field, view.constants.get(field.name)), len(table))
     else:
         values = table[place].combine_chunks()
     try:
