@@ -70,10 +70,7 @@ FORMS = {
     "sep line": "sep=;\n" + SEMICOLONS,
     "BOM": "\ufeff" + CLEAN,
     "two BOMs": "\ufeff\ufeff" + CLEAN,
-    **{
-        codec: CLEAN.encode(codec) for codec in ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-    },
-    "Windows-1252": CLEAN.encode("cp1252"),
+    **{codec: f"\ufeff{CLEAN}".encode(codec) for codec in ("utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")},
     "CRLF": CLEAN.replace("\n", "\r\n"),
     "CR": CLEAN.replace("\n", "\r"),
     "CR CR LF": CLEAN.replace("\n", "\r\r\n"),
@@ -83,6 +80,7 @@ FORMS = {
     "title": "Prices\n" + CLEAN,
     "titles with separators": "Prices, by city\nExported: 1,5 h ago\n\n" + SEMICOLONS,
     "padded titles": "Prices,,\nExported,2024-01-01,\n,,\n" + CLEAN,
+    "a padded title alone": "Prices,,\n" + CLEAN,
     "comments": "# made by hand, on Monday, in Bonn\n" + CLEAN,
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "trailing separators in rows": CLEAN.replace("\n", ",\n").replace("price,", "price"),
@@ -158,6 +156,12 @@ LONG = "12345678901234567890"
         "separators in values": ("a,b\n1,x;y;z\n2,u;v;w", {}, {"a": [1, 2], "b": ["x;y;z", "u;v;w"]}),
         "one column": ("a\nx;y\nz\na", {}, {"a": ["x;y", "z", "a"]}),
         "pandas' index": (",a\n0,x\n1,y", {}, {"column_1": [0, 1], "a": ["x", "y"]}),
+        "an unnamed column": ("a,,b\nx,y,z", {}, {"a": ["x"], "column_2": ["y"], "b": ["z"]}),
+        "unnamed figures": (",,a\nx,1,2", {}, {"column_1": ["x"], "column_2": [1], "a": [2]}),
+        "unnamed years": ("a,,b\nx,1990,u\ny,1985,v", {"columns": ["column_2"]}, {"column_2": [1990, 1985]}),
+        "a title above years": ("All sales,,\na,2023,2024\nx,1,2", {}, {"a": ["x"], "2023": [1], "2024": [2]}),
+        "a title above words": ("All staff,\n,\na,b\nx,y", {}, {"a": ["x"], "b": ["y"]}),
+        "a header, if asked": ("a,\nx,y", {"skip_rows": 0}, {"a": ["x"], "column_2": ["y"]}),
         "years as names": ("a,2023,2024\nx,1,2", {}, {"a": ["x"], "2023": [1], "2024": [2]}),
         "no header": ("1,2", {"header": False}, {"column_1": [1], "column_2": [2]}),
         "names": ("1,2", {"column_names": ["a", "b"]}, {"a": [1], "b": [2]}),
@@ -175,35 +179,58 @@ def test_values_keep_their_meaning(read, content, options, expected):
     same(read(content, **options), expected)
 
 
-@pytest.mark.parametrize("codec", ["utf-8", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("value", ["x", "€", "é", "½ ¼", "ÀÉ", "“x”"])
 @pytest.mark.parametrize("line_end", ["\n", "\r"])
 def test_a_few_bytes_are_enough_to_decode(read, codec, value, line_end):
     same(read(f"a{line_end}{value}".encode(codec)), {"a": [value]})
 
 
-@pytest.mark.parametrize("codec", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("extension", ["csv", "jsonl", "txt"])
+@pytest.mark.parametrize("count", [1, 5000])
+@pytest.mark.parametrize(
+    "codec, word",
+    [
+        ("cp1250", "Měna Částka"),
+        ("cp1251", "Москва"),
+        ("cp1252", "Köln"),
+        ("cp1257", "Rīga"),
+        ("shift_jis", "東京"),
+        *((f"utf-{bits}-{order}", word) for bits in (16, 32) for order in ("le", "be") for word in ("x", "开始")),
+    ],
+)
+def test_an_encoding_without_a_mark_is_refused_until_it_is_named(read, codec, word, count, extension):
+    line = f'{{"text": "{word}"}}\n' if extension == "jsonl" else f"{word}\n"
+    content = (("text\n" if extension == "csv" else "") + line * count).encode(codec)
+
+    with pytest.raises(DataError, match="'encoding'"):
+        read(content, f"a.{extension}")
+    same(read(content, f"a.{extension}", encoding=codec), {"text": [word] * count})
+
+
 @pytest.mark.parametrize("name", ["a.csv", "a.txt"])
-def test_the_first_accent_may_come_late(read, small_blocks, codec, name):
-    table = read(("text\n" + "plain\n" * 3000 + "Köln\n").encode(codec), name)
-    assert table["text"][-1].as_py() == "Köln"
+def test_the_first_accent_may_come_late(read, small_blocks, name):
+    content = "text\n" + "plain\n" * 3000 + "Köln\n"
+
+    assert read(content, name)["text"][-1].as_py() == "Köln"
+    with pytest.raises(DataError, match=r"line 3002: .*'encoding'"):
+        read(content.encode("cp1252"), name)
 
 
 @pytest.mark.parametrize("codec", ["utf-8", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("shift", range(4))
-def test_a_sample_may_end_within_a_character(read, small_blocks, codec, shift):
+def test_a_block_may_end_within_a_character(read, small_blocks, codec, shift):
     line = "x" * (508 + shift) + "😁" * 2000
-    same(read(f"{line}\n".encode(codec), "a.txt"), {"text": [line]})
+    same(read(f"{line}\n".encode(codec), "a.txt", encoding=codec), {"text": [line]})
 
 
-@pytest.mark.parametrize("codec", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("line", ["A 最", "a a", "0 0 0"])
-def test_one_short_line_tells_its_byte_order(read, codec, line):
-    same(read(line.encode(codec), "a.txt"), {"text": [line]})
+def test_utf_16_without_a_mark_needs_its_byte_order(read):
+    with pytest.raises(DataError, match=r"byte order.*utf-16-be"):
+        read(CLEAN.encode("utf-16-be"), encoding="utf-16")
 
 
 def test_a_named_wide_encoding_holds_for_a_single_line(read):
-    same(read('[{"a":"上海"}]'.encode("utf-16-le"), "a.json", encoding="utf-16"), {"a": ["上海"]})
+    same(read('[{"a":"上海"}]'.encode("utf-16-le"), "a.json", encoding="utf-16-le"), {"a": ["上海"]})
 
 
 @pytest.mark.parametrize("other", ["x", '5" nail'])
@@ -282,6 +309,26 @@ REFUSED = {
         f"{row} as the header": ("a.csv", f"{row}\n2,5,b\n3,6,c", {}, ["line 1", "'header'"])
         for row in ("1,?,a", "1,NA,a", "1,unknown,a", "?,NA,a", "1,-,a", "1.5,n.a.,a")
     },
+    **{
+        f"a title or a header: {content!r}": ("a.csv", content, {}, ["line 1", "unnamed columns", "skip_rows"])
+        for content in (
+            "name,,\nAnn,Oslo,red\nBob,Rome,blue\nCy,Kyiv,green",
+            "full name,,\nAnn,Oslo,red\nBob,Rome,blue",
+            "name,\nAnn,Oslo\nBob,Rome",
+            "#,,\nAnn,Oslo,red\nBob,Rome,blue",
+            "name,,\n\nAnn,Oslo,red\nBob,Rome,blue",
+            "full name,,\n\nAnn,Oslo,red\n\nBob,Rome,blue",
+            "name,,\nAnn,Oslo,unknown\nBob,Rome,3\nCy,Kyiv,4",
+            "a,b,\n1,2,\nx,y,note\n5,6,",
+            "All sales,,\nname,age,\nAnn,3,x\nBob,4,y",
+        )
+    },
+    "a header that is too short": (
+        "a.csv",
+        "name,city\nAnn,Oslo,unknown\nBob,Rome,3\nCy,Kyiv,4\nDi,Bern",
+        {},
+        ["line 2", "skip_rows"],
+    ),
     "two colons": ("a.csv", "user::film\n1::20\n2::30", {}, ["one column", "'delimiter': '::'"]),
     "runs of spaces": ("a.csv", " a   b\n 1  22\n33   4", {}, ["one column", "'delimiter': '\\\\s+'"]),
     "a key in each row": ("a.jsonl", "".join(f'{{"m": {{"k{n}": 1}}}}\n' for n in range(50_000)), {}, ["1,000"]),
@@ -379,7 +426,6 @@ def test_each_piece_of_a_refusals_advice_gets_the_file_read(tables, case):
     "content, options, word",
     {
         "title": (FORMS["title"], {}, "'Prices'"),
-        "encoding": (FORMS["Windows-1252"], {}, "Windows-1252"),
         "NA in text": ("a\nNA\nDE", {}, "null_values"),
         "a word among numbers": ("a\n1\n2\n?", {}, "'?'"),
         "points in TSV": ("a\tb\n1.234\tx", {}, "decimal"),

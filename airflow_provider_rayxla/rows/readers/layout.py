@@ -19,6 +19,7 @@ _MISSING = {"?", "-", "--", ".", "*", *null_words({})}
 _SAMPLE_RECORDS = 60
 _SEP_LINE = re.compile(r'"?sep=([\t -/:-@^|~])"?[,;\t ]*(\n|$)', re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
+_YEAR = re.compile(r"(19|20)\d\d")
 _FIGURE = re.compile(r"[-+]?[.,]?\d[\d.,/: TZ+-]*([eE][-+]?\d+)?")
 
 
@@ -114,33 +115,68 @@ def _heads_figures(cells: Sequence[str], below: Sequence[Record]) -> bool:
     return bool(_above_figures(cells, below) - _MISSING)
 
 
-def _count_titles(records: Sequence[Record]) -> int:
-    """The records above the header. Without good evidence there are none, and a row that does not fit is refused."""
-    width = _commonest(len(record.cells) for record in records if len(record.cells) > 1)[1]
-    rows = [record.cells for record in records if len(record.cells) == width]
-    used = max(map(_filled, rows), default=0)
+def _heads_with_years(cells: Sequence[str], below: Sequence[Record]) -> bool:
+    """Whether the row's figures are years above values that are not, as in the header of a pivot table."""
+    places = [index for index, cell in enumerate(cells) if _is_figure(cell)]
+    values = [row.cells[index] for row in below[:10] for index in places if index < len(row.cells)]
+    years = [_YEAR.fullmatch(cells[index].strip()) for index in places]
+    return bool(years) and all(years) and not any(_YEAR.fullmatch(value.strip()) for value in values)
 
-    def could_be_header(cells: Sequence[str]) -> bool:
+
+def _is_comment(cells: Sequence[str]) -> bool:
+    """A header may start with the sign too, as `#,name` and `#id,name` do."""
+    return cells[0].startswith("#") and (len(cells) == 1 or bool(re.match(r"#+\s+\S|##", cells[0])))
+
+
+def _count_titles(records: Sequence[Record]) -> int | None:
+    """The number of records above the header, or None if they may as well be a header with unnamed columns.
+
+    The first row that fills all columns is either the header or the first row of data, and the lines above it are
+    titles or the header accordingly.
+    """
+    width = _commonest(len(record.cells) for record in records if len(record.cells) > 1)[1]
+    used = max((_filled(record.cells) for record in records if len(record.cells) == width), default=0)
+
+    def is_full(cells: Sequence[str]) -> bool:
         unnamed_index = not cells[0].strip() and len(cells) > 1
         return _filled(cells) + unnamed_index >= used and not re.match(r"#\s.*\s", cells[0])
 
-    index = next((index for index, record in enumerate(records) if could_be_header(record.cells)), 0)
+    index = next((index for index, record in enumerate(records) if is_full(record.cells)), 0)
     if not index:
         return 0
-    titles, header = records[:index], records[index]
-    # One cell at the left edge, which by its spaces or its padding is not the name of a file's only column.
-    banners = used > 2 and all(_extent(cells) == 1 and (len(cells) > 1 or " " in cells[0]) for _, cells in titles)
-    if any(map(_is_figure, header.cells)):  # Years, as in a pivot table.
-        return index if banners and not _is_figure(header.cells[0]) else 0
-    set_apart = header.line > titles[-1].line + 1 or all(title.cells[0].startswith("#") for title in titles)
-    return index if banners or set_apart or _heads_figures(header.cells, records[index + 1 :]) else 0
+    above, full, below = records[:index], records[index], records[index + 1 :]
+    has_figures = any(map(_is_figure, full.cells))
+    # The signs that the full row is a header: each column of figures that it names, and a blank line above it.
+    named = _heads_with_years(full.cells, below) if has_figures else len(_above_figures(full.cells, below) - _MISSING)
+    gap = full.line - above[-1].line
+    set_apart = gap > 1 and (not below or below[0].line - full.line < gap)
+    is_data = has_figures and not named
+    # A line without separators cannot be the header of several columns, so it needs less evidence.
+    rivals = [cells for _, cells in above if len(cells) > 1 and not _is_comment(cells)]
+    if not rivals:
+        banners = used > 2 and all(" " in cells[0] for _, cells in above)
+        if is_data:
+            return index if banners and not _is_figure(full.cells[0]) else 0
+        comments = all(_is_comment(cells) for _, cells in above)
+        return index if banners or named or set_apart or comments else 0
+    has_phrases = all(" " in "".join(cells).strip() for cells in rivals)
+    names_several = any(len(cells) >= width and _filled(cells) > 1 for cells in rivals)
+    if not is_data and named + set_apart + has_phrases >= 2 and (set_apart or not names_several):
+        return index
+    first = above[0].cells
+    if len(first) < used:
+        return 0  # The rows do not fit under it, and the refusal of that names skip_rows.
+    if is_data:
+        later_header = any(_heads_figures(cells, records[index:]) for _, cells in above[1:])
+        return None if later_header or (_filled(first) == 1 and has_phrases) else 0
+    return 0 if _filled(first) * 2 > used and not named and not set_apart else None
 
 
 def _looks_like_data(cells: Sequence[str], below: Sequence[Record]) -> bool:
     figures = [cell.strip() for cell in cells if _is_figure(cell)]
     numbers = [figure for figure in figures if _NUMBER.fullmatch(figure)]
     # Years and numbered columns are common as names. Beside any other number, a word may stand for a missing one.
-    years = all(re.fullmatch(r"(19|20)\d\d", number) for number in numbers)
+    years = all(_YEAR.fullmatch(number) for number in numbers)
     if _heads_figures(cells, below):
         counting = any(numbers == [str(first + n) for n in range(len(numbers))] for first in (0, 1))
         return not years and not (counting and len(numbers) > 1)
@@ -172,7 +208,14 @@ def find_layout(text: Text, default_delimiter: str) -> Layout | None:
         next(dialect.split(head, skip + 1), None)  # Raises if a faulty quote is why.
         return None
     has_header = options.get("header", "column_names" not in options)
-    if has_header and "skip_rows" not in options and (titles := _count_titles(records)):
+    titles = _count_titles(records) if has_header and "skip_rows" not in options else 0
+    if titles is None:
+        raise Refusal(
+            f"{shown(dialect.delimiter.join(records[0].cells))} may be a title, or a header with unnamed columns. "
+            f"Set {setting(skip_rows=0)} if it is the header, or else skip_rows to the number of lines above that.",
+            skip + records[0].line + 1,
+        )
+    if titles:
         lines = skip + records[titles].line
         source.note(
             f"skipped {lines} line(s) above the header, starting with {shown(''.join(records[0].cells))}. "
@@ -192,7 +235,11 @@ def _table(source: Source, dialect: Dialect, records: Sequence[Record], skip: in
             f"Set {setting(column_names=['...'])}, or {setting(header=True)} if these are the names.",
             skip + first.line + 1,
         )
-    header = cells[: _extent(cells)] if has_header else []
+    extent = _extent(cells)
+    if "skip_rows" in source.options and "ragged_rows" not in source.options:
+        # The user has said that this line is the header, so values under its last empty cells are unnamed columns.
+        extent = max([extent, *(_extent(row.cells) for row in rows)])
+    header = cells[:extent] if has_header else []
     names = source.options.get("column_names") or header or [f"column_{n + 1}" for n in range(len(cells))]
     width = max(len(names), _commonest(len(row.cells) for row in rows)[1])
     header_lines = 1 + sum(cell.count("\n") for cell in first.cells) if has_header else 0
