@@ -80,7 +80,9 @@ class RawReader:
                 Path(folder, str(index)).unlink()
 
     def _options(self, file: SourceFile) -> Json:
-        options = {} if file.format else self.recipe.reading.read_options
+        options = self.recipe.reading.read_options
+        if file.format:  # A DataFrame or records, to which no option about files applies.
+            options = {key: value for key, value in options.items() if key == "null_values"}
         return {**options, "hive_columns": False} if file.table else options
 
     def _view(self, file: SourceFile) -> View:
@@ -93,7 +95,9 @@ class RawReader:
 
     def _read(self, file: SourceFile, path: Path, text: list[str]) -> Iterator[pa.Table]:
         how = self.format(file), self._options(file), text
-        return read_file(path, file.name, *how, absent_ok=self.recipe.predicting, view=self._view(file))
+        # The cache knows a local file by its place, so its rows must not show more of its path than that.
+        name = f"./{file.place}" if file.place and self.format(file) == "bytes" else file.name
+        return read_file(path, name, *how, absent_ok=self.recipe.predicting, view=self._view(file))
 
     def _pieces(self, file: SourceFile, path: Path, text: list[str]) -> Pieces:
         shares = self.recipe.splitting.splits
@@ -125,8 +129,6 @@ class RawReader:
     def _conformed(self, file: SourceFile, pieces: Pieces, raw: list[RawColumn]) -> Pieces:
         lenient = self.recipe.contract is not None and not self.recipe.contract.complete
         for split, table in pieces:
-            if self.recipe.predicting and file.format:
-                table = raw_types.with_nulls(table, self.recipe.reading.read_options)
             try:
                 table = raw_types.conform(table, raw, self.recipe.reading.read_options, lenient=lenient)
             except DataError as error:

@@ -1,7 +1,6 @@
 """The types of raw columns: finding a file's own, and giving rows those of their dataset or of a model's training."""
 
 import json
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -13,9 +12,8 @@ import pyarrow.compute as pc
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.contract import MOST_CATEGORIES, RawColumn
 from airflow_provider_rayxla.protocol.errors import DataError
-from airflow_provider_rayxla.rows import columns
+from airflow_provider_rayxla.rows import columns, readers
 from airflow_provider_rayxla.rows.arrays import is_number
-from airflow_provider_rayxla.rows.readers import parse_text
 from airflow_provider_rayxla.rows.readers.conversions import EXACT_IN_FLOAT, first_refused, magnitude
 
 _REFUSALS = (pa.ArrowException, ValueError)
@@ -107,7 +105,7 @@ def _cast(values: pa.Array, column: RawColumn, kind: pa.DataType, options: Json)
     if column.is_text:
         return _as_text(values, kind)
     if values.type in (pa.string(), pa.large_string()):
-        return parse_text(column.name, values, kind, options)
+        return readers.nulled(column.name, readers.parse_text(column.name, values, kind, options), options)
     if pa.types.is_floating(values.type) and pa.types.is_integer(kind) and magnitude(values) > EXACT_IN_FLOAT:
         raise ValueError("its last digits are lost")
     # By way of text, a decimal takes any number that it can hold, and rounds none.
@@ -146,18 +144,8 @@ def conform(table: pa.Table, raw: Iterable[RawColumn], options: Json, *, lenient
 
 
 def with_nulls(table: pa.Table, options: Json) -> pa.Table:
-    """For rows that are given as values: the `null_values` of the training files, such as -999, are null here too."""
-    words = [word.strip() for word in options.get("null_values", ())]
-    numbers = [float(word) for word in words if re.fullmatch(r"[-+]?\d+(\.\d*)?", word)]
-    for index, values in enumerate(table.columns if words else ()):
-        if is_number(values.type):
-            missing = pc.is_in(values.cast(pa.float64(), safe=False), pa.array(numbers, pa.float64()))
-        elif values.type in (pa.string(), pa.large_string()):
-            missing = pc.is_in(values, pa.array(words, values.type))
-        else:
-            continue
-        table = table.set_column(index, table.field(index), pc.if_else(missing, pa.scalar(None, values.type), values))
-    return table
+    """For rows that no reader has read: the `null_values` of the training files, such as -999, are null here too."""
+    return readers.with_nulls(table, options)
 
 
 def placeholder(kind: pa.DataType, number: int, count: int) -> pa.Array:

@@ -167,7 +167,7 @@ _OPTIONS: dict[str, tuple[Callable[[Any], Any], Sequence[str]]] = {
     "column_names": (_names, _DELIMITED),
     "decimal": (_one_of(".", ","), _DELIMITED),
     "thousands": (_one_of(",", ".", " ", "'", "_", ""), _DELIMITED),
-    "null_values": (_words, _DELIMITED),
+    "null_values": (_words, (*_TABULAR, *TABLE_FORMATS)),
     "trim": (_flag, _DELIMITED),
     "ragged_rows": (_one_of("error", "fill", "skip"), _DELIMITED),
 }

@@ -15,10 +15,10 @@ from airflow_provider_rayxla.rows.readers.delimited import read_delimited
 from airflow_provider_rayxla.rows.readers.json_lines import read_json
 from airflow_provider_rayxla.rows.readers.parquet import outline, read_parquet
 from airflow_provider_rayxla.rows.readers.plain import read_bytes, read_text
-from airflow_provider_rayxla.rows.readers.selection import FROM_FOLDER, parse_text, select
+from airflow_provider_rayxla.rows.readers.selection import FROM_FOLDER, nulled, parse_text, select, with_nulls
 from airflow_provider_rayxla.rows.readers.source import Refusal, Source, View
 
-__all__ = ["FROM_FOLDER", "View", "format_of", "outline_parquet", "parse_text", "read_file"]
+__all__ = ["FROM_FOLDER", "View", "format_of", "nulled", "outline_parquet", "parse_text", "read_file", "with_nulls"]
 
 _READERS: dict[str, Callable[[Source], Iterator[pa.Table]]] = {
     "parquet": read_parquet,

@@ -140,7 +140,8 @@ def outline(source: Source, read_end: Callable[[int], bytes]) -> pa.Table:
     Raises ValueError if the footer does not tell.
     """
     view = source.view
-    if source.options.keys() & {"column_types", "date_formats"} or view.condition or view.deleted is not None:
+    by_values = source.options.keys() & {"column_types", "date_formats", "null_values"}
+    if by_values or view.condition or view.deleted is not None:
         raise ValueError("the values decide")
     file = pq.ParquetFile(pa.BufferReader(footer(read_end)))
     if not file.metadata.num_rows or (_int96_columns(file) and view.schema is None):

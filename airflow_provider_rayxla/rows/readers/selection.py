@@ -1,14 +1,15 @@
-"""What all tabular formats share: Hive columns, declared types and the choice of columns."""
+"""What all tabular formats share: Hive columns, `null_values`, declared types and the choice of columns."""
 
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from urllib.parse import unquote
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import did_you_mean, name_some
@@ -22,6 +23,8 @@ FROM_FOLDER = {b"from": b"folder"}
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 # Two digits may start with a zero: month=09 must have the type of month=10.
 _HIVE_NUMBER = re.compile(r"[0-9]{1,2}|-?[1-9][0-9]{0,17}")
+_PLAIN_NUMBER = re.compile(r"[-+]?(inf|(0|[1-9][0-9]*)(\.[0-9]*)?(e[-+]?[0-9]+)?)", re.IGNORECASE)
+_TEXT = (pa.string(), pa.large_string(), pa.string_view())
 
 
 def hive_columns(name: str, options: Json) -> dict[str, str | None]:
@@ -63,6 +66,49 @@ def parse_text(name: str, values: pa.Array, kind: pa.DataType, options: Json) ->
     raise ValueError(f"not {kind}")
 
 
+@lru_cache(maxsize=1024)
+def _null_marks(words: tuple[str, ...], kind: pa.DataType, decimal: str, date_format: str | None) -> pa.Array:
+    """Those of `null_values` that are values of a type. "00" is a code and not zero, and "0" is not false."""
+    marks = []
+    for word in words:
+        if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+            word = word.replace(decimal, ".")
+            fits = bool(_PLAIN_NUMBER.fullmatch(word))
+        else:
+            fits = word.lower() in ("true", "false") if pa.types.is_boolean(kind) else pa.types.is_temporal(kind)
+        formats = {"": date_format} if date_format and pa.types.is_temporal(kind) else {}
+        with suppress(ValueError, pa.ArrowException):
+            if fits:
+                marks += parse_text("", pa.array([word]), kind, {"date_formats": formats}).to_pylist()
+    return pa.array(marks, kind) if marks else pa.nulls(0)
+
+
+def nulled(name: str, values: pa.Array, options: Json) -> pa.Array:
+    """The values, with null for each that `null_values` names. Numbers and times match by value, as -999.0 does."""
+    words = tuple(word.strip() for word in options.get("null_values", ()))
+    if not words or pa.types.is_nested(values.type) or pa.types.is_null(values.type):
+        return values
+    if pa.types.is_dictionary(values.type):
+        whole = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+        kept = nulled(name, whole.dictionary, options).drop_null()
+        codes = pc.index_in(whole.dictionary, kept).take(whole.indices).cast(whole.indices.type)
+        return pa.DictionaryArray.from_arrays(codes, kept, ordered=whole.type.ordered)
+    if values.type in _TEXT:
+        text = values.cast(pa.large_string())
+        missing = pc.is_in(pc.utf8_trim_whitespace(text) if options.get("trim", True) else text, pa.array(words))
+        return pc.if_else(missing, None, text).cast(values.type)
+    marks = _null_marks(words, values.type, options.get("decimal", "."), options.get("date_formats", {}).get(name))
+    return pc.if_else(pc.is_in(values, marks), pa.scalar(None, values.type), values) if len(marks) else values
+
+
+def with_nulls(table: pa.Table, options: Json) -> pa.Table:
+    """The table with `null_values` applied to every column."""
+    if not options.get("null_values"):
+        return table
+    columns = [nulled(name, values, options) for name, values in zip(table.column_names, table.columns, strict=True)]
+    return pa.Table.from_arrays(columns, schema=table.schema)
+
+
 def _check_names(source: Source, names: list[str]) -> None:
     chosen = source.options.get("columns")
     for option in ("columns", "column_types", "date_formats"):
@@ -91,8 +137,10 @@ def select(source: Source, format: str, tables: Iterable[pa.Table]) -> Iterator[
         table = (
             table.select([n for n in options["columns"] if n in table.column_names]) if "columns" in options else table
         )
+        table = with_nulls(table, options)
         for name in declared:
             if name in table.column_names and not (format in ("csv", "tsv") and name in own):
-                table = table.set_column(table.column_names.index(name), name, _declared(source, name, table[name]))
+                values = nulled(name, _declared(source, name, table[name]), options)
+                table = table.set_column(table.column_names.index(name), name, values)
         fields = (field if field.name in own else field.with_metadata(FROM_FOLDER) for field in table.schema)
         yield pa.Table.from_arrays(table.columns, schema=pa.schema(fields)) if constants else table
