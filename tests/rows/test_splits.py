@@ -1,4 +1,4 @@
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 
 import numpy as np
@@ -120,3 +120,79 @@ def test_a_column_that_has_one_type_in_all_files_keeps_its_released_hashes(kind)
     hashes = [row_hashes(pa.table({"key": KINDS[kind]}), ["key"], typed_text=typed) for typed in (False, True)]
 
     assert [some.sum() % 10**9 for some in hashes] == RELEASED[kind]
+
+
+BIG = 2**62 + 1
+NOON = datetime(2024, 1, 31, 12)
+
+
+def decimals(text, *scales):
+    return [pa.array([Decimal(text)], pa.decimal128(38, scale)) for scale in scales]
+
+
+def texts(*words):
+    kinds = (pa.string(), pa.large_string(), pa.string_view(), pa.binary())
+    arrays = [pa.array([word]).cast(kind) for word in words for kind in kinds]
+    return [*arrays, arrays[0].dictionary_encode()]
+
+
+# The first form of each value is one whose released hash must stay.
+EQUAL = {
+    "long id": [pa.array([BIG]), pa.array([BIG], pa.uint64()), *decimals(BIG, 0, 9), *texts(f"{BIG}", f"{BIG}.0")],
+    "negative": [pa.array([-BIG]), *decimals(-BIG, 0), *texts(f"{-BIG}")],
+    "unsigned": [pa.array([10**19], pa.uint64()), pa.array([1e19]), *decimals(10**19, 0), *texts(f"{10**19}", "1e+19")],
+    "beyond 64 bits": [*texts(f"{10**30 + 1}"), *decimals(10**30 + 1, 0, 5)],
+    "seven": [pa.array([7]), pa.array([7.0]), *decimals(7, 0, 30), *texts("7", "+7", "7.", "7.00", "0.7e1")],
+    "zero": [pa.array([0]), pa.array([-0.0]), pa.array([False]), *decimals(0, 0, 20), *texts("-0", "FALSE")],
+    "fraction": [pa.array([1234.56]), *decimals("1234.56", 2, 7, 18, 30), *texts("1234.56", "1234.560")],
+    "tiny": [pa.array([7e-10]), *decimals("7e-10", 10, 25), *texts("7e-10")],
+    "infinity": [pa.array([float("inf")]), *texts("inf")],
+    "day": [pa.array([NOON.date()]), pa.array([NOON.date()], pa.date64()), *texts("2024-01-31", "2024-01-31 00:00")],
+    "time": [
+        *(pa.array([NOON], pa.timestamp(unit, zone)) for unit in ("s", "ns") for zone in (None, "Asia/Tokyo")),
+        *texts("2024-01-31T12:00", "2024-01-31 12:00:00.000000000", "2024-01-31 21:00:00.000000000+0900"),
+    ],
+    "duration": [pa.array([5], pa.duration("s")), pa.array([5 * 10**9], pa.duration("ns"))],
+    "code": texts("007"),
+    "phone number": texts("+4915112345678"),
+    "bytes": [pa.array([b"\xff" * 16], kind) for kind in (pa.binary(), pa.binary(16), pa.uuid())],
+    "list": [pa.array([[BIG, None]]), pa.array([[str(BIG), None]], pa.list_(pa.string(), 2))],
+    "null": [pa.array([None]), pa.array([None], pa.decimal128(9, 2)), pa.array([None], pa.binary()), *texts("NA")],
+}
+
+
+def key_hash(form, **options):
+    return row_hashes(pa.table({"key": form}), ["key"], **options).item()
+
+
+@pytest.mark.parametrize("value", EQUAL)
+@pytest.mark.parametrize("typed_text", [False, True])
+def test_in_a_mixed_column_equal_values_hash_alike_in_every_type(value, typed_text):
+    forms = EQUAL[value]
+
+    assert {key_hash(form, typed_text=typed_text, mixed=["key"]) for form in forms} == {key_hash(forms[0])}
+
+
+def test_in_a_mixed_column_different_values_hash_differently():
+    forms = [some[0] for some in EQUAL.values()] + [pa.array([str(n)]) for n in (BIG + 1, 10**30 + 2)]
+
+    assert len({key_hash(form, mixed=["key"]) for form in forms}) == len(forms)
+
+
+def test_in_a_mixed_column_nested_values_hash_by_their_items():
+    structs = [{"a": 7, "b": [BIG]}, {"b": [str(BIG)], "a": 7.0, "new": None}, {"a": 8, "b": [BIG]}]
+    maps = [pa.array([[("k", item)]], pa.map_(pa.string(), pa.scalar(item).type)) for item in (7, 7.0, 8)]
+
+    for forms in ([pa.array([value]) for value in structs], maps):
+        one, equal, other = (key_hash(form, mixed=["key"]) for form in forms)
+        assert one == equal != other
+
+
+def test_in_a_whole_row_only_the_long_numbers_of_a_mixed_column_go_by_value():
+    def row_hash(form, mixed):
+        return row_hashes(pa.table({"key": form}), [], mixed=mixed).item()
+
+    long_ids = [pa.array([str(BIG)]), *decimals(BIG, 0, 3)]
+    others = [pa.array(["1.5"]), pa.array([{"a": 1}]), *decimals("0.1", 18)]
+    assert {row_hash(form, ["key"]) for form in long_ids} == {row_hash(pa.array([BIG]), [])}
+    assert [row_hash(form, ["key"]) for form in others] == [row_hash(form, []) for form in others]
