@@ -12,8 +12,8 @@ from airflow_provider_rayxla.protocol.evaluate import EvaluateResult
 class RayXLAEvaluateOperator(BaseDeviceOperator):
     """Runs a checkpoint's `test_step`, else its `validation_step`, over every row of a split exactly once.
 
-    The model's code comes from the checkpoint. Returns `metrics`, `rows`, `checkpoint_uri`, `dataset_uri`, `split`
-    and `job_id`.
+    The model's code comes from the checkpoint. Returns `metrics`, `rows`, `checkpoint_uri`, `dataset_uri`, `split`,
+    `scoring`, `warning` and `job_id`.
     """
 
     template_fields: Sequence[str] = (

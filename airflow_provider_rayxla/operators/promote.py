@@ -24,14 +24,15 @@ from airflow_provider_rayxla.planning.arguments import (
     literal,
     unset,
 )
+from airflow_provider_rayxla.planning.promote import Scores, read_metric_mode
 from airflow_provider_rayxla.protocol.codec import Json, digest, storable, to_json
-from airflow_provider_rayxla.protocol.errors import ConfigurationError, RejectedError
+from airflow_provider_rayxla.protocol.errors import RejectedError
 from airflow_provider_rayxla.store.models import promotion
 from airflow_provider_rayxla.store.models.aliases import Alias, Version
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint, plain_metrics
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.models.origins import origins
 from airflow_provider_rayxla.store.models.pins import pin
-from airflow_provider_rayxla.store.models.promotion import Measured, Rules
+from airflow_provider_rayxla.store.models.promotion import Rules
 
 # Outlets are fixed when a DAG is parsed, and model_name may be a template. An asset alias names the asset at run time.
 _OUTLET = AssetAlias("rayxla-models")
@@ -87,14 +88,14 @@ class BaseAliasOperator(BaseStoreOperator):
 
 
 class PromoteCheckpointOperator(BaseAliasOperator):
-    """Moves an alias to the candidate if it passes `threshold` and beats the champion on the same data.
+    """Moves an alias to the candidate if it passes `threshold` and beats the champion on the same batches.
 
     Returns `checkpoint_uri`, `previous_checkpoint_uri` and `version`. A rejection skips the task, or fails it.
     """
 
     template_fields: Sequence[str] = (
         *("candidate", "baseline", "metric", "metric_mode", "min_improvement", "threshold", "on_reject"),
-        *("allow_older", "release_hold", *BaseAliasOperator.template_fields),
+        *("allow_older", "allow_seen_rows", "release_hold", *BaseAliasOperator.template_fields),
     )
     template_fields_renderers: ClassVar[dict[str, str]] = {"candidate": "json", "baseline": "json"}
 
@@ -104,12 +105,13 @@ class PromoteCheckpointOperator(BaseAliasOperator):
         candidate: Any,
         metric: str,
         baseline: Any = None,
-        metric_mode: str = "min",
+        metric_mode: str | Mapping[str, str] | None = None,
         min_improvement: float | str = 0,
         threshold: float | str | None = None,
         on_reject: str = "skip",
         allow_older: bool | str = False,
         release_hold: bool | str = False,
+        allow_seen_rows: bool | str = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -122,6 +124,7 @@ class PromoteCheckpointOperator(BaseAliasOperator):
         self.on_reject = on_reject
         self.allow_older = allow_older
         self.release_hold = release_hold
+        self.allow_seen_rows = allow_seen_rows
 
     def execute(self, context: Any) -> Json:
         with as_task_failure(context):
@@ -138,16 +141,17 @@ class PromoteCheckpointOperator(BaseAliasOperator):
     def _promote(self, context: Any) -> Json:
         alias, rules, given = self.open_alias(), self._rules(), literal(self.candidate)
         results = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
-        best = promotion.best_of([_measured("candidate", result) for result in results], rules)
+        scores = Scores(alias.store.storage, rules.metric)
+        candidates = [scores.of_result("candidate", result) for result in results]
+        best = promotion.best_of(candidates, rules, alias.history() if len(candidates) > 1 else ())
         trained_by = Checkpoint.open(alias.store.storage, best.checkpoint_uri).record
-        best = replace(best, logical_date=trained_by.airflow.logical_date if trained_by else None)
-        baseline = None if unset(self.baseline) else _measured("baseline", self.baseline, may_be_empty=True)
+        baseline = None if unset(self.baseline) else scores.of_result("baseline", self.baseline, may_be_empty=True)
         warnings = promotion.warnings(best, baseline)
         for warning in warnings:
             self.log.warning("[rayxla] %s", warning)
 
         def decide(history: Sequence[Version]) -> Version:
-            entry, numbers = promotion.promote(history, best, baseline, rules)
+            entry, numbers = promotion.promote(history, best, baseline, rules, scores.of_champion)
             self.log.info("[rayxla] The candidate wins with %s.", numbers)
             context["ti"].xcom_push(_COMPARISON_KEY, " ".join([f"The candidate won with {numbers}.", *warnings]))
             return replace(entry, **origins(alias.store, trained_by, best.job_id))
@@ -155,27 +159,16 @@ class PromoteCheckpointOperator(BaseAliasOperator):
         return self.move(context, alias, best.checkpoint_uri, decide)
 
     def _rules(self) -> Rules:
+        metric = as_text("metric", self.metric)
         return Rules(
-            metric=as_text("metric", self.metric),
-            metric_mode=as_choice("metric_mode", self.metric_mode, ("min", "max")),
+            metric=metric,
+            metric_mode=read_metric_mode(self.metric_mode, metric),
             min_improvement=as_number("min_improvement", self.min_improvement),
             threshold=Arguments(self).optional("threshold", as_number),
             allow_older=as_bool("allow_older", self.allow_older),
             release_hold=as_bool("release_hold", self.release_hold),
+            allow_seen_rows=as_bool("allow_seen_rows", self.allow_seen_rows),
         )
-
-
-def _measured(name: str, value: Any, *, may_be_empty: bool = False) -> Measured:
-    """A training result has no `split`: its metrics are those of its own training and validation."""
-    result = literal(value)
-    if not isinstance(result, Mapping) or "metrics" not in result or not (may_be_empty or result.get("checkpoint_uri")):
-        raise ConfigurationError(
-            f"{name} is {repr(result)[:200]}, but must be the whole result of a training or an evaluation task."
-        )
-    metrics = plain_metrics(result["metrics"] or {})
-    where = result.get("dataset_uri"), result.get("split", "val")
-    notes = {key: result.get(key) for key in ("datamodule", "warning", "job_id")}
-    return Measured(result.get("checkpoint_uri") or "", metrics, *where, **notes)
 
 
 class RollbackModelOperator(BaseAliasOperator):

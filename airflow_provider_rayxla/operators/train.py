@@ -49,7 +49,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
         seed: int | str = 0,
         strategy: str = "ddp",
         monitor: str | None = None,
-        metric_mode: str = "min",
+        metric_mode: str | Mapping[str, str] | None = None,
         checkpoint_every: int | timedelta | str | None = timedelta(minutes=10),
         keep_checkpoints: int | str = 3,
         checkpoint_format: str = "file",

@@ -1,5 +1,6 @@
 """Planning an evaluation."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +18,10 @@ from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.datasets.batch_checks import check_tensors
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.store.models.seen_rows import why_seen
+
+# The same for every model, since a metric that is logged for each batch depends on the batches.
+DEFAULT_BATCH_SIZE = 256
 
 
 def plan(inputs: Inputs) -> Plan:
@@ -30,21 +35,33 @@ def plan(inputs: Inputs) -> Plan:
         return Plan(named, inputs.environment, ready=asked)
     trained = TrainedModel(inputs, checkpoint)
     model, shape = _model(inputs, trained.record.model_spec), _shape(given, trained.record.workers)
-    rows, size = _rows(inputs, trained, model, dataset, split), trained.batch_size(shape)
+    rows, resizes = _rows(inputs, trained, model, dataset, split), given.has("global_batch_size")
+    size = trained.batch_size(shape) if resizes else _default_batch_size(shape)
     if dataset is None and model.datamodule:
         named["datamodule"] = f"{model.datamodule} with arguments {digest(model.datamodule_kwargs)[:12]}"
         asked = replace(asked, datamodule=named["datamodule"])
-    if dataset and (cause := trained.leak_warning(dataset, split)):
-        asked = replace(asked, warning=f"{cause}, so rows of {split!r} may have been trained on.")
-        inputs.log.warning("[rayxla] %s", asked.warning)
+    if dataset and (cause := why_seen(inputs.store.storage, trained.record, dataset.uri, dataset.record, split)):
+        asked = replace(asked, warning=cause)
+        inputs.log.warning("[rayxla] %s A promotion refuses this score.", cause)
+    notes = []
+    if not resizes and (trained.record.global_batch_size or size) < size:
+        notes.append(
+            f"The model was trained on batches of {trained.record.global_batch_size} rows, and gets {size} here. If "
+            "a worker runs out of memory, give the candidate's and the champion's evaluation one global_batch_size."
+        )
     uploads: dict[str, bytes | Path] = {}
     code_uri = None
     if given.has("datamodule") and (code := inputs.environment.archive):
         code_uri = inputs.store.content_uri("code", code.data, ".zip")
         uploads[code_uri] = code.data
-    spec = EvaluateSpec(checkpoint.uri, model, shape, size, rows.uri, rows.request, asked, code_uri)
-    identity = {"asked": named, **keys.of_model(model, shape, size)}
-    return Plan(identity, trained.environment, spec, imports=trained.record.imports, uploads=uploads)
+    spec = EvaluateSpec(checkpoint.uri, model, shape, size, rows.uri, rows.request, asked, code_uri, resizes)
+    # Without a size of its own, the identity has training's, so that a retry finds a job of an earlier release.
+    identity = {"asked": named, **keys.of_model(model, shape, trained.batch_size(shape))}
+    return Plan(identity, trained.environment, spec, imports=trained.record.imports, uploads=uploads, notes=notes)
+
+
+def _default_batch_size(shape: Shape) -> int:
+    return math.ceil(DEFAULT_BATCH_SIZE / shape.num_workers) * shape.num_workers
 
 
 def _model(inputs: Inputs, model: ModelSpec) -> ModelSpec:

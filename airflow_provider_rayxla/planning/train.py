@@ -16,10 +16,12 @@ from airflow_provider_rayxla.planning.arguments import (
 )
 from airflow_provider_rayxla.planning.object_arguments import stage_arguments
 from airflow_provider_rayxla.planning.plan import Inputs, Plan
+from airflow_provider_rayxla.planning.promote import read_metric_mode
 from airflow_provider_rayxla.planning.references import resolve_checkpoint, resolve_dataset
 from airflow_provider_rayxla.planning.resources import worker_shape
 from airflow_provider_rayxla.planning.runtime_env import without_secrets
 from airflow_provider_rayxla.planning.script import script_model
+from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
 from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DivergedError
 from airflow_provider_rayxla.protocol.model import ModelSpec
@@ -27,6 +29,8 @@ from airflow_provider_rayxla.protocol.train import TrainResult, TrainSpec
 from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.datasets import batch_checks
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.store.models import directions, seen_rows
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.models.runs import FinishedRuns, definition_of, why_start_clean
 
 _CHOSEN_ELSEWHERE = {
@@ -55,8 +59,15 @@ def plan(inputs: Inputs) -> Plan:
         note = f"Training continues the run {memo['run_uri']}, from its latest checkpoint or else {_origin(spec)}."
     # A run that resumes under edited code is the result of neither version.
     mixed = memo.setdefault("reuse_key", key) != key
-    spec = replace(spec, run_uri=str(memo["run_uri"]), reuse_key=None if mixed else key)
-    return Plan(identity, environment, spec, notes=[note], memo=memo)
+    rows_uri, rows = _training_rows(inputs, spec)
+    spec = replace(spec, run_uri=str(memo["run_uri"]), reuse_key=None if mixed else key, training_rows_uri=rows_uri)
+    return Plan(identity, environment, spec, uploads={rows_uri: rows}, notes=[note], memo=memo)
+
+
+def _training_rows(inputs: Inputs, spec: TrainSpec) -> tuple[str, bytes]:
+    storage, origin = inputs.store.storage, spec.warm_start or spec.resume_from
+    start = Checkpoint.open(storage, origin).record if origin else None
+    return seen_rows.describe_training(inputs.store, seen_rows.find_manifest(storage, spec.dataset_uri), start)
 
 
 def _origin(spec: TrainSpec) -> str:
@@ -77,9 +88,25 @@ def _finished(inputs: Inputs, spec: TrainSpec, key: str) -> TrainResult | None:
         return None
     if spec.dataset_uri is None:
         raise ConfigurationError("skip_if_unchanged needs a dataset: what a DataModule reads cannot be seen to change.")
-    if result := FinishedRuns(inputs.store).find(key):
-        inputs.log.info("[rayxla] Data, code and arguments are those of %s, so no job is needed.", result.run_uri)
+    result = FinishedRuns(inputs.store).find(key)
+    if result is None:
+        return None
+    if not _picked_rightly(spec, Checkpoint.open(inputs.store.storage, result.checkpoint_uri).own_record()):
+        inputs.log.info("[rayxla] %s is not reused: it may have picked its best checkpoint wrongly.", result.run_uri)
+        return None
+    inputs.log.info("[rayxla] Data, code and arguments are those of %s, so no job is needed.", result.run_uri)
     return result
+
+
+def _picked_rightly(spec: TrainSpec, record: CheckpointMetadata) -> bool:
+    """A run's key does not tell "min" from no `metric_mode`, which earlier releases took for "min"."""
+    if record.monitor is None:
+        return True
+    if spec.monitor and spec.metric_mode:
+        return spec.metric_mode == record.metric_mode
+    modes = set(directions.with_name(record.monitor, directions.recorded(record, record.monitor)).values())
+    # A monitor that the task does not name is a ModelCheckpoint's, whose mode stands unless something contradicts it.
+    return modes == {record.metric_mode} or not (modes or spec.monitor)
 
 
 def _why_new_run(inputs: Inputs, spec: TrainSpec) -> str | None:
@@ -109,7 +136,7 @@ def _spec(inputs: Inputs) -> TrainSpec:
         shuffle=given.read("shuffle", as_bool),
         trainer_kwargs=given.read("trainer_kwargs", as_dict),
         monitor=given.optional("monitor", as_text),
-        metric_mode=given.read("metric_mode", as_choice, ("min", "max")),
+        metric_mode=read_metric_mode(given["metric_mode"], given.optional("monitor", as_text)),
         checkpoint_steps=None if timed else given.optional("checkpoint_every", as_int),
         checkpoint_seconds=given.read("checkpoint_every", as_seconds) if timed else None,
         keep_checkpoints=given.read("keep_checkpoints", as_int),

@@ -6,6 +6,7 @@ from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.contract import Contract
 from airflow_provider_rayxla.protocol.dataset import Recipe
 from airflow_provider_rayxla.protocol.model import ModelSpec
+from airflow_provider_rayxla.protocol.scoring import Scoring
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.protocol.tables import SourceVersion
 from airflow_provider_rayxla.protocol.task import TaskRef
@@ -41,7 +42,7 @@ class CheckpointMetadata(ModelSpec):
     seed: int
     trainer_kwargs: Json
     monitor: str | None
-    metric_mode: str
+    metric_mode: str | None
     warm_start: str | None
     resume_from: str | None
     job_id: str
@@ -58,8 +59,11 @@ class CheckpointMetadata(ModelSpec):
     sample_weight: str | None = None
     # None without the feed, and for a run that began under format 1.
     mixing: Mixing | None = None
+    # The document that says which rows the model and its ancestors were trained on. None before release 0.3.
+    training_rows_uri: str | None = None
     # This checkpoint's own. `finished`: early stopping ended the run here. `ledger`: what the run had kept by then.
     metrics: Metrics = field(default_factory=dict)
+    scoring: Scoring | None = None
     step: int = 0
     epoch: int = 0
     epoch_end: bool = False

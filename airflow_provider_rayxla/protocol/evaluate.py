@@ -5,14 +5,14 @@ from typing import ClassVar
 
 from airflow_provider_rayxla.protocol.checkpoint import Metrics
 from airflow_provider_rayxla.protocol.model import TrainedModelSpec
+from airflow_provider_rayxla.protocol.scoring import Scoring
 
 
 @dataclass(frozen=True)
 class EvaluateResult:
     """`dataset_uri` is the one that was asked for, not a copy prepared for this model: promotion compares by it.
 
-    Without a dataset, `datamodule` is all that promotion can tell the data by. `warning` says why the rows may have
-    been in the checkpoint's training.
+    Without a dataset, `datamodule` names the data. `warning` says why the model was trained on some of the rows.
     """
 
     checkpoint_uri: str | None
@@ -22,6 +22,7 @@ class EvaluateResult:
     metrics: Metrics | None = None
     rows: int = 0
     warning: str | None = None
+    scoring: Scoring | None = None
 
     def __str__(self) -> str:
         found = f"Over {self.rows:,} rows of {self.split!r}: {self.metrics}"
@@ -30,9 +31,10 @@ class EvaluateResult:
 
 @dataclass(frozen=True)
 class EvaluateSpec(TrainedModelSpec):
-    """`asked` is the result, but for what the job measures."""
+    """`asked` is the result, but for what the job measures. `resizes`: a user's loader gets the batch size too."""
 
     kind: ClassVar[str] = "evaluate"
 
     asked: EvaluateResult
     datamodule_code_uri: str | None
+    resizes: bool = False

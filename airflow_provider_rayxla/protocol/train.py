@@ -25,7 +25,7 @@ class TrainSpec:
     shuffle: bool = True
     trainer_kwargs: Json = field(default_factory=dict)
     monitor: str | None = None
-    metric_mode: str = "min"
+    metric_mode: str | None = None
     checkpoint_steps: int | None = None
     checkpoint_seconds: float | None = 600
     keep_checkpoints: int = 3
@@ -42,6 +42,8 @@ class TrainSpec:
     allow_state_change: bool = False
     # The dataset's, as checkpoints may record it: a dataset of format 1 has checksums of secrets in its own.
     recipe: Recipe | None = None
+    # It follows from the dataset and the starting checkpoint, so it is no part of a key.
+    training_rows_uri: str | None = None
 
 
 @dataclass(frozen=True)

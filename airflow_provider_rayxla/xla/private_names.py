@@ -71,6 +71,7 @@ OWNERS = {
         Owner(f"{_LOGGING}.logger_connector:_LoggerConnector", "_progress_bar_metrics progress_bar_metrics", _on_xla),
         Owner(f"{_LOGGING}.result", "convert_tensors_to_scalars", _on_xla),
         Owner(f"{_LOGGING}.result:_Metadata", "is_max_reduction is_mean_reduction is_min_reduction on_epoch reduce_fx"),
+        Owner(f"{_LOGGING}.result:_ResultCollection", "_forked_name"),
         Owner(f"{_LOGGING}.result:_ResultMetric", "cumulated_batch_size is_tensor meta value"),
         # What it inherits from torchmetrics, and what any other metric has too.
         Owner(f"{_LOGGING}.result:_ResultMetric", "_computed _update_count"),

@@ -10,7 +10,12 @@ REQUIRED = {
     "gated": {},
     "RayXLAEvaluateOperator": {"checkpoint": "", "device": "xla-cpu"},
     "RayXLAPredictOperator": {"checkpoint": "", "device": "xla-cpu"},
-    "PromoteCheckpointOperator": {"candidate": "", "model_name": "", "metric": "score"},
+    "PromoteCheckpointOperator": {
+        "candidate": "",
+        "model_name": "",
+        "metric": "score",
+        "metric_mode": {"score": "min"},
+    },
     "RollbackModelOperator": {"model_name": ""},
     "PruneStoreOperator": {"older_than": ""},
     "RayJobOperator": {"entrypoint": ""},

@@ -62,13 +62,3 @@ def test_the_transforms_variables_must_be_given_again(dataset):
     assert trained_on(old, variables).rows_of(new, ["test"]).dataset.uri == old.uri
     with pytest.raises(ConfigurationError, match="SALT"):
         trained_on(old).rows_of(new, ["test"])
-
-
-def test_other_split_rules_and_a_file_that_was_trained_on_give_a_warning(dataset, raw):
-    a, b = f"{raw.prefix}/a.csv", raw("b.csv", points(20, 1))
-    direct = [dataset(1, splits=None, source={"train": one, "test": other}) for one, other in ((a, b), (b, a))]
-
-    assert trained_on(dataset(1)).leak_warning(dataset(2), "test") is None
-    assert "split rules" in trained_on(dataset(1)).leak_warning(dataset(1, split_hash_by="id"), "test")
-    assert trained_on(direct[0]).leak_warning(direct[0], "test") is None
-    assert "a.csv" in trained_on(direct[0]).leak_warning(direct[1], "test")

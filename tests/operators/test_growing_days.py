@@ -56,7 +56,9 @@ def test_new_shops_are_learnt_old_ones_keep_their_weights_and_the_champion_its_s
     # Day three's champion knows "a" and "k", by its own state.
     assert baseline["metrics"]["error"] == pytest.approx(0, abs=1e-5)
     leaky = evaluate(champion, earlier[1], "val")
-    assert "trained on 'day' from 2026-01-03" in leaky["warning"]
-    again = run("PromoteCheckpointOperator", candidate=leaky, **{**rules, "alias": "staging"}).wait("success")
+    assert "trained on 'day' from 2026-01-01" in leaky["warning"]
+    staging = {**rules, "candidate": leaky, "alias": "staging"}
+    assert leaky["warning"] in run("PromoteCheckpointOperator", **staging).error()["message"]
+    again = run("PromoteCheckpointOperator", **staging, allow_seen_rows=True).wait("success")
     assert leaky["warning"] in again.xcom("rayxla_comparison")
     assert "state['shops'][0] was 'k' and is 'a'" in str(train(preprocess(4, "shops:sort")).error())

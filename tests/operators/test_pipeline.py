@@ -83,7 +83,7 @@ def test_an_unchanged_training_is_skipped_and_its_result_can_be_promoted(pipelin
     jobs = ray_cluster.job_ids()
 
     again = Task(airflow, "RayXLATrainOperator", **pipeline.observed, skip_if_unchanged=True).result()
-    model = {"store": pipeline.train["store"], "model_name": "observed", "metric": "workers"}
+    model = {"store": pipeline.train["store"], "model_name": "observed", "metric": "workers", "metric_mode": "max"}
     promoted = Task(airflow, "PromoteCheckpointOperator", candidate=[again], **model).result()
 
     assert (again, ray_cluster.job_ids()) == ({**pipeline.trained, "job_id": None}, jobs)

@@ -231,3 +231,23 @@ def test_collate_workers_ask_ray_for_their_cpus_unless_the_task_does_and_keep_th
 def test_weights_and_workers_that_cannot_work_are_refused(tries, given, words):
     with pytest.raises(ConfigurationError, match=words):
         tries(**given)
+
+
+@pytest.mark.parametrize(
+    ("monitor", "picked_by", "given", "reused"),
+    [
+        ("val_loss", "min", None, True),
+        ("val_auc", "min", None, False),
+        ("score", "min", None, False),
+        ("score", "min", "min", True),
+        ("val_auc", "max", None, True),
+        ("val_auc", "max", "min", False),
+    ],
+)
+def test_skip_if_unchanged_returns_no_run_that_picked_its_best_wrongly(tries, monitor, picked_by, given, reused):
+    spec = tries(monitor=monitor)
+    uri = publish(tries.store, tries.store.uri("runs", "old", "a.ckpt"), monitor=monitor, metric_mode=picked_by)
+    result = TrainResult(uri, uri, {}, 0, 1, None, spec["run_uri"], None)
+    FinishedRuns(tries.store).add(spec["reuse_key"], result)
+
+    assert (tries(monitor=monitor, metric_mode=given, skip_if_unchanged=True) == result) == reused

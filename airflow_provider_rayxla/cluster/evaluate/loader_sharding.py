@@ -27,6 +27,15 @@ def can_shard(loader: Any) -> bool:
     return not any(isinstance(sampler, DistributedSampler) for sampler in samplers)
 
 
+def resized(loader: Any, batch_size: int) -> Any:
+    """A plain `DataLoader` with another batch size. Any other loader makes its own batches, and stays as it is."""
+    if type(loader) is not DataLoader or loader.batch_size is None:
+        return loader
+    kept = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
+    sampler = None if has_iterable_dataset(loader) else loader.sampler
+    return DataLoader(loader.dataset, batch_size, sampler=sampler, **{name: getattr(loader, name) for name in kept})
+
+
 class ShardedLoader:
     """Whole batches, dealt out in turn. A rank left out in the last round gets a filler, with no rows to count."""
 

@@ -1,14 +1,15 @@
 """What each evaluation worker does."""
 
+import re
 import time
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer, seed_everything
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from airflow_provider_rayxla.cluster.evaluate.loader_sharding import ShardedLoader, can_shard, count_rows
+from airflow_provider_rayxla.cluster.evaluate.loader_sharding import ShardedLoader, can_shard, count_rows, resized
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.cluster.train.snapshots import snapshot
 from airflow_provider_rayxla.cluster.train.starting_point import SafeCheckpointIO, local_copy
@@ -16,9 +17,10 @@ from airflow_provider_rayxla.cluster.trainer import builders
 from airflow_provider_rayxla.cluster.trainer.cpus import collate_processes
 from airflow_provider_rayxla.cluster.trainer.metric_weights import EveryRowOnce, evaluation_feed
 from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
+from airflow_provider_rayxla.cluster.trainer.scoring import ScoringRecorder
 from airflow_provider_rayxla.cluster.trainer.trained import with_model
 from airflow_provider_rayxla.protocol.codec import digest
-from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, OutOfMemoryError
 from airflow_provider_rayxla.protocol.evaluate import EvaluateResult, EvaluateSpec
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage
@@ -29,6 +31,9 @@ from airflow_provider_rayxla.usercode.archived_code import archived_code
 from airflow_provider_rayxla.usercode.batching import Batching, make_collate
 from airflow_provider_rayxla.usercode.scripts import Fit
 from airflow_provider_rayxla.xla import control, process
+
+# As PyTorch's allocators and XLA say it.
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|RESOURCE_EXHAUSTED", re.IGNORECASE)
 
 
 class _Progress(Callback):
@@ -57,14 +62,19 @@ class _Loaders(LightningDataModule):
         return self.loaders
 
 
-def _redirect(owner: Any, split: str, hook: str, counting: EveryRowOnce, link: Link) -> None:
-    """Make `owner`, a DataModule or the model, serve `split` through `hook`, every row to one rank."""
+def _redirect(owner: Any, spec: EvaluateSpec, hook: str, counting: EveryRowOnce, link: Link) -> None:
+    """Make `owner`, a DataModule or the model, serve the split through `hook`, every row to one rank."""
+    split = spec.asked.split
     if not is_overridden(f"{split}_dataloader", owner):
         raise ConfigurationError(f"{type(owner).__name__} has no {split}_dataloader, which split={split!r} needs.")
     original, setup, place = getattr(owner, f"{split}_dataloader"), owner.setup, process.current()
 
     def loader() -> Any:
         made = original()
+        # A loader that shuffles or augments must give every model the same batches, whatever its seed was.
+        seed_everything(0, workers=True, verbose=False)
+        if spec.resizes:
+            made = resized(made, spec.global_batch_size // (1 if place.spans_hosts else place.world_size))
         if place.world_size == 1 or place.spans_hosts:
             return made
         if not can_shard(made):
@@ -98,7 +108,7 @@ def _data_of_script(call: Fit, split: str, script: list[str]) -> LightningDataMo
 
 
 def _name_of(datamodule: Any, script: list[str]) -> str:
-    """What promotion tells a script's data by. Without saved hyperparameters, any argument may have chosen it."""
+    """A name for a script's data. Without saved hyperparameters, any argument may have chosen it."""
     settings = snapshot(dict(datamodule.hparams), lambda tensor, _: tensor.tolist(), "hyper_parameters") or script
     return f"{type(datamodule).__name__} of {script[0]} with arguments {digest(repr(settings))[:12]}"
 
@@ -130,17 +140,26 @@ def _evaluate(link: Link, payload: Payload[EvaluateSpec], dataset: Dataset | Non
         feed = evaluation_feed(dataset, split, payload.spec.global_batch_size, batching)
         counting.rows_in, feed.collate_workers = feed.rows_in, collate_processes(payload.spec.shape)
     else:
-        _redirect(datamodule or model, split, "test_dataloader" if tests else "val_dataloader", counting, link)
+        _redirect(datamodule or model, payload.spec, "test_dataloader" if tests else "val_dataloader", counting, link)
 
     progress = _Progress(link, counting)
+    recorder = ScoringRecorder(counting, feeds=feed is not None, has_dataset=asked.dataset_uri is not None)
     options = payload.trainer_kwargs(xla=place.device.xla)
-    trainer = builders.build_trainer(options, payload.spec.shape.strategy, [counting, progress])
+    trainer = builders.build_trainer(options, payload.spec.shape.strategy, [counting, progress, recorder])
     trainer.strategy.checkpoint_io = SafeCheckpointIO(payload.spec.checkpoint_uri)
     path = local_copy(Checkpoint(storage, payload.spec.checkpoint_uri, payload.metadata), payload.job_id)
     try:
         (trainer.test if tests else trainer.validate)(model, feed, ckpt_path=path, verbose=False, datamodule=datamodule)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+            raise OutOfMemoryError(
+                "Evaluation ran out of memory. Give the candidate's and the champion's evaluation the same, smaller "
+                f"global_batch_size. {type(error).__name__}: {str(error)[:500]}"
+            ) from None
+        raise
     finally:
         node_cache.release(path.parent)
     counts = control.gather("counting rows", progress.rows)
     rows = counts[0] if place.spans_hosts else sum(counts)
-    return replace(asked, metrics=plain_metrics(trainer.callback_metrics), rows=rows)
+    metrics = plain_metrics(trainer.callback_metrics)
+    return replace(asked, metrics=metrics, rows=rows, scoring=recorder.scoring(trainer, metrics))

@@ -16,12 +16,12 @@ from airflow_provider_rayxla.cluster.train.shard_uploads import ShardUploads
 from airflow_provider_rayxla.devices.versions import imported, installed
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Mixing, Saved
 from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.protocol.errors import ConfigurationError, JobStoppedError
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, JobStoppedError, did_you_mean
 from airflow_provider_rayxla.protocol.train import TrainResult
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.job_files import JobFiles
-from airflow_provider_rayxla.store.models import runs
+from airflow_provider_rayxla.store.models import directions, runs
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.models.runs import Run
 from airflow_provider_rayxla.store.root import Store
@@ -49,6 +49,10 @@ class Attempt:
         self.fetched_shards: object = files
         if self.start.own and self.start.metadata and self.start.metadata.code_uri != payload.job.code_uri:
             link.say("WARNING: The code in working_dir changed since the checkpoint. Resuming with the new code.")
+        earlier = self.start.metadata if self.start.own else None
+        if earlier and self.spec.monitor and self.spec.monitor == earlier.monitor and not self.spec.metric_mode:
+            # The run has scores already, which must be ranked before the model logs the metric again.
+            self.spec = replace(self.spec, metric_mode=directions.by_name(self.spec.monitor) or earlier.metric_mode)
         self.history = History(self.run, self.number) if link.rank == 0 else None
         link.tick()
 
@@ -122,10 +126,22 @@ class Attempt:
             source_version=dataset.source_version if dataset else None,
             sample_weight=spec.sample_weight,
             mixing=self.mixing,
+            training_rows_uri=spec.training_rows_uri,
             workers=spec.shape,
             versions={**packages, "airflow-provider-rayxla": __version__},
             airflow=job.task,
         )
+
+    def _check_monitored(self, ledger: list[Saved]) -> None:
+        """A monitor that is taken from a ModelCheckpoint is for that callback to complain about."""
+        records = (Checkpoint.open(self.store.storage, saved.uri).own_record() for saved in ledger)
+        monitor, logged = self.payload.spec.monitor, {name for record in records for name in record.metrics}
+        if monitor and monitor not in logged:
+            raise ConfigurationError(
+                f"monitor is {monitor!r}, but no checkpoint has that metric, so none is the best. They have "
+                f"{sorted(logged)}.{did_you_mean(monitor, logged)} If training ends before a validation, as max_steps "
+                "may make it, set val_check_interval in trainer_kwargs. Or leave monitor out to get the last one."
+            )
 
     def result(self, step: int, resumed_from: int | None) -> TrainResult | None:
         """Waits for the last checkpoint to reach the store."""
@@ -142,6 +158,7 @@ class Attempt:
             )
         best = runs.best(ledger, self.spec.metric_mode)
         if self.spec.monitor and best.score is None:
+            self._check_monitored(ledger)
             self.link.say(f"WARNING: No checkpoint has a finite {self.spec.monitor}, so the last one is returned.")
         return TrainResult(
             checkpoint_uri=best.uri,

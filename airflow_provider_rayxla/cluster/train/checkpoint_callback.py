@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 from airflow_provider_rayxla.cluster.feed.loaders import TrainingFeed
 from airflow_provider_rayxla.cluster.train.attempt import Attempt
 from airflow_provider_rayxla.cluster.train.checkpoint_publisher import Pending
+from airflow_provider_rayxla.cluster.train.monitoring import Monitoring
 from airflow_provider_rayxla.cluster.train.progress_callback import Reporting
 from airflow_provider_rayxla.cluster.train.resume_callback import Resuming
 from airflow_provider_rayxla.cluster.train.snapshots import snapshot
@@ -21,6 +23,7 @@ from airflow_provider_rayxla.cluster.trainer import internals
 from airflow_provider_rayxla.protocol.checkpoint import Metrics
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
+from airflow_provider_rayxla.protocol.scoring import Scoring
 from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.store.models.checkpoints import plain_metrics
 from airflow_provider_rayxla.usercode.checkpoint_files import TAG
@@ -37,8 +40,11 @@ class Saving(Callback):
     All ranks take part in every save.
     """
 
-    def __init__(self, attempt: Attempt, reporting: Reporting, resuming: Resuming, retention: Retention) -> None:
+    def __init__(
+        self, attempt: Attempt, reporting: Reporting, resuming: Resuming, retention: Retention, monitoring: Monitoring
+    ) -> None:
         self.attempt, self.reporting, self.resuming, self.retention = attempt, reporting, resuming, retention
+        self.monitoring = monitoring
         self._before_end: Any = None
         self._saved_at = self._asked_at = self._next_notice = time.monotonic()
         self._step = self._next_question = self._asked_step = 0
@@ -144,6 +150,7 @@ class Saving(Callback):
     def _save(self, trainer: Trainer, *, epoch_end: bool) -> None:
         with self.reporting.saving(trainer):
             metrics = self._metrics(trainer, epoch_end)
+            self.monitoring.check(trainer)
             self.retention.saving()
             content = self._content(trainer)
             resume = self.resuming.capture(trainer, content, epoch_end=epoch_end)
@@ -173,7 +180,19 @@ class Saving(Callback):
         if publisher:
             content = {**content, **self.attempt.extras, TAG: "checkpoint"}
             step, epoch = trainer.global_step, trainer.current_epoch - epoch_end
-            publisher.submit(Pending(content, parameters, step, epoch, epoch_end, resumable, finished, metrics, staged))
+            pending = Pending(content, parameters, step, epoch, epoch_end, resumable, finished, metrics, staged)
+            publisher.submit(
+                replace(pending, metric_mode=self.spec.metric_mode, scoring=self._scoring(trainer, metrics))
+            )
+
+    def _scoring(self, trainer: Trainer, metrics: Metrics) -> Scoring:
+        scoring = self.monitoring.recorder.scoring(trainer, metrics)
+        return replace(
+            scoring,
+            batches=scoring.batches if self._validated_step == trainer.global_step else None,
+            directions=self.monitoring.known(trainer),
+            of_training=[name for name in metrics if name not in self._validation_names],
+        )
 
     def _digest(self, trainer: Trainer) -> Any:
         """Of this worker's pieces, on the host both times, since a GPU sums in another order."""

@@ -17,6 +17,7 @@ from airflow_provider_rayxla.cluster.train.shard_uploads import ShardUploads
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Saved
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import DivergedError, StoreError
+from airflow_provider_rayxla.protocol.scoring import Scoring
 from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.store.models import runs
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
@@ -41,6 +42,9 @@ class Pending:
     metrics: dict[str, float | None]
     # This worker's shards, if the checkpoint has any.
     staged: Any = None
+    # The direction may be known only once the model has logged the monitored metric.
+    metric_mode: str | None = None
+    scoring: Scoring | None = None
 
 
 def _retried(upload: Callable[[], None]) -> None:
@@ -127,10 +131,12 @@ class Publisher:
             pending.content[SHARDS] = checksums
         score = pending.metrics.get(self.spec.monitor) if self.spec.monitor else None
         ledger = [*self.ledger, Saved(uri, pending.step, pending.epoch, score, pending.epoch_end, pending.resumable)]
-        kept = runs.to_keep(ledger, self.spec.keep_checkpoints, self.spec.metric_mode)
+        kept = runs.to_keep(ledger, self.spec.keep_checkpoints, pending.metric_mode)
         metadata = replace(
             self.provenance,
+            metric_mode=pending.metric_mode,
             metrics=pending.metrics,
+            scoring=pending.scoring,
             step=pending.step,
             epoch=pending.epoch,
             epoch_end=pending.epoch_end,

@@ -13,11 +13,13 @@ from airflow_provider_rayxla.cluster.train.artifacts import Artifacts
 from airflow_provider_rayxla.cluster.train.attempt import Attempt
 from airflow_provider_rayxla.cluster.train.checkpoint_callback import Saving
 from airflow_provider_rayxla.cluster.train.data_wait import DataWait, advice_for
+from airflow_provider_rayxla.cluster.train.monitoring import Monitoring
 from airflow_provider_rayxla.cluster.train.progress_callback import Reporting
 from airflow_provider_rayxla.cluster.train.resume_callback import Resuming
 from airflow_provider_rayxla.cluster.train.warm_starts import load_weights
 from airflow_provider_rayxla.cluster.trainer import builders, internals
 from airflow_provider_rayxla.cluster.trainer.metric_weights import EveryRowOnce
+from airflow_provider_rayxla.cluster.trainer.scoring import ScoringRecorder
 from airflow_provider_rayxla.protocol.train import TrainResult
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
@@ -88,7 +90,10 @@ def fit(
     waiting = DataWait(link.say, advice_for(spec))
     internals.around_each_fetch(trainer, waiting.asking, waiting.received)
     resuming = Resuming(attempt)
-    saving = Saving(attempt, reporting, resuming, retention)
+    counting = EveryRowOnce(rows_in)
+    recorder = ScoringRecorder(counting, feeds=rows_in is not None, has_dataset=attempt.dataset is not None)
+    monitoring = Monitoring(attempt, recorder)
+    saving = Saving(attempt, reporting, resuming, retention, monitoring)
 
     def set_up() -> None:
         attempt.begin_publishing(trainer, artifacts.sync, retention.published)
@@ -97,8 +102,8 @@ def fit(
         if attempt.start.uri:
             changed_state.skip_tuning(trainer)
 
-    for_fit_alone = [_Setup(set_up), saving, resuming]
-    trainer.callbacks += [EveryRowOnce(rows_in), reporting, *for_fit_alone]
+    for_fit_alone = [_Setup(set_up), recorder, monitoring, saving, resuming]
+    trainer.callbacks += [counting, reporting, *for_fit_alone]
     with ExitStack() as stack:
         call, reader = _from_start(attempt, call, stack)
         call.run()

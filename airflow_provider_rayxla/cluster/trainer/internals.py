@@ -258,6 +258,16 @@ def forget_how_values_were_logged(trainer: Any) -> None:
         loop._results.clear()
 
 
+def logged_objects(trainer: Any) -> dict[str, Any]:
+    """The torchmetrics objects that were given to `self.log`, under each name that their values get."""
+    training, found = trainer.fit_loop.epoch_loop, dict[str, Any]()
+    for loop in (training, training.val_loop, trainer.validate_loop, trainer.test_loop):
+        for item in loop._results.values():
+            if not item.is_tensor:
+                found |= dict.fromkeys(loop._results._forked_name(item, on_step=False), item.value)
+    return found
+
+
 def save_metric(metric: Any) -> dict[str, Any]:
     """A torchmetrics object's whole state, which its `state_dict` leaves out."""
     states = {name: list(s) if isinstance(s, list) else s.clone() for name, s in metric.metric_state.items()}

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError, did_you_mean
+from airflow_provider_rayxla.protocol.scoring import Scoring
 from airflow_provider_rayxla.store.folder_index import read_folder
 from airflow_provider_rayxla.store.root import Store
 
@@ -44,6 +45,11 @@ class Version:
     trained_by: Json | None = None
     evaluated_by: Json | None = None
     prepared_by: Json | None = None
+    scoring: Scoring | None = None
+    # Why the model was trained on rows of `split`, if it was promoted with `allow_seen_rows`.
+    seen_rows: str | None = None
+    # False before release 0.3, where a `metric_mode` of "min" may be only the default.
+    direction_known: bool = False
 
 
 def check_name(argument: str, value: str) -> str:

@@ -45,8 +45,10 @@ def strings_in(value: Any) -> Iterator[str]:
 
 
 def model_needs(metadata: Json) -> list[str]:
-    """Texts among which is all that a model needs to load and predict. A script is run again, on its dataset."""
-    keys = ["code_uri", "object_args", "state_uri", "recipe", *(["dataset_uri"] if metadata.get("script") else [])]
+    """Texts among which is all that a model needs to load, predict and be judged. A script needs its dataset too."""
+    keys = ["code_uri", "object_args", "state_uri", "recipe", "training_rows_uri"]
+    if metadata.get("script"):
+        keys.append("dataset_uri")
     return list(strings_in([metadata.get(key) for key in keys]))
 
 

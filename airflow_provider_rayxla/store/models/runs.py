@@ -13,14 +13,14 @@ from airflow_provider_rayxla.store.models.pins import run_pin_uri
 from airflow_provider_rayxla.store.root import Store
 
 
-def best(ledger: Sequence[Saved], mode: str) -> Saved:
+def best(ledger: Sequence[Saved], mode: str | None) -> Saved:
     """The best by score, the earliest among equals; the last if none has a score."""
-    sign = 1 if mode == "min" else -1
+    sign = -1 if mode == "max" else 1
     scored = [saved for saved in ledger if saved.score is not None]
     return min(scored, key=lambda saved: sign * (saved.score or 0)) if scored else ledger[-1]
 
 
-def to_keep(ledger: Sequence[Saved], keep: int, mode: str) -> list[Saved]:
+def to_keep(ledger: Sequence[Saved], keep: int, mode: str | None) -> list[Saved]:
     """The latest `keep`, and whatever `keep` is: the latest two, the best and the latest epoch's end."""
     ends = [saved for saved in ledger if saved.epoch_end]
     kept = {*ledger[-max(keep, 2) :], best(ledger, mode), *ends[-1:]}

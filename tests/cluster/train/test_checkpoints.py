@@ -46,7 +46,7 @@ def test_after_fsdp_the_file_is_ordinary_and_its_metadata_needs_no_torch(trainin
 
 
 def test_the_best_the_latest_two_and_the_latest_epochs_end_are_kept_and_nan_is_never_best(trainings):
-    train = trainings("cpu-2-workers", monitor="score", keep_checkpoints=1, checkpoint_steps=1)
+    train = trainings("cpu-2-workers", monitor="score", metric_mode="min", keep_checkpoints=1, checkpoint_steps=1)
 
     result = train(
         "odd_models:Scripted",

@@ -1,0 +1,80 @@
+"""Gathering what promotion decides on: a task's result, with what the store knows of its model and its rows."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+from airflow_provider_rayxla.planning.arguments import as_choice, literal, unset
+from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
+from airflow_provider_rayxla.protocol.codec import from_json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.scoring import Scoring
+from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.models import directions, seen_rows
+from airflow_provider_rayxla.store.models.aliases import Version
+from airflow_provider_rayxla.store.models.checkpoints import Checkpoint, plain_metrics
+from airflow_provider_rayxla.store.models.promotion import Measured, as_promoted
+
+
+def read_metric_mode(value: Any, metric: str | None) -> str | None:
+    """The direction that `metric_mode` gives for `metric`. It is one for any metric, or a dict by metric."""
+    given = literal(value)
+    if isinstance(given, Mapping):
+        modes = {name: as_choice(f"metric_mode[{name!r}]", mode, directions.MODES) for name, mode in given.items()}
+        return modes.get(metric)
+    return None if unset(given) else as_choice("metric_mode", given, directions.MODES)
+
+
+class Scores:
+    """Makes the `Measured` of each model that a promotion by `metric` looks at."""
+
+    def __init__(self, storage: Storage, metric: str) -> None:
+        self.storage, self.metric = storage, metric
+        self._manifest = cache(partial(seen_rows.find_manifest, storage))
+
+    def of_result(self, name: str, value: Any, *, may_be_empty: bool = False) -> Measured:
+        """A training result has no `split`: its metrics are those of its own training and validation."""
+        result = literal(value)
+        is_result = isinstance(result, Mapping) and "metrics" in result
+        if not is_result or not (may_be_empty or result.get("checkpoint_uri")):
+            raise ConfigurationError(
+                f"{name} is {repr(result)[:200]}, but must be the whole result of a training or an evaluation task."
+            )
+        measured = Measured(
+            checkpoint_uri=result.get("checkpoint_uri") or "",
+            metrics=plain_metrics(result["metrics"] or {}),
+            dataset_uri=result.get("dataset_uri"),
+            split=result.get("split", "val"),
+            datamodule=result.get("datamodule"),
+            seen_rows=result.get("warning"),
+            job_id=result.get("job_id"),
+            scoring=from_json(Scoring, result["scoring"]) if result.get("scoring") else None,
+        )
+        return self._completed(measured, evaluated="split" in result)
+
+    def of_champion(self, champion: Version) -> Measured:
+        return self._completed(as_promoted(champion), evaluated=bool(champion.evaluated_by) or champion.split != "val")
+
+    def _completed(self, measured: Measured, *, evaluated: bool) -> Measured:
+        checkpoint = Checkpoint.find(self.storage, measured.checkpoint_uri) if measured.checkpoint_uri else None
+        record = checkpoint.record if checkpoint else None
+        if record is None:
+            return measured
+        scoring = measured.scoring or (None if evaluated else record.scoring)
+        of_evaluation = scoring.directions.get(self.metric, {}) if scoring else {}
+        batches = f"{record.global_batch_size} rows on {record.workers.num_workers} workers"
+        return replace(
+            measured,
+            logical_date=record.airflow.logical_date,
+            scoring=scoring,
+            direction={**directions.recorded(record, self.metric), **of_evaluation},
+            seen_rows=self._why_seen(measured, record) or measured.seen_rows,
+            training_batches=batches if scoring in (None, record.scoring) else None,
+        )
+
+    def _why_seen(self, measured: Measured, record: CheckpointMetadata) -> str | None:
+        """Evaluation has asked this too, but training has not, and an earlier release left out warm starts."""
+        uri, split = measured.dataset_uri, measured.split
+        manifest = self._manifest(uri)
+        return seen_rows.why_seen(self.storage, record, uri, manifest, split) if manifest and uri and split else None

@@ -1,0 +1,158 @@
+"""From training through evaluation to promotion, with the workers' own code."""
+
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from airflow.sdk.exceptions import AirflowSkipException
+
+from airflow_provider_rayxla import PromoteCheckpointOperator, RayXLAEvaluateOperator, open_checkpoint
+from airflow_provider_rayxla.errors import ConfigurationError
+from airflow_provider_rayxla.jobs.packaging.environment import Environment
+from airflow_provider_rayxla.protocol.codec import to_json
+from tests.released.task_instance import TaskInstance
+from tests.support.datasets import make_dataset
+from tests.support.planning import plan_of, recording
+from tests.support.ranks import RankError
+from tests.user_code.scored_models import TARGETS
+
+ROWS = {"y": np.array(TARGETS, np.float32)}
+ONE_EPOCH = {"trainer_kwargs": {"max_epochs": 1}}
+
+
+def work(spec):
+    from airflow_provider_rayxla.cluster.evaluate import worker
+    from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
+    from airflow_provider_rayxla.xla import process
+
+    payload = Payload("", "job", [], spec, open_checkpoint(spec.checkpoint_uri).record, {})
+    return to_json(worker.work(mock.Mock(rank=process.current().rank), payload))
+
+
+class Loop:
+    def __init__(self, trainings, folder):
+        self.trainings, self.folder = trainings, folder
+        self.store = {"store": str(folder / "store"), "aws_conn_id": None}
+        self.dataset = make_dataset(folder / "store", train=ROWS, val=ROWS).uri
+
+    def train(self, value, batch, shape="cpu-1-worker", **datamodule):
+        data = {"dataset_uri": self.dataset, "global_batch_size": batch}
+        if datamodule:
+            data = {"datamodule": "scored_models:Targets", "datamodule_kwargs": {"batch_size": batch, **datamodule}}
+        return self.trainings(shape, **data, **ONE_EPOCH)("scored_models:Constant", model_kwargs={"value": value})
+
+    def evaluate(self, trained, shape="cpu-1-worker", **arguments):
+        ranks = self.trainings(shape).ranks
+        given = {"checkpoint": trained, "dataset": trained["dataset_uri"], "split": "val", **self.store, **arguments}
+        operator = recording(RayXLAEvaluateOperator)(task_id="t", device="cpu", num_workers=ranks.settings[1], **given)
+        return ranks.run(work, plan_of(operator, Environment.of(Path(), None, {})).spec)[0]
+
+    def promote(self, candidate, metric="rmse", **arguments):
+        given = {"model_name": "m", "candidate": candidate, "metric": metric, **self.store, **arguments}
+        return TaskInstance(self.folder, "run").execute(PromoteCheckpointOperator(task_id="task", **given))
+
+
+@pytest.fixture
+def loop(trainings, tmp_path):
+    return Loop(trainings, tmp_path)
+
+
+def test_models_that_trained_at_other_batch_sizes_are_evaluated_on_the_same_batches(loop):
+    zero, one = loop.train(0, batch=2), loop.train(1, batch=8)
+    worse, better = loop.evaluate(zero), loop.evaluate(one)
+    loop.promote(better)
+
+    assert [worse["metrics"]["rmse"], better["metrics"]["rmse"]] == pytest.approx([8**0.5, 7**0.5])
+    with pytest.raises(AirflowSkipException, match="not better"):
+        loop.promote(worse, baseline=better)
+    for other in (loop.evaluate(zero, global_batch_size=2), loop.evaluate(zero, "cpu-2-workers"), zero):
+        for baseline in (better, None):
+            with pytest.raises(ConfigurationError, match=r"different batches.*the same num_workers and global_batch"):
+                loop.promote(other, baseline=baseline)
+
+
+def test_a_sweep_over_the_batch_size_is_decided_only_by_a_metric_that_does_not_depend_on_it(loop):
+    sweep = [loop.train(0, batch=2), loop.train(1, batch=8)]
+
+    for metric in ("rmse", "averaged_rmse"):
+        with pytest.raises(ConfigurationError, match="different batches"):
+            loop.promote(sweep, metric)
+    with pytest.raises(ConfigurationError, match="logged in training"):
+        loop.promote(sweep, "train_loss")
+    assert loop.promote(sweep, "off")["checkpoint_uri"] == sweep[1]["checkpoint_uri"]
+
+
+@pytest.mark.parametrize("shape", ["cpu-1-worker", "ddp-2-workers", "fsdp-4-devices"])
+def test_datamodules_are_compared_by_the_batches_that_they_give(loop, shape):
+    zero, one = loop.train(0, 2, shape, last=8.0), loop.train(1, 4, shape, last=8.0)
+    champion, same_size = loop.evaluate(zero, shape), {"shape": shape, "global_batch_size": 16}
+    loop.promote(champion)
+    baseline, easier = loop.evaluate(zero, **same_size), {"datamodule_kwargs": {"last": 1.0}}
+
+    with pytest.raises(ConfigurationError, match="different batches"):
+        loop.promote(loop.evaluate(one, shape), baseline=champion)
+    with pytest.raises(ConfigurationError, match="other tensors"):
+        loop.promote(loop.evaluate(one, **same_size, **easier), baseline=baseline)
+    assert loop.promote(loop.evaluate(one, **same_size), baseline=baseline)["version"] == 2
+
+
+def checkpointing(**arguments):
+    return {"max_epochs": 3, "callbacks": [{"class_path": "ModelCheckpoint", "init_args": arguments}]}
+
+
+@pytest.fixture
+def peaking(loop):
+    defaults = {"dataset_uri": loop.dataset, "global_batch_size": 8, "trainer_kwargs": {"max_epochs": 3}}
+    return loop.trainings("cpu-1-worker", **defaults)
+
+
+@pytest.mark.parametrize(
+    ("options", "epoch"),
+    [
+        ({"monitor": "val_auc"}, 1),
+        ({"monitor": "fit"}, 1),
+        ({"monitor": "fit", "trainer_kwargs": {"max_epochs": 3, "num_sanity_val_steps": 0}}, 1),
+        ({"monitor": "quality", "metric_mode": "max"}, 1),
+        ({"monitor": "val_auc", "metric_mode": "min"}, 2),
+        ({"trainer_kwargs": checkpointing(monitor="quality", mode="max")}, 1),
+        ({"monitor": "quality", "trainer_kwargs": checkpointing(monitor="quality", mode="min")}, 2),
+    ],
+)
+def test_the_best_checkpoint_is_picked_in_the_direction_that_is_known(peaking, loop, options, epoch):
+    result = peaking("scored_models:Peaking", **options)
+
+    record = open_checkpoint(result).record
+    assert (result["epoch"], record.metric_mode) == (epoch, "max" if epoch == 1 else "min")
+    if record.monitor != "val_auc":
+        with pytest.raises(AirflowSkipException, match="threshold"):
+            loop.promote(result, record.monitor, threshold=5 if epoch == 1 else -5)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"monitor": "quality"}, "metric_mode='min' or"),
+        ({"monitor": "quality", "trainer_kwargs": checkpointing(monitor="quality")}, "metric_mode='min' or"),
+        ({"trainer_kwargs": checkpointing(monitor="val_auc")}, "its name says that the max"),
+        ({"trainer_kwargs": checkpointing(monitor="fit")}, "torchmetrics says that the max"),
+    ],
+)
+def test_a_monitor_whose_direction_is_in_doubt_fails_before_the_first_step(peaking, options, words):
+    with pytest.raises(RankError, match=words):
+        peaking("scored_models:Peaking", run="r", checkpoint_steps=1, **options)
+
+    assert not list(peaking.run("r").checkpoints())
+
+
+def test_a_monitor_that_no_checkpoint_has_fails(peaking):
+    with pytest.raises(RankError, match="monitor is 'val_auc', but"):
+        peaking("scored_models:Peaking", monitor="val_auc", global_batch_size=2, trainer_kwargs={"max_steps": 2})
+
+
+@pytest.mark.parametrize(("monitor", "first_mode"), [("fit", None), ("quality", "max")])
+def test_a_resumed_run_keeps_its_direction(peaking, monitor, first_mode):
+    options = {"run": "r", "monitor": monitor, "keep_checkpoints": 1}
+    peaking("scored_models:Peaking", **options, metric_mode=first_mode, trainer_kwargs={"max_epochs": 2})
+
+    assert peaking("scored_models:Peaking", **options)["epoch"] == 1
