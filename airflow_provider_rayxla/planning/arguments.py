@@ -12,6 +12,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.codec import literal as literal
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
+from airflow_provider_rayxla.protocol.flags import SPELLINGS, read_flag
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -64,9 +65,9 @@ def as_int(name: str, value: Any, minimum: int = 1) -> int:
 
 
 def as_bool(name: str, value: Any) -> bool:
-    meaning = {"true": True, "1": True, "false": False, "0": False}.get(str(value).strip().lower())
+    meaning = read_flag(str(value))
     if meaning is None:
-        raise _refuse(name, value, "true or false")
+        raise _refuse(name, value, SPELLINGS)
     return meaning
 
 

@@ -31,6 +31,8 @@ class ModelSpec:
     datamodule_kwargs: Json = field(default_factory=dict)
     # A file and its arguments. It builds the model, and `model` is then only the file's name.
     script: list[str] | None = None
+    # True for a checkpoint of a release before 0.3, whose keywords are read by the rules that it was trained under.
+    lenient_arguments: bool = False
 
     @property
     def reads_dataset(self) -> bool:

@@ -17,8 +17,8 @@ def make_collate(model: ModelSpec, code: ArchivedCode | None = None) -> Callable
     if model.collate is None:
         return None
     collate = building.resolve(model.collate, "collate", code)
-    given = objects.keywords_for(collate, model.collate_kwargs, code)
-    keywords = building.keywords_for(collate, {**given, "training": None, "rng": None}, "collate_kwargs", 1)
+    keywords = objects.keywords_for(collate, model.collate_kwargs, code, "collate_kwargs", model.lenient_arguments)
+    building.check_call(collate, [*keywords, "training", "rng"], "collate_kwargs", 1)
     return partial(collate, **keywords)
 
 
@@ -32,5 +32,7 @@ class Batching:
 
     def __call__(self, columns: dict[str, Any], *, training: bool, epoch: int, step: int) -> Any:
         if self.collate is None:
-            return {name: torch.from_numpy(column) for name, column in columns.items()}
+            # Only one of a prediction's `keep_columns` can have objects here: long ids beside a null. No tensor holds
+            # those, so a model that reads the column fails instead of getting rounded values.
+            return {name: torch.from_numpy(column) for name, column in columns.items() if not column.dtype.hasobject}
         return self.collate(columns, training=training, rng=np.random.default_rng([self.seed, epoch, step, self.rank]))

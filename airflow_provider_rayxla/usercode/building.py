@@ -6,12 +6,12 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError, UserCodeError, did_you_mean
+from airflow_provider_rayxla.usercode import text_values
 from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
 
 _OWN_FOLDER = str(Path(__file__).parent.parent)
@@ -88,36 +88,15 @@ def resolve(reference: str, argument: str, code: ArchivedCode | None = None) -> 
     return value
 
 
-def _from_text(value: Any, parameter: inspect.Parameter) -> Any:
-    """Airflow's templates give text. Convert it where the parameter's annotation or default says what it should be."""
-    hint = parameter.annotation
-    if hint is parameter.empty:
-        hint = type(parameter.default)
-    names = (hint.__name__ if isinstance(hint, type) else str(hint)).replace("typing.", "")
-    kinds = set(names.translate(str.maketrans("[],|", "    ")).split()) - {"Optional", "Union"}
-    if not isinstance(value, str) or not kinds & {"int", "float", "bool"}:
-        return value
-    if "str" in kinds:
-        return value
-    if value == "None" and kinds & {"None", "NoneType"}:
-        return None
-    if "bool" in kinds and value.lower() in ("true", "false"):
-        return value.lower() == "true"
-    for kind in (int, float) if "int" in kinds else (float,):
-        with suppress(ValueError):
-            return kind(value)
-    return value
-
-
-def keywords_for(
-    function: Callable[..., Any], given: Mapping[str, Any], argument: str, positional: int = 0, *, complete: bool = True
-) -> Any:
-    """`given`, converted from text where needed, if `function` takes it after `positional` arguments."""
+def check_call(
+    function: Callable[..., Any], names: Iterable[str], argument: str, positional: int = 0, *, complete: bool = True
+) -> None:
+    """Refuse, unless `function` takes these keywords after `positional` arguments."""
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):
-        return dict(given)
-    known = signature.parameters
+        return
+    known, given = signature.parameters, dict.fromkeys(names)
     name = getattr(function, "__qualname__", type(function).__qualname__)
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values()):
         for key in given:
@@ -127,4 +106,19 @@ def keywords_for(
         (signature.bind if complete else signature.bind_partial)(*[None] * positional, **given)
     except TypeError as error:
         raise ConfigurationError(f"{name} cannot be called with {argument}: {error}.") from None
-    return {key: _from_text(value, known[key]) if key in known else value for key, value in given.items()}
+
+
+def keywords_for(
+    function: Callable[..., Any],
+    given: Mapping[str, Any],
+    argument: str,
+    positional: int = 0,
+    *,
+    ready: Mapping[str, Any] | None = None,
+    lenient: bool = False,
+) -> Any:
+    """`given`, converted from text where needed, and the values that are `ready`, if `function` takes them all."""
+    check_call(function, [*given, *(ready or {})], argument, positional)
+    if lenient:
+        return {**text_values.converted_leniently(function, given), **(ready or {})}
+    return {**text_values.converted(function, given, argument), **(ready or {})}

@@ -3,24 +3,24 @@
 jsonargparse would do this, but a cluster need not have it.
 """
 
+import difflib
 import inspect
-import logging
 import random
 import sys
-import types
 import typing
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.protocol.errors import ConfigurationError
-from airflow_provider_rayxla.usercode import building
+from airflow_provider_rayxla.protocol.codec import Json, literal
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
+from airflow_provider_rayxla.usercode import building, hints, text_values
 from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
 
 _ENTRY_KEYS = {"class_path", "init_args", "dict_kwargs"}
 _LIGHTNING_KINDS = {"Logger": "loggers", "Profiler": "profilers", "IO": "plugins", "Precision": "plugins"}
+_AS_DICT = "If the parameter is meant to get the dict itself, annotate it as dict."
 
 
 class Factory(dict[str, Any]):
@@ -36,25 +36,10 @@ class Factory(dict[str, Any]):
         return self.function(*args, **{**self.keywords, **kwargs})
 
 
-def _hints_of(function: Any) -> dict[str, Any]:
-    with suppress(Exception):
-        return typing.get_type_hints(function.__init__ if inspect.isclass(function) else function)
-    with suppress(TypeError, ValueError):
-        return {name: parameter.annotation for name, parameter in inspect.signature(function).parameters.items()}
-    return {}
-
-
 def _options(hint: Any) -> list[Any]:
     """The members of a union but None, and nothing for a hint that says nothing."""
-    members = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else [hint]
-    if any(member in (Any, object, inspect.Parameter.empty) or isinstance(member, str) for member in members):
-        return []
-    return [member for member in members if member is not type(None)]
-
-
-def _is(option: Any, kinds: Any) -> bool:
-    kind = typing.get_origin(option) or option
-    return isinstance(kind, type) and issubclass(kind, kinds)
+    members = hints.members(hint)
+    return [] if Any in members else [member for member in members if member is not type(None)]
 
 
 def _is_callable(option: Any) -> bool:
@@ -62,7 +47,7 @@ def _is_callable(option: Any) -> bool:
 
 
 def _inner(options: list[Any], *, of_mapping: bool) -> tuple[Any, ...]:
-    found = (typing.get_args(one) for one in options if _is(one, Mapping) == of_mapping and not _is_callable(one))
+    found = (typing.get_args(one) for one in options if hints.is_dict(one) == of_mapping and not _is_callable(one))
     return next(filter(None, found), (Any,))
 
 
@@ -80,68 +65,112 @@ def _makes(option: Any, function: Any) -> bool:
     """Whether the hint is `type[X]` or `Callable[..., X]`, and `function` is such an X's class."""
     made = (typing.get_args(option) or [object if option is type else None])[-1]
     return isinstance(function, type) and any(
-        _is(function, one) for one in _options(made) or [made] if isinstance(one, type)
+        hints.is_a(function, one) for one in _options(made) or [made] if isinstance(one, type)
     )
 
 
+def _refuse_misspelt_entry(value: Json, where: str) -> None:
+    """A dict without `class_path` that was evidently meant to have it."""
+    texts = {str(key).lower(): key for key, item in value.items() if isinstance(item, str)}
+    near = difflib.get_close_matches("class_path", texts, n=1, cutoff=0.85)
+    if near or "init_args" in value:
+        key = texts[near[0]] if near else "init_args"
+        raise ConfigurationError(f"{where} has the key {key!r}, but no 'class_path'. {_AS_DICT}")
+
+
 class _Builder:
-    def __init__(self, code: ArchivedCode | None) -> None:
-        self.code = code
-        self.guessed = False
+    """`untyped` collects the places where an object was built although no annotation asked for one."""
 
-    def keywords(self, function: Any, given: Mapping[str, Any]) -> Json:
-        hints = _hints_of(function) if given else {}
-        return {name: self._convert(value, hints.get(name, Any)) for name, value in given.items()}
+    def __init__(self, code: ArchivedCode | None, lenient: bool) -> None:
+        self.code, self.lenient = code, lenient
+        self.untyped: list[str] = []
 
-    def _convert(self, value: Any, hint: Any) -> Any:
+    def keywords(self, function: Any, given: Mapping[str, Any], where: str) -> Json:
+        if self.lenient:
+            given = text_values.converted_leniently(function, given)
+        else:
+            given = text_values.converted(function, given, where)
+        annotations = {name: one.annotation for name, one in hints.parameters_of(function).items()} if given else {}
+        return {
+            name: self._convert(value, annotations.get(name, Any), f"{where}[{name!r}]")
+            for name, value in given.items()
+        }
+
+    def _convert(self, value: Any, hint: Any, where: str) -> Any:
+        if not isinstance(value, str | list | dict):
+            return value
         options = _options(hint)
-        if isinstance(value, str) and options and all(map(_is_callable, options)) and {".", ":"} & set(value):
-            return building.resolve(value, "an argument", self.code)
+        if isinstance(value, str):
+            names_code = options and all(map(_is_callable, options)) and {".", ":"} & set(value)
+            return building.resolve(value, where, self.code) if names_code else value
         if options and all(one in (dict, list, Mapping, str) for one in options):
             return value
         if isinstance(value, list):
-            return [self._convert(item, _inner(options, of_mapping=False)[0]) for item in value]
-        if not isinstance(value, dict):
-            return value
+            inner = _inner(options, of_mapping=False)[0]
+            return [self._convert(item, inner, f"{where}[{at}]") for at, item in enumerate(value)]
+        wants_dict = bool(options) and all(hints.is_a(one, (Mapping, str)) for one in options)
         if "class_path" in value:
-            return (
-                value if options and all(_is(one, (Mapping, str)) for one in options) else self._entry(value, options)
-            )
+            return value if wants_dict else self._entry(value, options, where)
+        if not wants_dict and not self.lenient:
+            _refuse_misspelt_entry(value, where)
         key, *_, item = _inner(options, of_mapping=True) * 2
         # JSON has only text for keys.
         return {
-            int(k) if key is int and k.lstrip("-").isdigit() else k: self._convert(v, item) for k, v in value.items()
+            int(k) if key is int and str(k).lstrip("-").isdigit() else k: self._convert(v, item, f"{where}[{k!r}]")
+            for k, v in value.items()
         }
 
-    def _entry(self, entry: Json, options: list[Any]) -> Any:
-        path = str(entry["class_path"])
-        if not options and (set(entry) - _ENTRY_KEYS or not {".", ":"} & set(path)):
-            # Nothing says that an object is wanted, and this is in a format of the user's own.
-            return entry
-        if odd := set(entry) - _ENTRY_KEYS:
-            raise ConfigurationError(
-                f"The entry for {path} has the key {min(odd)!r}. Put its arguments under 'init_args'."
-            )
+    def _class_of(self, path: str, where: str) -> Any:
         if not {".", ":"} & set(path):
             kind = next((kind for ending, kind in _LIGHTNING_KINDS.items() if path.endswith(ending)), "callbacks")
             path = f"lightning.pytorch.{kind}.{path}"
-        self.guessed |= not options
-        function = building.resolve(path, "class_path", self.code)
-        given = self.keywords(function, {**(entry.get("init_args") or {}), **(entry.get("dict_kwargs") or {})})
+        return building.resolve(path, f"{where}['class_path']", self.code)
+
+    def _entry(self, entry: Json, options: list[Any], where: str) -> Any:
+        path, odd = str(entry["class_path"]), set(entry) - _ENTRY_KEYS
+        if self.lenient and not options and (odd or not {".", ":"} & set(path)):
+            return entry
+        advice = "" if options else f" {_AS_DICT}"
+        if odd:
+            raise ConfigurationError(
+                f"{where}, the entry for {path}, has the key {min(odd)!r}.{did_you_mean(min(odd), _ENTRY_KEYS)} "
+                f"Put its arguments under 'init_args'.{advice}"
+            )
+        if not options:
+            self.untyped.append(where)
+        try:
+            function = self._class_of(path, where)
+        except ConfigurationError as error:
+            raise ConfigurationError(error.message + advice) from None
+        given: Json = {}
+        for key in ("init_args", "dict_kwargs"):
+            if not isinstance(part := literal(entry.get(key) or {}), dict):
+                raise ConfigurationError(f"{where}[{key!r}] is {part!r}, but must be a dict of keywords for {path}.")
+            given |= self.keywords(function, part, f"{where}[{key!r}]")
         callables = list(filter(_is_callable, options))
-        if any(_makes(one, function) for one in callables) or (
-            (callables or not options) and _lacks_arguments(function, given)
-        ):
+        is_factory = any(_makes(one, function) for one in callables) or (
+            bool(callables or not options) and _lacks_arguments(function, given)
+        )
+        building.check_call(function, given, f"{where}['init_args']", complete=not is_factory)
+        if is_factory:
             factory = Factory(entry)
-            factory.function = function
-            factory.keywords = building.keywords_for(function, given, "init_args", complete=False)
+            factory.function, factory.keywords = function, given
             return factory
-        return function(**building.keywords_for(function, given, "init_args"))
+        try:
+            return function(**given)
+        except Exception as error:
+            raise building.as_typed(error, f" while building {path} for {where}") from error
 
 
-def keywords_for(function: Any, given: Mapping[str, Any], code: ArchivedCode | None = None) -> Json:
-    """`given`, with each `class_path` entry built, unless `function` says that it takes a dict there."""
-    return _Builder(code).keywords(function, given)
+def keywords_for(
+    function: Any,
+    given: Mapping[str, Any],
+    code: ArchivedCode | None = None,
+    argument: str = "trainer_kwargs",
+    lenient: bool = False,
+) -> Json:
+    """`given`, with text converted and each `class_path` entry built, unless `function` takes a dict there."""
+    return _Builder(code, lenient).keywords(function, given, argument)
 
 
 def _generators_now() -> Callable[[], object]:
@@ -154,25 +183,37 @@ def _generators_now() -> Callable[[], object]:
 
 
 def build(
-    reference: str, given: Json, argument: str, code: ArchivedCode | None = None, ready: Json | None = None
+    reference: str,
+    given: Json,
+    argument: str,
+    code: ArchivedCode | None = None,
+    ready: Json | None = None,
+    *,
+    lenient: bool = False,
 ) -> Any:
-    """Call what the argument `argument` names, with `<argument>_kwargs` and the values that are `ready`."""
-    function, builder = building.resolve(reference, argument, code), _Builder(code)
+    """Call what the argument `argument` names, with `<argument>_kwargs` and the values that are `ready`.
 
-    def call(keywords: Json) -> Any:
-        return function(**building.keywords_for(function, {**keywords, **(ready or {})}, f"{argument}_kwargs"))
-
-    rewind = _generators_now()
+    `lenient` is for a checkpoint of a release before 0.3. If building failed, those passed the entries as dicts.
+    """
+    function, builder = building.resolve(reference, argument, code), _Builder(code, lenient)
+    where, ready = f"{argument}_kwargs", ready or {}
+    building.check_call(function, [*given, *ready], where)
+    if lenient:
+        rewind = _generators_now()
+        try:
+            return function(**builder.keywords(function, given, where) | ready)
+        except Exception:
+            if builder.untyped:
+                rewind()
+                with suppress(Exception):
+                    return function(**text_values.converted_leniently(function, given) | ready)
+            raise
+    keywords = builder.keywords(function, given, where)
     try:
-        return call(builder.keywords(function, given))
+        return function(**keywords | ready)
     except Exception as error:
-        # Without a type hint, it may be one that builds the entries itself.
-        if builder.guessed:
-            rewind()
-            with suppress(Exception):
-                built = call(given)
-                logging.getLogger(__name__).warning(
-                    "%s got its class_path entries as dicts, since building them failed: %s", reference, error
-                )
-                return built
-        raise
+        if not builder.untyped:
+            raise
+        typed = building.as_typed(error, f" while building {reference}")
+        message = f"{typed.message}\n{builder.untyped[0]} was built from its class_path. {_AS_DICT}"
+        raise type(typed)(message, traceback=typed.traceback) from error

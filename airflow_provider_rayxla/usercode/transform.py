@@ -13,17 +13,19 @@ from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
 
 
 def load_transform(
-    storage: Storage, preparation: Preparation, code: ArchivedCode | None = None
+    storage: Storage, preparation: Preparation, code: ArchivedCode | None = None, *, lenient: bool = False
 ) -> Callable[[Any], Any] | None:
+    """`lenient` is for a transform whose model was trained by a release before 0.3."""
     building.import_all(preparation.imports, code)
     function, uri = preparation.transform, preparation.state_uri
     if function is None:
         return None
     found = building.resolve(function.reference, "transform", code)
     state = {"state": decode_state(storage.read(uri), uri)} if uri else {}
+    keywords = partial(building.keywords_for, found, function.kwargs, "transform_kwargs", lenient=lenient)
     if not inspect.isclass(found):
-        return partial(found, **building.keywords_for(found, {**function.kwargs, **state}, "transform_kwargs", 1))
+        return partial(found, **keywords(1, ready=state))
     # A class gets the state where it asks for it: once when it is built, or with every batch.
     at_start = state if "state" in inspect.signature(found).parameters else {}
-    instance: Any = found(**building.keywords_for(found, {**function.kwargs, **at_start}, "transform_kwargs"))
-    return partial(instance, **building.keywords_for(instance, {} if at_start else state, "the state", 1))
+    instance: Any = found(**keywords(ready=at_start))
+    return partial(instance, **building.keywords_for(instance, {}, "the state", 1, ready={} if at_start else state))

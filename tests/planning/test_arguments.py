@@ -22,6 +22,8 @@ from airflow_provider_rayxla.usercode import building
             None,
         ),
         (arguments.as_bool, "False", False),
+        (arguments.as_bool, "no", False),
+        (arguments.as_bool, " On", True),
         (arguments.as_seconds, "1 day, 0:01:30", 86490),
         (arguments.as_seconds, timedelta(minutes=2), 120),
         (arguments.as_dict, "{'a': None, 'b': (1,)}", {"a": None, "b": [1]}),

@@ -330,9 +330,9 @@ def chain(layers: list[nn.Module]):
 
 
 class BuildsItsOwnParts(Base):
-    """As models had to while `class_path` entries reached them unbuilt."""
+    """An annotation asks for an entry as it is. One that lacks arguments is still a dict without it."""
 
-    def __init__(self, activation, optimizer, typed: dict):
+    def __init__(self, activation: dict, optimizer, typed: dict):
         super().__init__()
         self.save_hyperparameters()
         self.backbone[1] = instantiate_class((), activation)
