@@ -96,7 +96,7 @@ def check_unchanged(name: str, record: ObjectArgument, checksum: str | None) -> 
 def _npy(path: Path) -> Any:
     import numpy as np
 
-    return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+    return np.asarray(np.load(path, mmap_mode="c", allow_pickle=False))
 
 
 def _npz(path: Path) -> Any:

@@ -12,7 +12,7 @@ from airflow_provider_rayxla.protocol import script_arguments
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.model import ObjectArgument
-from airflow_provider_rayxla.store import node_cache, object_arguments
+from airflow_provider_rayxla.store import object_arguments, private_views
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
@@ -32,7 +32,7 @@ def _download(storage: Storage, name: str, record: ObjectArgument, target: Path)
 def _local_path(storage: Storage, name: str, record: ObjectArgument) -> str:
     file = object_arguments.file_name(record["uri"])
     key = object_arguments.folder_key(record["sha256"], file)
-    return str(node_cache.made_once("folders", key, lambda to: _download(storage, name, record, to / file)) / file)
+    return str(private_views.own_folder(key, lambda to: _download(storage, name, record, to / file)) / file)
 
 
 def _value(storage: Storage, name: str, record: ObjectArgument, scratch: Path) -> Any:
@@ -112,7 +112,8 @@ def load_model(checkpoint: Checkpoint, set_up: Callable[[Any, Any], None] = lamb
             assert code is not None
             return _from_script(storage, metadata, code, scratch, lambda fit: complete(fit.model, fit.datamodule))
         values = {name: _value(storage, name, record, scratch) for name, record in metadata.object_args.items()}
-        return complete(objects.build(metadata.model, metadata.model_kwargs, "model", code, values))
+        lenient = metadata.lenient_arguments
+        return complete(objects.build(metadata.model, metadata.model_kwargs, "model", code, values, lenient=lenient))
 
 
 def attach_trainer(model: Any, datamodule: Any, precision: Any = None) -> Any:

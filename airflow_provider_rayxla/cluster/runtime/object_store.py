@@ -1,21 +1,24 @@
-"""Large values in Ray's object store: loaded once by the driver, and read by the workers without a copy."""
+"""Large values in Ray's object store: loaded once by the driver, and shared by the workers of a node."""
 
+import hashlib
+import pickle
 import shutil
 import sys
 import tempfile
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import ray
+from ray import cloudpickle
 
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
+from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError
 from airflow_provider_rayxla.protocol.model import ModelSpec, ObjectArgument
-from airflow_provider_rayxla.store import node_cache, object_arguments
+from airflow_provider_rayxla.store import object_arguments, private_views
 from airflow_provider_rayxla.store.backends.base import format_bytes
 from airflow_provider_rayxla.usercode.checkpoint_files import read_tensors
 
@@ -24,7 +27,7 @@ _PIECE_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class _Tensor:
-    """Ray shares NumPy's memory but would copy a tensor's, so a tensor travels as its bytes."""
+    """Pickle keeps NumPy's memory apart but would copy a tensor's, so a tensor travels as its bytes."""
 
     data: Any
     dtype: str
@@ -37,6 +40,16 @@ class _Folder:
     files: dict[str, list[Any]]
     # The one file that is wanted, or nothing for the whole folder.
     file: str = ""
+
+
+@dataclass(frozen=True)
+class _Value:
+    """A pickle, and the pieces of each buffer that it leaves out. `key` names the buffers' file on a node."""
+
+    key: str
+    pickled: bytes
+    buffers: list[list[Any]]
+    sizes: list[int]
 
 
 def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -60,31 +73,45 @@ def _unpack(value: Any) -> Any:
         return value
     import torch
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(value.data).view(getattr(torch, value.dtype)).reshape(value.shape)
+    return torch.from_numpy(value.data).view(getattr(torch, value.dtype)).reshape(value.shape)
 
 
-def put(value: Any) -> Any:
-    return ray.put(map_leaves(value, _pack) if "torch" in sys.modules else value)
+def _put_pieces(data: Any) -> list[Any]:
+    return [ray.put(np.asarray(data[at : at + _PIECE_BYTES])) for at in range(0, len(data), _PIECE_BYTES)]
+
+
+def _read(pieces: list[Any]) -> Iterator[memoryview]:
+    return (ray.get(piece).data for piece in pieces)
+
+
+def put(value: Any, checksum: str) -> Any:
+    """`checksum` is that of the file which gave the value."""
+    buffers: list[pickle.PickleBuffer] = []
+    packed = map_leaves(value, _pack) if "torch" in sys.modules else value
+    pickled = cloudpickle.dumps(packed, protocol=5, buffer_callback=buffers.append)
+    raw = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+    sizes = [len(data) for data in raw]
+    key = digest([checksum, hashlib.sha256(pickled).hexdigest(), sizes])
+    return ray.put(_Value(key, pickled, [_put_pieces(data) for data in raw], sizes))
 
 
 def get(reference: Any) -> Any:
-    """On a worker. A folder arrives as the path of a copy that all workers of the node share."""
+    """On a worker: a value, or the path of a folder. No other worker sees what this one does to it.
+
+    Ray's own memory is never handed out, because PyTorch writes to it even where NumPy calls it read-only.
+    """
     value = ray.get(reference)
-    if not isinstance(value, _Folder):
-        return map_leaves(value, _unpack)
+    if isinstance(value, _Value):
+        buffers = private_views.own_buffers(value.key, value.sizes, map(_read, value.buffers))
+        return map_leaves(pickle.loads(value.pickled, buffers=buffers), _unpack)
 
     def write(folder: Path) -> None:
         for name, pieces in value.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with (folder / name).open("wb") as file:
-                for piece in pieces:
-                    file.write(ray.get(piece).data)
+                file.writelines(_read(pieces))
 
-    return str(
-        node_cache.made_once("folders", object_arguments.folder_key(value.checksum, value.file), write) / value.file
-    )
+    return str(private_views.own_folder(object_arguments.folder_key(value.checksum, value.file), write) / value.file)
 
 
 def check_fits(sizes: dict[str, int]) -> None:
@@ -101,8 +128,7 @@ def check_fits(sizes: dict[str, int]) -> None:
 
 def _put_folder(folder: Path, checksum: str, file: str) -> Any:
     def pieces(path: Path) -> list[Any]:
-        data = np.memmap(path, np.uint8, mode="r") if path.stat().st_size else np.empty(0, np.uint8)
-        return [ray.put(np.asarray(data[at : at + _PIECE_BYTES])) for at in range(0, len(data), _PIECE_BYTES)]
+        return _put_pieces(np.memmap(path, np.uint8, mode="r")) if path.stat().st_size else []
 
     files = {path.relative_to(folder).as_posix(): pieces(path) for path in folder.rglob("*") if path.is_file()}
     return ray.put(_Folder(checksum, files, file))
@@ -130,7 +156,7 @@ def load_arguments(driver: Driver, model: ModelSpec) -> tuple[dict[str, Any], di
             if model.script or not file:
                 references[name] = _put_folder(scratch, str(checksum), file)
             else:
-                references[name] = put(object_arguments.decode(uri, scratch / file, read_tensors))
+                references[name] = put(object_arguments.decode(uri, scratch / file, read_tensors), str(checksum))
         finally:
             shutil.rmtree(scratch)
         checked[name] = {**record, "sha256": str(checksum)}
