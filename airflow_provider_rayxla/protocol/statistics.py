@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Statistics:
-    """Of all `values`, `nulls` are missing or not finite. The other fields describe the rest, if they are numbers."""
+    """Of all `values`, `nulls` are missing or not finite. The other fields describe the rest, if they are numbers.
+
+    `null_items` are the nulls within lists of different lengths, where `nulls` also counts the lists that are null.
+    """
 
     values: int
     nulls: int
@@ -15,6 +18,7 @@ class Statistics:
     high: float | None = None
     mean: float | None = None
     deviation: float | None = None
+    null_items: int = 0
 
 
 def finite(value: float | None) -> float | None:
@@ -36,7 +40,8 @@ def _merged(parts: Sequence[Statistics]) -> Statistics:
         first = moments[0][1]
         mean = first + sum(share * (own - first) for share, own, _ in moments)
         deviation = math.hypot(*(math.sqrt(share) * math.hypot(spread, own - mean) for share, own, spread in moments))
-    return Statistics(values, nulls, min(ends, default=None), max(ends, default=None), finite(mean), finite(deviation))
+    low, high, null_items = min(ends, default=None), max(ends, default=None), sum(part.null_items for part in parts)
+    return Statistics(values, nulls, low, high, finite(mean), finite(deviation), null_items)
 
 
 def merge(shards: Iterable[Mapping[str, Statistics] | None]) -> dict[str, Statistics] | None:

@@ -1,12 +1,14 @@
 """The statistics of a table's columns."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_rayxla.protocol.dataset import CARRIED
 from airflow_provider_rayxla.protocol.statistics import Statistics, finite
+from airflow_provider_rayxla.rows.arrays import is_tensor_type
 from airflow_provider_rayxla.rows.columns import is_list
 
 # A vector up to this long is taken to be features side by side, and a longer one an image or an embedding.
@@ -47,6 +49,8 @@ def _column(name: str, values: pa.ChunkedArray) -> Iterator[tuple[str, Statistic
         absent, values = absent + values.null_count, pc.list_flatten(values)
     if pa.types.is_fixed_size_list(kind) and 0 < kind.list_size <= _MOST_FEATURES and _is_number(kind.value_type):
         yield from ((f"{name}[{at}]", _of(values[at :: kind.list_size], absent)) for at in range(kind.list_size))
+    elif is_list(kind) and not is_tensor_type(kind):
+        yield name, replace(_of(values, absent), null_items=values.null_count)
     else:
         yield name, _of(values, absent)
 

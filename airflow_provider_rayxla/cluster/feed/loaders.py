@@ -4,7 +4,7 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any
@@ -13,8 +13,8 @@ from airflow_provider_rayxla.cluster.feed import collating, format_1_order, mixi
 from airflow_provider_rayxla.cluster.feed.rows import Columns, Reader, WeightedReader
 from airflow_provider_rayxla.cluster.feed.shard_cache import ShardCache
 from airflow_provider_rayxla.cluster.feed.weights import Draws
+from airflow_provider_rayxla.protocol import null_forms
 from airflow_provider_rayxla.protocol.checkpoint import Mixing
-from airflow_provider_rayxla.rows.arrays import with_nulls_as_nan
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.usercode.batching import Batching
 
@@ -61,11 +61,15 @@ class _Feed:
         self.own_batch_size = global_batch_size // world
         self.cache = ShardCache(dataset.store.storage)
         self.reader = Reader(self.cache, self.shards)
-        self._nullable = dataset.record.nullable
+        self.reader.forms = null_forms.choose(dataset.record.columns, dataset.record.statistics)
+
+    def keep_forms(self, trained: Mapping[str, str]) -> None:
+        """Give `collate` the columns with nulls in the forms that it got in a model's training."""
+        self.reader.forms = {**self.reader.forms, **trained}
 
     def _columns(self, reader: Reader, stretches: Sequence[order.Stretch], first: int = 0) -> Iterator[list[Columns]]:
         chunks = reader.read(stretches, first * self.own_batch_size)
-        return rows.batches((with_nulls_as_nan(chunk, self._nullable) for chunk in chunks), self.own_batch_size)
+        return rows.batches(chunks, self.own_batch_size)
 
     def _made(self, groups: Iterator[list[Columns]], first: int, *, training: bool, epoch: int) -> Iterator[list[Any]]:
         def make(step: int, columns: Columns) -> Any:
@@ -111,6 +115,7 @@ class TrainingFeed(_Feed):
     def weigh_by(self, column: str, gather: Callable[[Any], list[Any]]) -> None:
         """Read every weight once. `gather` gives each rank's value, so that they can share the work."""
         self._weighted = WeightedReader(self.cache, self.shards, column)
+        self._weighted.forms = self.reader.forms
         if self.is_mixed_fully:
             self._weighted.keep_all()
             return

@@ -2,7 +2,7 @@
 
 import copy
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -17,7 +17,8 @@ from airflow_provider_rayxla.cluster.feed.order import Source, Stretch
 from airflow_provider_rayxla.cluster.feed.permutation import Indices
 from airflow_provider_rayxla.cluster.feed.shard_cache import OpenShard, ShardCache
 from airflow_provider_rayxla.protocol.dataset import Shard
-from airflow_provider_rayxla.rows.arrays import to_numpy
+from airflow_provider_rayxla.rows.arrays import to_arrow
+from airflow_provider_rayxla.rows.collate_columns import for_collate
 from airflow_provider_rayxla.store.backends.storage import in_parallel
 
 Columns = dict[str, NDArray[Any]]
@@ -28,15 +29,21 @@ _CHUNK_ROWS = 1 << 17
 _DOWNLOADS = 4
 
 
-def _take(column: NDArray[Any] | pa.Array, places: Indices) -> NDArray[Any]:
-    return column.take(places, axis=0) if isinstance(column, np.ndarray) else to_numpy(column.take(places))
+def _take(name: str, column: NDArray[Any] | pa.Array, places: Indices, form: str | None) -> NDArray[Any]:
+    if not isinstance(column, np.ndarray):
+        return for_collate(name, column.take(places), form)
+    taken = column.take(places, axis=0)
+    # This shard has no null in the column. If another has, all give the same form.
+    return taken if form is None or taken.dtype.kind == "f" else for_collate(name, to_arrow(taken), form)
 
 
-def _gather(shards: list[OpenShard], parts: list[tuple[int, Indices]], back: Indices | None) -> Columns:
+def _gather(
+    shards: list[OpenShard], parts: list[tuple[int, Indices]], back: Indices | None, forms: Mapping[str, str]
+) -> Columns:
     """Copies, never views: a batch may be changed in place, and the shard is read-only."""
     columns = {}
     for name in shards[parts[0][0]].columns:
-        taken = [_take(shards[owner].columns[name], places) for owner, places in parts]
+        taken = [_take(name, shards[owner].columns[name], places, forms.get(name)) for owner, places in parts]
         columns[name] = (
             np.require(taken[0], requirements="W") if back is None else np.concatenate(taken).take(back, axis=0)
         )
@@ -57,8 +64,11 @@ def _by_owner(owners: Indices, places: Indices, sources: int) -> tuple[list[tupl
 
 
 class Reader:
+    """`forms` has the form of each column with nulls."""
+
     def __init__(self, cache: ShardCache, shards: Sequence[Shard]) -> None:
         self.cache, self.shards = cache, shards
+        self.forms: Mapping[str, str] = {}
         size = max(1, sum(shard.decoded_size for shard in shards))
         self._chunk = min(_CHUNK_ROWS, max(1, _CHUNK_BYTES * sum(shard.rows for shard in shards) // size))
 
@@ -93,7 +103,7 @@ class Reader:
             (owner, self._rows_of_whole(source.shard, places) if source.part is None else places)
             for source, (owner, places) in zip(sources, parts, strict=True)
         ]
-        return _gather(opened, parts, back)
+        return _gather(opened, parts, back, self.forms)
 
     def read(self, stretches: Sequence[Stretch], skip: int) -> Iterator[Columns]:
         """The rows after the first `skip`, in chunks. The next stretch is fetched while one is in use."""

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from airflow_provider_rayxla.cluster.preprocess.shard_reader import read_shard
 from airflow_provider_rayxla.protocol.dataset import Shard
 from airflow_provider_rayxla.rows.arrays import is_tensor_type, to_numpy
+from airflow_provider_rayxla.rows.collate_columns import has_nulls
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.node_cache import cache_folder, locked
 
@@ -84,7 +85,7 @@ class OpenShard:
             data = mapped.read_buffer()
         batch = pa.ipc.open_file(data.slice(0, data.size - _CHECKSUM_BYTES)).get_batch(0)
         self.columns: dict[str, NDArray[Any] | pa.Array] = {
-            name: to_numpy(column) if is_tensor_type(column.type) else column
+            name: to_numpy(column) if is_tensor_type(column.type) and not has_nulls(column) else column
             for name, column in zip(batch.column_names, batch.columns, strict=True)
         }
 
