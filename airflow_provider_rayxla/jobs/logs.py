@@ -2,6 +2,7 @@
 
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -10,13 +11,25 @@ _WINDOWS = (200, 1_000, 5_000)
 _MOST_BYTES = 4 << 20
 _LONGEST_LINE = 4_000
 _MARK_LINES = 16
+# A cursor finds its place by the lines before it. They reach back over so many lines that were printed only once.
+_UNIQUE_LINES = 64
+_LONGEST_CONTEXT = 4_000
 # Of a long line, so much of each end is kept: its start is shown, unless it is a progress bar's, whose end is.
 _LINE_END = 8 << 10
 # Ray sends a line whole, at every poll for as long as it is among the last.
 _MOST_FETCHED = 256 << 20
 
 _ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
-_UNFINISHED_BAR = re.compile(r"(?<!\d)\d{1,2}%\s*\|.*\||\[\d+:\d+(<[^\]]*)?,\s*[\d.?]+\s*(\w+/s|s/\w+)")
+# How every bar of tqdm ends, which Lightning and Ray Data use too: a count, then times and a rate in brackets.
+_BAR = re.compile(
+    r"(\|\s*[\d.]+[a-zA-Z]?/([\d.]+[a-zA-Z]?|\?) \[[\d:]+<[\d:?]+|\d[a-zA-Z]? ?[a-zA-Z]+ \[[\d:]+),"
+    r"\s*(\?|[\d.]+) ?[a-zA-Z ]*(/s|s/ ?[a-zA-Z]+)(, ([^\[\]]|\[[^\[\]]*\])*)?\]$"
+)
+_WORKER = re.compile(r"\([^\r]*?pid=\d+[^)\r]*\) ")
+_NOT_LETTERS = re.compile(r"[\W\d_]+")
+
+_LEFT_OUT = "[rayxla] The job prints faster than is copied here. Ray's dashboard has the lines left out."
+_REPEATS = "[rayxla] The job repeats its lines, and some repeats may be left out here. Ray's dashboard has them all."
 
 Tail = Callable[[int, int], bytes | None]
 
@@ -29,19 +42,51 @@ class Log(Protocol):
 
 @dataclass
 class Cursor:
-    """How far the log was shown: the line count while that is known, and checksums of the last lines."""
+    """How far the log was shown: the line count while that is known, and checksums of the last lines.
+
+    `context` is one checksum of the last `span` lines, which tells the place even where the last few are repeated.
+    """
 
     count: int | None = 0
     mark: list[int] = field(default_factory=list)
+    span: int = 0
+    context: int = 0
+
+
+def _states(line: bytes) -> list[str]:
+    """What a terminal would show of a line in turn, as each carriage return starts it again."""
+    parts = line.split(b"\r")
+    if len(line) >= 2 * _LINE_END and 0 < (joined := line[:_LINE_END].count(b"\r")) < len(parts) - 1:
+        # The ends of a cut line meet here, which makes one text of two halves of bars.
+        del parts[joined]
+    return [_ESCAPES.sub("", part.decode(errors="replace")).replace("\0", "") for part in parts]
 
 
 def clean(line: bytes) -> str | None:
-    """A line as it would end up on a terminal, without colours. None for a blank one or a bar in mid-run."""
-    last = line.rstrip(b"\r").rpartition(b"\r")[2]
-    text = _ESCAPES.sub("", last[:_LONGEST_LINE].decode(errors="replace")).replace("\0", "").rstrip()
-    if not text or (_UNFINISHED_BAR.search(text) and "100%" not in text):
+    """A line without colours, bars in mid-run and overwritten counts. None if nothing else is in it.
+
+    A bar does not end its line, so what the user prints next shares that line, and must be kept.
+    """
+    states = _states(line)
+    worker = match[0] if (match := _WORKER.match(states[0])) else ""
+    states[0] = states[0].removeprefix(worker)
+    texts = [state.rstrip() for state in states if state.strip()]
+    kept = []
+    for text, following in zip(texts, [*texts[1:], None], strict=False):
+        if _BAR.search(text[-_LONGEST_LINE:]):
+            is_shown = following is None and "100%|" in text
+        else:
+            is_shown = following is None or _NOT_LETTERS.sub("", text) != _NOT_LETTERS.sub("", following)
+        if is_shown:
+            kept.append(text)
+    if not kept:
         return None
-    return f"{text} [cut]" if len(last) > _LONGEST_LINE else text
+    shown = worker + " ".join(kept)
+    if len(shown) <= _LONGEST_LINE:
+        return shown
+    # After many overwritten states, the last is the one that a terminal would show.
+    last = worker + kept[-1]
+    return f"{last[:_LONGEST_LINE]} [cut]"
 
 
 def with_lines_cut(blocks: Iterable[bytes], most_bytes: int) -> bytes | None:
@@ -60,22 +105,52 @@ def with_lines_cut(blocks: Iterable[bytes], most_bytes: int) -> bytes | None:
     return bytes(data + unfinished)
 
 
+def _checksum(sums: list[int]) -> int:
+    return zlib.crc32(repr(sums).encode())
+
+
+def _marked(cursor: Cursor, sums: list[int]) -> list[int]:
+    """Each place in a tail that follows the cursor's last lines."""
+    size = len(cursor.mark)
+    if not size:
+        return []
+    ends = range(size, len(sums) + 1)
+    return [end for end in ends if sums[end - 1] == cursor.mark[-1] and sums[end - size : end] == cursor.mark]
+
+
 def _position(cursor: Cursor, sums: list[int], whole: bool) -> int | None:
-    """Where the unseen lines start in a tail, if it reaches back that far."""
+    """Where the unseen lines start in a tail, if that is certain."""
     if whole and cursor.count is not None:
         return cursor.count
-    size = len(cursor.mark)
-    for end in range(len(sums), size - 1, -1) if size else ():
-        if sums[end - 1] == cursor.mark[-1] and sums[end - size : end] == cursor.mark:
-            return end
-    return 0 if whole else None
+    if cursor.span:
+        # The first match, since a later one is the same text printed again.
+        for end in _marked(cursor, sums):
+            if end >= cursor.span and _checksum(sums[end - cursor.span : end]) == cursor.context:
+                return end
+    return None
+
+
+def _estimate(cursor: Cursor, sums: list[int], whole: bool) -> tuple[int | None, list[str]]:
+    """Where to go on when the place is not certain, and a note if lines may be missing."""
+    if places := _marked(cursor, sums):
+        return places[-1], [_REPEATS] if len(places) > 1 and cursor.count is not None else []
+    if whole:
+        return 0, []
+    return None, [_LEFT_OUT] if sums or cursor.count is not None else []
+
+
+def _span(sums: list[int]) -> int:
+    """How many of the last lines tell their place in the log. 0 if they are all repeated."""
+    counts = Counter(sums)
+    unique = [back for back, line in enumerate(reversed(sums[-_LONGEST_CONTEXT:]), 1) if counts[line] == 1]
+    return max(unique[:_UNIQUE_LINES][-1], min(_MARK_LINES, len(sums))) if unique else 0
 
 
 def follow(tail: Tail, cursor: Cursor, *, final: bool = False) -> list[str]:
     """The lines since `cursor`, which is moved on. What a call fetches is bounded; a gap is announced."""
     lines: list[bytes] = []
     sums: list[int] = []
-    start = None
+    start, whole = None, False
     for window in _WINDOWS:
         data = tail(window, _MOST_BYTES)
         if data is None:
@@ -87,15 +162,16 @@ def follow(tail: Tail, cursor: Cursor, *, final: bool = False) -> list[str]:
         sums = [zlib.crc32(line) for line in lines]
         start = _position(cursor, sums, whole)
         # While a log is short, counting its lines also tells repeated ones apart.
-        if start is not None and (whole or cursor.count is None or cursor.count >= _WINDOWS[1]):
+        if whole or (start is not None and (cursor.count is None or cursor.count >= _WINDOWS[1])):
             break
-    notes = []
+    notes: list[str] = []
     if start is None:
-        if lines or cursor.count is not None:
-            notes = ["[rayxla] The job prints faster than is copied here. Ray's dashboard has the lines left out."]
+        start, notes = _estimate(cursor, sums, whole)
+    if notes or start is None:
         cursor.count = None
     elif cursor.count is not None:
         cursor.count += len(lines[start:])
     if lines:
-        cursor.mark = sums[-_MARK_LINES:]
+        cursor.mark, cursor.span = sums[-_MARK_LINES:], _span(sums)
+        cursor.context = _checksum(sums[len(sums) - cursor.span :])
     return notes + [text for line in lines[start or 0 :] if (text := clean(line))]
