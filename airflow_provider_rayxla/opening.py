@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -43,14 +43,17 @@ class Checkpoint(checkpoints.Checkpoint):
         """
         return loading.load_model(self)
 
-    def predictor(self, *, batch_size: int | None = None) -> Predictor:
+    def predictor(
+        self, *, batch_size: int | None = None, feature_columns: str | Sequence[str] | None = None
+    ) -> Predictor:
         """The model on the CPU with its own preparation of raw rows. It too runs the archived code.
 
         The model gets `batch_size` rows at a time, which is the `global_batch_size` of its training unless it is given.
+        `feature_columns` are the raw columns that a prediction needs, in place of those that were recorded.
         """
         from airflow_provider_rayxla.prediction.predictor import Predictor  # brings torch and pandas
 
-        return Predictor(self, batch_size)
+        return Predictor(self, batch_size, feature_columns)
 
 
 def open_dataset(

@@ -10,6 +10,7 @@ def run(bench):
     flights.upload(bench.s3)
     shared = {"store": bench.new_store(), "code": flights.examples_folder() / "flights"}
     steps = {"fit": "features:fit_vocabulary", "transform": "features:encode"}
+    steps["feature_columns"] = ["year", "month", "day", "hour", "carrier", "origin", "dest"]
     training = {"model": "model:DelayModel", "global_batch_size": 4096, "trainer_kwargs": {"max_epochs": 1}}
     with bench.cluster():
         data = bench.operator(RayPreprocessOperator, source=flights.SOURCE, **steps, **shared)

@@ -20,6 +20,8 @@ with DAG("retrain_flights", schedule="@daily", params={"device": "xla-cpu"}, def
         # A warm start needs the champion's vocabulary. `fit` runs only while there is no champion.
         state_from=CHAMPION,
         transform="features:encode",
+        # What is known before departure. A prediction needs no other column.
+        feature_columns=["year", "month", "day", "hour", "carrier", "origin", "dest"],
         splits={"train": 0.8, "val": 0.1, "test": 0.1},
     ).output
 

@@ -12,6 +12,8 @@ with DAG("sweep", params={"device": "xla-cpu"}, default_args=defaults):
         source="s3://raw/flights/2013-01.csv",
         fit="features:fit_vocabulary",
         transform="features:encode",
+        # What is known before departure. A prediction needs no other column.
+        feature_columns=["year", "month", "day", "hour", "carrier", "origin", "dest"],
         splits={"train": 0.8, "val": 0.2},
     ).output
 

@@ -17,7 +17,7 @@ class RayXLAPredictOperator(BaseDeviceOperator):
 
     template_fields: Sequence[str] = (
         *("checkpoint", "source", "dataset", "keep_columns", "global_batch_size", "output_prefix", "single_file"),
-        "source_conn_id",
+        *("source_conn_id", "feature_columns"),
         *BaseDeviceOperator.template_fields,
     )
     planner = staticmethod(predict.plan)
@@ -35,6 +35,7 @@ class RayXLAPredictOperator(BaseDeviceOperator):
         output_prefix: str | None = None,
         single_file: bool | str = True,
         source_conn_id: str | None = None,
+        feature_columns: str | Sequence[str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -46,3 +47,4 @@ class RayXLAPredictOperator(BaseDeviceOperator):
         self.output_prefix = output_prefix
         self.single_file = single_file
         self.source_conn_id = source_conn_id
+        self.feature_columns = feature_columns

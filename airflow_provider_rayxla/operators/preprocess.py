@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import date
 from typing import Any
 
 from airflow_provider_rayxla.operators.store_base import BaseStoreJobOperator, Code
 from airflow_provider_rayxla.planning import preprocess
+from airflow_provider_rayxla.planning.plan import Inputs, Plan
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import RayXLAError
 from airflow_provider_rayxla.protocol.preprocess import PreprocessResult
@@ -23,7 +25,7 @@ class RayPreprocessOperator(BaseStoreJobOperator):
     template_fields: Sequence[str] = (
         *("source", "missing_ok", "format", "read_options", "transform", "transform_kwargs", "batch_format"),
         *("fit", "fit_kwargs", "state_from", "splits", "split_hash_by", "cache_version", "refresh"),
-        *("source_conn_id", "split_time_by", "split_null_times", "extend_from"),
+        *("source_conn_id", "split_time_by", "split_null_times", "split_end", "extend_from", "feature_columns"),
         *BaseStoreJobOperator.template_fields,
     )
     planner = staticmethod(preprocess.plan)
@@ -50,7 +52,9 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         source_conn_id: str | None = None,
         split_time_by: str | None = None,
         split_null_times: str | None = None,
+        split_end: str | date | None = None,
         extend_from: str | Json | None = None,
+        feature_columns: str | Sequence[str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -71,7 +75,16 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         self.source_conn_id = source_conn_id
         self.split_time_by = split_time_by
         self.split_null_times = split_null_times
+        self.split_end = split_end
         self.extend_from = extend_from
+        self.feature_columns = feature_columns
+
+    def plan_job(self, inputs: Inputs, context: Any) -> Plan:
+        # Under a timetable of data intervals, the run of 8 January is for all of that day.
+        start, end = context.get("data_interval_start"), context.get("data_interval_end")
+        if end is not None and start == context.get("logical_date"):
+            inputs = replace(inputs, interval_end=end.isoformat())
+        return super().plan_job(inputs, context)
 
     def finish(self, context: Any, value: Any, job_id: str | None) -> Any:
         # Planning has shown a hit's dataset. Only the tab misses one that cannot be read just now.

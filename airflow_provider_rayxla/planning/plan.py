@@ -30,7 +30,10 @@ class Seen:
 
 @dataclass(frozen=True)
 class Inputs:
-    """One try's view of the world. Planning changes `record.pins` and `seen`. `earlier_error` ended the last job."""
+    """One try's view of the world. Planning changes `record.pins` and `seen`. `earlier_error` ended the last job.
+
+    `interval_end` is where the DAG run's data interval ends, if its logical date is that interval's start.
+    """
 
     given: Arguments
     environment: Environment
@@ -40,6 +43,7 @@ class Inputs:
     log: Log
     earlier_error: RayXLAError | None = None
     seen: Seen = field(default_factory=Seen)
+    interval_end: str | None = None
 
     def reference(self, name: str) -> str | None:
         """The argument `name` as a checked `module:attribute`, or None if it is not set."""

@@ -30,10 +30,11 @@ def plan(inputs: Inputs) -> Plan:
     if given.has("source") == given.has("dataset"):
         raise ConfigurationError("Give either source (raw files) or dataset (a preprocessing task's result).")
     shape, keep = _shape(given), given.read("keep_columns", as_names)
+    features = sorted(set(given.read("feature_columns", as_names)))
     single_file = given.read("single_file", as_bool)
     checkpoint = resolve_checkpoint(inputs, "checkpoint", given["checkpoint"], missing_ok=False)
     assert checkpoint is not None
-    trained = TrainedModel(inputs, checkpoint)
+    trained = TrainedModel(inputs, checkpoint, features)
     record, size = trained.record, trained.batch_size(shape)
     recipe = replace(record.recipe or Recipe(), splitting=Splitting())
     sources = Sources(inputs, recipe.reading.format)
@@ -54,6 +55,7 @@ def plan(inputs: Inputs) -> Plan:
         "rows": dataset.uri if dataset else [file.id if file.table else file.id_by_name for file in files],
         "prefix": prefix,
         **({} if single_file else {"single_file": False}),
+        **({"feature_columns": features} if features else {}),
     }
     # A retry of the same work writes to the same folder, so that it cannot leave two.
     memo = inputs.record.memo

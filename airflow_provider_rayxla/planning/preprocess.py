@@ -44,6 +44,9 @@ def plan(inputs: Inputs) -> Plan:
     if of_tables and not sources.tables:
         raise ConfigurationError(f"read_options[{min(of_tables)!r}] is for Delta and Iceberg, but source is no table.")
     identity = {"request": keys.request_key(inputs.store, request), "refresh": request.refresh}
+    if by_time := request.recipe.splitting.by_time:
+        periods = "; ".join(f"{split} has {by_time.period(split)}" for split in by_time.starts)
+        inputs.log.info("[rayxla] The splits by time: %s.", periods)
     request = FileTimes(inputs.store, request).applied() if request.lacks_times else request
     transform = request.recipe.preparation.transform
     functions = [function for function in (transform, request.fit) if function]
@@ -90,7 +93,7 @@ def _request(inputs: Inputs, sources: Sources, options: Json) -> Request:
         imports=given.read("imports", as_names),
         cache_version=_cache_version(inputs, transform),
     )
-    source, splitting = literal(given["source"]), read_splitting(given)
+    source, splitting = literal(given["source"]), read_splitting(given, inputs.interval_end or inputs.task.logical_date)
     if not isinstance(source, Mapping):
         listed = {WHOLE if splitting.splits or splitting.by_time else "train": sources.files(source)}
     elif splitting.splits or splitting.by_time:
@@ -99,7 +102,12 @@ def _request(inputs: Inputs, sources: Sources, options: Json) -> Request:
         listed = sources.by_split(source)
     if splitting.splits and any(_lies_in_hash(file, reading, splitting) for file in listed[WHOLE]):
         splitting = replace(splitting, by_content=True)
-    recipe = Recipe(replace(reading, tables=sources.tables), splitting, in_environment(preparation, inputs.environment))
+    recipe = Recipe(
+        replace(reading, tables=sources.tables),
+        splitting,
+        in_environment(preparation, inputs.environment),
+        feature_columns=sorted(set(given.read("feature_columns", as_names))),
+    )
     refresh = given.read("refresh", as_bool)
     request = Request(recipe, listed, None if state_uri else fit, refresh, fitted_on, extends, previous)
     if not request.files or (not request.training_files and (request.fit or "train" in listed)):

@@ -17,9 +17,11 @@ from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.dataset import Splitting
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.periods import DROP, TimeSplit, as_instant
+from airflow_provider_rayxla.protocol.periods import as_text as instant_as_text
 
 
-def read_splitting(given: Arguments) -> Splitting:
+def read_splitting(given: Arguments, run_time: str | None) -> Splitting:
+    """`run_time` is the time that the DAG run is for."""
     splits, hash_by = given.read("splits", as_dict), sorted(set(given.read("split_hash_by", as_names)))
     column = given.optional("split_time_by", as_text)
     for name in ("split_hash_by", "split_time_by"):
@@ -27,9 +29,13 @@ def read_splitting(given: Arguments) -> Splitting:
             raise ConfigurationError(f"{name} is given, but no splits.")
     if column and hash_by:
         raise ConfigurationError("split_time_by and split_hash_by are both given. Split by one of them.")
-    if given.has("split_null_times") and not column:
-        raise ConfigurationError("split_null_times is given, but no split_time_by.")
-    splitting = Splitting(by_time=_by_time(given, column, splits)) if column else Splitting(_shares(splits), hash_by)
+    for name in ("split_null_times", "split_end"):
+        if given.has(name) and not column:
+            raise ConfigurationError(f"{name} is given, but no split_time_by.")
+    if column:
+        splitting = Splitting(by_time=_by_time(given, column, splits, run_time))
+    else:
+        splitting = Splitting(_shares(splits), hash_by)
     if given.has("fit") and splits and not ("train" in splits if column else (splitting.splits or {}).get("train")):
         raise ConfigurationError(f"fit needs a split named 'train', but splits is {splits}.")
     return splitting
@@ -42,16 +48,22 @@ def _shares(given: Json) -> dict[str, float] | None:
     return splits or None
 
 
-def _start(name: str, value: Any) -> int | None:
+def _instant(name: str, value: Any) -> int | None:
     with suppress(ValueError):
         return None if unset(value) else as_instant(str(value))
-    raise ConfigurationError(
-        f"splits[{name!r}] is {value!r}. With split_time_by it must be its start: an ISO date or time, or None."
-    )
+    raise ConfigurationError(f"{name} is {value!r}. With split_time_by it must be an ISO date or time, or None.")
 
 
-def _by_time(given: Arguments, column: str, splits: Json) -> TimeSplit:
-    starts = {name: _start(name, value) for name, value in splits.items()}
+def _by_time(given: Arguments, column: str, splits: Json, run_time: str | None) -> TimeSplit:
+    starts = {name: _instant(f"splits[{name!r}]", value) for name, value in splits.items()}
     if len(set(starts.values())) < len(starts):
         raise ConfigurationError(f"Two of the splits have the same start, so one would be empty: {splits}")
-    return TimeSplit(column, starts, given.optional("split_null_times", as_choice, (DROP, *starts)))
+    end = _instant("split_end", given["split_end"] if given.has("split_end") else run_time)
+    for name, start in starts.items():
+        if start is not None and end is not None and start >= end:
+            origin = "split_end" if given.has("split_end") else "the time that this DAG run is for"
+            raise ConfigurationError(
+                f"The split {name!r} would be empty: it starts at {instant_as_text(start)}, and the splits end at "
+                f"{instant_as_text(end)}, which is {origin}. Let it start earlier, or pass a later split_end."
+            )
+    return TimeSplit(column, starts, given.optional("split_null_times", as_choice, (DROP, *starts)), end)

@@ -34,7 +34,10 @@ class Rows:
 
 
 class TrainedModel:
-    def __init__(self, inputs: Inputs, checkpoint: Checkpoint) -> None:
+    """`feature_columns` are those that a prediction was given, if any."""
+
+    def __init__(self, inputs: Inputs, checkpoint: Checkpoint, feature_columns: Sequence[str] = ()) -> None:
+        self.feature_columns = list(feature_columns)
         self.store, self.given, self.record = inputs.store, inputs.given, checkpoint.own_record()
         self.log, self.recipe, code = inputs.log, self.record.recipe, self.record.code_uri
         self.environment = replace(
@@ -62,7 +65,10 @@ class TrainedModel:
     ) -> Rows:
         """The dataset itself if the model was trained on such rows, else its rows prepared the model's way."""
         theirs = dataset.record.recipe
-        if not carried and self.is_as_trained(dataset):
+        # Nulls may be labels that are not known yet, which `feature_columns` keep from the model.
+        features = predicting and (self.feature_columns or (self.recipe and self.recipe.feature_columns))
+        unlabelled = features and any(column["nulls"] for column in dataset.columns.values())
+        if not carried and not unlabelled and self.is_as_trained(dataset):
             return Rows(dataset)
         sources = {group: files for group, files in dataset.record.sources.items() if group in (WHOLE, *splits)}
         rows = self.prepare(theirs, sources, carried, predicting=predicting)
@@ -89,16 +95,17 @@ class TrainedModel:
             # A prediction may be kept beside its file's path, which must be today's.
             sources = {group: [replace(file, place=None) for file in files] for group, files in sources.items()}
         recipe = Recipe(
-            replace(theirs.reading, reader_version=Recipe().reading.reader_version),
+            theirs.reading,
             theirs.splitting,
             as_trained((self.recipe or theirs).preparation, self.environment),
             sorted(carried),
             # The job fills in an empty contract, for a checkpoint that recorded none.
             (self.record.contract or Contract()) if self.recipe else None,
-            predicting,
+            feature_columns=self.recipe.feature_columns if self.recipe else [],
         )
-        request, cache = Request(recipe, dict(sources)), Cache(self.store)
-        dataset = None if recipe.contract == Contract() else cache.lookup(request)
+        recipe = recipe.for_prediction(self.feature_columns) if predicting else recipe
+        request, cache = Request(recipe, dict(sources), trained_on=self.record.dataset_uri), Cache(self.store)
+        dataset = None if self.recipe and not self.record.contract else cache.lookup(request)
         if dataset is None and not (carried or predicting):
             # The model's own preprocessing task may have made these very rows.
             made = cache.lookup(replace(request, recipe=replace(recipe, contract=None)))

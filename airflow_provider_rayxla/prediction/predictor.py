@@ -1,11 +1,11 @@
 """A model with its own preparation, for a service."""
 
-import os
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -14,14 +14,14 @@ import pyarrow as pa
 from airflow_provider_rayxla.prediction import raw_input
 from airflow_provider_rayxla.prediction.cpu_model import CpuModel
 from airflow_provider_rayxla.prediction.scoring import Scorer, model_inputs
-from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.contract import Contract
-from airflow_provider_rayxla.protocol.dataset import Preparation, Recipe
+from airflow_provider_rayxla.protocol.dataset import Recipe
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
-from airflow_provider_rayxla.protocol.secrets import HIDDEN
+from airflow_provider_rayxla.protocol.secrets import check_variables
 from airflow_provider_rayxla.rows import batches, columns, raw_types
 from airflow_provider_rayxla.rows.preparation import Preparer
 from airflow_provider_rayxla.rows.recovery import recover
+from airflow_provider_rayxla.rows.training_rows import training_rows
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.usercode.archived_code import ArchivedCode, archived_code
 from airflow_provider_rayxla.usercode.batching import Batching, make_collate
@@ -30,15 +30,8 @@ from airflow_provider_rayxla.usercode.transform import load_transform
 _WORKING_FOLDER = threading.RLock()
 
 
-def _check_variables(preparation: Preparation, *, known: bool) -> None:
-    """A secret may have been rotated, and format 1 has not `known` which variables are secret."""
-    for name, checksum in preparation.variables.items():
-        secret, value = checksum.startswith(HIDDEN), os.environ.get(name)
-        if value is None or (not secret and digest(value) != checksum):
-            said = f"The model's transform ran with the variable {name}, which is unset or has another value here."
-            if known and not secret:
-                raise ConfigurationError(f"{said} Set it as runtime_env['env_vars'] did in training.")
-            warnings.warn(said, stacklevel=4)
+def _as_names(names: str | Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(() if names is None else names))
 
 
 class _Archive:
@@ -61,7 +54,9 @@ class _Archive:
 class Predictor:
     """Gives for raw rows what `RayXLAPredictOperator` gives. Calls from several threads take turns."""
 
-    def __init__(self, checkpoint: Checkpoint, batch_size: int | None = None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, batch_size: int | None = None, feature_columns: str | Sequence[str] | None = None
+    ) -> None:
         if batch_size is not None and batch_size < 1:
             raise ConfigurationError(f"batch_size is {batch_size}, but must be at least 1.")
         record = checkpoint.own_record()
@@ -70,18 +65,20 @@ class Predictor:
         if record.recipe and not record.contract:
             contract, warning = recover(checkpoint.storage, record)
             warnings.warn(warning, stacklevel=3)
+        trained = replace(record.recipe or Recipe(), contract=contract)
         self._contract = contract
-        self._recipe = recipe = replace(record.recipe or Recipe(), contract=contract, predicting=True)
-        _check_variables(recipe.preparation, known=record.contract is not None)
+        self._recipe = recipe = trained.for_prediction(_as_names(feature_columns))
+        check_variables(recipe.preparation.variables)
         function = recipe.preparation.transform
         self._transforms = _Archive(checkpoint, (function and function.code_uri) or record.code_uri)
         self._models = _Archive(checkpoint, record.code_uri)
         with self._transforms.entered():
             transform = load_transform(checkpoint.storage, recipe.preparation, self._transforms.code)
+            real_rows = partial(training_rows, checkpoint.storage, record.dataset_uri, contract.raw)
+            self._preparer = Preparer(recipe, contract.raw, transform, real_rows)
         with self._models.entered():
             self._model = CpuModel(checkpoint)
             self._batching = Batching(record.seed, 0, make_collate(record, self._models.code))
-        self._preparer = Preparer(recipe, contract.raw, transform)
         self._scorer = Scorer(self._step, contract, batch_size or record.global_batch_size or 32, pad=False)
 
     def _step(self, given: dict[str, Any], first: int) -> Any:
@@ -90,15 +87,13 @@ class Predictor:
     def predict(self, rows: Any, keep_columns: str | Sequence[str] | None = None) -> pd.DataFrame:
         """`rows` is a DataFrame, an Arrow table, a list of dicts, or one dict. The result has the `keep_columns` and
         then what `predict_step` returns, for each row that the transform returns, in its order."""
-        keep = [keep_columns] if isinstance(keep_columns, str) else list(dict.fromkeys(keep_columns or ()))
+        keep = _as_names(keep_columns)
         with self._lock:
             with self._transforms.entered():
                 prepared = self._prepared(rows, keep)
             if not len(prepared):
                 return pd.DataFrame(columns=keep)
-            inputs = model_inputs(
-                columns.describe(prepared), len(prepared), keep, collated=bool(self._batching.collate)
-            )
+            inputs = model_inputs(columns.describe(prepared), keep, collated=bool(self._batching.collate))
             with self._models.entered():
                 return batches.to_frame(self._scorer(prepared, inputs, keep))
 

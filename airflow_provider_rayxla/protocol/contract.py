@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, field
 
-# A column of prepared rows that says which columns of training their source lacked. No model sees it.
-ABSENT = "rayxla.absent"
 MOST_CATEGORIES = 1000
 
 
@@ -42,9 +40,14 @@ def as_seen(columns: list[RawColumn]) -> list[tuple[str, str, list[str] | None, 
 @dataclass(frozen=True)
 class Contract:
     """`raw` is what the transform got, in order. `prepared` is the serialized Arrow schema of what it gave, in which
-    the `nullable` columns had nulls. One that is not `complete` was pieced together for a checkpoint of format 1."""
+    the `nullable` columns had nulls. One that is not `complete` was pieced together for a checkpoint of format 1.
+
+    `withheld` are the prepared columns that cannot be made from `feature_columns` alone, such as the label. The model
+    does not get them when it predicts. None: they are not known yet, as `feature_columns` were given at prediction.
+    """
 
     raw: list[RawColumn] = field(default_factory=list)
     prepared: str | None = None
     nullable: list[str] = field(default_factory=list)
     complete: bool = False
+    withheld: list[str] | None = field(default_factory=list)

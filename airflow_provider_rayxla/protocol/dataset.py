@@ -12,8 +12,12 @@ from airflow_provider_rayxla.protocol.periods import Period, TimeSplit
 from airflow_provider_rayxla.protocol.statistics import Statistics
 from airflow_provider_rayxla.protocol.tables import SourceVersion, Table, TableFile
 
-# Raise it with every change that makes the same file give other rows or other splits.
-READER_VERSION = 1
+# Raise it with every change that makes the same file give other rows or other splits. What the cache has from another
+# version is then made again.
+READER_VERSION = 2
+
+# The packages that user code imported, by the names under which it did, each with its version.
+Packages = dict[str, str]
 
 # The key of rows that no hash assigns to a split: they go wherever their file is listed.
 WHOLE = "*"
@@ -76,7 +80,6 @@ class Reading:
 
     format: str | None = None
     read_options: Json = field(default_factory=dict)
-    reader_version: int = READER_VERSION
     tables: list[Table] = field(default_factory=list)
 
     @property
@@ -127,7 +130,9 @@ class Preparation:
 
 @dataclass(frozen=True)
 class Recipe:
-    """With a model's `contract`, rows are prepared for that model, and `predicting` ones may lack their label.
+    """With a model's `contract`, rows are prepared for that model: to evaluate it, or else for `predicting`.
+
+    `feature_columns` are the raw columns that a prediction needs. Empty stands for all those of training.
 
     A new field belongs in `store/keys.py` too, or the cache cannot see it change.
     """
@@ -138,6 +143,15 @@ class Recipe:
     carried: list[str] = field(default_factory=list)
     contract: Contract | None = None
     predicting: bool = False
+    feature_columns: list[str] = field(default_factory=list)
+
+    def for_prediction(self, feature_columns: list[str]) -> Recipe:
+        """A model's recipe for rows to predict on. `feature_columns`, if there are any, replace the recorded ones."""
+        features = sorted(feature_columns) or self.feature_columns
+        contract = self.contract
+        if contract and features != self.feature_columns:
+            contract = replace(contract, withheld=None)
+        return replace(self, contract=contract, predicting=True, feature_columns=features)
 
     def with_state(self, state_uri: str | None) -> Recipe:
         return replace(self, preparation=replace(self.preparation, state_uri=state_uri))
@@ -148,7 +162,8 @@ class Request:
     """A recipe and its sources by split, or under `WHOLE` when a hash splits them or their times are not known yet.
 
     `fit` supplies the state. If it `extends`, it gets the `previous` one, or None. `fitted_on` has the raw columns that
-    a state from elsewhere was fitted on.
+    a state from elsewhere was fitted on. For a model's rows, `trained_on` is the dataset of its training, on whose
+    source files a smaller set of columns can be checked.
     """
 
     recipe: Recipe
@@ -158,6 +173,7 @@ class Request:
     fitted_on: list[RawColumn] = field(default_factory=list)
     extends: bool = False
     previous: str | None = None
+    trained_on: str | None = None
 
     @property
     def lacks_times(self) -> bool:
@@ -198,6 +214,7 @@ class Manifest:
     """`raw` has the columns that the transform got, and `schema` is the shards', serialized. Format 1 has neither.
 
     `extended`: `fit` made the state from an earlier one. `statistics` are over all splits, if every shard has them.
+    `withheld` is as in the `Contract`.
     """
 
     recipe: Recipe
@@ -210,6 +227,7 @@ class Manifest:
     extended: bool = False
     source_version: SourceVersion = None
     statistics: dict[str, Statistics] | None = None
+    withheld: list[str] = field(default_factory=list)
 
     @property
     def nullable(self) -> list[str]:
@@ -217,4 +235,6 @@ class Manifest:
 
     @property
     def contract(self) -> Contract | None:
-        return None if self.raw is None else Contract(self.raw, self.schema, self.nullable, complete=True)
+        if self.raw is None:
+            return None
+        return Contract(self.raw, self.schema, self.nullable, complete=True, withheld=self.withheld)

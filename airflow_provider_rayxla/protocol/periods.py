@@ -66,13 +66,17 @@ class Period:
 
 @dataclass(frozen=True)
 class TimeSplit:
-    """Each split runs from its start to the next. `nulls` is a split's name or `DROP`, or None if they are an error."""
+    """Each split runs from its start to the next one's, and the last until `end`, if there is one.
+
+    `nulls` is a split's name or `DROP`, or None if rows without a time are an error.
+    """
 
     column: str
     starts: dict[str, int | None]
     nulls: str | None = None
+    end: int | None = None
 
     def period(self, split: str) -> Period:
         start = self.starts[split]
         later = (at for at in self.starts.values() if at is not None and (start is None or at > start))
-        return Period(self.column, start, min(later, default=None), self.nulls == split)
+        return Period(self.column, start, min(later, default=self.end), self.nulls == split)

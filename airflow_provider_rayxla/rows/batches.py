@@ -72,15 +72,24 @@ def to_frame(table: pa.Table, raw: Sequence[RawColumn] = ()) -> pd.DataFrame:
     return frame
 
 
+def exact_arrays(table: pa.Table, raw: Sequence[RawColumn]) -> dict[str, Any]:
+    """Those columns that NumPy's own types would not hold as they are, as arrays of Python's values."""
+    forms = {column.name: column.null_form for column in raw}
+    return {
+        name: _series(values).to_numpy(object, copy=True, na_value=None)
+        for name, values in zip(table.column_names, table.columns, strict=True)
+        if _needs_care(values, forms.get(name))
+    }
+
+
 def to_batch(table: pa.Table, batch_format: str, raw: Sequence[RawColumn]) -> Any:
     if batch_format == "pyarrow":
         return table
-    table, forms = with_floats(table, raw), {column.name: column.null_form for column in raw}
+    table = with_floats(table, raw)
     if batch_format == "pandas":
         return to_frame(table, raw)
+    exact = exact_arrays(table, raw)
     return {
-        name: _series(values).to_numpy(object, copy=True, na_value=None)
-        if _needs_care(values, forms.get(name))
-        else np.array(to_numpy(values.combine_chunks()))
+        name: exact[name] if name in exact else np.array(to_numpy(values.combine_chunks()))
         for name, values in zip(table.column_names, table.columns, strict=True)
     }

@@ -1,5 +1,7 @@
 """The order in which a recipe first met a set of columns, so that code which goes by position sees no other."""
 
+from dataclasses import replace
+
 from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import Recipe
@@ -12,7 +14,7 @@ from airflow_provider_rayxla.store.root import Store
 class ColumnOrder:
     def __init__(self, store: Store, recipe: Recipe) -> None:
         # Not the state's: a refit must not change the order, and the fit itself comes before any state.
-        self.store, self._key = store, keys.recipe_key(store, recipe.with_state(None))
+        self.store, self._key = store, keys.recipe_key(store, replace(recipe.with_state(None), feature_columns=[]))
         self._orders: dict[str, list[str]] = {}
 
     def _uri(self, names: list[str]) -> str:

@@ -13,7 +13,9 @@ from airflow_provider_rayxla.rows.origins import Run
 
 def _untraced(name: str, run: Run) -> ConfigurationError:
     way_out = f"return {name!r} unchanged, or" if name in run.given.column_names else "return"
-    unseen = "" if name in run.given.column_names else f" It does not get {name!r}, which was no column in training."
+    unseen = ""
+    if name not in run.given.column_names:
+        unseen = f" It does not get {name!r}, which was no column in training or is not among feature_columns."
     return ConfigurationError(
         f"keep_columns names {name!r}, but the transform's rows cannot be traced to the raw ones. Let it "
         f"{way_out} a DataFrame that keeps its index, which merge and reset_index replace.{unseen}"

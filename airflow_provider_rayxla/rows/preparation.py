@@ -1,7 +1,6 @@
 """Raw rows to prepared ones. Preprocessing, evaluation, batch prediction and `predictor()` all go through here."""
 
-import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -10,48 +9,101 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_rayxla.protocol.contract import ABSENT, RawColumn
+from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import CARRIED, Recipe
-from airflow_provider_rayxla.protocol.errors import DataError
-from airflow_provider_rayxla.rows import absent_columns, batches, columns, raw_types
+from airflow_provider_rayxla.protocol.errors import DataError, name_some
+from airflow_provider_rayxla.rows import batches, columns, feature_columns, raw_types
 from airflow_provider_rayxla.rows.keep_columns import kept_columns
 from airflow_provider_rayxla.rows.origins import Run
 
 
 class Preparer:
-    """`raw` has the dataset's columns, or those of the recipe's contract. Rows come in its order and types."""
+    """`raw` has the dataset's columns, or those of the recipe's contract. Rows come in its order and types.
 
-    def __init__(self, recipe: Recipe, raw: list[RawColumn], transform: Callable[[Any], Any] | None) -> None:
+    `training_rows` gives raw rows that the model was trained on, as far as they still exist. `withheld` has the
+    prepared columns that cannot be made from the recipe's `feature_columns` alone.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        raw: list[RawColumn],
+        transform: Callable[[Any], Any] | None,
+        training_rows: Callable[[], Iterable[pa.Table]] = tuple,
+    ) -> None:
         self.recipe, self.raw, self.transform, self.contract = recipe, raw, transform, recipe.contract
+        self.withheld = set((self.contract and self.contract.withheld) or ())
+        self._training_rows = training_rows
         self._schema = pa.schema((column.name, raw_types.arrow_type(column)) for column in raw)
-        self._names = [column.name for column in raw]
         self._prepared = columns.decode_schema(text) if self.contract and (text := self.contract.prepared) else None
-        # By the columns that rows have: which are absent, and which prepared ones are the worse for it, as JSON.
-        self._gaps: dict[tuple[str, ...], str | None] = {}
+        names, features = [column.name for column in raw], set(recipe.feature_columns)
+        # The columns that the transform gets.
+        self._names = names
+        if features and recipe.predicting:
+            self._names = [name for name in names if name in features] + sorted(features - set(names))
+        self._dispensable: set[tuple[str, ...]] = set()
+        if self.contract and self.contract.withheld is None:
+            self._check_late_feature_columns()
+
+    def _check_late_feature_columns(self) -> None:
+        """For `feature_columns` that were given at prediction, and so were never checked in preprocessing."""
+        if self.contract and self.contract.complete:
+            feature_columns.check_names(self.recipe.feature_columns, self._schema.names)
+        for effect in self._effects_in_training(self.recipe.feature_columns):
+            # The model's code can no longer be changed, so whatever the transform puts in the label's place will do.
+            if not effect.intact or effect.gone:
+                effect.refuse_unless_label()
+            self.withheld.update(effect.withheld)
 
     def __call__(self, rows: pa.Table, keep: Sequence[str] = ()) -> pa.Table:
-        given = rows
-        if self.contract and self.contract.complete:
-            given = rows.select([name for name in rows.column_names if name in self._names])
+        given = self._as_in_training(rows) if self.contract or self.recipe.predicting else rows
         given = self._with_first_nulls_as_nan(given) if self.contract and self.transform else given
-        # The ordinary run comes before the trials, which must not show in a transform that keeps a state.
-        try:
-            result = self.transform(self._batch(given)) if self.transform else given
-            prepared = columns.from_batch(result)
-        except Exception:
-            self._gap(given)
-            raise
-        gap = self._gap(given)
+        result = self.transform(self._batch(given)) if self.transform else given
+        prepared = columns.from_batch(result)
+        # After the ordinary run, so that the check does not show in a transform that keeps a state.
+        features = [] if self.contract or self.recipe.predicting else self.recipe.feature_columns
+        if features and (effect := feature_columns.effect_of(self._trial, given, features)):
+            effect.refuse_unless_label()
+            self.withheld.update(effect.withheld)
         run = Run(given, self._batch, self.transform, result, prepared) if self.transform else None
-        return self._finished(prepared, kept_columns(keep, rows, prepared, run) if len(prepared) else {}, gap)
+        return self._finished(prepared, kept_columns(keep, rows, prepared, run) if len(prepared) else {})
+
+    def _as_in_training(self, rows: pa.Table) -> pa.Table:
+        """The columns for the transform. A prediction gets only its `feature_columns`, whatever else the rows have."""
+        there, declared = set(rows.column_names), bool(self.recipe.predicting and self.recipe.feature_columns)
+        if absent := [name for name in self._names if name not in there]:
+            if self.recipe.predicting:
+                raise feature_columns.lacking(absent, self._names, declared=declared)
+            self._check_dispensable(absent)
+        if not (declared or (self.contract and self.contract.complete)):
+            return rows
+        return rows.select([name for name in self._names if name in there])
+
+    def _check_dispensable(self, absent: list[str]) -> None:
+        """A model can be evaluated without a column that has since been dropped, if it made no use of it."""
+        if tuple(absent) in self._dispensable:
+            return
+        effects = list(self._effects_in_training([name for name in self._names if name not in absent]))
+        used = [name for effect in effects for name in effect.withheld]
+        if used or not effects:
+            reason = f"its input {used[0]!r} depends on that" if used else "its training files are gone"
+            raise DataError(
+                f"The rows lack {name_some(map(repr, absent), 20)}, which the model was trained with, and {reason}. "
+                "Evaluate it on rows that have all of its columns."
+            )
+        self._dispensable.add(tuple(absent))
+
+    def _effects_in_training(self, kept: Sequence[str]) -> Iterator[feature_columns.Effect]:
+        for rows in self._training_rows():
+            if effect := feature_columns.effect_of(self._trial, rows, kept):
+                yield effect
 
     def of_frame(self, frame: pd.DataFrame, conformed: Callable[[Any], pa.Table]) -> pa.Table | None:
-        """The same, but only the columns that need it go through Arrow. None for columns that were not met before."""
-        dtypes = dict(zip(frame.columns.tolist(), frame.dtypes.tolist(), strict=True))
-        names = tuple(name for name in self._names if name in dtypes)
+        """The same, but only the columns that need it go through Arrow. None if this shorter way is not safe."""
+        dtypes, names = dict(zip(frame.columns.tolist(), frame.dtypes.tolist(), strict=True)), tuple(self._names)
         plain = frame.index.names == [None] and len(dtypes) == frame.shape[1]
         usable = self._dtypes and self.contract and self.contract.complete
-        if not (self.transform and usable and plain and names in self._gaps):
+        if not (self.transform and usable and plain and all(name in dtypes for name in names)):
             return None
         # Floats that lie row by row in memory would be summed in another order than Arrow's, and round differently.
         floats = [name for name in names if dtypes[name].kind == "f"]
@@ -65,7 +117,7 @@ class Preparer:
                 return None
             for name, values in self._batch(table).items():
                 frame[name] = values
-        return self._finished(columns.from_batch(self.transform(frame)), {}, self._gaps[names])
+        return self._finished(columns.from_batch(self.transform(frame)), {})
 
     @cached_property
     def _dtypes(self) -> dict[str, Any]:
@@ -78,8 +130,7 @@ class Preparer:
         return batches.to_batch(rows, self.recipe.preparation.batch_format, self.raw)
 
     def _trial(self, rows: pa.Table) -> pa.Table:
-        assert self.transform is not None
-        return self._as_trained(columns.from_batch(self.transform(self._batch(rows))))
+        return self._as_trained(columns.from_batch(self.transform(self._batch(rows)) if self.transform else rows))
 
     def _with_first_nulls_as_nan(self, given: pa.Table) -> pa.Table:
         """Most code expects floats around a null. They are withheld where 7.0 would not give what 7 gives."""
@@ -98,21 +149,6 @@ class Preparer:
                 return floats(given)
         return given
 
-    def _gap(self, given: pa.Table) -> str | None:
-        names = tuple(given.column_names)
-        if self.contract is None or names in self._gaps:
-            return self._gaps.get(names)
-        absent = [name for name in self._names if name not in names]
-        spoiled: list[str] | None = []
-        if absent and self.transform:
-            spoiled = absent_columns.influenced(self._trial, given, self._schema, absent, absent, handed_through=False)
-        if spoiled and not self.recipe.predicting:
-            raise absent_columns.lacking(absent, f"its input {spoiled[0]!r} depends on that")
-        gap = json.dumps([absent, spoiled or []]) if absent else None
-        if spoiled is not None:
-            self._gaps[names] = gap
-        return gap
-
     def _as_trained(self, prepared: pa.Table) -> pa.Table:
         if self._prepared is None or not len(prepared):
             return prepared
@@ -120,12 +156,12 @@ class Preparer:
         typed = {field.name: _cast(found[field.name], field) for field in self._prepared if field.name in found}
         return pa.table(typed) if typed else prepared
 
-    def _finished(self, prepared: pa.Table, kept: dict[str, Any], gap: str | None) -> pa.Table:
+    def _finished(self, prepared: pa.Table, kept: dict[str, Any]) -> pa.Table:
+        if self.recipe.predicting and self.withheld:
+            prepared = prepared.drop_columns([name for name in prepared.column_names if name in self.withheld])
         table = self._as_trained(prepared)
         for name, values in kept.items():
             table = table.append_column(CARRIED + name, values)
-        if self.recipe.predicting:
-            table = table.append_column(ABSENT, pa.repeat(pa.scalar(gap, pa.string()), len(table)))
         return table
 
 

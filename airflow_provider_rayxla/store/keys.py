@@ -41,7 +41,7 @@ def recipe_key(store: Store, recipe: Recipe) -> str:
         "reading": {
             "format": reading.format,
             "read_options": reading.read_options,
-            "reader_version": reading.reader_version,
+            "reader_version": 1,
         },
         "splitting": {"splits": splitting.splits, "split_hash_by": splitting.split_hash_by},
         "preparation": {
@@ -61,6 +61,10 @@ def recipe_key(store: Store, recipe: Recipe) -> str:
         hashed["contract"] = [_of_columns(contract.raw), contract.prepared, contract.complete]
     if recipe.predicting:
         hashed["predicting"] = True
+    if recipe.feature_columns:
+        hashed["feature_columns"] = recipe.feature_columns
+    if contract and contract.withheld != []:
+        hashed["withheld"] = contract.withheld
     return digest(store.relative(hashed))
 
 
@@ -73,6 +77,7 @@ def request_key(store: Store, request: Request) -> str:
         hashed.append({"tables": [[table.name, table.version] for table in tables]})
     if by_time := request.recipe.splitting.by_time:
         hashed.append({"by_time": [by_time.column, by_time.starts, by_time.nulls]})
+        hashed += [] if by_time.end is None else [{"split_end": by_time.end}]
     if request.extends:
         hashed.append({"previous": store.relative(request.previous) if request.fit else bool(request.previous)})
     return digest(hashed)
@@ -85,6 +90,7 @@ def fit_key(store: Store, request: Request) -> str:
         reading=replace(request.recipe.reading, tables=[]),
         splitting=replace(request.recipe.splitting, by_time=None),
         preparation=replace(request.recipe.preparation, transform=None, batch_format=""),
+        feature_columns=[],
     )
     return request_key(store, replace(request, recipe=recipe, sources={"train": request.training_files}))
 
@@ -123,7 +129,7 @@ def of_training(spec: TrainSpec) -> Json:
         "shuffle": spec.shuffle,
         "trainer_kwargs": spec.trainer_kwargs,
         "monitor": spec.monitor,
-        "metric_mode": spec.metric_mode,
+        "metric_mode": spec.metric_mode or "min",
         "checkpoint_steps": spec.checkpoint_steps,
         "checkpoint_seconds": spec.checkpoint_seconds,
         "keep_checkpoints": spec.keep_checkpoints,

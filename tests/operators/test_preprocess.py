@@ -37,3 +37,13 @@ def test_a_hit_needs_no_cluster_a_new_file_is_processed_alone_and_an_error_names
     assert failed.error()["message"] == f"KeyError in the transform of {raw}/3.csv: 'y'"
     assert "in centre" in failed.error()["traceback"]
     assert failed.log().count("3.csv: 'y'") == 1
+
+
+def test_fit_gets_every_digit_of_long_ids_beside_a_null(airflow, s3, store):
+    ids = [2**60 + 1, None, 7, 2**60 + 3]
+    source = [{"id": value, "ids": [value]} for value in ids]
+
+    result = Task(airflow, "RayPreprocessOperator", store=store, source=source, fit="features:fit_ids").result()
+
+    state = Dataset.open(Storage(s3.client), result["dataset_uri"]).state
+    assert state == dict.fromkeys(state, sorted(str(value) for value in ids if value)) and len(state) == 5

@@ -18,7 +18,7 @@ def frame(**columns):
 
 
 def test_columns_come_in_the_order_of_training_and_others_are_left_out(models, raw, predict):
-    checkpoint = models.train(raw("t.csv", ABCY), BY_POSITION)
+    checkpoint = models.train(raw("t.csv", ABCY), BY_POSITION, feature_columns=["c", "a", "b"])
 
     result = predict(checkpoint, frame(note=["n", "m"], c=[3, 9], a=[1, 7], b=[2, 8]), ["note"])
 
@@ -104,7 +104,6 @@ def test_a_first_null_among_whole_numbers_changes_no_other_row(models, raw, pred
     assert predict(checkpoint, frame(a=[7, None], b=[1, 1])).prediction.tolist() == expected
 
 
-@pytest.mark.parametrize("predict", ["csv", "records", "frame served", "dicts served"], indirect=True)
 def test_what_stood_for_a_null_in_training_is_null_in_rows_that_come_as_values(models, raw, predict):
     source, options = raw("t.csv", b"t,c\n5.5,UA\n-999,?\n"), {"null_values": ["-999", "?"]}
     checkpoint = models.train(source, "{'x': f.t.fillna(0) + 100 * f.c.isna()}", read_options=options)
@@ -137,40 +136,6 @@ def test_records_with_times_and_mixed_values_are_the_same_text_in_batch_and_in_a
 
 
 @pytest.mark.parametrize(
-    ("features", "absent", "prices"),
-    [
-        (
-            "pd.get_dummies(f.drop(columns='y', errors='ignore')).reindex(columns=['carrier_UA'], fill_value=0)",
-            "carrier",
-            [1],
-        ),
-        ("f.reindex(columns=['price', 'rooms'], fill_value=0)", "rooms", [1, 9e8]),
-        ("(f[['price']] * f.reindex(columns=['rooms'], fill_value=1).to_numpy())", "rooms", [0]),
-        ("f[f.price > 0].reindex(columns=['rooms'], fill_value=0)", "rooms", [-1, 1, *[-1] * 200]),
-    ],
-    ids=["one-hot text", "beside large values", "times zero", "in filtered rows"],
-)
-def test_a_missing_column_is_named_although_made_up_values_hardly_show(models, raw, features, absent, prices):
-    source = raw("t.csv", b"price,rooms,carrier,y\n2500000,5,UA,no\n300000,2,AA,yes\n")
-    transform = (
-        f"{{'x': {features}.to_numpy(float), **({{'y': f.y.map({{'yes': 1, 'no': 0}})}} if 'y' in f else {{}})}}"
-    )
-    predictor = models.train(source, transform, "batch['x'][:, -1]").predictor()
-    rows = frame(price=prices, rooms=2, carrier="UA")
-
-    assert len(predictor.predict(rows))
-    with pytest.raises(DataError, match=f"lack '{absent}'"):
-        predictor.predict(rows.drop(columns=absent))
-
-
-def test_the_trials_for_an_absent_label_do_not_show_in_a_transform_with_a_memory(models, raw):
-    new = "f[[a not in __import__('c').SEEN and not __import__('c').SEEN.add(a) for a in f.a]]"
-    checkpoint = models.train(raw("t.csv", b"a,y\n-1,0\n"), f"{{'x': {new}.a}}", files={"c.py": "SEEN = set()"})
-
-    assert checkpoint.predictor().predict({"a": list(range(100))}).prediction.tolist() == list(range(100))
-
-
-@pytest.mark.parametrize(
     ("trained", "given"),
     [
         ("1", "many"),
@@ -185,45 +150,6 @@ def test_a_value_that_does_not_fit_is_named(models, raw, predict, trained, given
 
     with pytest.raises(DataError, match=r"('many'|1\.5|2|2024.*) in the column 'v' does not fit"):
         predict(checkpoint, frame(v=[given], x=[1]))
-
-
-@pytest.mark.parametrize(
-    ("transform", "model"),
-    [
-        ("{'x': f.a + f.b}", "batch['x']"),
-        (BY_POSITION, "batch['x']"),
-        ("{'x': f.drop(columns='y').to_numpy()}", "batch['x'].sum(1)"),
-        ("{'x': f.a + f.get('b', 0)}", "batch['x']"),
-        (None, "batch['a'] + batch['b']"),
-        (None, "sum(values for name, values in batch.items() if name != 'y')"),
-    ],
-)
-def test_a_missing_feature_is_named_however_the_code_would_get_by_without_it(models, raw, transform, model):
-    checkpoint, rows = models.train(raw("t.csv", ABCY), transform, model), frame(a=[1], c=[3], y=[1])
-
-    with pytest.raises(DataError, match="lack 'b'"):
-        models.batch(checkpoint, source=rows)
-    predictor = checkpoint.predictor()
-    for _ in range(2):
-        with pytest.raises(DataError, match="lack 'b'"):
-            predictor.predict(rows)
-
-
-@pytest.mark.parametrize(
-    ("transform", "model"),
-    [
-        ("{'x': f.a, **({'y': f.y} if 'y' in f else {})}", "batch['x']"),
-        ("{'x': f.a, 'y': f.get('y', f.a * 0)}", "{'prediction': batch['x'], 'y': batch['y']}"),
-        ("{'x': f.a, **({'y': f.y.map({0: 5}).fillna(6).astype(int)} if 'y' in f else {})}", "batch['x']"),
-        ("(f.dropna(subset='y') if 'y' in f else f).rename(columns={'a': 'x'})", "batch['x']"),
-        (None, "batch['a']"),
-    ],
-)
-def test_the_label_and_unused_columns_may_be_missing(models, raw, transform, model):
-    checkpoint = models.train(raw("t.csv", ABCY), transform, model, read_options={"column_types": {"y": "int8"}})
-
-    assert models.batch(checkpoint, source=raw("new.csv", b"a\n7\n")).prediction.tolist() == [7]
-    assert checkpoint.predictor().predict({"a": 7}).prediction.tolist() == [7]
 
 
 @pytest.mark.parametrize("trained", [f"{BIG},1\n,2", f"{BIG},1", "1,1"])

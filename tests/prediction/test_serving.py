@@ -81,6 +81,7 @@ def served(airflow, s3, tmp_path_factory):
     data.put(s3, f"{raw}/train/0.csv", rows(200, 0, ["01234", "10115"]))
     data.put(s3, f"{raw}/train/1.csv", rows(200, 1, ["10115"]))
     steps = {"source": f"{raw}/train", "fit": "features:fit", "transform": "features:encode"}
+    steps["feature_columns"] = ["id", "zip", "a", "b"]
     dataset = task("RayPreprocessOperator", "canary-old", **code, **steps)
     training = {"model": "model:Line", "global_batch_size": 16, "trainer_kwargs": {"max_epochs": 4}, "device": "cpu"}
     trained = task("RayXLATrainOperator", "canary-old", **code, **training, dataset=dataset)

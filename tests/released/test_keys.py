@@ -114,7 +114,7 @@ def test_a_dataset_is_cached_under_the_released_names(name, s3, store, folder):
     assert lost(list(filter(_comparable, released)), files) == []
 
 
-def test_the_released_parts_make_the_released_dataset_with_no_file_transformed(s3, store, folder, tmp_path):
+def test_the_released_files_make_the_released_shards(s3, store, folder, tmp_path):
     cases.copy_sample(s3.client(), store, without="datasets")
     shutil.copytree(folder / "model", tmp_path / "code")
     preprocess = Preprocessor(s3, store, tmp_path)
@@ -123,5 +123,5 @@ def test_the_released_parts_make_the_released_dataset_with_no_file_transformed(s
 
     (manifest,) = (cases.SAMPLE / "store" / "datasets").iterdir()
     files = [file for split in ("train", "val") for file in preprocess.open(result).files(split)]
-    assert (result["files_processed"], result["rows_by_split"]) == (0, cases.DATASET["rows_by_split"])
+    assert (result["files_processed"], result["rows_by_split"]) == (1, cases.DATASET["rows_by_split"])
     assert [file.removeprefix(store) in manifest.read_text() for file in files] == [True, True]

@@ -66,7 +66,7 @@ def test_the_current_format_has_a_sample():
     assert f"v{FORMAT_VERSION}" in [sample.name for sample in SAMPLES]
 
 
-def test_its_dataset_opens_and_is_still_a_hit_that_a_new_file_adds_to(old, s3, tmp_path):
+def test_its_dataset_opens_keeps_its_shards_and_a_new_file_adds_to_it(old, s3, tmp_path):
     dataset, preprocess = (
         Dataset.open(old.storage, old.dataset["dataset_uri"]),
         Preprocessor(s3, old.store.root, tmp_path),
@@ -76,8 +76,11 @@ def test_its_dataset_opens_and_is_still_a_hit_that_a_new_file_adds_to(old, s3, t
     assert {split: len(frame) for split, frame in rows.items()} == old.dataset["rows_by_split"]
     assert sorted([*rows["train"].y, *rows["val"].y]) == pytest.approx(sorted(data.points(60).y))
     assert np.stack(rows["train"].x).mean(axis=0) == pytest.approx(0, abs=1e-6) != dataset.state["means"]
-    again = preprocess(**old.arguments["preprocess"])
-    assert (again["cache"], again["dataset_uri"]) == ("hit", dataset.uri)
+    # What an earlier reader has cached is read once more. A manifest of format 1 then gains its contract.
+    checked, again = (preprocess(**old.arguments["preprocess"]) for _ in range(2))
+    assert checked["job"] == (old.sample.name in ("v1", "v2"))
+    assert (again["cache"], preprocess.open(again).record.splits) == ("hit", dataset.record.splits)
+    assert (again["dataset_uri"] == dataset.uri) == (old.sample.name != "v1")
     data.put(s3, f"{old.arguments['preprocess']['source']}/more.csv", data.points(10, 1, first_id=60))
     more = preprocess(**old.arguments["preprocess"], state_from=old.dataset)
     assert (more["files_processed"], more["files_reused"]) == (1, 1)
@@ -94,9 +97,9 @@ def test_its_checkpoint_gives_its_recorded_metric_from_a_copy_of_the_store_in_a_
 
 
 @since_format_2
-def test_its_table_is_still_a_hit_with_its_estimator_and_statistics(old, s3, tmp_path):
+def test_its_table_is_still_the_same_dataset_with_its_estimator_and_statistics(old, s3, tmp_path):
     dataset = Dataset.open(old.storage, old.table["dataset_uri"])
-    again = Preprocessor(s3, old.store.root, tmp_path)(**old.arguments["table"])
+    _, again = (Preprocessor(s3, old.store.root, tmp_path)(**old.arguments["table"]) for _ in range(2))
 
     assert (again["job"], again["dataset_uri"], again["rows_by_split"]) == (False, dataset.uri, {"train": 4, "test": 2})
     scaled = dataset.state["scaler"].transform(data.points(6)[["a"]].to_numpy())

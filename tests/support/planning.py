@@ -17,10 +17,11 @@ def logged(operator):
     return "\n".join(call.args[0] % call.args[1:] for call in calls)
 
 
-def plan_of(operator, environment, record=None, earlier_error=None, xcom=None):
-    """`xcom` is a dict that takes what planning pushes."""
-    task = TaskRef("d", "r", operator.task_id)
-    context = {"ti": SimpleNamespace(xcom_push=({} if xcom is None else xcom).__setitem__)}
+def plan_of(operator, environment, record=None, earlier_error=None, xcom=None, context=()):
+    """`xcom` is a dict that takes what planning pushes. `context` has more of Airflow's, such as `logical_date`."""
+    context = {"ti": SimpleNamespace(xcom_push=({} if xcom is None else xcom).__setitem__), **dict(context)}
+    when = context.get("logical_date")
+    task = TaskRef("d", "r", operator.task_id, logical_date=when and when.isoformat())
     task_try = SimpleNamespace(
         task=task, record=record or Record(0), context=context, earlier_error=lambda: earlier_error
     )

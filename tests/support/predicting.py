@@ -71,7 +71,7 @@ class Models:
     def batch(self, checkpoint, **arguments):
         spec, dataset = self._rows(RayXLAPredictOperator, checkpoint, **arguments)
         table = pa.concat_tables(dataset.to_arrow(split) for split in dataset.splits if dataset.rows(split))
-        inputs = model_inputs(dataset.columns, len(table), spec.keep_columns, collated=bool(spec.model.collate))
+        inputs = model_inputs(dataset.columns, spec.keep_columns, collated=bool(spec.model.collate))
         collate = make_collate(spec.model, archived_code(self.storage, checkpoint.record.code_uri))
         model, batching = CpuModel(checkpoint), Batching(0, 0, collate)
 

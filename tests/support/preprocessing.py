@@ -67,7 +67,7 @@ class Preprocessor:
     def __init__(self, s3, store, folder):
         self.storage, self.folder = Storage(s3.client), folder
         self.defaults = {"store": store, "aws_conn_id": None}
-        self.log, self.xcom = "", {}
+        self.log, self.xcom, self.context = "", {}, {}
 
     def plan(self, task_id="t", **arguments):
         operator = recording(RayPreprocessOperator)(task_id=task_id, **{**self.defaults, **arguments})
@@ -75,7 +75,7 @@ class Preprocessor:
         environment = operator.read_environment(
             self.folder, "code" if (self.folder / "code").exists() else None, operator.runtime_env or {}
         )
-        return operator, plan_of(operator, environment, xcom=self.xcom)
+        return operator, plan_of(operator, environment, xcom=self.xcom, context=self.context)
 
     def submit(self, **arguments):
         """A function that runs the job, so that a test can change the world in between."""

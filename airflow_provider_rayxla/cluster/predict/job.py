@@ -39,7 +39,7 @@ def run(driver: Driver) -> PredictResult:
     result = PredictResult(spec.output, total, spec.checkpoint_uri)
     if output.is_published():
         return result
-    inputs = scoring.model_inputs(dataset.columns, total, spec.keep_columns, collated=bool(spec.model.collate))
+    inputs = scoring.model_inputs(dataset.columns, spec.keep_columns, collated=bool(spec.model.collate))
     payload = model_inputs.payload(driver, spec, dataset)
     runs = pieces.cut(dataset, shape.num_workers)
     uris, workers = output.begin(len(runs)), Workers(driver, shape)

@@ -34,24 +34,6 @@ class _Inbox:
             yield self.batches.get()
 
 
-class _Failed:
-    def __init__(self, error: Exception) -> None:
-        self.error = error
-
-
-def _returning_errors(strategy: Any) -> None:
-    """A step that fails must not end the loop, since it may only have been tried with made-up values."""
-    step = strategy.predict_step
-
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return step(*args, **kwargs)
-        except Exception as error:
-            return _Failed(error)
-
-    strategy.predict_step = guarded
-
-
 class Session(Callback):
     def __init__(self, payload: Payload[PredictSpec], storage: Storage) -> None:
         self._inbox = _Inbox()
@@ -64,7 +46,6 @@ class Session(Callback):
             xla = process.current().device.xla
             trainer = builders.build_trainer(payload.trainer_kwargs(xla=xla), "ddp" if xla else None, [self])
             trainer.strategy.checkpoint_io = SafeCheckpointIO(payload.spec.checkpoint_uri)
-            _returning_errors(trainer.strategy)
             trainer.predict(call.model, self._inbox, return_predictions=False, ckpt_path=self._path)
 
         try:
@@ -81,8 +62,6 @@ class Session(Callback):
     def predict(self, batch: Any) -> Any:
         self._inbox.batches.put(batch)
         outputs = self._outbox.get()
-        if isinstance(outputs, _Failed):
-            raise outputs.error
         if isinstance(outputs, BaseException):
             self._outbox.put(outputs)
             raise outputs

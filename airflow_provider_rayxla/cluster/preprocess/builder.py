@@ -2,25 +2,27 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import pyarrow as pa
 
+from airflow_provider_rayxla.cluster.preprocess.packages import PackageUse, running_user_code
 from airflow_provider_rayxla.cluster.preprocess.shard_reader import read_shard
 from airflow_provider_rayxla.cluster.preprocess.shard_writer import ShardWriter
 from airflow_provider_rayxla.cluster.runtime.failures import typed
 from airflow_provider_rayxla.protocol.contract import RawColumn
-from airflow_provider_rayxla.protocol.dataset import Recipe, SourceFile
-from airflow_provider_rayxla.protocol.errors import DataError
+from airflow_provider_rayxla.protocol.dataset import READER_VERSION, Packages, Recipe, SourceFile
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, name_some
 from airflow_provider_rayxla.rows import columns
 from airflow_provider_rayxla.rows.preparation import Preparer
 from airflow_provider_rayxla.rows.raw import Pieces, RawReader, format_in
 from airflow_provider_rayxla.rows.stretches import Stretch
+from airflow_provider_rayxla.rows.training_rows import training_rows
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.datasets.cache import RecipeCache
-from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartFile, with_columns
+from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartFile, upgrades, with_columns
 from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.usercode.transform import load_transform
 
@@ -28,6 +30,19 @@ from airflow_provider_rayxla.usercode.transform import load_transform
 def has_optional_columns(recipe: Recipe, files: Sequence[SourceFile]) -> bool:
     """In JSON a key may be absent from a whole file. In other formats a missing column is a mistake."""
     return any(format_in(recipe, file) == "jsonl" for file in files)
+
+
+def common_packages(every: Iterable[Packages]) -> Packages:
+    """The packages behind rows that go into one dataset, which must not have two versions of any."""
+    merged: Packages = {}
+    for packages in every:
+        if differing := upgrades(merged, packages):
+            raise ConfigurationError(
+                f"The transform ran with different versions of {name_some(differing)}, so its rows would not be alike. "
+                "Give all nodes the same packages, and run the task again."
+            )
+        merged |= packages
+    return dict(sorted(merged.items()))
 
 
 def joined(parts: Sequence[Part]) -> Part:
@@ -44,14 +59,24 @@ def joined(parts: Sequence[Part]) -> Part:
         rows_read=sum(part.files[0].rows_read for part in parts),
         schemas={split: place for place, split in enumerate(shards)},
     )
-    return replace(parts[0], files=[file], shards=shards, schemas=list(map(columns.encode_schema, schemas)))
+    return replace(
+        parts[0],
+        files=[file],
+        shards=shards,
+        schemas=list(map(columns.encode_schema, schemas)),
+        packages=common_packages(part.packages for part in parts),
+        withheld=sorted({name for part in parts for name in part.withheld}),
+    )
 
 
 class Builder:
     """One per worker process, so that a transform class is built once and called for many parts."""
 
-    def __init__(self, store: Store, recipe: Recipe, raw: list[RawColumn], *, archived: bool) -> None:
-        self.store, self.recipe, self.raw, self.archived = store, recipe, raw, archived
+    def __init__(
+        self, store: Store, recipe: Recipe, raw: list[RawColumn], trained_on: str | None, *, archived: bool
+    ) -> None:
+        self.store, self.recipe, self.raw = store, recipe, raw
+        self.trained_on, self.archived = trained_on, archived
         self.cache = RecipeCache(store, recipe)
         self.reader = RawReader(store.storage, recipe)
         self._loaded: dict[str, tuple[str, pa.Table]] = {}
@@ -63,8 +88,24 @@ class Builder:
             folder = node_cache.unpacked_code(self.store.storage, function.code_uri)
             sys.path.insert(0, str(folder))
             os.chdir(folder)
-        with typed(" while loading the transform"):
-            return Preparer(self.recipe, self.raw, load_transform(self.store.storage, self.recipe.preparation))
+        with typed(" while loading the transform"), running_user_code():
+            transform = load_transform(self.store.storage, self.recipe.preparation)
+            real_rows = partial(training_rows, self.store.storage, self.trained_on, self.raw)
+            return Preparer(self.recipe, self.raw, transform, real_rows)
+
+    @cached_property
+    def _package_use(self) -> PackageUse:
+        preparation = self.recipe.preparation
+        return PackageUse(preparation.transform, preparation.imports, preparation.batch_format)
+
+    def _with_origin(self, part: Part, build: Build) -> Part:
+        """With what made its rows: this worker's transform, and that of the parts from which some were copied."""
+        packages = [origin.packages for origin in build.origins]
+        withheld = {name for origin in build.origins for name in origin.withheld}
+        if build.to_process:
+            withheld |= self.preparer.withheld
+            packages.append(self._package_use.so_far())
+        return replace(part, reader=READER_VERSION, packages=common_packages(packages), withheld=sorted(withheld))
 
     def build(self, build: Build, refreshed_at: float) -> Part:
         optional = has_optional_columns(self.recipe, build.files)
@@ -92,6 +133,7 @@ class Builder:
         for writer in writers.values():
             writer.flush()
         part = Part(files, {split: writer.shards for split, writer in writers.items()}, list(schemas))
+        part = self._with_origin(part, build)
         part = part if self.recipe.contract else with_columns(part, self.raw, build.own)
         if not isinstance(build.files[0], Stretch):
             self.cache.add_part(part)
@@ -104,7 +146,7 @@ class Builder:
         for split, rows in pieces:
             read[0] += len(rows)
             try:
-                with typed(f" in the transform of {file.name}"):
+                with typed(f" in the transform of {file.name}"), running_user_code():
                     prepared = preparer(rows, self.recipe.carried)
             except DataError as error:
                 raise DataError(f"{file.name}: {error.message}", traceback=error.traceback) from None

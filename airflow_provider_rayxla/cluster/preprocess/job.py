@@ -10,19 +10,19 @@ from typing import Any
 import pyarrow as pa
 import ray
 
-from airflow_provider_rayxla.cluster.preprocess import shard_writer
-from airflow_provider_rayxla.cluster.preprocess.builder import Builder, has_optional_columns, joined
+from airflow_provider_rayxla.cluster.preprocess import exact_numbers, packages, shard_writer
+from airflow_provider_rayxla.cluster.preprocess.builder import Builder, common_packages, has_optional_columns, joined
 from airflow_provider_rayxla.cluster.runtime import tasks
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
 from airflow_provider_rayxla.cluster.runtime.failures import typed
 from airflow_provider_rayxla.devices.versions import imported, installed
 from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.contract import RawColumn
-from airflow_provider_rayxla.protocol.dataset import WHOLE, Recipe, Request, SourceFile, count_files
+from airflow_provider_rayxla.protocol.dataset import WHOLE, Packages, Recipe, Request, SourceFile, count_files
 from airflow_provider_rayxla.protocol.errors import StoreError, name_some
 from airflow_provider_rayxla.protocol.periods import Times
 from airflow_provider_rayxla.protocol.preprocess import PreprocessResult, PreprocessSpec
-from airflow_provider_rayxla.rows import columns, raw_types, stretches
+from airflow_provider_rayxla.rows import columns, feature_columns, raw_types, stretches
 from airflow_provider_rayxla.rows.column_order import ColumnOrder
 from airflow_provider_rayxla.rows.raw import RawReader, format_in
 from airflow_provider_rayxla.store.backends.storage import in_parallel
@@ -34,11 +34,12 @@ from airflow_provider_rayxla.store.datasets.cache import (
     Vanished,
     describe_result,
     shards_by_split,
+    withheld_in,
 )
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.datasets.file_times import FileTimes
-from airflow_provider_rayxla.store.datasets.holdings import Holdings, Planned
-from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartShard, plan
+from airflow_provider_rayxla.store.datasets.holdings import Holdings, Planned, parts_of
+from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartShard, plan, upgrades
 from airflow_provider_rayxla.usercode import building
 
 _REPORT_SECONDS = 30
@@ -46,24 +47,29 @@ _REPORT_SECONDS = 30
 
 @cache
 def _builder(root: str, setup: str, archived: bool) -> Builder:
-    recipe, raw = json.loads(setup)
+    recipe, raw, trained_on = json.loads(setup)
     columns = [from_json(RawColumn, column) for column in raw]
-    return Builder(tasks.worker_store(root), from_json(Recipe, recipe), columns, archived=archived)
+    return Builder(tasks.worker_store(root), from_json(Recipe, recipe), columns, trained_on, archived=archived)
 
 
 def _build(root: str, setup: str, archived: bool, refreshed_at: float, build: Build) -> Part:
     return _builder(root, setup, archived).build(build, refreshed_at)
 
 
+def _import_first(recipe: Recipe) -> None:
+    with packages.running_user_code():
+        building.import_all(recipe.preparation.imports)
+
+
 def _survey(root: str, recipe: Recipe, files: list[SourceFile]) -> dict[str, list[RawColumn]]:
     with typed(" while reading the sources"):
-        building.import_all(recipe.preparation.imports)
+        _import_first(recipe)
         return RawReader(tasks.worker_store(root).storage, recipe).survey(files)
 
 
 def _times(root: str, recipe: Recipe, column: str, files: list[SourceFile]) -> dict[str, Times]:
     with typed(" while reading the sources"):
-        building.import_all(recipe.preparation.imports)
+        _import_first(recipe)
         return RawReader(tasks.worker_store(root).storage, recipe).times(files, column)
 
 
@@ -72,7 +78,7 @@ def _widen(root: str, recipe: Recipe, schema: str, shard: PartShard) -> PartShar
 
 
 def read_training_rows(root: str, recipe: Recipe, raw: list[RawColumn], files: list[SourceFile]) -> Iterator[pa.Table]:
-    building.import_all(recipe.preparation.imports)
+    _import_first(recipe)
     for _, pieces in RawReader(tasks.worker_store(root).storage, recipe).files(files, raw):
         yield from (rows for split, rows in pieces if split in ("train", WHOLE))
 
@@ -88,6 +94,7 @@ def training_rows(root: str, recipe: Recipe, raw: list[RawColumn], groups: list[
     rows = tasks.numbered(len(groups)).map_batches(read, batch_size=None)
     # In file order, so that a state which depends on the order of the rows is the same each time.
     rows.context.execution_options.preserve_order = True
+    exact_numbers.keep_exact(rows, raw)
     return rows
 
 
@@ -117,7 +124,9 @@ class Preprocessing:
         held, contract = self.cache.holdings(request), request.recipe.contract
         own = {} if contract else self._own_columns(request, held)
         raw = contract.raw if contract else self._merged(request, own)
-        if asked.fit and (request.fit or not self.cache.was_fitted_on(asked, raw)):
+        if not contract:
+            feature_columns.check_names(request.recipe.feature_columns, [column.name for column in raw])
+        if asked.fit and (request.fit or not self._state_holds(asked, raw)):
             request = self._fit(asked, raw)
             held = self.cache.holdings(request)
             if earlier_state not in (None, request.recipe.preparation.state_uri):
@@ -125,10 +134,33 @@ class Preprocessing:
         cache = RecipeCache(self.store, request.recipe)
         # Pruning spares what a running job's progress names.
         self.driver.update(uses=[cache.folder, request.recipe.preparation.state_uri])
-        in_parallel(cache.add_part, [] if contract else held.adopt(raw, own))
-        planned = held.plan(raw)
+        on_cluster = self._installed(cache, held)
+        planned = held.plan(raw, on_cluster)
         processed = self._build_parts(request, planned, raw, own)
-        return self.cache.publish(request, self._one_schema(request, planned), raw), processed
+        on_cluster |= common_packages(part.packages for part in parts_of(planned))
+        cache.note_packages(on_cluster)
+        if withheld := withheld_in(planned):
+            say(f"A prediction will not get {name_some(map(repr, withheld))}, which feature_columns do not give.")
+        return self.cache.publish(request, self._one_schema(request, planned), raw, withheld, on_cluster), processed
+
+    def _state_holds(self, request: Request, raw: list[RawColumn]) -> bool:
+        """Whether the known state of a request is what `fit` would return today."""
+        recorded = self.cache.fitted_with(request, raw)
+        if recorded and (changed := upgrades(recorded, packages.installed(recorded))):
+            say(f"The state was fitted with other versions of {name_some(changed)}.")
+            return False
+        return recorded is not None
+
+    def _installed(self, cache: RecipeCache, held: Holdings) -> Packages:
+        """A worker's versions of the packages that made the cached rows."""
+        noted = cache.packages() or {}
+        names = sorted({*noted, *held.package_names})
+        if not names:
+            return {}
+        ((_, found),) = tasks.each(packages.installed, [names], **self._options)
+        if changed := upgrades(noted, found):
+            say(f"Cached rows were made with other versions of {name_some(changed)}, and are made again.")
+        return noted | found
 
     def _spread(self, recipe: Recipe, groups: list[list[SourceFile]]) -> list[list[list[SourceFile]]]:
         """For each group of files, the work of one task or more."""
@@ -194,17 +226,16 @@ class Preprocessing:
         self.driver.update(phase="fitting", done=None, total=None)
         say(f"Fitting {request.fit.reference} on the training rows of {len(request.training_files)} files.")
         rows = training_rows(self.store.root, request.recipe, raw, self._groups(request.recipe, request.training_files))
-        building.import_all(request.recipe.preparation.imports)
-        fit = building.resolve(request.fit.reference, "fit")
-        kwargs, uri = dict(request.fit.kwargs), request.previous
-        if request.extends:
-            kwargs["previous"] = states.decode_state(self.store.storage.read(uri), uri) if uri else None
-        state = fit(
-            rows,
-            **building.keywords_for(fit, kwargs, "fit_kwargs and extend_from" if request.extends else "fit_kwargs", 1),
-        )
+        kwargs, uri, imports = dict(request.fit.kwargs), request.previous, request.recipe.preparation.imports
+        with packages.running_user_code():
+            building.import_all(imports)
+            fit = building.resolve(request.fit.reference, "fit")
+            if request.extends:
+                kwargs["previous"] = states.decode_state(self.store.storage.read(uri), uri) if uri else None
+            origin = "fit_kwargs and extend_from" if request.extends else "fit_kwargs"
+            state = fit(rows, **building.keywords_for(fit, kwargs, origin, 1))
         state_uri = self.store.put_bytes("states", states.encode_state(state), states.SUFFIX)
-        self.cache.add_state(request, state_uri, raw)
+        self.cache.add_state(request, state_uri, raw, packages.PackageUse(request.fit, imports, "pandas").so_far())
         return request.fitted(state_uri)
 
     def _build_parts(
@@ -221,7 +252,7 @@ class Preprocessing:
         self.driver.update(phase="preprocessing", done=0, total=total, unit="files", reused=reused)
         say(f"Processing {total} files, and reusing {reused}.")
         refreshed_at = time.time() if request.refresh else 0
-        setup = json.dumps([to_json(request.recipe), list(map(to_json, raw))])
+        setup = json.dumps([to_json(request.recipe), list(map(to_json, raw)), request.trained_on])
         build = partial(_build, self.store.root, setup, self.archived, refreshed_at)
         said, read, kept = time.monotonic(), 0, 0
         for index, part in self._parts(request.recipe, build, [item for _, _, item in slots]):
@@ -264,7 +295,7 @@ class Preprocessing:
     def _one_schema(self, request: Request, planned: Planned) -> Shards:
         found = shards_by_split(request, planned)
         origins: dict[str, str] = {}
-        for part in (item for items in planned.values() for item in items if isinstance(item, Part)):
+        for part in parts_of(planned):
             for shard in part.all_shards:
                 origins.setdefault(shard.schema, name_some((file.name for file in part.files), 2))
         if len(origins) <= 1:

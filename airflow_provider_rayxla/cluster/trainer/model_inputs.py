@@ -7,7 +7,6 @@ from airflow_provider_rayxla.cluster.runtime import object_store
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
 from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.protocol.contract import Contract
 from airflow_provider_rayxla.protocol.model import TrainedModelSpec
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
@@ -41,8 +40,9 @@ def prepared_dataset(driver: Driver, spec: TrainedModelSpec) -> Dataset | None:
         from airflow_provider_rayxla.rows.recovery import recover
 
         request, storage = spec.request, driver.store.storage
-        if request.recipe.contract == Contract():
+        if (empty := request.recipe.contract) and not (empty.raw or empty.complete):
             contract, warning = recover(storage, Checkpoint.open(storage, spec.checkpoint_uri).own_record())
+            contract = replace(contract, withheld=empty.withheld)
             say(f"WARNING: {warning}")
             request = replace(request, recipe=replace(request.recipe, contract=contract))
         return Preprocessing(driver, archived=True).dataset(request)[0]

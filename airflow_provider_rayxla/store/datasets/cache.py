@@ -7,14 +7,24 @@ from dataclasses import replace
 from airflow_provider_rayxla.protocol import statistics
 from airflow_provider_rayxla.protocol.codec import Json, digest, from_json, to_json
 from airflow_provider_rayxla.protocol.contract import RawColumn
-from airflow_provider_rayxla.protocol.dataset import WHOLE, Column, Manifest, Recipe, Request, Shard, count_files
+from airflow_provider_rayxla.protocol.dataset import (
+    READER_VERSION,
+    WHOLE,
+    Column,
+    Manifest,
+    Packages,
+    Recipe,
+    Request,
+    Shard,
+    count_files,
+)
 from airflow_provider_rayxla.protocol.errors import DataError, FormatError, name_some
 from airflow_provider_rayxla.protocol.preprocess import PreprocessResult
 from airflow_provider_rayxla.protocol.task import TaskRef
 from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.datasets import raw_columns
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.store.datasets.holdings import Holdings, Planned
+from airflow_provider_rayxla.store.datasets.holdings import Holdings, Planned, parts_of
 from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartShard
 from airflow_provider_rayxla.store.folder_index import read_folder
 from airflow_provider_rayxla.store.root import Store
@@ -32,12 +42,6 @@ def read_entry(store: Store, uri: str, kind: str) -> Json | None:
         return store.read(uri, kind)
     except FormatError:
         return None
-
-
-def _spellings(request: Request) -> list[Request]:
-    """The request, and then as format 1 had it, which knew a file on the Airflow worker by its absolute path."""
-    by_name = {split: [replace(file, place=None) for file in files] for split, files in request.sources.items()}
-    return [request, replace(request, sources=by_name)] if any(file.place for file in request.files) else [request]
 
 
 def _needs_arrow(one: RawColumn, other: RawColumn) -> RawColumn:
@@ -77,6 +81,14 @@ class RecipeCache:
     def add_part(self, part: Part) -> None:
         self.store.publish(f"{self.folder}/parts", "part", to_json(part))
 
+    def packages(self) -> Packages | None:
+        """The transform's packages as the latest job found them on its cluster, which Airflow cannot see itself."""
+        body = read_entry(self.store, f"{self.folder}/packages.json", "packages")
+        return body["packages"] if body else None
+
+    def note_packages(self, packages: Packages) -> None:
+        self.store.write(f"{self.folder}/packages.json", "packages", {"packages": packages})
+
 
 class Cache:
     def __init__(self, store: Store) -> None:
@@ -85,29 +97,35 @@ class Cache:
     def _pointer(self, folder: str, key: str) -> str:
         return self.store.uri("index", folder, f"{key}.json")
 
-    def _follow(self, folder: str, key: str) -> str | None:
+    def _follow(self, folder: str, key: str, **wanted: object) -> str | None:
+        """What a pointer names, unless that is gone, or the pointer does not say what is `wanted`."""
         body = read_entry(self.store, self._pointer(folder, key), "pointer")
-        if body:
-            self.store.mark_used(body["uri"])
-        return str(body["uri"]) if body and self.store.storage.stat(body["uri"]) else None
+        if body is None or any(body.get(name) != value for name, value in wanted.items()):
+            return None
+        self.store.mark_used(body["uri"])
+        return str(body["uri"]) if self.store.storage.stat(body["uri"]) else None
 
     def _point(self, folder: str, key: str, uri: str, **more: object) -> None:
         self.store.write(self._pointer(folder, key), "pointer", {"uri": uri, **more})
 
     def with_known_state(self, request: Request) -> Request:
         """The request with its `fit` replaced by the state, if that very fit has been done."""
-        for spelled in _spellings(request) if request.fit and not request.refresh else ():
-            if known := self._follow("states", keys.fit_key(self.store, spelled)):
-                return request.fitted(known)
-        return request
+        if request.fit is None or request.refresh:
+            return request
+        known = self._follow("states", keys.fit_key(self.store, request), reader=READER_VERSION)
+        return request.fitted(known) if known else request
 
-    def add_state(self, request: Request, state_uri: str, raw: list[RawColumn]) -> None:
-        self._point("states", keys.fit_key(self.store, request), state_uri, types=keys.types_key(raw))
+    def add_state(self, request: Request, state_uri: str, raw: list[RawColumn], packages: Packages) -> None:
+        key = keys.fit_key(self.store, request)
+        self._point("states", key, state_uri, types=keys.types_key(raw), reader=READER_VERSION, packages=packages)
 
-    def was_fitted_on(self, request: Request, raw: list[RawColumn]) -> bool:
-        """A file of another split is no part of a fit's key, but can change the types of the training rows."""
+    def fitted_with(self, request: Request, raw: list[RawColumn]) -> Packages | None:
+        """The packages that the request's known state was fitted with, or None if that was not on the columns `raw`.
+
+        A file of another split is no part of a fit's key, but can change the types of the training rows.
+        """
         body = read_entry(self.store, self._pointer("states", keys.fit_key(self.store, request)), "pointer")
-        return body is not None and body.get("types") == keys.types_key(raw)
+        return body.get("packages") if body and body.get("types") == keys.types_key(raw) else None
 
     def lookup(self, request: Request) -> Dataset | None:
         """The dataset for a request, if no job is needed for it."""
@@ -115,28 +133,37 @@ class Cache:
         if request.fit or request.refresh or request.lacks_times:
             return None
         cache = RecipeCache(self.store, request.recipe)
-        for spelled in _spellings(request):
-            uri = self._follow("datasets", self._dataset_key(cache, spelled))
-            if uri and (manifest := read_entry(self.store, uri, "dataset")):
-                dataset, intact = Dataset(self.store, uri, from_json(Manifest, manifest)), cache.intact()
-                if all(intact(shard) for split in dataset.splits for shard in dataset.shards(split)):
-                    return dataset
-        return self._from_parts(request)
+        if (packages := cache.packages()) is None:
+            return None
+        if dataset := self._known(cache, request, reader=READER_VERSION, packages=packages):
+            intact = cache.intact()
+            if all(intact(shard) for split in dataset.splits for shard in dataset.shards(split)):
+                return dataset
+        return self._from_parts(request, packages)
 
-    def _from_parts(self, request: Request) -> Dataset | None:
+    def _known(self, cache: RecipeCache, request: Request, **wanted: object) -> Dataset | None:
+        """The dataset that was last published for this request."""
+        uri = self._follow("datasets", self._dataset_key(cache, request), **wanted)
+        manifest = read_entry(self.store, uri, "dataset") if uri else None
+        return Dataset(self.store, uri, from_json(Manifest, manifest)) if uri and manifest else None
+
+    def _from_parts(self, request: Request, packages: Packages) -> Dataset | None:
         held, contract = self.holdings(request), request.recipe.contract
         try:
             own = (held.own.get(file.id, []) for file in request.files)
             raw = contract.raw if contract else raw_columns.merge(own, request.fitted_on, _needs_arrow)
         except DataError:
             return None
-        planned = held.plan(raw)
+        # A job that was killed may have left parts with packages that it never noted.
+        if not packages.keys() >= set(held.package_names):
+            return None
+        planned = held.plan(raw, packages)
         if any(isinstance(item, Build) for items in planned.values() for item in items):
             return None
         shards = shards_by_split(request, planned)
         schemas = {shard.schema for listed in shards.values() for shard in listed}
         with suppress(Vanished):
-            return self.publish(request, shards, raw) if len(schemas) <= 1 else None
+            return self.publish(request, shards, raw, withheld_in(planned), packages) if len(schemas) <= 1 else None
         return None
 
     def _dataset_key(self, cache: RecipeCache, request: Request) -> str:
@@ -152,7 +179,9 @@ class Cache:
         empty = request.refresh or request.fit
         return Holdings(request, *(([], []) if empty else RecipeCache(self.store, request.recipe).parts()))
 
-    def publish(self, request: Request, shards: Shards, raw: list[RawColumn] | None = None) -> Dataset:
+    def publish(
+        self, request: Request, shards: Shards, raw: list[RawColumn], withheld: list[str], packages: Packages
+    ) -> Dataset:
         """Write the manifest of shards that share one schema, and only then the pointer that makes it a hit."""
         needed = "train" if "train" in shards else None
         if not any(shards[needed] if needed else shards.values()):
@@ -170,11 +199,16 @@ class Cache:
         state_uri = request.recipe.preparation.state_uri
         facts = raw, every[0].schema, request.previous is not None, request.recipe.reading.source_version
         measured = statistics.merge(shard.statistics for shard in every)
-        manifest = Manifest(request.recipe, state_uri, request.sources, columns, splits, *facts, measured)
-        uri = self.store.publish(self.store.uri("datasets"), "dataset", to_json(manifest))
+        manifest = Manifest(request.recipe, state_uri, request.sources, columns, splits, *facts, measured, withheld)
         cache = RecipeCache(self.store, request.recipe)
+        # If an upgrade has changed no row, the dataset keeps its URI, by which trainings and scores know it.
+        earlier = self._known(cache, request)
+        if earlier and earlier.record == manifest:
+            uri = earlier.uri
+        else:
+            uri = self.store.publish(self.store.uri("datasets"), "dataset", to_json(manifest))
         self._confirm(cache, uri, every)
-        self._point("datasets", self._dataset_key(cache, request), uri)
+        self._point("datasets", self._dataset_key(cache, request), uri, reader=READER_VERSION, packages=packages)
         return Dataset(self.store, uri, manifest)
 
     def _confirm(self, cache: RecipeCache, manifest_uri: str, shards: list[PartShard]) -> None:
@@ -218,6 +252,10 @@ def shards_by_split(request: Request, planned: Planned) -> Shards:
     if splits := request.recipe.splitting.splits:
         return {split: [s for part in parts[WHOLE] for s in part.shards.get(split, [])] for split in splits}
     return {split: [s for part in listed for s in part.shards.get(WHOLE, [])] for split, listed in parts.items()}
+
+
+def withheld_in(planned: Planned) -> list[str]:
+    return sorted({name for part in parts_of(planned) for name in part.withheld})
 
 
 def describe_result(dataset: Dataset, processed: int) -> PreprocessResult:

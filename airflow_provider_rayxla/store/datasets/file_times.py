@@ -3,7 +3,7 @@
 from dataclasses import astuple, replace
 from itertools import islice
 
-from airflow_provider_rayxla.protocol.dataset import Recipe, Request, SourceFile
+from airflow_provider_rayxla.protocol.dataset import READER_VERSION, Recipe, Request, SourceFile
 from airflow_provider_rayxla.protocol.errors import DataError, name_some
 from airflow_provider_rayxla.protocol.periods import DROP, Times
 from airflow_provider_rayxla.store import keys
@@ -22,7 +22,8 @@ class FileTimes:
         self.store, self.request, self.rule = store, request, request.recipe.splitting.by_time
         reading = Recipe(request.recipe.reading, carried=[self.rule.column])
         self._uri = store.uri("index", "times", f"{keys.recipe_key(store, reading)}.json")
-        stored = (read_entry(store, self._uri, "times") or {}).get("files", {})
+        body = read_entry(store, self._uri, "times") or {}
+        stored = body["files"] if body.get("reader") == READER_VERSION else {}
         self._known = {key: Times(*values) for key, values in stored.items()}
         for file in request.files if request.refresh else ():
             self._known.pop(file.id, None)
@@ -36,7 +37,7 @@ class FileTimes:
         own = {file.id: self._known[file.id] for file in self.request.files}
         others = islice((pair for pair in self._known.items() if pair[0] not in own), _MOST_OTHERS)
         files = {key: astuple(times) for key, times in (*own.items(), *others)}
-        self.store.write(self._uri, "times", {"files": files})
+        self.store.write(self._uri, "times", {"files": files, "reader": READER_VERSION})
 
     def applied(self) -> Request:
         """With the sources by split, if all their times are known. A file that a cut crosses is in several."""
@@ -51,8 +52,15 @@ class FileTimes:
         sources = {split: self._files_of(split) for split in self.rule.starts}
         if not sources.get("train", any(sources.values())):
             wanted = self.rule.period("train") if "train" in sources else self.rule.column
-            raise DataError(f"There is nothing to train on: no row has {wanted}. Check the starts in splits.")
-        return replace(self.request, sources=sources)
+            raise DataError(f"There is nothing to train on: no row has {wanted}. Check splits and split_end.")
+        recipe = self.request.recipe
+        splitting = replace(recipe.splitting, by_time=replace(self.rule, end=self._effective_end()))
+        return replace(self.request, recipe=replace(recipe, splitting=splitting), sources=sources)
+
+    def _effective_end(self) -> int | None:
+        """None if the end leaves out no row. It moves with every run, and the same rows must stay the same dataset."""
+        end, lasts = self.rule.end, (self._known[file.id].last for file in self.request.files)
+        return end if end is not None and any(last is not None and last >= end for last in lasts) else None
 
     def _files_of(self, split: str) -> list[SourceFile]:
         period = self.rule.period(split)

@@ -1,5 +1,7 @@
 """Recipes compared: why the cache does not have a dataset."""
 
+from dataclasses import replace
+
 from airflow_provider_rayxla.protocol.codec import Json, to_json
 from airflow_provider_rayxla.protocol.dataset import Function, Recipe, Request
 from airflow_provider_rayxla.protocol.errors import name_some
@@ -17,7 +19,10 @@ def _function_changes(name: str, old: Function | None, new: Function | None) -> 
 
 
 def _sections(recipe: Recipe) -> list[Json]:
-    return [to_json(section) for section in (recipe.reading, recipe.splitting, recipe.preparation)]
+    # The end of a split by time moves with every run, and shows in the files that it lets in.
+    by_time = recipe.splitting.by_time
+    splitting = replace(recipe.splitting, by_time=by_time and replace(by_time, end=None))
+    return [to_json(section) for section in (recipe.reading, splitting, recipe.preparation)]
 
 
 def _ids(request: Request) -> dict[str, list[str]]:
@@ -30,7 +35,7 @@ def explain_miss(old: Request | None, new: Request) -> str:
         return "refresh=True"
     if old is None:
         return "this task has not made a dataset in this store before"
-    names = {"state_uri": "the fitted state", "variables": "runtime_env's env_vars", "reader_version": "the reader"}
+    names = {"state_uri": "the fitted state", "variables": "runtime_env's env_vars"}
     names |= {"by_content": "what the split hash covers", "by_time": "the splits by time"}
     before, after = (
         {key: value for part in _sections(request.recipe) for key, value in part.items() if key not in _SEEN_OTHERWISE}
@@ -40,6 +45,7 @@ def explain_miss(old: Request | None, new: Request) -> str:
     changed += ["the columns that the state was fitted on"] * bool(old.fitted_on and old.fitted_on != new.fitted_on)
     changed += _function_changes("transform", old.recipe.preparation.transform, new.recipe.preparation.transform)
     changed += _function_changes("fit", old.fit, new.fit)
+    changed += ["feature_columns"] if old.recipe.feature_columns != new.recipe.feature_columns else []
     changed += ["the state of extend_from"] * (old.previous != new.previous)
     schemas = [{table.schema for table in request.recipe.reading.tables} for request in (old, new)]
     changed += ["the table's columns"] * (all(schemas) and schemas[0] != schemas[1])
@@ -55,4 +61,7 @@ def explain_miss(old: Request | None, new: Request) -> str:
         reasons += [f"{len(files)} {what} ({name_some(files, 3)})"] if files else []
     if not reasons and not new.lacks_times and _ids(old) != _ids(new):
         reasons.append("files moved between splits, or changed their order")
-    return "; ".join(reasons) or "cached shards are missing or damaged, or the last try did not finish"
+    return "; ".join(reasons) or (
+        "cached shards are missing or damaged, the last try did not finish, "
+        "or this provider or a package of the transform has been upgraded"
+    )

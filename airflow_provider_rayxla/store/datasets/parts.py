@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from airflow_provider_rayxla.protocol.contract import RawColumn
-from airflow_provider_rayxla.protocol.dataset import Column, Shard, SourceFile
+from airflow_provider_rayxla.protocol.dataset import Column, Packages, Shard, SourceFile
 from airflow_provider_rayxla.protocol.statistics import Statistics
 
 # Files are grouped into builds of this many source bytes: enough builds to share out, and no needlessly tiny shards.
@@ -52,7 +52,8 @@ class PartFile:
 class Part:
     """The prepared rows of a run of source files. In each split's shards they follow each other in `files` order.
 
-    `seen` has the raw columns of the dataset that they were prepared for.
+    `seen` has the raw columns of the dataset that they were prepared for. `reader` is the `READER_VERSION` that read
+    them, and `packages` are those that the transform used. `withheld` is as in the `Contract`.
     """
 
     files: list[PartFile]
@@ -60,10 +61,19 @@ class Part:
     schemas: list[str] = field(default_factory=list)
     columns: list[list[RawColumn]] = field(default_factory=list)
     seen: list[RawColumn] = field(default_factory=list)
+    reader: int = 1
+    packages: Packages = field(default_factory=dict)
+    withheld: list[str] = field(default_factory=list)
 
     @property
     def all_shards(self) -> list[PartShard]:
         return [shard for shards in self.shards.values() for shard in shards]
+
+
+def upgrades(recorded: Packages, installed: Packages) -> list[str]:
+    """Each package whose two versions differ, in words."""
+    differing = sorted(name for name, version in recorded.items() if installed.get(name, version) != version)
+    return [f"{name} ({recorded[name]} and {installed[name]})" for name in differing]
 
 
 def with_columns(part: Part, seen: list[RawColumn], own: Mapping[str, list[RawColumn]]) -> Part:

@@ -1,7 +1,6 @@
 """Within a dataset, the transform and the fit see a column in one type, whichever file a row is from."""
 
 import shutil
-from unittest import mock
 
 import pandas as pd
 import pytest
@@ -162,19 +161,6 @@ def test_a_local_file_that_moves_to_a_folder_which_its_rows_show_is_read_again(p
         source=[str(tmp_path / f"x/{folder}") for folder in ("day=2", "copy")], read_options={"columns": ["v"]}
     )
     assert twice["rows_by_split"] == {"train": 2}
-
-
-def test_local_files_that_were_cached_under_their_absolute_path_stay_in_the_cache(preprocess, tmp_path):
-    write_files(tmp_path / "rows", {"a.csv": "a\n1\n"})
-    with mock.patch("airflow_provider_rayxla.planning.sources.with_places", lambda files, *args, **kwargs: files):
-        as_in_format_1 = preprocess(source="rows")
-
-    again = preprocess(source="rows")
-    write_files(tmp_path / "rows", {"b.csv": "a\n2\n"})
-    more = preprocess(source="rows")
-
-    assert (again["cache"], again["dataset_uri"]) == ("hit", as_in_format_1["dataset_uri"])
-    assert (more["files_processed"], preprocess.frame(more).a.tolist()) == (1, [1, 2])
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,11 @@
 import json
-from datetime import date, datetime, timedelta, timezone
+from datetime import UTC, date, datetime, timedelta, timezone
 
 import pandas as pd
 import pytest
 
-from airflow_provider_rayxla import RayXLAEvaluateOperator
 from airflow_provider_rayxla.errors import ConfigurationError, DataError
 from tests.support import data
-from tests.support.predicting import Models
 from tests.support.tables import Delta
 
 CODE = """
@@ -129,6 +127,9 @@ def test_numbers_are_no_times_until_their_format_is_given(split, raw):
         ({"splits": {"train": 0.8, "val": 0.2}}, "an ISO date or time"),
         ({"splits": {"train": None, "val": ""}}, "the same start"),
         ({"splits": None}, "but no splits"),
+        ({"split_end": "2026-01-02"}, "'val' would be empty"),
+        ({"split_end": "soon"}, "split_end is 'soon'"),
+        ({"split_end": "2026-01-02", "split_time_by": None}, "split_end is given, but no split_time_by"),
         ({"split_hash_by": "id"}, "both given"),
         ({"split_null_times": "trian"}, "Did you mean 'train'"),
         ({"split_time_by": "att"}, "Did you mean 'at'"),
@@ -142,13 +143,32 @@ def test_mistakes_are_named(split, raw, arguments, message):
         split("2026-01-02", **arguments)
 
 
-@pytest.mark.parametrize(("val", "warns"), [("2026-01-02 18:00", True), ("2026-01-03", False), ("2026-01-04", False)])
-def test_evaluation_warns_where_the_rows_reach_into_the_checkpoints_training(split, raw, preprocess, val, warns):
-    source, models = raw("a.csv", hours(1, 5)), Models(preprocess)
-    checkpoint = models.train(source, '{"x": f["id"]}', split_time_by="at", splits={"train": None, "val": "2026-01-03"})
-    today, ids = split(val)
+def run_for(preprocess, logical_date, interval=None):
+    """Let the next tasks belong to a DAG run of that date. `interval` is the length of its data interval."""
+    start = datetime.fromisoformat(logical_date).replace(tzinfo=UTC)
+    preprocess.context = {"logical_date": start, "data_interval_start": start}
+    preprocess.context["data_interval_end"] = start + (interval or timedelta())
 
-    spec, rows = models._rows(RayXLAEvaluateOperator, checkpoint, dataset=today, split="val")
 
-    assert rows.to_arrow("val")["x"].to_pylist() == ids["val"]
-    assert ("trained on 'at' before 2026-01-03" in (spec.asked.warning or "")) == warns == ("trained on" in models.log)
+def test_a_backfill_sees_no_row_from_after_its_run(split, raw, preprocess):
+    for day in range(1, 15):
+        raw(f"{day:02}.csv", hours(day))
+
+    run_for(preprocess, "2026-01-08")
+    assert split("2026-01-07")[1]["val"] == [700, 706, 712, 718]
+    assert "val has 'at' from 2026-01-07T00:00:00+00:00 and before 2026-01-08" in preprocess.log
+    assert split("2026-01-07", split_end="2026-01-07 12:00")[1]["val"] == [700, 706]
+    assert split("2026-01-07", split_end=date(2026, 2, 1))[1]["val"][-1] == 1418
+    run_for(preprocess, "2026-01-08", timedelta(days=1))
+    assert split("2026-01-08")[1]["val"] == [800, 806, 812, 818]
+
+
+def test_the_same_rows_are_the_same_dataset_on_a_later_day(split, raw, preprocess):
+    raw("a.csv", hours(1, 3))
+    run_for(preprocess, "2026-01-08")
+    first, _ = split("2026-01-03")
+
+    run_for(preprocess, "2026-01-09")
+    second, _ = split("2026-01-03")
+
+    assert (second["job"], second["dataset_uri"]) == (False, first["dataset_uri"])

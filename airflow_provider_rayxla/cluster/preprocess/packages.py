@@ -1,0 +1,108 @@
+"""Which installed packages a transform or a fit uses, and their versions.
+
+The cache's key has the user's own code, but Airflow cannot see what is installed on the cluster. So each part and each
+state records the packages that made it, and a job reuses it only if it finds the same versions.
+"""
+
+import ast
+import hashlib
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import metadata, util
+from pathlib import Path
+
+from airflow_provider_rayxla.protocol.dataset import Function, Packages
+
+_PYTHON = "python"
+# A batch brings these packages' behaviour with it, whether or not the code imports them.
+_OF_BATCHES = {"pandas": ["numpy", "pandas"], "numpy": ["numpy"], "pyarrow": ["pyarrow"]}
+
+# The top-level modules that were first imported while the user's code ran in this process.
+_imported_by_user: set[str] = set()
+
+
+@contextmanager
+def running_user_code() -> Iterator[None]:
+    """Note what is imported meanwhile, which includes dynamic imports and the packages' own."""
+    before = set(sys.modules)
+    try:
+        yield
+    finally:
+        new = {name: sys.modules.get(name) for name in set(sys.modules) - before if name.isidentifier()}
+        # Some extensions list a submodule under a top-level name too, by which no other process could find it.
+        specs = {name: getattr(module, "__spec__", None) for name, module in new.items()}
+        _imported_by_user.update(name for name, spec in specs.items() if spec and spec.name == name)
+
+
+def _named_in(files: Iterable[str]) -> Iterator[str]:
+    """What the files' import statements name. Ray or this package may have imported it before the user's code did."""
+    for file in files:
+        # `working_dir` may hold scripts that nothing imports, and that do not even parse.
+        with suppress(OSError, SyntaxError, ValueError):
+            for node in ast.walk(ast.parse(Path(file).read_bytes())):
+                if isinstance(node, ast.Import):
+                    yield from (alias.name for alias in node.names)
+                elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                    yield node.module
+
+
+class PackageUse:
+    """The packages of one function and the task's `imports`. The current folder must hold the function's code."""
+
+    def __init__(self, function: Function | None, imports: list[str], batch_format: str) -> None:
+        modules, self._own, self._always = list(imports), set[str](), set[str]()
+        if function:
+            files = [file for file in function.code if file.endswith(".py")]
+            modules += [function.reference.partition(":")[0], *_named_in(files)]
+            self._own = {Path(file).parts[0].removesuffix(".py") for file in files}
+            self._always = {_PYTHON, *_OF_BATCHES[batch_format]}
+        self._named = {module.partition(".")[0] for module in modules}
+        self._versions: Packages = {}
+
+    def so_far(self) -> Packages:
+        if not self._named:
+            return {}
+        imported = (self._named | _imported_by_user) & set(sys.modules)
+        names = self._always | imported - self._own - sys.stdlib_module_names - {__name__.partition(".")[0]}
+        self._versions |= installed(names - self._versions.keys())
+        return dict(sorted(self._versions.items()))
+
+
+def installed(names: Iterable[str]) -> Packages:
+    """The versions of those top-level modules that this process can find. None of them is imported."""
+    # This reads the metadata of everything that is installed, so it is called once at most.
+    owners = cache(metadata.packages_distributions)
+    versions: Packages = {}
+    for name in names:
+        if name == _PYTHON:
+            versions[name] = "{}.{}".format(*sys.version_info)
+        elif places := _places_of(name):
+            versions[name] = _release([name], places) or _release(owners().get(name, []), places) or _checksum(places)
+    return versions
+
+
+def _places_of(name: str) -> list[Path]:
+    """A package's folders, or a module's file."""
+    with suppress(ValueError):
+        if spec := util.find_spec(name):
+            return [Path(place) for place in spec.submodule_search_locations or filter(None, [spec.origin])]
+    return []
+
+
+def _release(distributions: list[str], places: list[Path]) -> str:
+    """The version of what was installed at `places`. Builds of one release, such as `+cpu` and `+cu128`, are alike."""
+    folders = [str(place.parent) for place in places]
+    found = (one for name in distributions for one in metadata.distributions(name=name, path=folders))
+    return ", ".join(sorted({one.version.partition("+")[0] for one in found if one.read_text("RECORD") is not None}))
+
+
+def _checksum(places: list[Path]) -> str:
+    """For code with no version to go by, such as an editable install or a folder on PYTHONPATH."""
+    checksum = hashlib.sha256()
+    for place in places:
+        for file in sorted([*place.rglob("*.py"), *place.rglob("*.so")]) if place.is_dir() else [place]:
+            if file.is_file():
+                checksum.update(file.read_bytes())
+    return f"checksum {checksum.hexdigest()[:12]}"
