@@ -197,9 +197,9 @@ def refuse_secret_result(result: Any, secrets: Iterable[str], public: str = "") 
 
 def without_secrets_or_refused(result: Json, secrets: Collection[str]) -> Json:
     """One of our results, with its prose masked. Its URIs and ids come from arguments, which planning has checked."""
-    result = hide_in_message(result, secrets, prose_only=True)
-    refuse_secret_result({key: item for key, item in result.items() if not _REFERENCE_KEY.fullmatch(key)}, secrets)
-    return result
+    masked: Json = hide_in_message(result, secrets, prose_only=True)
+    refuse_secret_result({key: item for key, item in masked.items() if not _REFERENCE_KEY.fullmatch(key)}, secrets)
+    return masked
 
 
 @lru_cache(maxsize=256)
