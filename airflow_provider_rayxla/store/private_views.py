@@ -55,6 +55,12 @@ def _link_or_copy(source: str, target: str) -> None:
         os.link(source, target)
 
 
+def _remove(view: Path, maker: int) -> None:
+    # A forked process, such as a data loader's, inherits the exit handlers.
+    if os.getpid() == maker:
+        shutil.rmtree(view, ignore_errors=True)
+
+
 def _new_view() -> Path:
     """An empty folder that is locked while this process lives. Those of processes that were killed are removed."""
     parent = node_cache.cache_folder("views")
@@ -65,8 +71,7 @@ def _new_view() -> Path:
                 shutil.rmtree(other, ignore_errors=True)
         view = Path(tempfile.mkdtemp(dir=parent))
         fcntl.flock(os.open(view / "lock", os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX)
-    maker = os.getpid()
-    atexit.register(lambda: os.getpid() == maker and shutil.rmtree(view, ignore_errors=True))
+    atexit.register(_remove, view, os.getpid())
     return view
 
 
