@@ -136,7 +136,7 @@ def test_the_transforms_variables_must_be_set_and_a_secret_may_be_another(models
     with pytest.raises(ConfigurationError, match="variable SCALE"):
         checkpoint.predictor()
     monkeypatch.setenv("SCALE", "2")
-    assert checkpoint.predictor().predict({"a": 1}).prediction.tolist() == [1]
+    assert checkpoint.predictor().predict({"a": 1, "b": 0}).prediction.tolist() == [1]
 
 
 def test_an_alias_is_resolved_once_and_is_listed_as_json(models, source, store, capsys):
@@ -175,7 +175,7 @@ def test_a_variable_that_the_models_module_sets_stays_set(models, source, monkey
 
     predictor = models.train(source, "{'x': f.a}", "batch['x'] * int(os.environ['MY_SCALE'])", more).predictor()
 
-    assert predictor.predict({"a": 1}).prediction.tolist() == [10]
+    assert predictor.predict({"a": 1, "b": 0}).prediction.tolist() == [10]
 
 
 def test_a_frames_layout_in_memory_changes_no_bit(models):

@@ -22,6 +22,7 @@ from airflow_provider_rayxla.protocol.dataset import WHOLE, Packages, Recipe, Re
 from airflow_provider_rayxla.protocol.errors import StoreError, name_some
 from airflow_provider_rayxla.protocol.periods import Times
 from airflow_provider_rayxla.protocol.preprocess import PreprocessResult, PreprocessSpec
+from airflow_provider_rayxla.protocol.secrets import without_untrained_variables
 from airflow_provider_rayxla.rows import columns, feature_columns, raw_types, stretches
 from airflow_provider_rayxla.rows.column_order import ColumnOrder
 from airflow_provider_rayxla.rows.raw import RawReader, format_in
@@ -53,7 +54,9 @@ def _builder(root: str, setup: str, archived: bool) -> Builder:
 
 
 def _build(root: str, setup: str, archived: bool, refreshed_at: float, build: Build) -> Part:
-    return _builder(root, setup, archived).build(build, refreshed_at)
+    builder = _builder(root, setup, archived)
+    with without_untrained_variables(builder.recipe.preparation.variables):
+        return builder.build(build, refreshed_at)
 
 
 def _import_first(recipe: Recipe) -> None:
