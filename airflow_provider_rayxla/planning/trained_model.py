@@ -8,14 +8,15 @@ from airflow_provider_rayxla.jobs.packaging.archives import Archive
 from airflow_provider_rayxla.planning import arguments
 from airflow_provider_rayxla.planning.plan import Inputs
 from airflow_provider_rayxla.planning.runtime_env import alike, as_trained, over_stored
-from airflow_provider_rayxla.protocol.codec import to_json
 from airflow_provider_rayxla.protocol.contract import Contract, as_seen
 from airflow_provider_rayxla.protocol.dataset import WHOLE, Recipe, Request, SourceFile
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, name_some
+from airflow_provider_rayxla.protocol.secrets import texts_in
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.store.backends.storage import in_parallel
 from airflow_provider_rayxla.store.datasets.cache import Cache
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.store.datasets.raw_columns import mixed_in
 from airflow_provider_rayxla.store.datasets.sources import storage_of
 from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.node_cache import read_code
@@ -58,7 +59,23 @@ class TrainedModel:
         ours, theirs = self.record.contract, dataset.record.contract
         if not alike(self.recipe.preparation, dataset.record.recipe.preparation) or ours is None or theirs is None:
             return False
+        if self._lenient_arguments or self._more_null_values(dataset.record.recipe):
+            return False
         return (as_seen(ours.raw), ours.prepared) == (as_seen(theirs.raw), theirs.prepared)
+
+    @property
+    def _lenient_arguments(self) -> bool:
+        """Whether the model's transform may have read a text among its keywords otherwise than today's would."""
+        transform = self.recipe.preparation.transform if self.recipe else None
+        texts = (text for _, text in texts_in(list(transform.kwargs.values()), "")) if transform else ()
+        return self.record.lenient_arguments and any(texts)
+
+    def _more_null_values(self, theirs: Recipe) -> list[str]:
+        """What stood for a null in the model's training, and does not in `theirs`."""
+        ours, others = (
+            set(recipe.reading.read_options.get("null_values", ())) for recipe in (self.recipe or theirs, theirs)
+        )
+        return sorted(ours - others)
 
     def rows_of(
         self, dataset: Dataset, splits: Sequence[str], carried: Sequence[str] = (), *, predicting: bool = False
@@ -71,6 +88,8 @@ class TrainedModel:
         if not carried and not unlabelled and self.is_as_trained(dataset):
             return Rows(dataset)
         sources = {group: files for group, files in dataset.record.sources.items() if group in (WHOLE, *splits)}
+        mixed = mixed_in(dataset.record.raw or [], theirs.splitting)
+        theirs = replace(theirs, splitting=replace(theirs.splitting, mixed=mixed))
         rows = self.prepare(theirs, sources, carried, predicting=predicting)
         lost = self._lost(rows.request) if rows.request else []
         if not lost:
@@ -102,6 +121,8 @@ class TrainedModel:
             # The job fills in an empty contract, for a checkpoint that recorded none.
             (self.record.contract or Contract()) if self.recipe else None,
             feature_columns=self.recipe.feature_columns if self.recipe else [],
+            null_values=self._more_null_values(theirs),
+            lenient_arguments=self._lenient_arguments,
         )
         recipe = recipe.for_prediction(self.feature_columns) if predicting else recipe
         request, cache = Request(recipe, dict(sources), trained_on=self.record.dataset_uri), Cache(self.store)
@@ -122,25 +143,3 @@ class TrainedModel:
 
         held = {file.id for part in Cache(self.store).holdings(request).parts for file in part.files}
         return list(filter(None, in_parallel(fate, [file for file in request.files if file.id not in held])))
-
-    def leak_warning(self, dataset: Dataset, split: str) -> str | None:
-        """Why rows of this split may have been trained on, if they may."""
-        theirs = dataset.record.recipe
-        if self.recipe is None:
-            return None
-        ours, by_time = self.recipe.splitting.by_time, theirs.splitting.by_time
-        if ours and by_time and ours.column == by_time.column and "train" in ours.starts:
-            trained_on, asked = ours.period("train"), by_time.period(split)
-            said = f"The checkpoint was trained on {trained_on}, and this split has {asked}"
-            return said if trained_on.overlaps(asked) else None
-        if split == "train" and theirs.splitting == self.recipe.splitting and theirs.splitting.splits:
-            return "This is the training split"
-        if theirs.splitting != self.recipe.splitting:
-            rules = ({key: rule for key, rule in to_json(r.splitting).items() if rule} for r in (theirs, self.recipe))
-            return "The dataset's split rules, {}, differ from the checkpoint's, {}".format(*rules)
-        if theirs.splitting.splits or not (uri := self.record.dataset_uri) or not self.store.storage.stat(uri):
-            return None
-        trained = Dataset.open(self.store.storage, uri).record.sources.get("train", [])
-        known = {key for file in trained for key in (file.name, file.whole_id)}
-        seen = {file.name for file in dataset.record.sources[split] if known & {file.name, file.whole_id}}
-        return f"The checkpoint's training split had {name_some(sorted(seen), 3)}" if seen else None

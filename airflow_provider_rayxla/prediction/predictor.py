@@ -18,7 +18,7 @@ from airflow_provider_rayxla.protocol.contract import Contract
 from airflow_provider_rayxla.protocol.dataset import Recipe
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.secrets import check_variables
-from airflow_provider_rayxla.rows import batches, columns, raw_types
+from airflow_provider_rayxla.rows import batches, columns, raw_types, readers
 from airflow_provider_rayxla.rows.preparation import Preparer
 from airflow_provider_rayxla.rows.recovery import recover
 from airflow_provider_rayxla.rows.training_rows import training_rows
@@ -73,7 +73,9 @@ class Predictor:
         self._transforms = _Archive(checkpoint, (function and function.code_uri) or record.code_uri)
         self._models = _Archive(checkpoint, record.code_uri)
         with self._transforms.entered():
-            transform = load_transform(checkpoint.storage, recipe.preparation, self._transforms.code)
+            transform = load_transform(
+                checkpoint.storage, recipe.preparation, self._transforms.code, lenient=record.lenient_arguments
+            )
             real_rows = partial(training_rows, checkpoint.storage, record.dataset_uri, contract.raw)
             self._preparer = Preparer(recipe, contract.raw, transform, real_rows)
         with self._models.entered():
@@ -107,5 +109,5 @@ class Predictor:
 
     def _conformed(self, rows: Any) -> pa.Table:
         options, contract = self._recipe.reading.read_options, self._contract
-        table = raw_types.with_nulls(raw_input.to_table(rows), options)
+        table = readers.with_nulls(raw_input.to_table(rows), options)
         return raw_types.conform(table, contract.raw, options, lenient=not contract.complete)

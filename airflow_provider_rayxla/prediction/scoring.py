@@ -10,7 +10,7 @@ from airflow_provider_rayxla.protocol.contract import Contract
 from airflow_provider_rayxla.protocol.dataset import CARRIED, Column
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError
 from airflow_provider_rayxla.rows import columns
-from airflow_provider_rayxla.rows.arrays import to_numpy, with_nulls_as_nan
+from airflow_provider_rayxla.rows.collate_columns import for_collate
 from airflow_provider_rayxla.store.datasets.batch_checks import check_tensors
 
 
@@ -71,9 +71,10 @@ class Scorer:
         # XLA compiles anew for each shape, so a short batch is filled up with copies of its last row.
         filled = rows.take(np.minimum(np.arange(self.batch_size), len(rows) - 1)) if self.pad else rows
         pairs = zip(filled.column_names, filled.columns, strict=True)
-        given = {name: np.array(to_numpy(values.combine_chunks())) for name, values in pairs}
+        forms = self.contract.forms
+        given = {name: np.array(for_collate(name, values.combine_chunks(), forms.get(name))) for name, values in pairs}
         try:
-            outputs = self.step(with_nulls_as_nan(given, self.contract.nullable), first)
+            outputs = self.step(given, first)
         except KeyError as error:
             if not (error.args and error.args[0] in self._trained.names and error.args[0] not in given):
                 raise

@@ -55,6 +55,8 @@ class CheckpointMetadata(ModelSpec):
     versions: dict[str, str | None]
     airflow: TaskRef
     contract: Contract | None = None
+    # Releases before 0.3 did not write it. Later ones always do, from the ModelSpec.
+    lenient_arguments: bool = True
     source_version: SourceVersion = None
     sample_weight: str | None = None
     # None without the feed, and for a run that began under format 1.

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from airflow_provider_rayxla.protocol.null_forms import ROUNDED
+
 MOST_CATEGORIES = 1000
 
 
@@ -10,7 +12,7 @@ class RawColumn:
     """`type` is Arrow's name, and `encoded` its serialized form where the name does not give the type back.
 
     `exact`: the whole numbers must not become floats, or the times nanoseconds. `categories`: those of a dictionary,
-    unless they are many.
+    unless they are many. `mixed`: its files have types that hash differently, so splits hash it by value.
     """
 
     name: str
@@ -19,6 +21,7 @@ class RawColumn:
     nulls: bool = False
     exact: bool = False
     categories: list[str] | None = None
+    mixed: bool = False
 
     @property
     def is_text(self) -> bool:
@@ -50,4 +53,10 @@ class Contract:
     prepared: str | None = None
     nullable: list[str] = field(default_factory=list)
     complete: bool = False
+    null_forms: dict[str, str] | None = None
     withheld: list[str] | None = field(default_factory=list)
+
+    @property
+    def forms(self) -> dict[str, str]:
+        """How `collate` got each column with nulls in training. Releases before 0.3 recorded only their names."""
+        return dict.fromkeys(self.nullable, ROUNDED) if self.null_forms is None else self.null_forms

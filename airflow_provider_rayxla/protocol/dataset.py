@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import TypedDict
 
+from airflow_provider_rayxla.protocol import null_forms
 from airflow_provider_rayxla.protocol.codec import Json, digest
 from airflow_provider_rayxla.protocol.contract import Contract, RawColumn
 from airflow_provider_rayxla.protocol.periods import Period, TimeSplit
@@ -93,12 +94,17 @@ class Splitting:
     """`by_content`: the hash leaves out where a file lies, which is its folders' columns or its absolute path.
 
     `by_time` only decides under which split a file is listed, and so is no part of a recipe's key.
+    `mixed` has a dataset's mixed columns, when its files are split again for a model with other raw columns.
     """
 
     splits: dict[str, float] | None = None
     split_hash_by: list[str] = field(default_factory=list)
     by_content: bool = False
     by_time: TimeSplit | None = None
+    mixed: list[str] = field(default_factory=list)
+
+    def hashes(self, column: str) -> bool:
+        return bool(self.splits) and column in (self.split_hash_by or [column])
 
 
 @dataclass(frozen=True)
@@ -133,6 +139,8 @@ class Recipe:
     """With a model's `contract`, rows are prepared for that model: to evaluate it, or else for `predicting`.
 
     `feature_columns` are the raw columns that a prediction needs. Empty stands for all those of training.
+    `null_values` and `lenient_arguments` come from the model: what stood for a null in its training beside the words
+    of `reading`, and whether its transform's keywords are read as before release 0.3.
 
     A new field belongs in `store/keys.py` too, or the cache cannot see it change.
     """
@@ -144,6 +152,8 @@ class Recipe:
     contract: Contract | None = None
     predicting: bool = False
     feature_columns: list[str] = field(default_factory=list)
+    null_values: list[str] = field(default_factory=list)
+    lenient_arguments: bool = False
 
     def for_prediction(self, feature_columns: list[str]) -> Recipe:
         """A model's recipe for rows to predict on. `feature_columns`, if there are any, replace the recorded ones."""
@@ -237,4 +247,11 @@ class Manifest:
     def contract(self) -> Contract | None:
         if self.raw is None:
             return None
-        return Contract(self.raw, self.schema, self.nullable, complete=True, withheld=self.withheld)
+        return Contract(
+            self.raw,
+            self.schema,
+            self.nullable,
+            complete=True,
+            null_forms=null_forms.choose(self.columns, self.statistics),
+            withheld=self.withheld,
+        )

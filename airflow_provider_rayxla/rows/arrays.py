@@ -1,7 +1,5 @@
 """Columns of any number of dimensions, between NumPy and Arrow. A tensor is stored as nested fixed-size lists."""
 
-from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -58,12 +56,3 @@ def to_numpy(column: pa.Array) -> NDArray[Any]:
         items = items.flatten()
     array: NDArray[Any] = items.to_numpy(zero_copy_only=False).reshape(shape)
     return array
-
-
-def with_nulls_as_nan(columns: dict[str, NDArray[Any]], nullable: Iterable[str]) -> dict[str, NDArray[Any]]:
-    """A column with nulls anywhere is float everywhere, not only in the batches that happen to hold one."""
-    for name in nullable:
-        if name in columns and columns[name].dtype.kind != "f":
-            with suppress(ValueError):  # lists with a null among them stay objects
-                columns[name] = columns[name].astype(np.float64)
-    return columns

@@ -17,7 +17,8 @@ from airflow_provider_rayxla.protocol.dataset import WHOLE, Recipe, SourceFile
 from airflow_provider_rayxla.protocol.errors import DataError
 from airflow_provider_rayxla.protocol.periods import Times
 from airflow_provider_rayxla.rows import columns, raw_types, splits, stretches
-from airflow_provider_rayxla.rows.readers import FROM_FOLDER, View, format_of, outline_parquet, read_file
+from airflow_provider_rayxla.rows.readers import FROM_FOLDER, View, format_of, outline_parquet, read_file, with_nulls
+from airflow_provider_rayxla.rows.readers.source import setting
 from airflow_provider_rayxla.rows.times import rows_in, times_in
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets import raw_columns
@@ -29,6 +30,7 @@ _FIXED_COLUMNS = {
 }
 
 Pieces = Iterator[tuple[str, pa.Table]]
+Assigned = Iterator[tuple[pa.Table, splits.Places]]
 
 
 def format_in(recipe: Recipe, file: SourceFile) -> str:
@@ -66,8 +68,10 @@ class RawReader:
 
     def files(self, files: Sequence[SourceFile], raw: list[RawColumn]) -> Iterator[tuple[SourceFile, Pieces]]:
         """Each file with its rows by split, which must be read before the next file is asked for."""
+        text, splitting = [column.name for column in raw if column.is_text], self.recipe.splitting
+        mixed = splitting.mixed if self.recipe.contract else raw_columns.mixed_in(raw, splitting)
         for file, path in self._downloaded(files):
-            yield file, self._conformed(file, self._pieces(file, path, [c.name for c in raw if c.is_text]), raw)
+            yield file, self._conformed(file, self._pieces(file, path, text, mixed), raw)
 
     def _downloaded(self, files: Sequence[SourceFile]) -> Iterator[tuple[SourceFile, Path]]:
         with tempfile.TemporaryDirectory(prefix="rayxla-") as folder, ThreadPoolExecutor(_DOWNLOADS_AHEAD) as pool:
@@ -99,7 +103,7 @@ class RawReader:
         name = f"./{file.place}" if file.place and self.format(file) == "bytes" else file.name
         return read_file(path, name, *how, absent_ok=self.recipe.predicting, view=self._view(file))
 
-    def _pieces(self, file: SourceFile, path: Path, text: list[str]) -> Pieces:
+    def _pieces(self, file: SourceFile, path: Path, text: list[str], mixed: list[str]) -> Pieces:
         shares = self.recipe.splitting.splits
         if not shares:
             tables = self._read(file, path, text)
@@ -110,25 +114,41 @@ class RawReader:
         own = self._read(file, path, [])
         if (first := next(own, None)) is None:
             return
-        assigned: Iterator[tuple[pa.Table, splits.Places]] = (
-            (table, self._assign(file, table)) for table in chain([first], own)
-        )
+        assigned: Assigned = ((table, self._assign(file, table, mixed)) for table in chain([first], own))
         if any(column.name in text and not column.is_text for column in raw_types.describe(first.slice(0, 1))):
             assigned = _paired(self._read(file, path, text), np.concatenate([places for _, places in assigned]))
+            if keys := [name for name in self.recipe.splitting.split_hash_by if name in mixed and name in text]:
+                assigned = self._checked(file, assigned, keys, mixed)
         for table, places in assigned:
             yield from ((split, rows) for split, rows in splits.divide(table, shares, places).items() if len(rows))
 
-    def _assign(self, file: SourceFile, table: pa.Table) -> splits.Places:
+    def _checked(self, file: SourceFile, assigned: Assigned, keys: list[str], mixed: list[str]) -> Assigned:
+        """Refuse a file whose `keys` would be in other splits if they stood in a file that has them as text."""
+        for table, places in assigned:
+            as_text = raw_types.conform(table, [RawColumn(name, "string") for name in keys], {})
+            if (moved := np.flatnonzero(self._assign(file, as_text, mixed) != places)).size:
+                (row,) = as_text.select(keys).slice(moved[0], 1).to_pylist()
+                raise DataError(
+                    f"{file.name}: split_hash_by cannot keep {row} in one split, as other files have it as text, and "
+                    "this one does not. If a word for a missing value makes those text, name it in "
+                    f"read_options['null_values']. Else set {setting(column_types=dict.fromkeys(keys, 'string'))}."
+                )
+            yield table, places
+
+    def _assign(self, file: SourceFile, table: pa.Table, mixed: list[str]) -> splits.Places:
         splitting = self.recipe.splitting
         if splitting.by_content and self.format(file) == "bytes" and file.place:
             table = table.set_column(0, "path", [[file.place]]) if splitting.split_hash_by else table.select(["bytes"])
         elif splitting.by_content and not splitting.split_hash_by:
             table = table.select([field.name for field in table.schema if field.metadata != FROM_FOLDER])
-        return splits.assign(table, splitting.splits or {}, splitting.split_hash_by, typed_text=splitting.by_content)
+        shares, keys = splitting.splits or {}, splitting.split_hash_by
+        return splits.assign(table, shares, keys, typed_text=splitting.by_content, mixed=mixed)
 
     def _conformed(self, file: SourceFile, pieces: Pieces, raw: list[RawColumn]) -> Pieces:
         lenient = self.recipe.contract is not None and not self.recipe.contract.complete
         for split, table in pieces:
+            # After the split, which must stay the dataset's own.
+            table = with_nulls(table, {"null_values": self.recipe.null_values})
             try:
                 table = raw_types.conform(table, raw, self.recipe.reading.read_options, lenient=lenient)
             except DataError as error:
@@ -136,7 +156,7 @@ class RawReader:
             yield split, table
 
 
-def _paired(tables: Iterator[pa.Table], places: splits.Places) -> Iterator[tuple[pa.Table, splits.Places]]:
+def _paired(tables: Iterator[pa.Table], places: splits.Places) -> Assigned:
     for table in tables:
         yield table, places[: len(table)]
         places = places[len(table) :]

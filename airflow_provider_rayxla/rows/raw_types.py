@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.contract import MOST_CATEGORIES, RawColumn
 from airflow_provider_rayxla.protocol.errors import DataError
-from airflow_provider_rayxla.rows import columns, readers
+from airflow_provider_rayxla.rows import columns, readers, splits
 from airflow_provider_rayxla.rows.arrays import is_number
 from airflow_provider_rayxla.rows.readers.conversions import EXACT_IN_FLOAT, first_refused, magnitude
 
@@ -53,6 +53,13 @@ def describe(table: pa.Table) -> list[RawColumn]:
 
 
 def widen(one: RawColumn, other: RawColumn) -> RawColumn:
+    """The column for the values of both, which is mixed unless equal values of the two hash alike."""
+    wider = _wider(one, other)
+    kinds = {splits.hash_kind(arrow_type(column)) for column in (one, other, wider)}
+    return replace(wider, mixed=len(kinds) > 1)
+
+
+def _wider(one: RawColumn, other: RawColumn) -> RawColumn:
     """A type for the values of both. Where no other will do it is text, as it would be in a single CSV file."""
     kinds = [arrow_type(one), arrow_type(other)]
     if not all(map(pa.types.is_dictionary, kinds)):
@@ -141,23 +148,3 @@ def conform(table: pa.Table, raw: Iterable[RawColumn], options: Json, *, lenient
         fits = column.type == "null" or (values.type == arrow_type(column) and column.categories is None)
         known[column.name] = values if fits else _converted(values, column, options, lenient=lenient)
     return pa.table({**known, **found, **known})
-
-
-def with_nulls(table: pa.Table, options: Json) -> pa.Table:
-    """For rows that no reader has read: the `null_values` of the training files, such as -999, are null here too."""
-    return readers.with_nulls(table, options)
-
-
-def placeholder(kind: pa.DataType, number: int, count: int) -> pa.Array:
-    """`count` made-up values, which differ with `number`. They are null where nothing can be made up."""
-    if pa.types.is_fixed_size_list(kind):
-        items = placeholder(kind.value_type, number, count * kind.list_size)
-        return pa.FixedSizeListArray.from_arrays(items, kind.list_size)
-    if pa.types.is_struct(kind) and kind.num_fields:
-        return pa.StructArray.from_arrays([placeholder(field.type, number, count) for field in kind], fields=list(kind))
-    if pa.types.is_dictionary(kind):
-        return placeholder(kind.value_type, number, count).dictionary_encode()
-    for whole in (pa.int64(), pa.int32()):
-        with suppress(pa.ArrowException):
-            return pa.repeat(pa.scalar(number, whole), count).cast(pa.float64() if pa.types.is_null(kind) else kind)
-    return pa.nulls(count, kind)

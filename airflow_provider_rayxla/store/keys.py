@@ -57,12 +57,18 @@ def recipe_key(store: Store, recipe: Recipe) -> str:
     }
     if splitting.by_content:
         hashed["by_content"] = True
+    if splitting.mixed:
+        hashed["mixed"] = splitting.mixed
     if contract := recipe.contract:
         hashed["contract"] = [_of_columns(contract.raw), contract.prepared, contract.complete]
     if recipe.predicting:
         hashed["predicting"] = True
-    if recipe.feature_columns:
-        hashed["feature_columns"] = recipe.feature_columns
+    since_format_3 = {
+        "feature_columns": recipe.feature_columns,
+        "null_values": recipe.null_values,
+        "lenient_arguments": recipe.lenient_arguments,
+    }
+    hashed |= {name: value for name, value in since_format_3.items() if value}
     if contract and contract.withheld != []:
         hashed["withheld"] = contract.withheld
     return digest(store.relative(hashed))

@@ -2,11 +2,13 @@
 
 import datetime
 import decimal
+from unittest import mock
 
 import pandas as pd
 import pytest
 
 from airflow_provider_rayxla.errors import DataError
+from tests.support.data import write_files
 
 BY_POSITION = "{'x': f.iloc[:, :3].to_numpy(float) @ np.array([100., 10, 1])}"
 ABCY = b"a,b,c,y\n1,2,3,0\n4,5,6,1\n"
@@ -206,3 +208,23 @@ def test_a_checkpoint_with_no_record_takes_what_its_dataset_still_tells(models, 
     assert said in capsys.readouterr().out
     with pytest.warns(UserWarning, match=said):
         assert checkpoint.predictor().predict({"n": 1, "zip": 10115}).prediction.tolist() == expected
+
+
+def test_what_stood_for_a_null_in_training_is_null_in_a_dataset_that_was_read_without_knowing(models, preprocess, raw):
+    options = {"read_options": {"null_values": ["-999"]}}
+    checkpoint = models.train(raw("t.csv", b"t\n5.5\n"), "{'x': f.t.fillna(0)}", **options)
+
+    dataset = preprocess(source={"test": raw("new.csv", b"t\n-999\n1.5\n")}, transform="t:transform")
+
+    assert models.evaluated_rows(checkpoint, dataset, "test").to_arrow("test")["x"].to_pylist() == [0, 1.5]
+
+
+@pytest.mark.parametrize(("older", "expected"), [(True, 2), (False, 1)])
+def test_a_transform_reads_its_keywords_as_it_did_when_its_model_was_trained(models, raw, predict, older, expected):
+    files = {"flags.py": "def double(f, on: bool = False):\n    return {'x': f.a * (2 if on else 1)}"}
+    write_files(models.preprocess.folder / "code", files)
+    given = {"transform": "flags:double", "transform_kwargs": {"on": "no"}}
+    with mock.patch.dict(models.preprocess.defaults, given):
+        checkpoint = models.train(raw("t.csv", b"a\n1\n"), record={"lenient_arguments": older})
+
+    assert predict(checkpoint, frame(a=[1])).prediction.tolist() == [expected]

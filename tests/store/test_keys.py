@@ -16,7 +16,7 @@ from airflow_provider_rayxla.store.root import Store
 RECIPE = Recipe(preparation=Preparation(Function("a:b")), contract=Contract([RawColumn("a", "int64")]))
 IN_THE_REQUESTS_KEY = ("tables", "by_time")
 # From the dataset and the warm start, or only a permission to refuse less.
-DERIVED = ("recipe", "grows", "allow_state_change")
+DERIVED = ("recipe", "grows", "allow_state_change", "training_rows_uri", "lenient_arguments")
 
 
 def each_field_changed(message):
@@ -30,7 +30,11 @@ def each_field_changed(message):
 @pytest.mark.parametrize(
     ("key", "message", "left_out"),
     [
-        (lambda r: keys.recipe_key(Store(Storage(), "/s"), r), RECIPE, {"nullable", *IN_THE_REQUESTS_KEY}),
+        (
+            lambda r: keys.recipe_key(Store(Storage(), "/s"), r),
+            RECIPE,
+            {"nullable", "null_forms", *IN_THE_REQUESTS_KEY},
+        ),
         (keys.of_training, TrainSpec("run", Shape("cpu"), ModelSpec("m:M"), 0), {"run_uri", "reuse_key", *DERIVED}),
     ],
 )

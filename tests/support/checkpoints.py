@@ -14,6 +14,7 @@ from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 def metadata(**given):
     needed = {f.name: None for f in fields(CheckpointMetadata) if f.default is f.default_factory is MISSING}
     plain = {"model": "m:M", "imports": [], "workers": Shape("cpu"), "airflow": TaskRef("d", "r", "t")}
+    plain["lenient_arguments"] = False
     empty = {name: {} for name in ("trainer_kwargs", "runtime_env", "versions")}
     return CheckpointMetadata(**{**needed, **plain, **empty, **given})
 

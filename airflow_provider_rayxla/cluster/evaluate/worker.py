@@ -122,7 +122,10 @@ def _evaluate(link: Link, payload: Payload[EvaluateSpec], dataset: Dataset | Non
     storage, place, asked, model = Storage(), process.current(), payload.spec.asked, call.model
     split, script, code_uri = asked.split, payload.spec.model.script, payload.spec.datamodule_code_uri
     code = archived_code(storage, code_uri) if code_uri else None
-    datamodule = builders.build_datamodule(payload.spec.model, dataset, code)
+    given, trained = payload.spec.model, payload.metadata
+    # Keywords that this task gave are read by today's rules, also for an older checkpoint.
+    lenient = given.lenient_arguments and given.datamodule_kwargs == trained.datamodule_kwargs
+    datamodule = builders.build_datamodule(replace(given, lenient_arguments=lenient), dataset, code)
     if script and datamodule is None and (dataset is None or payload.spec.model.reads_dataset):
         datamodule = _data_of_script(call, split, script)
         if dataset is None and datamodule is not None:
@@ -138,6 +141,7 @@ def _evaluate(link: Link, payload: Payload[EvaluateSpec], dataset: Dataset | Non
             check_tensors(dataset.columns)
         batching = Batching(payload.metadata.seed, link.rank, make_collate(payload.spec.model))
         feed = evaluation_feed(dataset, split, payload.spec.global_batch_size, batching)
+        feed.keep_forms(payload.metadata.contract.forms if payload.metadata.contract else {})
         counting.rows_in, feed.collate_workers = feed.rows_in, collate_processes(payload.spec.shape)
     else:
         _redirect(datamodule or model, payload.spec, "test_dataloader" if tests else "val_dataloader", counting, link)

@@ -89,7 +89,9 @@ class Builder:
             sys.path.insert(0, str(folder))
             os.chdir(folder)
         with typed(" while loading the transform"), running_user_code():
-            transform = load_transform(self.store.storage, self.recipe.preparation)
+            transform = load_transform(
+                self.store.storage, self.recipe.preparation, lenient=self.recipe.lenient_arguments
+            )
             real_rows = partial(training_rows, self.store.storage, self.trained_on, self.raw)
             return Preparer(self.recipe, self.raw, transform, real_rows)
 

@@ -140,11 +140,11 @@ class Preprocessing:
         on_cluster = self._installed(cache, held)
         planned = held.plan(raw, on_cluster)
         processed = self._build_parts(request, planned, raw, own)
-        on_cluster |= common_packages(part.packages for part in parts_of(planned))
-        cache.note_packages(on_cluster)
-        if withheld := withheld_in(planned):
+        parts = parts_of(planned)
+        cache.note_packages(on_cluster | common_packages(part.packages for part in parts))
+        if withheld := withheld_in(parts):
             say(f"A prediction will not get {name_some(map(repr, withheld))}, which feature_columns do not give.")
-        return self.cache.publish(request, self._one_schema(request, planned), raw, withheld, on_cluster), processed
+        return self.cache.publish(request, self._one_schema(request, planned), raw, parts), processed
 
     def _state_holds(self, request: Request, raw: list[RawColumn]) -> bool:
         """Whether the known state of a request is what `fit` would return today."""
@@ -233,10 +233,11 @@ class Preprocessing:
         with packages.running_user_code():
             building.import_all(imports)
             fit = building.resolve(request.fit.reference, "fit")
+            ready = {}
             if request.extends:
-                kwargs["previous"] = states.decode_state(self.store.storage.read(uri), uri) if uri else None
+                ready["previous"] = states.decode_state(self.store.storage.read(uri), uri) if uri else None
             origin = "fit_kwargs and extend_from" if request.extends else "fit_kwargs"
-            state = fit(rows, **building.keywords_for(fit, kwargs, origin, 1))
+            state = fit(rows, **building.keywords_for(fit, kwargs, origin, 1, ready=ready))
         state_uri = self.store.put_bytes("states", states.encode_state(state), states.SUFFIX)
         self.cache.add_state(request, state_uri, raw, packages.PackageUse(request.fit, imports, "pandas").so_far())
         return request.fitted(state_uri)

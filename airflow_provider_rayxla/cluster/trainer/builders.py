@@ -47,12 +47,8 @@ def build_model(spec: ModelSpec, references: dict[str, Any]) -> LightningModule:
     values = {name: object_store.get(reference) for name, reference in references.items()}
     shared = _shared_memory(list(values.values()))
     with internals.never_copying(values.values()):
-        built = objects.build(spec.model, spec.model_kwargs, "model", ready=values)
+        built = objects.build(spec.model, spec.model_kwargs, "model", ready=values, lenient=spec.lenient_arguments)
     model = _expect(for_device(built), LightningModule, "model", spec.model)
-    if any(isinstance(leaf, torch.Tensor) and leaf._version for leaf in shared):
-        raise ConfigurationError(
-            "The model changed an object argument in place, which all workers share. Clone it first."
-        )
     # Small values such as None or 1 are the same object as unrelated hyperparameters, and cost nothing to keep.
     internals.hide_hyperparameters(model, [v for v in values.values() if not isinstance(v, int | None)])
     own_what_changes(model, shared)
@@ -67,7 +63,7 @@ def for_device(model: Any) -> Any:
 
 
 def own_what_changes(model: LightningModule, shared: list[Any]) -> None:
-    """Copy weights that are views of the object store. Updating those in place would corrupt every worker's.
+    """Copy weights that are views of an object argument, so that training leaves the argument as it was given.
 
     Frozen ones too, since a warm start overwrites them and fine-tuning may thaw them.
     """
@@ -84,7 +80,9 @@ def build_datamodule(
     if spec.datamodule is None:
         return None
     files = {"files": {split: dataset.files(split) for split in dataset.splits}} if dataset else {}
-    built = objects.build(spec.datamodule, spec.datamodule_kwargs, "datamodule", code, files)
+    built = objects.build(
+        spec.datamodule, spec.datamodule_kwargs, "datamodule", code, files, lenient=spec.lenient_arguments
+    )
     return _expect(built, LightningDataModule, "datamodule", spec.datamodule)  # type: ignore[no-any-return]
 
 
@@ -119,7 +117,7 @@ def _device_options(strategy: str | None) -> Json:
 
 
 def trainer_keywords(given: Json) -> Json:
-    return building.keywords_for(Trainer, objects.keywords_for(Trainer, given), "trainer_kwargs")  # type: ignore[no-any-return]
+    return building.keywords_for(Trainer, {}, "trainer_kwargs", ready=objects.keywords_for(Trainer, given))  # type: ignore[no-any-return]
 
 
 def without_default_bar(options: Json) -> Json:

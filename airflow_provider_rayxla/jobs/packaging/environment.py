@@ -268,7 +268,9 @@ class Environment:
                 f"{'working_dir' if code else 'code of this package'}. Make that image the cluster's own. "
                 "Only a RayJobOperator without working_dir and execution_timeout can choose another."
             )
-        runtime_env["env_vars"] = {"PYTHONUNBUFFERED": "1", **variables, **self.variables}
+        # Ray would show only one of the workers' lines that differ just in their numbers.
+        output = {"PYTHONUNBUFFERED": "1", "RAY_DEDUP_LOGS": "0"}
+        runtime_env["env_vars"] = {**output, **variables, **self.variables}
         runtime_env["env_vars"] |= self._secrets_for_job(entrypoint, runtime_env["env_vars"])
         if watch.startup_timeout:
             # Ray's own limit of ten minutes for installing would undercut ours.

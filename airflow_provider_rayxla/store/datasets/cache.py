@@ -1,6 +1,6 @@
 """The preprocessing cache: finding what it has, and publishing datasets from it. Both sides use this code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -25,7 +25,7 @@ from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.datasets import raw_columns
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.datasets.holdings import Holdings, Planned, parts_of
-from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartShard
+from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartShard, upgrades
 from airflow_provider_rayxla.store.folder_index import read_folder
 from airflow_provider_rayxla.store.root import Store
 
@@ -97,10 +97,15 @@ class Cache:
     def _pointer(self, folder: str, key: str) -> str:
         return self.store.uri("index", folder, f"{key}.json")
 
-    def _follow(self, folder: str, key: str, **wanted: object) -> str | None:
-        """What a pointer names, unless that is gone, or the pointer does not say what is `wanted`."""
+    def _follow(self, folder: str, key: str, installed: Packages | None = None) -> str | None:
+        """What a pointer names, unless that is gone.
+
+        With `installed`, it must also have been made by today's readers, and with no other versions of those packages.
+        """
         body = read_entry(self.store, self._pointer(folder, key), "pointer")
-        if body is None or any(body.get(name) != value for name, value in wanted.items()):
+        if body is None:
+            return None
+        if installed is not None and (body.get("reader") != READER_VERSION or upgrades(body["packages"], installed)):
             return None
         self.store.mark_used(body["uri"])
         return str(body["uri"]) if self.store.storage.stat(body["uri"]) else None
@@ -112,7 +117,8 @@ class Cache:
         """The request with its `fit` replaced by the state, if that very fit has been done."""
         if request.fit is None or request.refresh:
             return request
-        known = self._follow("states", keys.fit_key(self.store, request), reader=READER_VERSION)
+        # Only a job can look at the packages of `fit`.
+        known = self._follow("states", keys.fit_key(self.store, request), installed={})
         return request.fitted(known) if known else request
 
     def add_state(self, request: Request, state_uri: str, raw: list[RawColumn], packages: Packages) -> None:
@@ -135,15 +141,15 @@ class Cache:
         cache = RecipeCache(self.store, request.recipe)
         if (packages := cache.packages()) is None:
             return None
-        if dataset := self._known(cache, request, reader=READER_VERSION, packages=packages):
+        if dataset := self._known(cache, request, packages):
             intact = cache.intact()
             if all(intact(shard) for split in dataset.splits for shard in dataset.shards(split)):
                 return dataset
         return self._from_parts(request, packages)
 
-    def _known(self, cache: RecipeCache, request: Request, **wanted: object) -> Dataset | None:
+    def _known(self, cache: RecipeCache, request: Request, installed: Packages | None = None) -> Dataset | None:
         """The dataset that was last published for this request."""
-        uri = self._follow("datasets", self._dataset_key(cache, request), **wanted)
+        uri = self._follow("datasets", self._dataset_key(cache, request), installed)
         manifest = read_entry(self.store, uri, "dataset") if uri else None
         return Dataset(self.store, uri, from_json(Manifest, manifest)) if uri and manifest else None
 
@@ -163,7 +169,7 @@ class Cache:
         shards = shards_by_split(request, planned)
         schemas = {shard.schema for listed in shards.values() for shard in listed}
         with suppress(Vanished):
-            return self.publish(request, shards, raw, withheld_in(planned), packages) if len(schemas) <= 1 else None
+            return self.publish(request, shards, raw, parts_of(planned)) if len(schemas) <= 1 else None
         return None
 
     def _dataset_key(self, cache: RecipeCache, request: Request) -> str:
@@ -180,7 +186,11 @@ class Cache:
         return Holdings(request, *(([], []) if empty else RecipeCache(self.store, request.recipe).parts()))
 
     def publish(
-        self, request: Request, shards: Shards, raw: list[RawColumn], withheld: list[str], packages: Packages
+        self,
+        request: Request,
+        shards: Shards,
+        raw: list[RawColumn] | None = None,
+        parts: Sequence[Part] = (),
     ) -> Dataset:
         """Write the manifest of shards that share one schema, and only then the pointer that makes it a hit."""
         needed = "train" if "train" in shards else None
@@ -199,7 +209,9 @@ class Cache:
         state_uri = request.recipe.preparation.state_uri
         facts = raw, every[0].schema, request.previous is not None, request.recipe.reading.source_version
         measured = statistics.merge(shard.statistics for shard in every)
-        manifest = Manifest(request.recipe, state_uri, request.sources, columns, splits, *facts, measured, withheld)
+        manifest = Manifest(
+            request.recipe, state_uri, request.sources, columns, splits, *facts, measured, withheld_in(parts)
+        )
         cache = RecipeCache(self.store, request.recipe)
         # If an upgrade has changed no row, the dataset keeps its URI, by which trainings and scores know it.
         earlier = self._known(cache, request)
@@ -208,6 +220,7 @@ class Cache:
         else:
             uri = self.store.publish(self.store.uri("datasets"), "dataset", to_json(manifest))
         self._confirm(cache, uri, every)
+        packages = {name: version for part in parts for name, version in part.packages.items()}
         self._point("datasets", self._dataset_key(cache, request), uri, reader=READER_VERSION, packages=packages)
         return Dataset(self.store, uri, manifest)
 
@@ -254,8 +267,8 @@ def shards_by_split(request: Request, planned: Planned) -> Shards:
     return {split: [s for part in listed for s in part.shards.get(WHOLE, [])] for split, listed in parts.items()}
 
 
-def withheld_in(planned: Planned) -> list[str]:
-    return sorted({name for part in parts_of(planned) for name in part.withheld})
+def withheld_in(parts: Sequence[Part]) -> list[str]:
+    return sorted({name for part in parts for name in part.withheld})
 
 
 def describe_result(dataset: Dataset, processed: int) -> PreprocessResult:

@@ -3,7 +3,7 @@
 from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import READER_VERSION, Packages, Request
 from airflow_provider_rayxla.store.datasets.parts import Build, Part, plan, upgrades
-from airflow_provider_rayxla.store.datasets.raw_columns import look_alike
+from airflow_provider_rayxla.store.datasets.raw_columns import look_alike, mixed_in
 
 Planned = dict[str, list[Part | Build]]
 
@@ -31,6 +31,9 @@ class Holdings:
         # A contract is part of its recipe's key, so all its parts were read alike.
         if self.request.recipe.contract:
             return True
+        splitting = self.request.recipe.splitting
+        if mixed_in(part.seen, splitting) != mixed_in(raw, splitting):
+            return False
         return all(
             file.own is not None and look_alike(part.columns[file.own], part.seen, raw, self.request.recipe.preparation)
             for file in part.files

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from airflow_provider_rayxla.protocol.contract import MOST_CATEGORIES, RawColumn, as_seen
-from airflow_provider_rayxla.protocol.dataset import Preparation
+from airflow_provider_rayxla.protocol.dataset import Preparation, Splitting
 from airflow_provider_rayxla.protocol.errors import DataError
 
 Widen = Callable[[RawColumn, RawColumn], RawColumn]
@@ -16,6 +16,7 @@ def _both(one: RawColumn, other: RawColumn, widen: Widen) -> RawColumn:
     lists = [column.categories for column in typed if column.categories is not None]
     words = list(dict.fromkeys(word for some in lists for word in some))
     categories = words if len(lists) == len(typed) and len(words) <= MOST_CATEGORIES else None
+    wider = replace(wider, mixed=wider.mixed or one.mixed or other.mixed)
     return replace(wider, nulls=one.nulls or other.nulls, exact=one.exact or other.exact, categories=categories)
 
 
@@ -45,6 +46,11 @@ def merge(own: Iterable[list[RawColumn]], fitted_on: Sequence[RawColumn], widen:
             )
     columns = {**kept, **merged, **kept}.values()
     return [replace(c, nulls=c.null_form is not None, exact=c.null_form == "nullable") for c in columns]
+
+
+def mixed_in(raw: Iterable[RawColumn], splitting: Splitting) -> list[str]:
+    """The mixed columns that a row's split depends on."""
+    return sorted(column.name for column in raw if column.mixed and splitting.hashes(column.name))
 
 
 def look_alike(own: list[RawColumn], seen: list[RawColumn], wanted: list[RawColumn], preparation: Preparation) -> bool:

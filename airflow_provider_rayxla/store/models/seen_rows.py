@@ -22,6 +22,7 @@ from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.root import Store
 
 _KIND = "training-rows"
+_HASHED_BY_VALUE = ("int", "uint", "float", "double", "bool", "date", "timestamp")
 # A hash of whole rows changes with these options, since they change which values a row has.
 _HASHED_OPTIONS = ("columns", "column_names", "hive_columns", "date_formats", "null_values")
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
@@ -41,12 +42,14 @@ class Share:
     """The rows whose hash, between 0 and 1, is from `start` until before `end`.
 
     Equal `rule`s give a row the same hash. `columns` stands for the raw columns, if the hash covers them all.
+    `by_type` has the keys whose hash would change if their files had mixed types, such as those of text.
     """
 
     rule: str
     start: float
     end: float
     columns: str | None = None
+    by_type: list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,12 @@ def _rule_of(recipe: Recipe, split: str, manifest: Manifest | None) -> Portion:
     start = sum(share for name, share in splitting.splits.items() if name < split)
     bounds = round(start, 9), round(start + splitting.splits[split], 9)
     if keys := splitting.split_hash_by:
-        return Portion(Share(digest([keys, splitting.by_content and "path" in keys]), *bounds), tables=tables)
+        share = Share(digest([keys, splitting.by_content and "path" in keys]), *bounds)
+        if manifest and manifest.raw:
+            plain = [column for column in manifest.raw if column.name in keys and not column.mixed]
+            by_type = sorted(column.name for column in plain if not column.type.startswith(_HASHED_BY_VALUE))
+            share = replace(share, by_type=by_type)
+        return Portion(share, tables=tables)
     options = {name: recipe.reading.read_options.get(name) for name in _HASHED_OPTIONS}
     options["columns"] = sorted(options["columns"] or [])
     columns = digest(sorted(column.name for column in manifest.raw)) if manifest and manifest.raw else None
@@ -225,6 +233,8 @@ def _why_hashed_alike(trained: Portion, asked: Portion, shared: Sequence[SourceF
         return "the split rules differ from its training's, so the same sources are divided in another way"
     if max(ours.start, theirs.start) < min(ours.end, theirs.end):
         return "the shares in splits differ from its training's, which moves training rows into this split"
+    if ours.by_type is not None and theirs.by_type is not None and ours.by_type != theirs.by_type:
+        return "a column of split_hash_by has other types in its files than in training, which can move rows"
     if ours.columns and theirs.columns and ours.columns != theirs.columns:
         known = set(trained.files or [])
         if rewritten := [file.name for file in shared if _content_key(file) not in known]:
