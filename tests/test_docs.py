@@ -15,7 +15,7 @@ from tests.support.arguments import OPERATORS, own_arguments
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "airflow_provider_rayxla"
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 SHARED = {
     "All that run a job": BaseRayOperator,
     "All that use the store": UsesStore,

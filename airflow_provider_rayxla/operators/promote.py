@@ -11,6 +11,7 @@ from airflow.sdk import AssetAlias
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_provider_rayxla.assets import model_asset
+from airflow_provider_rayxla.execution import xcom
 from airflow_provider_rayxla.execution.failures import as_task_failure
 from airflow_provider_rayxla.execution.task_instance import describe_task
 from airflow_provider_rayxla.operators.store_base import BaseStoreOperator
@@ -25,7 +26,7 @@ from airflow_provider_rayxla.planning.arguments import (
     unset,
 )
 from airflow_provider_rayxla.planning.promote import Scores, read_metric_mode
-from airflow_provider_rayxla.protocol.codec import Json, digest, storable, to_json
+from airflow_provider_rayxla.protocol.codec import Json, digest, to_json
 from airflow_provider_rayxla.protocol.errors import RejectedError
 from airflow_provider_rayxla.store.models import promotion
 from airflow_provider_rayxla.store.models.aliases import Alias, Version
@@ -78,9 +79,9 @@ class BaseAliasOperator(BaseStoreOperator):
         if entry.hold:
             self.log.warning("[rayxla] %s is on hold: nothing is promoted until a task has release_hold=True.", alias)
         extra = {key: value for key, value in to_json(entry).items() if key not in ("token", "parent")}
-        extra |= {"model_name": alias.model_name, "alias": alias.name}
+        extra = xcom.masked(extra) | {"model_name": alias.model_name, "alias": alias.name}
         context["outlet_events"][_OUTLET].add(model_asset(alias.model_name, alias.name), extra=extra)
-        context["ti"].xcom_push(_MOVE_KEY, storable(extra))
+        context["ti"].xcom_push(_MOVE_KEY, extra)
         self._reads, self._writes = [entry.checkpoint_uri], [str(alias)]
         return self.returning(
             context, {key: extra[key] for key in ("checkpoint_uri", "previous_checkpoint_uri", "version")}
@@ -133,7 +134,7 @@ class PromoteCheckpointOperator(BaseAliasOperator):
                 return self._promote(context)
             except RejectedError as rejection:
                 self.log.info("[rayxla] %s", rejection.message)
-                context["ti"].xcom_push("rejection", rejection.message)
+                xcom.push(context, "rejection", rejection.message)
                 if skips:
                     raise AirflowSkipException(rejection.message) from None
                 raise
@@ -153,7 +154,7 @@ class PromoteCheckpointOperator(BaseAliasOperator):
         def decide(history: Sequence[Version]) -> Version:
             entry, numbers = promotion.promote(history, best, baseline, rules, scores.of_champion)
             self.log.info("[rayxla] The candidate wins with %s.", numbers)
-            context["ti"].xcom_push(_COMPARISON_KEY, " ".join([f"The candidate won with {numbers}.", *warnings]))
+            xcom.push(context, _COMPARISON_KEY, " ".join([f"The candidate won with {numbers}.", *warnings]))
             return replace(entry, **origins(alias.store, trained_by, best.job_id))
 
         return self.move(context, alias, best.checkpoint_uri, decide)

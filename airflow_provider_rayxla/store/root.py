@@ -13,9 +13,9 @@ from airflow_provider_rayxla.protocol.errors import FormatError, NewerFormatErro
 from airflow_provider_rayxla.store.backends.storage import Storage, check_uri
 from airflow_provider_rayxla.store.usage import Usage
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # Other documents are as they were, and say 1, so that a job of the release before can still read its lease and stop.
-_VERSIONS = {"checkpoint": 2, "dataset": 2, "part": 2, "request": 2}
+_VERSIONS = {"checkpoint": 3, "dataset": 3, "part": 3, "request": 3}
 
 # Documents name other objects of their store relative to its root, so a store can be copied or mounted elsewhere.
 _RELATIVE = "rayxla-store:/"

@@ -32,7 +32,7 @@ def gated(gate=None, value=None, variable=None):
 
     if variable:
         print(variable, "is", os.environ[variable])
-    print(" 50%|#####     | 5/10\n\x1b[32mat the" + " gate\x1b[0m")
+    print(" 50%|#####     | 5/10 [00:01<00:01,  4.90it/s]\n\x1b[32mat the" + " gate\x1b[0m")
     while not Path(gate).exists():
         time.sleep(0.1)
     if Path(gate).read_text() == "raise":

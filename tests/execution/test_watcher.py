@@ -225,7 +225,8 @@ def test_startup_timeout_ends_with_the_wait(watched):
 
 
 def test_output_is_folded_by_phase_and_our_own_lines_stay_in_view(watched):
-    watched.print(" 50%|#####     | 5/10\n\x1b[32mloading\x1b[0m 100%s\n[rayxla] Epoch 1.\n::endgroup::sly\n")
+    bar = " 50%|#####     | 5/10 [00:01<00:01,  4.90it/s]"
+    watched.print(f"{bar}\n\x1b[32mloading\x1b[0m 100%s\n[rayxla] Epoch 1.\n::endgroup::sly\n")
     watched.clock.after(10, lambda: (watched.report(), watched.print("step\nno newline")))
     watched.succeed_after(20)
 

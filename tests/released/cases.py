@@ -126,7 +126,11 @@ DATASETS = {
         "transform": "steps:same",
         "batch_format": "pyarrow",
         "imports": ["unused"],
-        "runtime_env": {"pip": ["six"], "env_vars": {"LEVEL": 3, "AWS_X": "y"}, "config": {"eager_install": False}},
+        "runtime_env": {
+            "pip": ["six"],
+            "env_vars": {"LEVEL": 3, "AWS_SESSION_TOKEN": "y"},
+            "config": {"eager_install": False},
+        },
     },
 }
 

@@ -17,6 +17,9 @@ RELEASED = cases.recorded("surface")
 @pytest.mark.parametrize("path", RELEASED["names"])
 def test_a_released_name_imports_and_takes_what_it_took(path):
     released, now = RELEASED["names"][path], surface.describe(surface.resolve(path))
+    if "metric_mode" in released.get("arguments", {}):
+        # Its default was a wrong result for half of all metrics. CHANGELOG.md has the step.
+        released = {**released, "arguments": {**released["arguments"], "metric_mode": "None"}}
 
     assert surface.lost(released, now) == []
     added = {name: text for name, text in now.get("arguments", {}).items() if name not in released["arguments"]}

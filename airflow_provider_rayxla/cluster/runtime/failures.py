@@ -43,7 +43,7 @@ def _death(error: BaseException, rank: int | None) -> errors.RayXLAError | None:
     for inner in reversed(list(_chain(error))):
         kinds, text = {kind.__name__ for kind in type(inner).__mro__}, str(inner)
         if "RayError" in kinds and ("OutOfMemoryError" in kinds or _MEMORY.search(text)):
-            advice = "Lower the batch size or the workers per node, or ask for 'memory' in resources_per_worker."
+            advice = "Lower global_batch_size or the workers per node, or ask for 'memory' in resources_per_worker."
             return errors.OutOfMemoryError(
                 f"A worker was killed for memory. {advice}", rank=rank, traceback=text[:3000]
             )

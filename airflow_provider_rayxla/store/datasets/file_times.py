@@ -58,9 +58,13 @@ class FileTimes:
         return replace(self.request, recipe=replace(recipe, splitting=splitting), sources=sources)
 
     def _effective_end(self) -> int | None:
-        """None if the end leaves out no row. It moves with every run, and the same rows must stay the same dataset."""
+        """The end as the dataset records it. The rule's moves with every run, but the same rows stay one dataset."""
         end, lasts = self.rule.end, (self._known[file.id].last for file in self.request.files)
-        return end if end is not None and any(last is not None and last >= end for last in lasts) else None
+        last = max((time for time in lasts if time is not None), default=None)
+        if end is None or last is None or last >= end:
+            return end
+        # If the training split comes last, later rows must not count as having been trained on.
+        return last + 1 if "train" in self.rule.starts and self.rule.period("train").end == end else None
 
     def _files_of(self, split: str) -> list[SourceFile]:
         period = self.rule.period(split)
