@@ -98,7 +98,9 @@ class PromoteCheckpointOperator(BaseAliasOperator):
         *("candidate", "baseline", "metric", "metric_mode", "min_improvement", "threshold", "on_reject"),
         *("allow_older", "allow_seen_rows", "release_hold", *BaseAliasOperator.template_fields),
     )
-    template_fields_renderers: ClassVar[dict[str, str]] = {"candidate": "json", "baseline": "json"}
+    template_fields_renderers: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("candidate", "baseline", "metric_mode"), "json"
+    )
 
     def __init__(
         self,

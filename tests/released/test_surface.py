@@ -1,5 +1,7 @@
 """A DAG or a program written against the release keeps working. Names may be added; none is lost or changed."""
 
+import shutil
+
 import pytest
 from starlette.applications import Starlette
 from starlette.routing import Mount
@@ -10,6 +12,7 @@ from airflow_provider_rayxla.ui.plugin import RayXLAPlugin
 from tests.released import cases, surface
 from tests.released.result_keys import missing_keys
 from tests.released.task_instance import TaskInstance
+from tests.support.preprocessing import Preprocessor
 
 RELEASED = cases.recorded("surface")
 
@@ -63,9 +66,13 @@ WITHOUT_A_JOB = [
 
 
 @pytest.mark.parametrize(("kind", "arguments"), WITHOUT_A_JOB, ids=[kind for kind, _ in WITHOUT_A_JOB])
-def test_a_result_has_its_released_keys_and_pushes_each(kind, arguments, folder, ray):
+def test_a_result_has_its_released_keys_and_pushes_each(kind, arguments, s3, folder, ray, tmp_path):
     """The results of real jobs are checked where those run."""
     instance = TaskInstance(folder, "results")
+    if kind == cases.PREPROCESS:
+        # The sample is a hit once today's readers have read its file.
+        shutil.copytree(folder / "model", tmp_path / "again" / "code")
+        Preprocessor(s3, cases.STORE, tmp_path / "again")(**arguments)
 
     result = instance.execute(cases.operator(kind, arguments))
 

@@ -9,7 +9,6 @@ import hashlib
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from importlib import metadata, util
 from pathlib import Path
 
@@ -72,14 +71,12 @@ class PackageUse:
 
 def installed(names: Iterable[str]) -> Packages:
     """The versions of those top-level modules that this process can find. None of them is imported."""
-    # This reads the metadata of everything that is installed, so it is called once at most.
-    owners = cache(metadata.packages_distributions)
     versions: Packages = {}
     for name in names:
         if name == _PYTHON:
             versions[name] = "{}.{}".format(*sys.version_info)
         elif places := _places_of(name):
-            versions[name] = _release([name], places) or _release(owners().get(name, []), places) or _checksum(places)
+            versions[name] = _release(places) or _checksum(places)
     return versions
 
 
@@ -91,11 +88,16 @@ def _places_of(name: str) -> list[Path]:
     return []
 
 
-def _release(distributions: list[str], places: list[Path]) -> str:
+def _release(places: list[Path]) -> str:
     """The version of what was installed at `places`. Builds of one release, such as `+cpu` and `+cu128`, are alike."""
-    folders = [str(place.parent) for place in places]
-    found = (one for name in distributions for one in metadata.distributions(name=name, path=folders))
-    return ", ".join(sorted({one.version.partition("+")[0] for one in found if one.read_text("RECORD") is not None}))
+    versions = set()
+    for place in places:
+        # `packages_distributions` would say the same, but parses every list of files, which takes seconds.
+        entry = f"\n{place.name}/" if place.is_dir() else f"\n{place.name},"
+        for distribution in metadata.distributions(path=[str(place.parent)]):
+            if entry in "\n" + (distribution.read_text("RECORD") or ""):
+                versions.add(distribution.version.partition("+")[0])
+    return ", ".join(sorted(versions))
 
 
 def _checksum(places: list[Path]) -> str:
