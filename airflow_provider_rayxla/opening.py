@@ -7,23 +7,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from airflow_provider_rayxla.checkpoints import checkpoint, checkpoint_files
+from airflow_provider_rayxla.models import loading
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.store.models import checkpoints
 from airflow_provider_rayxla.store.models.aliases import Alias
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.usercode import checkpoint_files, loading
 
 if TYPE_CHECKING:
-    from airflow_provider_rayxla.prediction.predictor import Predictor
+    from airflow_provider_rayxla.models.predictor import Predictor
 
 
-class Checkpoint(checkpoints.Checkpoint):
+class Checkpoint(checkpoint.Checkpoint):
     def download(self, path: str | Path) -> Path:
         """Write an ordinary Lightning file at `path`, or in it if that is a folder. Joining shards needs torch."""
         target, name = Path(path), self.uri.rpartition("/")[2]
-        sharded = name.endswith(checkpoints.SHARDED_SUFFIX)
+        sharded = name.endswith(checkpoint.SHARDED_SUFFIX)
         if target.is_dir():
             target /= Path(name).with_suffix(".ckpt") if sharded else name
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -51,7 +51,7 @@ class Checkpoint(checkpoints.Checkpoint):
         The model gets `batch_size` rows at a time, which is the `global_batch_size` of its training unless it is given.
         `feature_columns` are the raw columns that a prediction needs, in place of those that were recorded.
         """
-        from airflow_provider_rayxla.prediction.predictor import Predictor  # brings torch and pandas
+        from airflow_provider_rayxla.models.predictor import Predictor  # brings torch and pandas
 
         return Predictor(self, batch_size, feature_columns)
 

@@ -5,9 +5,9 @@ import shutil
 import numpy as np
 
 from airflow_provider_rayxla.cluster.preprocess import shard_writer
+from airflow_provider_rayxla.data.schema import columns
+from airflow_provider_rayxla.data.schema.arrays import to_numpy
 from airflow_provider_rayxla.protocol.dataset import Recipe, Request
-from airflow_provider_rayxla.rows import columns
-from airflow_provider_rayxla.rows.arrays import to_numpy
 from airflow_provider_rayxla.store.datasets.cache import Cache, RecipeCache
 from airflow_provider_rayxla.store.root import Store
 from benchmarks import loaders

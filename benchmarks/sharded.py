@@ -4,8 +4,8 @@ import json
 import uuid
 from collections import defaultdict
 
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.store.backends.storage import in_parallel
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from benchmarks.harness import report
 
 

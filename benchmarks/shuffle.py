@@ -5,7 +5,7 @@ import torch
 
 from airflow_provider_rayxla.cluster.feed import mixing
 from airflow_provider_rayxla.cluster.feed.loaders import TrainingFeed
-from airflow_provider_rayxla.rows import columns
+from airflow_provider_rayxla.data.schema import columns
 from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.usercode.batching import Batching
 from benchmarks.feed import publish

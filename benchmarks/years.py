@@ -5,9 +5,9 @@ from unittest import mock
 
 import numpy as np
 
+from airflow_provider_rayxla.pruning.removal import prune
 from airflow_provider_rayxla.store.backends.storage import in_parallel
 from airflow_provider_rayxla.store.datasets import parts
-from airflow_provider_rayxla.store.pruning import prune
 from airflow_provider_rayxla.store.root import Store
 from benchmarks.growth import peak_megabytes
 from benchmarks.harness import report

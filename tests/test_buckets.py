@@ -16,7 +16,7 @@ from airflow_provider_rayxla.errors import StoreAccessError
 from airflow_provider_rayxla.local import stack
 from airflow_provider_rayxla.local.s3 import S3Server
 from airflow_provider_rayxla.protocol.access import Access
-from airflow_provider_rayxla.store import pruning
+from airflow_provider_rayxla.pruning import removal
 from airflow_provider_rayxla.store.backends import s3 as s3_backend
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.root import Store
@@ -100,7 +100,7 @@ def test_the_manuals_policies_suffice_behind_a_private_ca_and_with_required_head
         assert predicted_ids(storage, predict().result()) == ROWS["id"].tolist()
         assert proxy.faults(403) == []
     assert len(list(storage.list(f"{trained['run_uri']}/checkpoints/"))) == 4, "the job could delete its first one"
-    assert pruning.prune(Store(as_user(locked, "pruning"), stack.STORE), -60)
+    assert removal.prune(Store(as_user(locked, "pruning"), stack.STORE), -60)
     assert storage.stat(trained["checkpoint_uri"])
 
 

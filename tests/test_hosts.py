@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from airflow_provider_rayxla.local import stack
-from airflow_provider_rayxla.local.network import Network, can_make_hosts
-from airflow_provider_rayxla.local.ray_hosts import RayOnHosts
 from airflow_provider_rayxla.local.s3 import S3Server
 from airflow_provider_rayxla.opening import Checkpoint
 from airflow_provider_rayxla.store.backends.storage import Storage
 from tests.support import data
+from tests.support.network import Network, can_make_hosts
 from tests.support.ranks import QUICK_COMPILER
+from tests.support.ray_hosts import RayOnHosts
 from tests.support.tasks import Task
 from tests.support.training import assert_identical
 from tests.support.waiting import wait_for

@@ -13,6 +13,7 @@ from unittest import mock
 from airflow.dag_processing.dagbag import DagBag
 from airflow.sdk import BaseOperator
 
+from airflow_provider_rayxla.checkpoints import pins
 from airflow_provider_rayxla.commands.overrides import Overrides
 from airflow_provider_rayxla.hooks.store import StoreConnection
 from airflow_provider_rayxla.operators import promote
@@ -22,7 +23,6 @@ from airflow_provider_rayxla.operators.store_base import BaseStoreOperator
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError, did_you_mean
 from airflow_provider_rayxla.sensors.job import RayJobSensor
-from airflow_provider_rayxla.store.models import pins
 from airflow_provider_rayxla.store.models.aliases import Alias, Version
 from airflow_provider_rayxla.usercode.building import is_users
 

@@ -10,7 +10,7 @@ from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_som
 
 Versions = Mapping[str, str | None]
 
-# The versions whose private names, which `xla/private_names.py` lists, have been tested.
+# The versions whose private names, which `upstream/private_names.py` lists, have been tested.
 TESTED = {"lightning": "2.6.6", "ray": "2.61.0", "torch-xla": "2.9.0"}
 
 

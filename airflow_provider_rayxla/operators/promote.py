@@ -11,6 +11,8 @@ from airflow.sdk import AssetAlias
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_provider_rayxla.assets import model_asset
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
+from airflow_provider_rayxla.checkpoints.pins import pin
 from airflow_provider_rayxla.execution import xcom
 from airflow_provider_rayxla.execution.failures import as_task_failure
 from airflow_provider_rayxla.execution.task_instance import describe_task
@@ -30,9 +32,7 @@ from airflow_provider_rayxla.protocol.codec import Json, digest, to_json
 from airflow_provider_rayxla.protocol.errors import RejectedError
 from airflow_provider_rayxla.store.models import promotion
 from airflow_provider_rayxla.store.models.aliases import Alias, Version
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.models.origins import origins
-from airflow_provider_rayxla.store.models.pins import pin
 from airflow_provider_rayxla.store.models.promotion import Rules
 
 # Outlets are fixed when a DAG is parsed, and model_name may be a template. An asset alias names the asset at run time.

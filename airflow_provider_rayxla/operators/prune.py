@@ -8,8 +8,8 @@ from airflow_provider_rayxla.operators.base import Duration
 from airflow_provider_rayxla.operators.store_base import BaseStoreOperator
 from airflow_provider_rayxla.planning import arguments
 from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.pruning.removal import prune
 from airflow_provider_rayxla.store.backends.base import format_bytes
-from airflow_provider_rayxla.store.pruning import prune
 
 
 class PruneStoreOperator(BaseStoreOperator):

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
+from airflow_provider_rayxla.checkpoints.seen_rows import why_seen
 from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.planning.arguments import Arguments, as_bool, as_dict, as_text
 from airflow_provider_rayxla.planning.plan import Inputs, Plan
@@ -18,7 +19,6 @@ from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.datasets.batch_checks import check_tensors
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.store.models.seen_rows import why_seen
 
 # The same for every model, since a metric that is logged for each batch depends on the batches.
 DEFAULT_BATCH_SIZE = 256

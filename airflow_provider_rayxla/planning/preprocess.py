@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from airflow_provider_rayxla.data.read_options import FORMATS, TABLE_FORMATS, TABLE_OPTIONS, check_read_options
 from airflow_provider_rayxla.jobs.packaging.archives import Archive
 from airflow_provider_rayxla.jobs.packaging.import_graph import checksums, module_file, reachable
 from airflow_provider_rayxla.planning.arguments import as_bool, as_choice, as_dict, as_names, literal
@@ -26,7 +27,6 @@ from airflow_provider_rayxla.protocol.dataset import (
 )
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError, did_you_mean
 from airflow_provider_rayxla.protocol.preprocess import PreprocessSpec
-from airflow_provider_rayxla.rows.read_options import FORMATS, TABLE_FORMATS, TABLE_OPTIONS, check_read_options
 from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.datasets.cache import Cache, describe_result
 from airflow_provider_rayxla.store.datasets.file_times import FileTimes

@@ -5,15 +5,16 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
+from airflow_provider_rayxla.checkpoints import seen_rows
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint, plain_metrics
 from airflow_provider_rayxla.planning.arguments import as_choice, literal, unset
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
 from airflow_provider_rayxla.protocol.codec import from_json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.scoring import Scoring
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.models import directions, seen_rows
+from airflow_provider_rayxla.store.models import directions
 from airflow_provider_rayxla.store.models.aliases import Version
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint, plain_metrics
 from airflow_provider_rayxla.store.models.promotion import Measured, as_promoted
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.planning import arguments
 from airflow_provider_rayxla.planning.plan import Inputs
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
@@ -13,7 +14,6 @@ from airflow_provider_rayxla.store.backends.storage import check_uri
 from airflow_provider_rayxla.store.datasets import states
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.models.aliases import Alias
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 
 _TYPE_OPTIONS = ("column_types", "date_formats")
 _WITHOUT = {

@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from airflow_provider_rayxla.data.read_options import TABLE_FORMATS
 from airflow_provider_rayxla.planning import arguments, tables
 from airflow_provider_rayxla.planning.plan import Inputs
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.dataset import SourceFile
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError, name_some
 from airflow_provider_rayxla.protocol.tables import Table
-from airflow_provider_rayxla.rows.read_options import TABLE_FORMATS
 from airflow_provider_rayxla.store.datasets.sources import fixed_part, list_sources, located, with_places
 
 

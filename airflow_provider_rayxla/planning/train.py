@@ -2,6 +2,9 @@
 
 from dataclasses import replace
 
+from airflow_provider_rayxla.checkpoints import seen_rows
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
+from airflow_provider_rayxla.checkpoints.runs import FinishedRuns, definition_of, why_start_clean
 from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.jobs.packaging.import_graph import checksums
 from airflow_provider_rayxla.planning.arguments import (
@@ -29,9 +32,7 @@ from airflow_provider_rayxla.protocol.train import TrainResult, TrainSpec
 from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.datasets import batch_checks
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.store.models import directions, seen_rows
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.models.runs import FinishedRuns, definition_of, why_start_clean
+from airflow_provider_rayxla.store.models import directions
 
 _CHOSEN_ELSEWHERE = {
     "accelerator": "device",

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.jobs.packaging.archives import Archive
 from airflow_provider_rayxla.planning import arguments
 from airflow_provider_rayxla.planning.plan import Inputs
@@ -18,7 +19,6 @@ from airflow_provider_rayxla.store.datasets.cache import Cache
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.datasets.raw_columns import mixed_in
 from airflow_provider_rayxla.store.datasets.sources import storage_of
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.node_cache import read_code
 
 

@@ -5,18 +5,22 @@ Names are exported lazily, so that a driver which only needs `XLAConfig` does no
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-_EXPORTS = {"RayDDPXLAStrategy": "strategies", "RayFSDPXLAStrategy": "strategies", "XLAConfig": "config"}
 __all__ = ["RayDDPXLAStrategy", "RayFSDPXLAStrategy", "XLAConfig"]
 
 if TYPE_CHECKING:
-    from airflow_provider_rayxla.xla.config import XLAConfig
-    from airflow_provider_rayxla.xla.strategies import RayDDPXLAStrategy, RayFSDPXLAStrategy
+    from airflow_provider_rayxla.strategies.xla.config import XLAConfig
+    from airflow_provider_rayxla.strategies.xla.strategies import RayDDPXLAStrategy, RayFSDPXLAStrategy
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _EXPORTS:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+    if name == "XLAConfig":
+        from airflow_provider_rayxla.strategies.xla.config import XLAConfig
+
+        return XLAConfig
+    if name in __all__:
+        from airflow_provider_rayxla.strategies.xla import strategies
+
+        return getattr(strategies, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,11 +3,11 @@
 from types import SimpleNamespace
 
 from airflow_provider_rayxla.devices.base import Group, Worker
+from airflow_provider_rayxla.distributed import process
 from airflow_provider_rayxla.protocol.job import JobSpec
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.protocol.task import TaskRef
 from airflow_provider_rayxla.protocol.train import TrainSpec
-from airflow_provider_rayxla.xla import process
 
 
 def training_of(root, model, progress, place=None, options=None, **trainer_kwargs):

@@ -54,8 +54,8 @@ def main(root, group, rank, options):
     ray.train.torch.get_device = lambda: torch.device("cpu")
     shape, model = Shape("cpu", 4, 1, "fsdp"), ModelSpec("__main__:Deep")
     training = training_of(root, model, {}, (shape, group, rank), options, max_epochs=options.pop("epochs"))
-    import airflow_provider_rayxla.cluster.train.shard_staging
-    import airflow_provider_rayxla.xla.native_fsdp  # noqa: F401
+    import airflow_provider_rayxla.checkpoints.shard_staging
+    import airflow_provider_rayxla.strategies.native.fsdp  # noqa: F401
     from airflow_provider_rayxla.cluster.train.checkpoint_callback import Saving
 
     save = Saving._save

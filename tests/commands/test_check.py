@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 
 from airflow_provider_rayxla.local import stack
-from airflow_provider_rayxla.local.network import Network, can_make_hosts
 from airflow_provider_rayxla.local.ray import HEAD
-from airflow_provider_rayxla.local.ray_hosts import RayOnHosts
 from airflow_provider_rayxla.protocol.check import STEPS
 from airflow_provider_rayxla.protocol.progress import WAITING
+from tests.support.network import Network, can_make_hosts
 from tests.support.ranks import QUICK_COMPILER
+from tests.support.ray_hosts import RayOnHosts
 from tests.support.waiting import wait_for
 
 

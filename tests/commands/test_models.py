@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.root import Store
 from tests.support.checkpoints import metadata
 from tests.support.tasks import Task

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
+from airflow_provider_rayxla.checkpoints.runs import Run
 from airflow_provider_rayxla.opening import Checkpoint
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.models.aliases import Alias
-from airflow_provider_rayxla.store.models.runs import Run
 from airflow_provider_rayxla.store.root import Store
 from tests.drill.services import FILES, ROWS, descendants, drivers
 from tests.support.waiting import wait_for

@@ -8,12 +8,12 @@ import psutil
 
 from airflow_provider_rayxla.local import stack
 from airflow_provider_rayxla.local.airflow import AirflowInstance
-from airflow_provider_rayxla.local.network import Network
-from airflow_provider_rayxla.local.ray_hosts import RayOnHosts
 from airflow_provider_rayxla.local.s3 import S3Server
 from airflow_provider_rayxla.store.backends.storage import Storage
 from tests.support import data
+from tests.support.network import Network
 from tests.support.proxy import Proxy
+from tests.support.ray_hosts import RayOnHosts
 
 NODES = ("node-1", "node-2")
 NODE_CPUS = 2

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.errors import ConfigurationError, DataError
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
 from airflow_provider_rayxla.planning.plan import Inputs
 from airflow_provider_rayxla.planning.trained_model import TrainedModel
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from tests.support.checkpoints import metadata
 from tests.support.data import points, write_files
 

@@ -11,11 +11,11 @@ import pytest
 import torch
 from safetensors.torch import save
 
+from airflow_provider_rayxla.checkpoints.runs import Run
 from airflow_provider_rayxla.errors import DataError
 from airflow_provider_rayxla.opening import Checkpoint
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets import states
-from airflow_provider_rayxla.store.models.runs import Run
 from airflow_provider_rayxla.store.root import Store
 from tests.support import data
 from tests.support.datasets import make_dataset

@@ -274,7 +274,7 @@ def test_files_from_hive_are_read_by_the_tables_name_mapping(s3, tmp_path, read)
 
 @pytest.mark.parametrize("make", ["vectors", "iceberg"], indirect=True)
 def test_row_level_deletes_are_applied_and_cost_only_their_file(make, read, monkeypatch):
-    monkeypatch.setattr("airflow_provider_rayxla.rows.readers.source.BLOCK_BYTES", 500)
+    monkeypatch.setattr("airflow_provider_rayxla.data.readers.source.BLOCK_BYTES", 500)
     table = make(day(0), ["day"])
     table.append(day(1, 20))
     read(table)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from airflow_provider_rayxla import RayXLATrainOperator
+from airflow_provider_rayxla.checkpoints.runs import FinishedRuns
 from airflow_provider_rayxla.errors import ConfigurationError, DivergedError, StallError
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
 from airflow_provider_rayxla.protocol.task import Record
@@ -13,7 +14,6 @@ from airflow_provider_rayxla.protocol.train import TrainResult
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.aliases import Alias
 from airflow_provider_rayxla.store.models.promotion import Measured, Rules, promote
-from airflow_provider_rayxla.store.models.runs import FinishedRuns
 from airflow_provider_rayxla.store.root import Store
 from tests.support.checkpoints import publish
 from tests.support.datasets import make_dataset

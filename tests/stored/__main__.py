@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pandas as pd
 
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.local.isolation import GUARDS
 from airflow_provider_rayxla.local.stack import Stack
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.root import FORMAT_VERSION
 from tests.support import data
 from tests.support.tables import Delta

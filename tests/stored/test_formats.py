@@ -12,19 +12,19 @@ import pytest
 import torch
 
 from airflow_provider_rayxla import RayXLATrainOperator
+from airflow_provider_rayxla.checkpoints.runs import Run
 from airflow_provider_rayxla.errors import NewerFormatError, StoreError
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
 from airflow_provider_rayxla.opening import Checkpoint
 from airflow_provider_rayxla.protocol.codec import from_json
 from airflow_provider_rayxla.protocol.task import Record
 from airflow_provider_rayxla.protocol.train import TrainSpec
+from airflow_provider_rayxla.pruning.removal import prune
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.job_files import JobFiles
 from airflow_provider_rayxla.store.models.aliases import Alias
 from airflow_provider_rayxla.store.models.promotion import roll_back
-from airflow_provider_rayxla.store.models.runs import Run
-from airflow_provider_rayxla.store.pruning import prune
 from airflow_provider_rayxla.store.root import FORMAT_VERSION, Store
 from tests.support import data
 from tests.support.planning import files_of, plan_of, recording

@@ -3,12 +3,13 @@
 from dataclasses import MISSING, fields
 from pathlib import Path
 
+from airflow_provider_rayxla.checkpoints import pins
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.protocol.task import TaskRef
-from airflow_provider_rayxla.store.models import pins, promotion
+from airflow_provider_rayxla.store.models import promotion
 from airflow_provider_rayxla.store.models.aliases import Alias
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 
 
 def metadata(**given):

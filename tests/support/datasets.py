@@ -1,8 +1,8 @@
 """Datasets written straight into a store, for tests of what reads them."""
 
 from airflow_provider_rayxla.cluster.preprocess import shard_writer
+from airflow_provider_rayxla.data.schema import columns
 from airflow_provider_rayxla.protocol.dataset import Recipe, Request
-from airflow_provider_rayxla.rows import columns
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.cache import Cache, RecipeCache
 from airflow_provider_rayxla.store.root import Store

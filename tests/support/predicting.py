@@ -1,6 +1,6 @@
 """Checkpoints with a real dataset behind them, and the prediction job's own stages in this process.
 
-The models have no weights to learn: what matters is which rows reach them. tests/prediction/test_serving.py runs the
+The models have no weights to learn: what matters is which rows reach them. tests/models/test_serving.py runs the
 same code on the real services.
 """
 
@@ -12,11 +12,11 @@ import torch
 
 from airflow_provider_rayxla import RayXLAEvaluateOperator, RayXLAPredictOperator
 from airflow_provider_rayxla.cluster.trainer.model_inputs import prepared_dataset
+from airflow_provider_rayxla.data.prepare.batches import to_frame
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
+from airflow_provider_rayxla.models.cpu_model import CpuModel
+from airflow_provider_rayxla.models.scoring import Scorer, model_inputs
 from airflow_provider_rayxla.opening import Checkpoint
-from airflow_provider_rayxla.prediction.cpu_model import CpuModel
-from airflow_provider_rayxla.prediction.scoring import Scorer, model_inputs
-from airflow_provider_rayxla.rows.batches import to_frame
 from airflow_provider_rayxla.usercode.archived_code import archived_code
 from airflow_provider_rayxla.usercode.batching import Batching, make_collate
 from tests.support.checkpoints import metadata

@@ -12,8 +12,8 @@ import uuid
 from pathlib import Path
 
 from airflow_provider_rayxla.devices.base import Group, Worker
+from airflow_provider_rayxla.distributed import process
 from airflow_provider_rayxla.usercode import old_imports
-from airflow_provider_rayxla.xla import process
 
 USER_CODE = Path(__file__).parent.parent / "user_code"
 SHAPES = {

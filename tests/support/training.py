@@ -11,6 +11,7 @@ from types import ModuleType
 import torch
 
 from airflow_provider_rayxla import open_checkpoint
+from airflow_provider_rayxla.checkpoints.runs import Run
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
 from airflow_provider_rayxla.protocol.codec import to_json
@@ -21,7 +22,6 @@ from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.protocol.task import TaskRef
 from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.models.runs import Run
 from airflow_provider_rayxla.store.root import Store
 
 
@@ -70,7 +70,7 @@ def work(root, job_id, spec, code_uri, object_args=None):
     from airflow_provider_rayxla.cluster.train.attempt import Attempt
     from airflow_provider_rayxla.cluster.train.job import Payload
     from airflow_provider_rayxla.cluster.train.worker import train
-    from airflow_provider_rayxla.xla import process
+    from airflow_provider_rayxla.distributed import process
 
     job = JobSpec("train", job_id, {}, TaskRef("d", "r", "t"), code_uri=code_uri)
     link = RecordingLink(process.current().rank)

@@ -10,10 +10,10 @@ from types import SimpleNamespace
 import pytest
 from playwright.sync_api import expect
 
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.local import stack
 from airflow_provider_rayxla.local.airflow import AirflowInstance
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from tests.support import data
 from tests.support.waiting import wait_for
 

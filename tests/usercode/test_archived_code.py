@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from airflow_provider_rayxla import open_checkpoint
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.usercode import building, objects
 from airflow_provider_rayxla.usercode.archived_code import archived_code

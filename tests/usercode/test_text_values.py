@@ -9,10 +9,10 @@ import torch
 from lightning import LightningModule, Trainer
 
 from airflow_provider_rayxla import open_checkpoint
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.usercode import building, objects
 from airflow_provider_rayxla.usercode.batching import make_collate

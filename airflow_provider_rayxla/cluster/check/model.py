@@ -7,11 +7,11 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from airflow_provider_rayxla.checkpoints.checkpoint import METADATA_SUFFIX
 from airflow_provider_rayxla.cluster.check.training import BATCHES, EPOCHS, FAILING_STEP, SAVED_STEP, WIDTH
 from airflow_provider_rayxla.protocol.check import ON_PURPOSE
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.store.models.checkpoints import METADATA_SUFFIX
 
 _UPLOAD_SECONDS = 60
 

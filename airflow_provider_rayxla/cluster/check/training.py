@@ -7,12 +7,12 @@ import numpy as np
 
 from airflow_provider_rayxla.cluster.preprocess.shard_writer import write_shard
 from airflow_provider_rayxla.cluster.train.job import Payload
+from airflow_provider_rayxla.data.schema import columns
 from airflow_provider_rayxla.protocol.check import CheckSpec
 from airflow_provider_rayxla.protocol.dataset import Recipe, Request
 from airflow_provider_rayxla.protocol.job import JobSpec
 from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.protocol.train import TrainSpec
-from airflow_provider_rayxla.rows import columns
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.cache import Cache, RecipeCache
 from airflow_provider_rayxla.store.root import Store

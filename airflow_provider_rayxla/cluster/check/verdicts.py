@@ -6,11 +6,11 @@ from pathlib import Path
 
 from torch import Tensor
 
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
+from airflow_provider_rayxla.checkpoints.checkpoint_files import read_checkpoint
 from airflow_provider_rayxla.protocol.checkpoint import Metrics
 from airflow_provider_rayxla.protocol.errors import JobFailedError, ReplicaError
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
-from airflow_provider_rayxla.usercode.checkpoint_files import read_checkpoint
 
 _TOLERANCE = 1e-4
 # An accelerator's collectives may add in another order in the first step of a process.

@@ -5,20 +5,20 @@ from dataclasses import replace
 
 import ray
 
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
+from airflow_provider_rayxla.checkpoints.runs import Run
 from airflow_provider_rayxla.cluster.check import model, verdicts
 from airflow_provider_rayxla.cluster.check.training import Trainings
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.cluster.runtime.node import this_node
 from airflow_provider_rayxla.cluster.train import worker as training
 from airflow_provider_rayxla.cluster.train.job import Payload
+from airflow_provider_rayxla.distributed import control, process
 from airflow_provider_rayxla.protocol.check import CheckSpec
 from airflow_provider_rayxla.protocol.errors import RayXLAError, StoreAccessError, name_some
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.models.runs import Run
 from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.xla import control, process
 
 
 def _passed(link: Link, step: str, text: str) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer, seed_everything
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint, plain_metrics
+from airflow_provider_rayxla.checkpoints.snapshots import snapshot
 from airflow_provider_rayxla.cluster.evaluate.loader_sharding import ShardedLoader, can_shard, count_rows, resized
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
-from airflow_provider_rayxla.cluster.train.snapshots import snapshot
 from airflow_provider_rayxla.cluster.train.starting_point import SafeCheckpointIO, local_copy
 from airflow_provider_rayxla.cluster.trainer import builders
 from airflow_provider_rayxla.cluster.trainer.cpus import collate_processes
@@ -19,6 +20,7 @@ from airflow_provider_rayxla.cluster.trainer.metric_weights import EveryRowOnce,
 from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
 from airflow_provider_rayxla.cluster.trainer.scoring import ScoringRecorder
 from airflow_provider_rayxla.cluster.trainer.trained import with_model
+from airflow_provider_rayxla.distributed import control, process
 from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, OutOfMemoryError
 from airflow_provider_rayxla.protocol.evaluate import EvaluateResult, EvaluateSpec
@@ -26,11 +28,9 @@ from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.batch_checks import check_tensors
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint, plain_metrics
 from airflow_provider_rayxla.usercode.archived_code import archived_code
 from airflow_provider_rayxla.usercode.batching import Batching, make_collate
 from airflow_provider_rayxla.usercode.scripts import Fit
-from airflow_provider_rayxla.xla import control, process
 
 # As PyTorch's allocators and XLA say it.
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|RESOURCE_EXHAUSTED", re.IGNORECASE)

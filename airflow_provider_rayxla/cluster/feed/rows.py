@@ -16,9 +16,9 @@ from airflow_provider_rayxla.cluster.feed import weights
 from airflow_provider_rayxla.cluster.feed.order import Source, Stretch
 from airflow_provider_rayxla.cluster.feed.permutation import Indices
 from airflow_provider_rayxla.cluster.feed.shard_cache import OpenShard, ShardCache
+from airflow_provider_rayxla.data.prepare.collate_columns import for_collate
+from airflow_provider_rayxla.data.schema.arrays import to_arrow
 from airflow_provider_rayxla.protocol.dataset import Shard
-from airflow_provider_rayxla.rows.arrays import to_arrow
-from airflow_provider_rayxla.rows.collate_columns import for_collate
 from airflow_provider_rayxla.store.backends.storage import in_parallel
 
 Columns = dict[str, NDArray[Any]]

@@ -16,9 +16,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from airflow_provider_rayxla.cluster.preprocess.shard_reader import read_shard
+from airflow_provider_rayxla.data.prepare.collate_columns import has_nulls
+from airflow_provider_rayxla.data.schema.arrays import is_tensor_type, to_numpy
 from airflow_provider_rayxla.protocol.dataset import Shard
-from airflow_provider_rayxla.rows.arrays import is_tensor_type, to_numpy
-from airflow_provider_rayxla.rows.collate_columns import has_nulls
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.node_cache import cache_folder, locked
 

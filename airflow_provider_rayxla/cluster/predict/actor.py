@@ -17,11 +17,11 @@ from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.devices.base import Group, Worker
 from airflow_provider_rayxla.devices.neuron_cache import compile_cache_of
 from airflow_provider_rayxla.devices.versions import installed
-from airflow_provider_rayxla.prediction.scoring import Scorer
+from airflow_provider_rayxla.distributed import process
+from airflow_provider_rayxla.models.scoring import Scorer
 from airflow_provider_rayxla.protocol.predict import PredictSpec
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.usercode import building, old_imports
-from airflow_provider_rayxla.xla import process
 
 
 class PredictingActor:

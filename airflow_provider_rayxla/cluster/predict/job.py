@@ -9,7 +9,7 @@ from airflow_provider_rayxla.cluster.runtime.driver import Driver
 from airflow_provider_rayxla.cluster.runtime.workers import Workers
 from airflow_provider_rayxla.cluster.trainer import model_inputs
 from airflow_provider_rayxla.devices import get_device
-from airflow_provider_rayxla.prediction import scoring
+from airflow_provider_rayxla.models import scoring
 from airflow_provider_rayxla.protocol.codec import Json, from_json
 from airflow_provider_rayxla.protocol.errors import JobFailedError
 from airflow_provider_rayxla.protocol.predict import PredictResult, PredictSpec

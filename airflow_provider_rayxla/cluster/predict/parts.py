@@ -10,8 +10,8 @@ from airflow_provider_rayxla.cluster.predict.pieces import Written
 from airflow_provider_rayxla.cluster.runtime import tasks
 from airflow_provider_rayxla.cluster.runtime.driver import Driver
 from airflow_provider_rayxla.cluster.runtime.failures import typed
+from airflow_provider_rayxla.data.schema import columns
 from airflow_provider_rayxla.protocol.errors import JobFailedError, name_some
-from airflow_provider_rayxla.rows import columns
 from airflow_provider_rayxla.store.backends.storage import in_parallel
 
 MARKER = "_SUCCESS"

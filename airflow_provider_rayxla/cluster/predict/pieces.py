@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from airflow_provider_rayxla.data.schema import columns
 from airflow_provider_rayxla.protocol.dataset import Shard
-from airflow_provider_rayxla.rows import columns
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 

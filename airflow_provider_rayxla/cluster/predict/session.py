@@ -9,16 +9,16 @@ import torch
 from lightning.pytorch import Callback
 from lightning_utilities.core.apply_func import apply_to_collection
 
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.cluster.train.starting_point import SafeCheckpointIO, local_copy
 from airflow_provider_rayxla.cluster.trainer import builders
 from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
 from airflow_provider_rayxla.cluster.trainer.trained import with_model
+from airflow_provider_rayxla.distributed import process
 from airflow_provider_rayxla.protocol.predict import PredictSpec
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 from airflow_provider_rayxla.usercode.scripts import Fit
-from airflow_provider_rayxla.xla import process
 
 
 class _Inbox:

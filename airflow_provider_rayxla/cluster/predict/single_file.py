@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 
 from airflow_provider_rayxla.cluster.predict.pieces import Written
 from airflow_provider_rayxla.cluster.runtime.driver import Driver
-from airflow_provider_rayxla.rows import columns
+from airflow_provider_rayxla.data.schema import columns
 from airflow_provider_rayxla.store.backends.storage import in_parallel
 
 # S3 cannot rename a folder, so only a single object appears whole or not at all.

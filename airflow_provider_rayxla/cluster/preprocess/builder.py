@@ -12,14 +12,14 @@ from airflow_provider_rayxla.cluster.preprocess.packages import PackageUse, runn
 from airflow_provider_rayxla.cluster.preprocess.shard_reader import read_shard
 from airflow_provider_rayxla.cluster.preprocess.shard_writer import ShardWriter
 from airflow_provider_rayxla.cluster.runtime.failures import typed
+from airflow_provider_rayxla.data.prepare.preparation import Preparer
+from airflow_provider_rayxla.data.schema import columns
+from airflow_provider_rayxla.data.sources.raw import Pieces, RawReader, format_in
+from airflow_provider_rayxla.data.sources.stretches import Stretch
+from airflow_provider_rayxla.data.sources.training_rows import training_rows
 from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import READER_VERSION, Packages, Recipe, SourceFile
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, name_some
-from airflow_provider_rayxla.rows import columns
-from airflow_provider_rayxla.rows.preparation import Preparer
-from airflow_provider_rayxla.rows.raw import Pieces, RawReader, format_in
-from airflow_provider_rayxla.rows.stretches import Stretch
-from airflow_provider_rayxla.rows.training_rows import training_rows
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.datasets.cache import RecipeCache
 from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartFile, upgrades, with_columns

@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from airflow_provider_rayxla.data.prepare import batches
 from airflow_provider_rayxla.protocol.contract import RawColumn
-from airflow_provider_rayxla.rows import batches
 
 _SETTING = "rayxla_exact_columns"
 

@@ -15,6 +15,11 @@ from airflow_provider_rayxla.cluster.preprocess.builder import Builder, common_p
 from airflow_provider_rayxla.cluster.runtime import tasks
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
 from airflow_provider_rayxla.cluster.runtime.failures import typed
+from airflow_provider_rayxla.data.prepare import feature_columns
+from airflow_provider_rayxla.data.schema import columns, raw_types
+from airflow_provider_rayxla.data.schema.column_order import ColumnOrder
+from airflow_provider_rayxla.data.sources import stretches
+from airflow_provider_rayxla.data.sources.raw import RawReader, format_in
 from airflow_provider_rayxla.devices.versions import imported, installed
 from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.contract import RawColumn
@@ -23,9 +28,6 @@ from airflow_provider_rayxla.protocol.errors import StoreError, name_some
 from airflow_provider_rayxla.protocol.periods import Times
 from airflow_provider_rayxla.protocol.preprocess import PreprocessResult, PreprocessSpec
 from airflow_provider_rayxla.protocol.secrets import without_untrained_variables
-from airflow_provider_rayxla.rows import columns, feature_columns, raw_types, stretches
-from airflow_provider_rayxla.rows.column_order import ColumnOrder
-from airflow_provider_rayxla.rows.raw import RawReader, format_in
 from airflow_provider_rayxla.store.backends.storage import in_parallel
 from airflow_provider_rayxla.store.datasets import raw_columns, states
 from airflow_provider_rayxla.store.datasets.cache import (

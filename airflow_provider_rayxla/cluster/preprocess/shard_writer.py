@@ -5,9 +5,9 @@ import hashlib
 import pyarrow as pa
 
 from airflow_provider_rayxla.cluster.preprocess.shard_reader import read_shard
+from airflow_provider_rayxla.data.schema import columns
+from airflow_provider_rayxla.data.statistics.measuring import measure
 from airflow_provider_rayxla.protocol.codec import digest, from_json, to_json
-from airflow_provider_rayxla.rows import columns
-from airflow_provider_rayxla.rows.measuring import measure
 from airflow_provider_rayxla.store.datasets import shard_files
 from airflow_provider_rayxla.store.datasets.cache import RecipeCache
 from airflow_provider_rayxla.store.datasets.parts import PartShard

@@ -117,7 +117,7 @@ class Link:
     def _beat(self) -> None:
         saving: threading.Thread | None = None
         while True:
-            control = sys.modules.get("airflow_provider_rayxla.xla.control")
+            control = sys.modules.get("airflow_provider_rayxla.distributed.control")
             unsaved = saving.is_alive() if saving else self.last_words is not None
             unsaved = unsaved or self.last_report is not None
             position = {"ticks": self._ticks, "exchanges": getattr(control, "entered", 0), "unsaved": unsaved}

@@ -14,13 +14,13 @@ import numpy as np
 import ray
 from ray import cloudpickle
 
+from airflow_provider_rayxla.checkpoints.checkpoint_files import read_tensors
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
 from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError
 from airflow_provider_rayxla.protocol.model import ModelSpec, ObjectArgument
 from airflow_provider_rayxla.store import object_arguments, private_views
 from airflow_provider_rayxla.store.backends.base import format_bytes
-from airflow_provider_rayxla.usercode.checkpoint_files import read_tensors
 
 _PIECE_BYTES = 256 << 20
 

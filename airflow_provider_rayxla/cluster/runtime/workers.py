@@ -17,14 +17,14 @@ from airflow_provider_rayxla.cluster.runtime.failures import is_peer_gone, root_
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link, Mailbox, Message
 from airflow_provider_rayxla.devices import get_device, versions
 from airflow_provider_rayxla.devices.neuron_cache import compile_cache_of
+from airflow_provider_rayxla.distributed import process
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, JobFailedError, RayXLAError, name_some
 from airflow_provider_rayxla.protocol.progress import WAITING, Restart
 from airflow_provider_rayxla.protocol.secrets import hide_in_text
 from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.strategies.xla.config import WorkerConfig
 from airflow_provider_rayxla.usercode import building, old_imports
-from airflow_provider_rayxla.xla import process
-from airflow_provider_rayxla.xla.config import WorkerConfig
 
 _COLLECT_SECONDS = 0.5
 _WIND_UP_SECONDS = 60

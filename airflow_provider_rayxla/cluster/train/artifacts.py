@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from airflow_provider_rayxla.checkpoints.runs import Run
+from airflow_provider_rayxla.distributed import process
 from airflow_provider_rayxla.protocol.errors import RayXLAError, StoreError
 from airflow_provider_rayxla.store.models.artifacts import Mirror
-from airflow_provider_rayxla.store.models.runs import Run
-from airflow_provider_rayxla.xla import process
 
 _SYNC_SECONDS = 15.0
 _LAST_PAUSES = (1, 2, 5, 10, 20, 40, 60, 60)

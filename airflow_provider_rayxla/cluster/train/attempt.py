@@ -6,14 +6,18 @@ from typing import Any
 from lightning.pytorch import Trainer
 
 from airflow_provider_rayxla import __version__
+from airflow_provider_rayxla.checkpoints import runs
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
+from airflow_provider_rayxla.checkpoints.checkpoint_publisher import Publisher
+from airflow_provider_rayxla.checkpoints.runs import Run
+from airflow_provider_rayxla.checkpoints.shard_uploads import ShardUploads
 from airflow_provider_rayxla.cluster.runtime.failures import is_peer_gone
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.cluster.train import starting_point, user_checkpoints
-from airflow_provider_rayxla.cluster.train.checkpoint_publisher import Publisher
 from airflow_provider_rayxla.cluster.train.history import History
 from airflow_provider_rayxla.cluster.train.job import Payload
-from airflow_provider_rayxla.cluster.train.shard_uploads import ShardUploads
 from airflow_provider_rayxla.devices.versions import imported, installed
+from airflow_provider_rayxla.distributed import control
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Mixing, Saved
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, JobStoppedError, did_you_mean
@@ -21,12 +25,9 @@ from airflow_provider_rayxla.protocol.train import TrainResult
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.job_files import JobFiles
-from airflow_provider_rayxla.store.models import directions, runs
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.models.runs import Run
+from airflow_provider_rayxla.store.models import directions
 from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.usercode import building
-from airflow_provider_rayxla.xla import control
 
 _SHOWN_CHECKPOINTS = 20
 

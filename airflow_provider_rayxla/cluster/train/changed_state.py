@@ -11,8 +11,9 @@ from torch import nn
 from torch.nn.utils import prune
 from torchmetrics import Metric
 
-from airflow_provider_rayxla.cluster.trainer import internals
 from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.upstream import pytorch
+from airflow_provider_rayxla.upstream.lightning import trainers
 
 _UNSET = object()
 
@@ -54,13 +55,13 @@ class ChangedState:
         return {
             f"{owner}.{name}": (getattr(layer, f"{name}_orig"), getattr(layer, f"{name}_mask"))
             for owner, layer in self.model.named_modules()
-            for name in internals.pruned_tensors(layer)
+            for name in pytorch.pruned_tensors(layer)
         }
 
     def capture(self) -> Json:
         """This rank's."""
         changed = {kind: _changes(now, self._start[kind]) for kind, now in self._now().items()}
-        return {**changed, "batch_sizes": internals.found_batch_sizes(self.trainer)}
+        return {**changed, "batch_sizes": trainers.found_batch_sizes(self.trainer)}
 
     def capture_pruning(self) -> Json:
         """As large as the weights, and the same on all ranks."""
@@ -68,7 +69,7 @@ class ChangedState:
 
     def prepare(self, saved: Json) -> None:
         """Before the optimizers' states are loaded, and the loaders made."""
-        internals.set_batch_sizes(self.trainer, saved["batch_sizes"])
+        trainers.set_batch_sizes(self.trainer, saved["batch_sizes"])
         for index, groups in saved["groups"].items():
             if all(name in self._parameters for group in groups for name in group):
                 optimizer = self.trainer.optimizers[int(index)]
@@ -82,8 +83,8 @@ class ChangedState:
             parameter = getattr(layers[owner], key)
             parameter.detach().copy_(original)
             prune.custom_from_mask(layers[owner], key, mask.to(parameter.device))
-        for callback in internals.callbacks_of(self.trainer, StochasticWeightAveraging):
-            internals.continue_averaging(callback, self.trainer, mid_epoch=mid_epoch)
+        for callback in trainers.callbacks_of(self.trainer, StochasticWeightAveraging):
+            trainers.continue_averaging(callback, self.trainer, mid_epoch=mid_epoch)
         for name, value in saved["requires_grad"].items():
             if name in self._parameters:
                 self._parameters[name].requires_grad_(value)
@@ -99,5 +100,5 @@ class ChangedState:
 
 def skip_tuning(trainer: Trainer) -> None:
     """On a resume. A finder ends by loading a checkpoint of its own, after which Lightning has forgotten ours."""
-    for callback in internals.callbacks_of(trainer, LearningRateFinder, BatchSizeFinder):
+    for callback in trainers.callbacks_of(trainer, LearningRateFinder, BatchSizeFinder):
         callback.on_fit_start = lambda *args: None  # type: ignore[method-assign]

@@ -11,23 +11,24 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from airflow_provider_rayxla.checkpoints.checkpoint import plain_metrics
+from airflow_provider_rayxla.checkpoints.checkpoint_files import TAG
+from airflow_provider_rayxla.checkpoints.checkpoint_publisher import Pending
+from airflow_provider_rayxla.checkpoints.snapshots import snapshot
 from airflow_provider_rayxla.cluster.feed.loaders import TrainingFeed
 from airflow_provider_rayxla.cluster.train.attempt import Attempt
-from airflow_provider_rayxla.cluster.train.checkpoint_publisher import Pending
 from airflow_provider_rayxla.cluster.train.monitoring import Monitoring
 from airflow_provider_rayxla.cluster.train.progress_callback import Reporting
 from airflow_provider_rayxla.cluster.train.resume_callback import Resuming
-from airflow_provider_rayxla.cluster.train.snapshots import snapshot
 from airflow_provider_rayxla.cluster.train.user_checkpoints import Retention
-from airflow_provider_rayxla.cluster.trainer import internals
+from airflow_provider_rayxla.distributed import control, drift, shards
 from airflow_provider_rayxla.protocol.checkpoint import Metrics
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
 from airflow_provider_rayxla.protocol.scoring import Scoring
 from airflow_provider_rayxla.protocol.train import TrainSpec
-from airflow_provider_rayxla.store.models.checkpoints import plain_metrics
-from airflow_provider_rayxla.usercode.checkpoint_files import TAG
-from airflow_provider_rayxla.xla import control, decisions, drift, shards
+from airflow_provider_rayxla.strategies import decisions
+from airflow_provider_rayxla.upstream.lightning import loops, trainers
 
 _LAST_HOOKS = ("on_train_end", "on_fit_end")
 # How often Ray is asked about preemption. The shortest notice of the clouds is 30 s.
@@ -66,11 +67,11 @@ class Saving(Callback):
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         def unless_tuning(action: Callable[[], None]) -> Callable[[], None]:
             # A finder runs the same loops, with the callbacks set aside.
-            return lambda: action() if internals.callbacks_of(trainer, Saving) else None
+            return lambda: action() if trainers.callbacks_of(trainer, Saving) else None
 
-        internals.after_each_batch(trainer, unless_tuning(partial(self._after_batch, trainer)))
-        internals.after_each_epoch(trainer, unless_tuning(partial(self._save, trainer, epoch_end=True)))
-        internals.before_train_end(trainer, unless_tuning(partial(self._note_weights, trainer)))
+        loops.after_each_batch(trainer, unless_tuning(partial(self._after_batch, trainer)))
+        loops.after_each_epoch(trainer, unless_tuning(partial(self._save, trainer, epoch_end=True)))
+        loops.before_train_end(trainer, unless_tuning(partial(self._note_weights, trainer)))
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._step = self._asked_step = trainer.global_step
@@ -78,7 +79,7 @@ class Saving(Callback):
         self.attempt.fetched_shards = None
         self.retention.saving()
         # A dry run, so that what cannot be saved fails now and not after the first epoch.
-        snapshot(internals.dump_checkpoint(trainer), lambda tensor, _: tensor)
+        snapshot(trainers.dump_checkpoint(trainer), lambda tensor, _: tensor)
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._before_validation = dict(trainer.callback_metrics)
@@ -96,7 +97,7 @@ class Saving(Callback):
             self._step == before
             or trainer.is_last_batch
             or self._step == trainer.max_steps
-            or internals.stops_early(trainer)
+            or loops.stops_early(trainer)
         ):
             return
         every = self.spec.checkpoint_steps
@@ -154,14 +155,14 @@ class Saving(Callback):
             self.retention.saving()
             content = self._content(trainer)
             resume = self.resuming.capture(trainer, content, epoch_end=epoch_end)
-            loaders = internals.training_loaders(trainer)
+            loaders = loops.training_loaders(trainer)
             seekable = all(isinstance(one, TrainingFeed) or hasattr(one, "load_state_dict") for one in loaders)
-            finished = epoch_end and internals.stops_early(trainer)
+            finished = epoch_end and loops.stops_early(trainer)
             self._submit(trainer, {**content, **resume}, metrics, epoch_end, epoch_end or seekable, finished)
         self._saved_at = time.monotonic()
 
     def _content(self, trainer: Trainer) -> Json:
-        content = internals.dump_checkpoint(trainer)
+        content = trainers.dump_checkpoint(trainer)
         if trainer.world_size > 1:
             drift.check(trainer.lightning_module, trainer.global_step)
         return content
@@ -173,7 +174,7 @@ class Saving(Callback):
         parameters = [name for name, _ in trainer.lightning_module.named_parameters(remove_duplicate=False)]
         if self.spec.checkpoint_format == "sharded":
             # Slow to import.
-            staged = import_module(f"{__package__}.shard_staging").Staged(content, parameters)
+            staged = import_module("airflow_provider_rayxla.checkpoints.shard_staging").Staged(content, parameters)
             content = staged.rest
         else:
             content = snapshot(content, lambda tensor, _: shards.on_first_worker(tensor))
@@ -196,7 +197,7 @@ class Saving(Callback):
 
     def _digest(self, trainer: Trainer) -> Any:
         """Of this worker's pieces, on the host both times, since a GPU sums in another order."""
-        weights = internals.dump_checkpoint(trainer)["state_dict"]
+        weights = trainers.dump_checkpoint(trainer)["state_dict"]
         tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
         own = (one for one in tensors.values() if trainer.is_global_zero or shards.is_shared(one))
         # What is split over this worker's devices alone may have been joined by the end of `fit`.
@@ -204,7 +205,7 @@ class Saving(Callback):
         return list(tensors), drift.digest(piece for pieces in parts for piece in pieces).tobytes()
 
     def _note_weights(self, trainer: Trainer) -> None:
-        owners = [trainer.lightning_module, *internals.callbacks_of(trainer, Callback)]
+        owners = [trainer.lightning_module, *trainers.callbacks_of(trainer, Callback)]
         hooks = {getattr(getattr(one, name), "__func__", None) for one in owners for name in _LAST_HOOKS}
         stock = {getattr(kind, name) for kind in (LightningModule, Callback) for name in _LAST_HOOKS}
         if any(control.gather("ending the training", bool(hooks - stock))):

@@ -11,13 +11,13 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from airflow_provider_rayxla.cluster.feed import mixing
 from airflow_provider_rayxla.cluster.feed.loaders import EvaluationFeed, TrainingFeed
 from airflow_provider_rayxla.cluster.train.attempt import Attempt
-from airflow_provider_rayxla.cluster.trainer import internals
 from airflow_provider_rayxla.cluster.trainer.cpus import collate_processes
 from airflow_provider_rayxla.cluster.trainer.metric_weights import evaluation_feed
+from airflow_provider_rayxla.distributed import control, process
 from airflow_provider_rayxla.protocol.checkpoint import Mixing
 from airflow_provider_rayxla.store.backends.base import format_bytes
+from airflow_provider_rayxla.upstream.lightning import loops
 from airflow_provider_rayxla.usercode.batching import Batching, make_collate
-from airflow_provider_rayxla.xla import control, process
 
 
 def _choose_mixing(attempt: Attempt, feed: TrainingFeed) -> Mixing | None:
@@ -71,7 +71,7 @@ def make(
     )
     training.shuffle, training.collate_workers = spec.shuffle, spec.collate_workers or collate_processes(spec.shape)
     training.mixing = attempt.mixing = _choose_mixing(attempt, training)
-    training.position, training.send = partial(internals.position, trainer), _sender(trainer, model)
+    training.position, training.send = partial(loops.position, trainer), _sender(trainer, model)
     if spec.sample_weight:
         training.weigh_by(spec.sample_weight, partial(control.gather, "summing the weights"))
     elif training.is_mixed_fully:

@@ -8,6 +8,8 @@ from functools import partial
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
+from airflow_provider_rayxla.checkpoints.checkpoint_files import OPTIMIZERS, WEIGHTS
 from airflow_provider_rayxla.cluster.train import changed_state, loggers, starting_point, user_checkpoints
 from airflow_provider_rayxla.cluster.train.artifacts import Artifacts
 from airflow_provider_rayxla.cluster.train.attempt import Attempt
@@ -17,15 +19,14 @@ from airflow_provider_rayxla.cluster.train.monitoring import Monitoring
 from airflow_provider_rayxla.cluster.train.progress_callback import Reporting
 from airflow_provider_rayxla.cluster.train.resume_callback import Resuming
 from airflow_provider_rayxla.cluster.train.warm_starts import load_weights
-from airflow_provider_rayxla.cluster.trainer import builders, internals
+from airflow_provider_rayxla.cluster.trainer import builders
 from airflow_provider_rayxla.cluster.trainer.metric_weights import EveryRowOnce
 from airflow_provider_rayxla.cluster.trainer.scoring import ScoringRecorder
+from airflow_provider_rayxla.distributed import control
 from airflow_provider_rayxla.protocol.train import TrainResult
 from airflow_provider_rayxla.store import node_cache
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
-from airflow_provider_rayxla.usercode.checkpoint_files import OPTIMIZERS, WEIGHTS
+from airflow_provider_rayxla.upstream.lightning import loops, trainers
 from airflow_provider_rayxla.usercode.scripts import Fit
-from airflow_provider_rayxla.xla import control
 
 
 class _Setup(Callback):
@@ -53,7 +54,7 @@ def _keep_files(attempt: Attempt, artifacts: Artifacts, trainer: Trainer) -> Non
     artifacts.begin()
     artifacts.flush_loggers = partial(loggers.flush, trainer)
     # Downloads, as a rule, which every attempt makes again.
-    internals.around_prepare_data(trainer, artifacts.ignoring)
+    trainers.around_prepare_data(trainer, artifacts.ignoring)
     loggers.listen(trainer, attempt.history)
     control.gather("fetching the artifacts", None)
 
@@ -73,7 +74,7 @@ def _from_start(attempt: Attempt, call: Fit, stack: ExitStack) -> tuple[Fit, sta
     reader = starting_point.SafeCheckpointIO(start.uri, (OPTIMIZERS, WEIGHTS) if in_pieces else ())
     reader.serve(call.trainer.strategy, path)
     if start.own:
-        internals.end_even_if_done(call.trainer)
+        loops.end_even_if_done(call.trainer)
         # An undisturbed run has no such pass here, and validation hooks may count or change things.
         call.trainer.num_sanity_val_steps = 0
     return replace(call, ckpt_path=path), reader
@@ -88,7 +89,7 @@ def fit(
     retention = user_checkpoints.Retention(trainer)
     reporting = Reporting(link, attempt.history, attempt.payload.started_at, spec.global_batch_size)
     waiting = DataWait(link.say, advice_for(spec))
-    internals.around_each_fetch(trainer, waiting.asking, waiting.received)
+    loops.around_each_fetch(trainer, waiting.asking, waiting.received)
     resuming = Resuming(attempt)
     counting = EveryRowOnce(rows_in)
     recorder = ScoringRecorder(counting, feeds=rows_in is not None, has_dataset=attempt.dataset is not None)

@@ -7,11 +7,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from airflow_provider_rayxla.checkpoints.checkpoint import plain_metrics
+from airflow_provider_rayxla.checkpoints.runs import Run
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError
-from airflow_provider_rayxla.store.models.checkpoints import plain_metrics
 from airflow_provider_rayxla.store.models.curves import Curves, Point
-from airflow_provider_rayxla.store.models.runs import Run
 
 _MOST_MARKS = 100
 

@@ -6,6 +6,8 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
+from airflow_provider_rayxla.checkpoints.runs import FinishedRuns, Run
 from airflow_provider_rayxla.cluster.runtime import object_store
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
 from airflow_provider_rayxla.cluster.runtime.workers import Workers
@@ -17,8 +19,6 @@ from airflow_provider_rayxla.protocol.train import TrainResult, TrainSpec
 from airflow_provider_rayxla.store.datasets import growth
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.datasets.states import decode_state
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.models.runs import FinishedRuns, Run
 from airflow_provider_rayxla.usercode.building import no_such_module
 
 

@@ -9,8 +9,8 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from airflow_provider_rayxla.cluster.train.history import History
-from airflow_provider_rayxla.cluster.trainer import internals
 from airflow_provider_rayxla.cluster.trainer.builders import QuietLogger
+from airflow_provider_rayxla.upstream.lightning import trainers
 
 
 def listen(trainer: Trainer, history: History | None) -> None:
@@ -36,7 +36,7 @@ def open_folders(trainer: Trainer) -> None:
     """Before an earlier attempt's files are back: a logger would else number a new version, or delete its old file."""
     for logger in _local(trainer):
         logger.experiment  # noqa: B018
-    for callback in internals.callbacks_of(trainer, Callback):
+    for callback in trainers.callbacks_of(trainer, Callback):
         if any(kind.__name__ == "SaveConfigCallback" for kind in type(callback).__mro__):
             callback.overwrite = True  # type: ignore[attr-defined]
 
@@ -45,7 +45,7 @@ def flush(trainer: Trainer) -> None:
     for logger in _local(trainer) if trainer.is_global_zero else ():
         if isinstance(logger, CSVLogger):
             logger.save()
-        elif writer := internals.open_writer(logger):
+        elif writer := trainers.open_writer(logger):
             writer.flush()
 
 

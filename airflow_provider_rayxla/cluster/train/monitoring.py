@@ -8,11 +8,12 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torchmetrics import Metric
 
 from airflow_provider_rayxla.cluster.train.attempt import Attempt
-from airflow_provider_rayxla.cluster.trainer import builders, internals
+from airflow_provider_rayxla.cluster.trainer import builders
 from airflow_provider_rayxla.cluster.trainer.scoring import ScoringRecorder
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
 from airflow_provider_rayxla.protocol.scoring import Directions
 from airflow_provider_rayxla.store.models import directions
+from airflow_provider_rayxla.upstream.lightning import trainers
 
 
 class Monitoring(Callback):
@@ -44,7 +45,7 @@ class Monitoring(Callback):
         arguments = [entry.get("init_args") or {} for entry in entries if isinstance(entry, dict)]
         spelt_out = [(one.get("monitor"), one.get("mode")) for one in arguments]
         for kind in (ModelCheckpoint, EarlyStopping):
-            for one in internals.callbacks_of(trainer, kind):
+            for one in trainers.callbacks_of(trainer, kind):
                 if one.monitor and (one.mode == "max" or (one.monitor, one.mode) in spelt_out):  # type: ignore[attr-defined]
                     yield one.monitor, {kind.__name__: one.mode}  # type: ignore[attr-defined]
 

@@ -9,14 +9,14 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_utilities.core.apply_func import apply_to_collection
 from torchmetrics import Metric
 
+from airflow_provider_rayxla.checkpoints.snapshots import snapshot
 from airflow_provider_rayxla.cluster.train import loggers, user_checkpoints
 from airflow_provider_rayxla.cluster.train.attempt import Attempt
 from airflow_provider_rayxla.cluster.train.changed_state import ChangedState
-from airflow_provider_rayxla.cluster.train.snapshots import snapshot
-from airflow_provider_rayxla.cluster.trainer import internals
+from airflow_provider_rayxla.distributed import control, process, shards
 from airflow_provider_rayxla.protocol.checkpoint import Mixing
 from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.xla import control, process, shards
+from airflow_provider_rayxla.upstream.lightning import logged_values, loops
 
 KEY = "rayxla"
 _ALL_RANKS = 2**32 - 1
@@ -28,7 +28,7 @@ def _metrics(module: LightningModule) -> dict[str, Metric]:
 
 def _generators(trainer: Trainer) -> list[torch.Generator]:
     """Those that the user gave to a training loader or to its sampler."""
-    loaders = internals.training_loaders(trainer)
+    loaders = loops.training_loaders(trainer)
     batchers = [getattr(loader, "batch_sampler", None) for loader in loaders]
     owners: list[Any] = [*loaders, *(getattr(owner, "sampler", None) for owner in (*loaders, *batchers))]
     return [owner.generator for owner in owners if isinstance(getattr(owner, "generator", None), torch.Generator)]
@@ -45,8 +45,10 @@ def _of_rank(trainer: Trainer, content: Json) -> Json:
         "cuda": torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
         "loaders": content["loops"]["fit_loop"]["state_dict"].get("combined_loader", []),
         "generators": [generator.get_state() for generator in _generators(trainer)],
-        "totals": internals.save_running_totals(trainer),
-        "metrics": {name: internals.save_metric(metric) for name, metric in _metrics(trainer.lightning_module).items()},
+        "totals": logged_values.save_running_totals(trainer),
+        "metrics": {
+            name: logged_values.save_metric(metric) for name, metric in _metrics(trainer.lightning_module).items()
+        },
         "logged": dict(trainer.callback_metrics),
     }
 
@@ -116,7 +118,7 @@ class Resuming(Callback):
         if trainer.world_size > 1 or not self.of_script:
             _seed(self.seed, self._stream)
         self._changes = ChangedState(trainer)
-        internals.make_loaders_repeatable(trainer, lambda epoch: _seed(self.seed, _ALL_RANKS, epoch))
+        loops.make_loaders_repeatable(trainer, lambda epoch: _seed(self.seed, _ALL_RANKS, epoch))
         # Into a model that is split already.
         self._loads_late = bool(self.start.uri) and trainer.strategy.restore_checkpoint_after_setup
         if not self._loads_late:
@@ -137,7 +139,7 @@ class Resuming(Callback):
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if self._saved is not None:
             mid_epoch = not self._saved["epoch_end"]
-            internals.continue_undisturbed(trainer, mid_epoch=mid_epoch)
+            loops.continue_undisturbed(trainer, mid_epoch=mid_epoch)
             if changes := self._saved_changes():
                 self._changes.restore(changes, self._saved["pruned"], own_run=self.start.own, mid_epoch=mid_epoch)
         if self.start.own and self.start.metadata and self.start.metadata.finished:
@@ -154,7 +156,7 @@ class Resuming(Callback):
         for name, metric in _metrics(trainer.lightning_module).items():
             if name in own["metrics"]:
                 state = apply_to_collection(own["metrics"][name], torch.Tensor, lambda tensor: tensor.to(device))
-                internals.restore_metric(metric, state)
+                logged_values.restore_metric(metric, state)
         for generator, state in zip(_generators(trainer), own.get("generators", []), strict=False):
             generator.set_state(state)
         random.setstate(own["python"])
@@ -165,7 +167,7 @@ class Resuming(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         if self._totals:
-            internals.add_running_totals(trainer, self._totals)
+            logged_values.add_running_totals(trainer, self._totals)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._totals = {}

@@ -10,13 +10,15 @@ from lightning.pytorch.plugins import ClusterEnvironment
 from airflow_provider_rayxla.cluster.train import fitting, user_checkpoints
 from airflow_provider_rayxla.cluster.train.artifacts import Artifacts
 from airflow_provider_rayxla.cluster.train.attempt import Attempt
-from airflow_provider_rayxla.cluster.trainer import builders, internals
+from airflow_provider_rayxla.cluster.trainer import builders
 from airflow_provider_rayxla.cluster.trainer.workspace import command_line
+from airflow_provider_rayxla.distributed import process
+from airflow_provider_rayxla.models import script_settings
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.train import TrainResult
-from airflow_provider_rayxla.usercode import script_settings, scripts
-from airflow_provider_rayxla.xla import process
+from airflow_provider_rayxla.upstream.lightning import trainers
+from airflow_provider_rayxla.usercode import scripts
 
 # With the values that a Trainer has when the script says nothing.
 _GIVE_WAY = {"accelerator": "auto", "devices": "auto", "num_nodes": 1, "strategy": "auto"}
@@ -79,7 +81,7 @@ class ScriptTraining:
         call = replace(call, model=builders.for_device(call.model))
         # At the first call, which is as far as the script is run in order to load the model.
         self.attempt.extras.setdefault(script_settings.KEY, script_settings.of(call.model))
-        if internals.is_tuning(call.trainer):
+        if trainers.is_tuning(call.trainer):
             fitting.warm_start(self.attempt, call)
             call.run()
             return

@@ -7,17 +7,17 @@ from typing import Any
 
 from lightning.pytorch.plugins import TorchCheckpointIO
 
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
+from airflow_provider_rayxla.checkpoints.checkpoint_files import OPTIMIZERS, read_checkpoint
+from airflow_provider_rayxla.checkpoints.runs import Run
+from airflow_provider_rayxla.checkpoints.shard_files import ShardFiles
+from airflow_provider_rayxla.distributed import control, process
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Saved
 from airflow_provider_rayxla.protocol.codec import Json, digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DamagedCheckpointError
 from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.models.runs import Run
-from airflow_provider_rayxla.usercode.checkpoint_files import OPTIMIZERS, read_checkpoint
-from airflow_provider_rayxla.usercode.shard_files import ShardFiles
-from airflow_provider_rayxla.xla import control, process
 
 Say = Callable[[str], None]
 

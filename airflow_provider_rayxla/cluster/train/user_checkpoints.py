@@ -12,17 +12,17 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from airflow_provider_rayxla.cluster.train.artifacts import Artifacts
-from airflow_provider_rayxla.cluster.trainer import internals
+from airflow_provider_rayxla.distributed import control, process
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.store.backends.base import file_sha256
-from airflow_provider_rayxla.xla import control, process
+from airflow_provider_rayxla.upstream.lightning import trainers
 
 _PATHS = ("best_model_path", "kth_best_model_path", "last_model_path")
 _PIECE_BYTES = 64 << 20
 
 
 def _savers(trainer: Trainer) -> list[ModelCheckpoint]:
-    return internals.callbacks_of(trainer, ModelCheckpoint)
+    return trainers.callbacks_of(trainer, ModelCheckpoint)
 
 
 def monitored(trainer: Trainer) -> tuple[str, str] | None:

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
+from airflow_provider_rayxla.checkpoints.checkpoint_files import OPTIMIZERS, WEIGHTS, read_checkpoint
 from airflow_provider_rayxla.cluster.train.starting_point import Say, local_copy
+from airflow_provider_rayxla.distributed import control, shards
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
 from airflow_provider_rayxla.store import node_cache
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
-from airflow_provider_rayxla.usercode.checkpoint_files import OPTIMIZERS, WEIGHTS, read_checkpoint
-from airflow_provider_rayxla.xla import control, shards
 
 
 def load_weights(strategy: Any, checkpoint: Checkpoint, job_id: str, say: Say, *, grows: bool) -> None:

@@ -10,10 +10,10 @@ from airflow_provider_rayxla.cluster.train.job import Payload
 from airflow_provider_rayxla.cluster.train.script_training import ScriptTraining
 from airflow_provider_rayxla.cluster.trainer import builders
 from airflow_provider_rayxla.cluster.trainer.workspace import workspace
+from airflow_provider_rayxla.distributed import control
 from airflow_provider_rayxla.protocol.train import TrainResult
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.usercode.scripts import Fit
-from airflow_provider_rayxla.xla import control
 
 
 def _train_model(attempt: Attempt, artifacts: Artifacts) -> TrainResult | None:

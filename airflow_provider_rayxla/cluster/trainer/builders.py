@@ -17,16 +17,18 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.compile import from_compiled
 
 from airflow_provider_rayxla.cluster.runtime import object_store
-from airflow_provider_rayxla.cluster.trainer import blank_models, internals
+from airflow_provider_rayxla.distributed import process
+from airflow_provider_rayxla.models import loading
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.usercode import building, loading, objects
+from airflow_provider_rayxla.strategies import blank_models
+from airflow_provider_rayxla.strategies.precision import rounding_late
+from airflow_provider_rayxla.upstream.lightning import hyperparameters
+from airflow_provider_rayxla.upstream.pytorch import restore_stock_gru
+from airflow_provider_rayxla.usercode import building, objects
 from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
-from airflow_provider_rayxla.xla import process
-from airflow_provider_rayxla.xla.internals import restore_stock_gru
-from airflow_provider_rayxla.xla.precision import rounding_late
 
 
 def _expect(value: Any, kind: type, argument: str, reference: str) -> Any:
@@ -46,11 +48,11 @@ def _shared_memory(values: Sequence[Any]) -> list[Any]:
 def build_model(spec: ModelSpec, references: dict[str, Any]) -> LightningModule:
     values = {name: object_store.get(reference) for name, reference in references.items()}
     shared = _shared_memory(list(values.values()))
-    with internals.never_copying(values.values()):
+    with hyperparameters.never_copying(values.values()):
         built = objects.build(spec.model, spec.model_kwargs, "model", ready=values, lenient=spec.lenient_arguments)
     model = _expect(for_device(built), LightningModule, "model", spec.model)
     # Small values such as None or 1 are the same object as unrelated hyperparameters, and cost nothing to keep.
-    internals.hide_hyperparameters(model, [v for v in values.values() if not isinstance(v, int | None)])
+    hyperparameters.hide_hyperparameters(model, [v for v in values.values() if not isinstance(v, int | None)])
     own_what_changes(model, shared)
     return model  # type: ignore[no-any-return]
 
@@ -111,8 +113,8 @@ def _device_options(strategy: str | None) -> Json:
     if strategy is None:
         return {"accelerator": "cuda" if process.current().device.process_group == "nccl" else "cpu", "devices": 1}
     if not process.current().device.xla:
-        return dict(import_module("airflow_provider_rayxla.xla.native").trainer_options(strategy))
-    strategies = import_module("airflow_provider_rayxla.xla.strategies")
+        return dict(import_module("airflow_provider_rayxla.strategies.native.ddp").trainer_options(strategy))
+    strategies = import_module("airflow_provider_rayxla.strategies.xla.strategies")
     return {"strategy": strategies.RayFSDPXLAStrategy() if strategy == "fsdp" else strategies.RayDDPXLAStrategy()}
 
 

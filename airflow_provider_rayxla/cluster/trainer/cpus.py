@@ -2,8 +2,8 @@
 
 import os
 
+from airflow_provider_rayxla.distributed import process
 from airflow_provider_rayxla.protocol.shape import Shape
-from airflow_provider_rayxla.xla import process
 
 _MOST = 16
 

@@ -9,10 +9,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torchmetrics import Metric
 
 from airflow_provider_rayxla.cluster.feed.loaders import EvaluationFeed
-from airflow_provider_rayxla.cluster.trainer import internals
+from airflow_provider_rayxla.distributed import control, process
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.upstream.lightning import logged_values
 from airflow_provider_rayxla.usercode.batching import Batching
-from airflow_provider_rayxla.xla import control, process
 
 
 def evaluation_feed(dataset: Dataset, split: str, global_batch_size: int, batching: Batching) -> EvaluationFeed:
@@ -55,17 +55,17 @@ class EveryRowOnce(Callback):
         log(name, value, *args, **options)
 
     def _start(self, trainer: Trainer, module: LightningModule) -> None:
-        internals.forget_how_values_were_logged(trainer)
+        logged_values.forget_how_values_were_logged(trainer)
         module.log = partial(self._log, module.log)  # type: ignore[method-assign]
 
     def _batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int, *args: Any) -> None:
         self._in_batch, self._rows = True, self.rows_in(index) if self.rows_in else None
         metrics = [metric for metric in module.modules() if isinstance(metric, Metric)] if self._rows == 0 else []
-        self._saved = [(metric, internals.save_metric(metric)) for metric in metrics]
+        self._saved = [(metric, logged_values.save_metric(metric)) for metric in metrics]
 
     def _batch_end(self, *args: Any) -> None:
         for metric, state in self._saved:
-            internals.restore_metric(metric, state)
+            logged_values.restore_metric(metric, state)
 
     def _epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._in_batch = False
@@ -76,7 +76,7 @@ class EveryRowOnce(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         # A learning rate finder may validate next, with the callbacks set aside.
-        internals.forget_how_values_were_logged(trainer)
+        logged_values.forget_how_values_were_logged(trainer)
 
     on_validation_start = on_test_start = _start  # type: ignore[assignment]
     on_validation_batch_start = on_test_batch_start = _batch_start  # type: ignore[assignment]

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.cluster.runtime import object_store
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.model import TrainedModelSpec
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
 
 S = TypeVar("S", bound=TrainedModelSpec)
 
@@ -37,7 +37,7 @@ def prepared_dataset(driver: Driver, spec: TrainedModelSpec) -> Dataset | None:
     if spec.request:
         # These bring pandas.
         from airflow_provider_rayxla.cluster.preprocess.job import Preprocessing
-        from airflow_provider_rayxla.rows.recovery import recover
+        from airflow_provider_rayxla.data.sources.recovery import recover
 
         request, storage = spec.request, driver.store.storage
         if (empty := request.recipe.contract) and not (empty.raw or empty.complete):

@@ -11,11 +11,11 @@ from lightning.pytorch.utilities.data import extract_batch_size
 from lightning_utilities.core.apply_func import apply_to_collection
 from torchmetrics import Metric
 
-from airflow_provider_rayxla.cluster.trainer import internals
 from airflow_provider_rayxla.cluster.trainer.metric_weights import EveryRowOnce
+from airflow_provider_rayxla.distributed import control, process, shards
 from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.scoring import Batches, Directions, Scoring
-from airflow_provider_rayxla.xla import control, process, shards
+from airflow_provider_rayxla.upstream.lightning import logged_values
 
 
 def _is_batch_independent(metric: Metric) -> bool:
@@ -35,7 +35,7 @@ class ScoringRecorder(Callback):
 
     def directions(self, trainer: Trainer) -> Directions:
         """Of the torchmetrics objects that were logged so far."""
-        self._objects |= internals.logged_objects(trainer)
+        self._objects |= logged_values.logged_objects(trainer)
         known = {name: one.higher_is_better for name, one in self._objects.items() if one.higher_is_better is not None}
         return {name: {"torchmetrics": "max" if higher else "min"} for name, higher in known.items()}
 
@@ -66,7 +66,7 @@ class ScoringRecorder(Callback):
         return tensor
 
     def _end(self, trainer: Trainer, module: LightningModule) -> None:
-        self._objects |= internals.logged_objects(trainer)
+        self._objects |= logged_values.logged_objects(trainer)
         own = sum(self._sizes), len(self._sizes), max(self._sizes, default=0), self._checksum.hexdigest()
         ranks = control.gather("describing the batches", own)
         # The hosts of one mesh all hold the same global batches.

@@ -8,9 +8,10 @@ import lightning
 from airflow_provider_rayxla.cluster.trainer import builders
 from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
 from airflow_provider_rayxla.cluster.trainer.workspace import command_line, workspace
+from airflow_provider_rayxla.models import script_settings
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.usercode import script_settings, scripts
+from airflow_provider_rayxla.usercode import scripts
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 
 import pyarrow as pa
 
+from airflow_provider_rayxla.data.readers.filtering import typed
 from airflow_provider_rayxla.protocol.conditions import Condition, comparisons, negated
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
-from airflow_provider_rayxla.rows.filtering import typed
 
 _TOKEN = re.compile(r"""'(?:[^']|'')*'|"(?:[^"]|"")*"|`[^`]*`|-?[\d.]+(?:[eE][-+]?\d+)?(?!\w)|\w+|[<>!=]=|<>|\S""")
 _COMPARISONS = {**{sign: sign for sign in ("=", "!=", "<", "<=", ">", ">=")}, "==": "=", "<>": "!="}

@@ -54,7 +54,7 @@ def known_as(name: str, kind: pa.DataType, id: int | None, names: list[str] | No
 
 
 def as_constant(value: Any, kind: pa.DataType) -> str | None:
-    """A value as the text that `rows/readers/table_files.py` reads back."""
+    """A value as the text that `data/readers/table_files.py` reads back."""
     if isinstance(value, UUID | bytes):
         return (value.bytes if isinstance(value, UUID) else value).decode(errors="surrogateescape")
     text: str | None = pa.scalar(value, kind).cast(pa.string()).as_py()

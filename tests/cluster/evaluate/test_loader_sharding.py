@@ -15,7 +15,7 @@ from tests.user_code.features import encode
 def evaluate(uri, dataset_uri, strategy, **model):
     from airflow_provider_rayxla.cluster.evaluate.worker import work
     from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
-    from airflow_provider_rayxla.xla import process
+    from airflow_provider_rayxla.distributed import process
 
     built, shape = ModelSpec("odd_models:Counting", {"sync_dist": False}, **model), Shape("", strategy=strategy)
     spec = EvaluateSpec(uri, built, shape, 4, dataset_uri, None, EvaluateResult(uri, dataset_uri, "test"), None)

@@ -24,7 +24,7 @@ ONE_EPOCH = {"trainer_kwargs": {"max_epochs": 1}}
 def work(spec):
     from airflow_provider_rayxla.cluster.evaluate import worker
     from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
-    from airflow_provider_rayxla.xla import process
+    from airflow_provider_rayxla.distributed import process
 
     payload = Payload("", "job", [], spec, open_checkpoint(spec.checkpoint_uri).record, {})
     return to_json(worker.work(mock.Mock(rank=process.current().rank), payload))

@@ -5,9 +5,9 @@ import pyarrow as pa
 import pytest
 
 from airflow_provider_rayxla.cluster.feed.loaders import EvaluationFeed, TrainingFeed
+from airflow_provider_rayxla.data.prepare.collate_columns import for_collate
 from airflow_provider_rayxla.errors import DataError
 from airflow_provider_rayxla.protocol import null_forms
-from airflow_provider_rayxla.rows.collate_columns import for_collate
 from airflow_provider_rayxla.usercode.batching import Batching
 from tests.support.datasets import make_dataset
 

@@ -12,16 +12,16 @@ import pytest
 import torch
 
 from airflow_provider_rayxla import RayXLAPredictOperator
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.cluster.predict import actor, job
 from airflow_provider_rayxla.cluster.predict.parts import Parts
 from airflow_provider_rayxla.cluster.runtime import tasks
 from airflow_provider_rayxla.errors import ConfigurationError, DataError, JobFailedError, UserCodeError
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
-from airflow_provider_rayxla.prediction.scoring import Scorer
+from airflow_provider_rayxla.models.scoring import Scorer
 from airflow_provider_rayxla.protocol.task import Record
+from airflow_provider_rayxla.pruning.removal import prune
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.models.checkpoints import Checkpoint
-from airflow_provider_rayxla.store.pruning import prune
 from tests.released.result_keys import missing_keys
 from tests.released.task_instance import TaskInstance, connections
 from tests.support.planning import files_of, plan_of, recording

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from airflow_provider_rayxla import open_checkpoint
-from airflow_provider_rayxla.cluster.train import checkpoint_publisher
+from airflow_provider_rayxla.checkpoints import checkpoint_publisher
+from airflow_provider_rayxla.checkpoints.checkpoint import plain_metrics
+from airflow_provider_rayxla.checkpoints.runs import Run
 from airflow_provider_rayxla.errors import ConfigurationError, JobStoppedError, StoreError
 from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.models.checkpoints import plain_metrics
-from airflow_provider_rayxla.store.models.runs import Run
 from airflow_provider_rayxla.store.root import Store
 from tests.support.checkpoints import metadata
 from tests.support.ranks import RankError

@@ -96,7 +96,7 @@ def test_a_package_is_known_by_its_release_under_any_name():
 
 
 def test_rows_that_an_earlier_reader_cached_are_read_again(preprocess, raw, store, monkeypatch):
-    from airflow_provider_rayxla.rows import raw as reading
+    from airflow_provider_rayxla.data.sources import raw as reading
 
     source = raw("a.csv", b"ip\n10.100.200.250\n")
     with monkeypatch.context() as earlier:

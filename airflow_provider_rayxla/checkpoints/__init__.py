@@ -1,0 +1,1 @@
+"""One checkpoint format, whole or sharded: writing, publishing, finding and reading it."""

@@ -1,0 +1,172 @@
+"""The background thread that writes checkpoints to the store and removes those that are no longer kept."""
+
+import queue
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from airflow_provider_rayxla.checkpoints import runs
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
+from airflow_provider_rayxla.checkpoints.checkpoint_files import SHARDS
+from airflow_provider_rayxla.checkpoints.runs import Run
+from airflow_provider_rayxla.checkpoints.shard_uploads import ShardUploads
+from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Saved
+from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import DivergedError, StoreError
+from airflow_provider_rayxla.protocol.scoring import Scoring
+from airflow_provider_rayxla.protocol.train import TrainSpec
+
+_UPLOAD_PAUSES = (1, 2, 5, 10, 20, 40, 60, 60, 60, 60)
+# XCom learns of a new best checkpoint a little late. The old one must outlast that, in case the task is marked done.
+_GRACE_SECONDS = 45
+_LINGER_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Pending:
+    content: Json
+    parameters: list[str]
+    step: int
+    epoch: int
+    epoch_end: bool
+    resumable: bool
+    finished: bool
+    metrics: dict[str, float | None]
+    # This worker's shards, if the checkpoint has any.
+    staged: Any = None
+    # The direction may be known only once the model has logged the monitored metric.
+    metric_mode: str | None = None
+    scoring: Scoring | None = None
+
+
+def _retried(upload: Callable[[], None]) -> None:
+    for pause in (*_UPLOAD_PAUSES, None):
+        try:
+            upload()
+            return
+        except StoreError as error:
+            if pause is None or not error.retryable:
+                raise
+            time.sleep(pause)
+
+
+class Publisher:
+    """One checkpoint is written while at most one more waits, so a slow store slows training but never fills memory."""
+
+    def __init__(
+        self,
+        run: Run,
+        attempt: int,
+        spec: TrainSpec,
+        provenance: CheckpointMetadata,
+        ledger: list[Saved],
+        before_upload: Callable[[], None],
+        on_published: Callable[[list[Saved]], None],
+        on_error: Callable[[BaseException], Any],
+        shards: ShardUploads | None = None,
+    ) -> None:
+        self._shards = shards
+        self.run, self.attempt, self.spec, self.provenance, self.ledger = run, attempt, spec, provenance, ledger
+        self._before_upload, self._on_published, self._on_error = before_upload, on_published, on_error
+        self._queue: queue.Queue[Pending] = queue.Queue(1)
+        self._dropped: list[tuple[float, Saved]] = []
+        self._count = 0
+        self._error: BaseException | None = None
+        threading.Thread(target=self._work, daemon=True, name="rayxla-checkpoints").start()
+
+    def submit(self, pending: Pending) -> None:
+        self._raise_if_failed()
+        self._queue.put(pending)
+
+    def close(self) -> None:
+        self._queue.join()
+        self._raise_if_failed()
+        self._remove_dropped(0)
+
+    def linger(self) -> None:
+        """After a failure: a checkpoint that is on its way saves the next try those steps."""
+        deadline = time.monotonic() + _LINGER_SECONDS
+        while self._queue.unfinished_tasks and self._error is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    def _raise_if_failed(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def _work(self) -> None:
+        while True:
+            try:
+                pending = self._queue.get()
+                if self._error is None:
+                    self._publish(pending)
+            except BaseException as error:
+                self._error = error
+                self._on_error(error)
+            finally:
+                pending = None  # type: ignore[assignment]
+                self._queue.task_done()
+
+    def _publish(self, pending: Pending) -> None:
+        self._count += 1
+        uri = self.run.checkpoint_uri(self.attempt, self._count, pending.step, sharded=self._shards is not None)
+        checksums, size, not_finite = self._shards.send(pending.staged, uri, _retried) if self._shards else ({}, 0, [])
+        if self._shards and not self._shards.leads:
+            return
+        weights = pending.content["state_dict"]
+        at_hand = (name for name in pending.parameters if isinstance(weights.get(name), torch.Tensor))
+        for name in (*not_finite, *(name for name in at_hand if not torch.isfinite(weights[name]).all())):
+            raise DivergedError(
+                f"Training diverged: {name} is not finite at step {pending.step}, and was not saved. "
+                "Lower the learning rate, clip the gradients, or look for NaN in the data."
+            )
+        if checksums:
+            pending.content[SHARDS] = checksums
+        score = pending.metrics.get(self.spec.monitor) if self.spec.monitor else None
+        ledger = [*self.ledger, Saved(uri, pending.step, pending.epoch, score, pending.epoch_end, pending.resumable)]
+        kept = runs.to_keep(ledger, self.spec.keep_checkpoints, pending.metric_mode)
+        metadata = replace(
+            self.provenance,
+            metric_mode=pending.metric_mode,
+            metrics=pending.metrics,
+            scoring=pending.scoring,
+            step=pending.step,
+            epoch=pending.epoch,
+            epoch_end=pending.epoch_end,
+            resumable=pending.resumable,
+            finished=pending.finished,
+            created_at=time.time(),
+            ledger=kept,
+            shards=checksums,
+            size=size,
+        )
+        with tempfile.TemporaryDirectory(prefix="rayxla-") as folder:
+            torch.save(pending.content, Path(folder, "model.ckpt"))
+            pending.content.clear()
+            _retried(partial(self._upload, Path(folder, "model.ckpt"), uri, metadata))
+        self.ledger = kept
+        self._dropped += [(time.monotonic(), saved) for saved in ledger if saved not in kept]
+        self._on_published(kept)
+        self._remove_dropped(_GRACE_SECONDS)
+
+    def _upload(self, path: Path, uri: str, metadata: CheckpointMetadata) -> None:
+        self.run.check_current(self.attempt)
+        self._before_upload()
+        Checkpoint.publish(self.run.store, path, uri, metadata)
+
+    def _remove_dropped(self, age: float) -> None:
+        due = [entry for entry in self._dropped if time.monotonic() - entry[0] >= age]
+        # A checkpoint that could not be removed costs space, which is no reason to end a run.
+        with suppress(StoreError):
+            if due:
+                # A later attempt may have resumed from one of these.
+                self.run.check_current(self.attempt)
+                self.run.remove([saved for _, saved in due])
+                self._dropped = [entry for entry in self._dropped if entry not in due]

@@ -1,0 +1,1 @@
+"""Raw rows to prepared ones, by the user's transform."""

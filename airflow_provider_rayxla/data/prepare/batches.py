@@ -1,0 +1,95 @@
+"""Raw rows in the form that a transform gets. A column has one form, whether or not this batch holds its nulls."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_provider_rayxla.data.readers.conversions import EXACT_IN_FLOAT, magnitude
+from airflow_provider_rayxla.data.schema.arrays import is_number, to_numpy
+from airflow_provider_rayxla.protocol.contract import RawColumn
+from airflow_provider_rayxla.protocol.errors import DataError
+
+
+def with_floats(table: pa.Table, raw: Sequence[RawColumn]) -> pa.Table:
+    """Whole numbers with nulls among them, and a column with no values at all, as pandas would read them."""
+    floats = {column.name for column in raw if column.null_form == "float"}
+    for index, field in enumerate(table.schema):
+        if pa.types.is_null(field.type) or (field.name in floats and pa.types.is_integer(field.type)):
+            try:
+                table = table.set_column(index, field.name, table[index].cast(pa.float64()))
+            except pa.ArrowInvalid as error:
+                raise DataError(
+                    f"The column {field.name!r} was float64 for the transform in training, which would round a value "
+                    f"here. Train on data that has such values, or read it as text. {error}"
+                ) from None
+    return table
+
+
+def first_nulls(table: pa.Table, raw: Sequence[RawColumn]) -> list[str]:
+    """The columns of whole numbers that have a null here and had none in training, and that floats would hold."""
+    whole = {column.name for column in raw if column.type.startswith(("int", "uint")) and not column.nulls}
+    pairs = zip(table.column_names, table.columns, strict=True)
+    gaps = ((name, values) for name, values in pairs if values.null_count and name in whole)
+    return [name for name, values in gaps if pa.types.is_integer(values.type) and magnitude(values) <= EXACT_IN_FLOAT]
+
+
+def _holds_long_numbers(values: pa.ChunkedArray) -> bool:
+    """Whether a null stands in lists of whole numbers that a float would round."""
+    while pa.types.is_list(values.type) or pa.types.is_large_list(values.type):
+        values = pc.list_flatten(values)
+    return bool(pa.types.is_integer(values.type) and values.null_count and magnitude(values) > EXACT_IN_FLOAT)
+
+
+def _needs_care(values: pa.ChunkedArray, form: str | None) -> bool:
+    """Arrow would make floats of whole numbers with nulls, and give a form that depends on the batch."""
+    plain = pa.types.is_integer(values.type) or pa.types.is_boolean(values.type)
+    has_keys = "struct<" in str(values.type) or "map<" in str(values.type)
+    return bool(values.null_count or form) if plain else has_keys or _holds_long_numbers(values)
+
+
+def _series(values: pa.ChunkedArray) -> Any:
+    if pa.types.is_integer(values.type):
+        nullable = pd.api.types.pandas_dtype(str(values.type).replace("uint", "UInt").replace("int", "Int"))
+        return values.to_pandas(types_mapper={values.type: nullable}.get)
+    if pa.types.is_map(values.type):
+        return pd.Series(values.to_pylist(), dtype=object)
+    return values.to_pandas(integer_object_nulls=True).astype(object)
+
+
+def to_frame(table: pa.Table, raw: Sequence[RawColumn] = ()) -> pd.DataFrame:
+    """With every digit of every whole number."""
+    if not raw and all(is_number(values.type) and not values.null_count for values in table.columns):
+        # A service's usual answer, for which Arrow's general way takes as long as a small model.
+        return pd.DataFrame(dict(zip(table.column_names, map(np.array, table.columns), strict=True)), copy=False)
+    forms, frame = {column.name: column.null_form for column in raw}, table.to_pandas(use_threads=False)
+    for name, values in zip(table.column_names, table.columns, strict=True):
+        if _needs_care(values, forms.get(name)):
+            frame[name] = _series(values)
+    return frame
+
+
+def exact_arrays(table: pa.Table, raw: Sequence[RawColumn]) -> dict[str, Any]:
+    """Those columns that NumPy's own types would not hold as they are, as arrays of Python's values."""
+    forms = {column.name: column.null_form for column in raw}
+    return {
+        name: _series(values).to_numpy(object, copy=True, na_value=None)
+        for name, values in zip(table.column_names, table.columns, strict=True)
+        if _needs_care(values, forms.get(name))
+    }
+
+
+def to_batch(table: pa.Table, batch_format: str, raw: Sequence[RawColumn]) -> Any:
+    if batch_format == "pyarrow":
+        return table
+    table = with_floats(table, raw)
+    if batch_format == "pandas":
+        return to_frame(table, raw)
+    exact = exact_arrays(table, raw)
+    return {
+        name: exact[name] if name in exact else np.array(to_numpy(values.combine_chunks()))
+        for name, values in zip(table.column_names, table.columns, strict=True)
+    }

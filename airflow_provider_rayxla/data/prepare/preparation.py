@@ -1,0 +1,178 @@
+"""Raw rows to prepared ones. Preprocessing, evaluation, batch prediction and `predictor()` all go through here."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_provider_rayxla.data.prepare import batches, feature_columns
+from airflow_provider_rayxla.data.prepare.keep_columns import kept_columns
+from airflow_provider_rayxla.data.prepare.origins import Run
+from airflow_provider_rayxla.data.schema import columns, raw_types
+from airflow_provider_rayxla.protocol.contract import RawColumn
+from airflow_provider_rayxla.protocol.dataset import CARRIED, Recipe
+from airflow_provider_rayxla.protocol.errors import DataError, name_some
+
+
+class Preparer:
+    """`raw` has the dataset's columns, or those of the recipe's contract. Rows come in its order and types.
+
+    `training_rows` gives raw rows that the model was trained on, as far as they still exist. `withheld` has the
+    prepared columns that cannot be made from the recipe's `feature_columns` alone.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        raw: list[RawColumn],
+        transform: Callable[[Any], Any] | None,
+        training_rows: Callable[[], Iterable[pa.Table]] = tuple,
+    ) -> None:
+        self.recipe, self.raw, self.transform, self.contract = recipe, raw, transform, recipe.contract
+        self.withheld = set((self.contract and self.contract.withheld) or ())
+        self._training_rows = training_rows
+        self._schema = pa.schema((column.name, raw_types.arrow_type(column)) for column in raw)
+        self._prepared = columns.decode_schema(text) if self.contract and (text := self.contract.prepared) else None
+        names, features = [column.name for column in raw], set(recipe.feature_columns)
+        # The columns that the transform gets.
+        self._names = names
+        if features and recipe.predicting:
+            self._names = [name for name in names if name in features] + sorted(features - set(names))
+        self._dispensable: set[tuple[str, ...]] = set()
+        if self.contract and self.contract.withheld is None:
+            self._check_late_feature_columns()
+
+    def _check_late_feature_columns(self) -> None:
+        """For `feature_columns` that were given at prediction, and so were never checked in preprocessing."""
+        if self.contract and self.contract.complete:
+            feature_columns.check_names(self.recipe.feature_columns, self._schema.names)
+        for effect in self._effects_in_training(self.recipe.feature_columns):
+            # The model's code can no longer be changed, so whatever the transform puts in the label's place will do.
+            if not effect.intact or effect.gone:
+                effect.refuse_unless_label()
+            self.withheld.update(effect.withheld)
+
+    def __call__(self, rows: pa.Table, keep: Sequence[str] = ()) -> pa.Table:
+        given = self._as_in_training(rows) if self.contract or self.recipe.predicting else rows
+        given = self._with_first_nulls_as_nan(given) if self.contract and self.transform else given
+        result = self.transform(self._batch(given)) if self.transform else given
+        prepared = columns.from_batch(result)
+        # After the ordinary run, so that the check does not show in a transform that keeps a state.
+        features = [] if self.contract or self.recipe.predicting else self.recipe.feature_columns
+        if features and (effect := feature_columns.effect_of(self._trial, given, features)):
+            effect.refuse_unless_label()
+            self.withheld.update(effect.withheld)
+        run = Run(given, self._batch, self.transform, result, prepared) if self.transform else None
+        return self._finished(prepared, kept_columns(keep, rows, prepared, run) if len(prepared) else {})
+
+    def _as_in_training(self, rows: pa.Table) -> pa.Table:
+        """The columns for the transform. A prediction gets only its `feature_columns`, whatever else the rows have."""
+        there, declared = set(rows.column_names), bool(self.recipe.predicting and self.recipe.feature_columns)
+        if absent := [name for name in self._names if name not in there]:
+            if self.recipe.predicting:
+                raise feature_columns.lacking(absent, self._names, declared=declared)
+            self._check_dispensable(absent)
+        if not (declared or (self.contract and self.contract.complete)):
+            return rows
+        return rows.select([name for name in self._names if name in there])
+
+    def _check_dispensable(self, absent: list[str]) -> None:
+        """A model can be evaluated without a column that has since been dropped, if it made no use of it."""
+        if tuple(absent) in self._dispensable:
+            return
+        effects = list(self._effects_in_training([name for name in self._names if name not in absent]))
+        used = [name for effect in effects for name in effect.withheld]
+        if used or not effects:
+            reason = f"its input {used[0]!r} depends on that" if used else "its training files are gone"
+            raise DataError(
+                f"The rows lack {name_some(map(repr, absent), 20)}, which the model was trained with, and {reason}. "
+                "Evaluate it on rows that have all of its columns."
+            )
+        self._dispensable.add(tuple(absent))
+
+    def _effects_in_training(self, kept: Sequence[str]) -> Iterator[feature_columns.Effect]:
+        for rows in self._training_rows():
+            if effect := feature_columns.effect_of(self._trial, rows, kept):
+                yield effect
+
+    def of_frame(self, frame: pd.DataFrame, conformed: Callable[[Any], pa.Table]) -> pa.Table | None:
+        """The same, but only the columns that need it go through Arrow. None if this shorter way is not safe."""
+        dtypes, names = dict(zip(frame.columns.tolist(), frame.dtypes.tolist(), strict=True)), tuple(self._names)
+        plain = frame.index.names == [None] and len(dtypes) == frame.shape[1]
+        usable = self._dtypes and self.contract and self.contract.complete
+        if not (self.transform and usable and plain and all(name in dtypes for name in names)):
+            return None
+        # Floats that lie row by row in memory would be summed in another order than Arrow's, and round differently.
+        floats = [name for name in names if dtypes[name].kind == "f"]
+        if len(floats) > 1 and not frame[floats[len(floats) // 2]].to_numpy().flags.c_contiguous:
+            return None
+        frame = (frame if tuple(dtypes) == names else frame[list(names)]).reset_index(drop=True)
+        if odd := {
+            name: frame[name] for name in names if name not in self._dtypes or dtypes[name] != self._dtypes[name]
+        }:
+            if batches.first_nulls(table := conformed(odd), self.raw):
+                return None
+            for name, values in self._batch(table).items():
+                frame[name] = values
+        return self._finished(columns.from_batch(self.transform(frame)), {})
+
+    @cached_property
+    def _dtypes(self) -> dict[str, Any]:
+        """Those that say all about a column's values."""
+        empty = self._batch(self._schema.empty_table())
+        dtypes = dict(empty.dtypes) if isinstance(empty, pd.DataFrame) else {}
+        return {name: dtype for name, dtype in dtypes.items() if dtype.name not in ("object", "category")}
+
+    def _batch(self, rows: pa.Table) -> Any:
+        return batches.to_batch(rows, self.recipe.preparation.batch_format, self.raw)
+
+    def _trial(self, rows: pa.Table) -> pa.Table:
+        return self._as_trained(columns.from_batch(self.transform(self._batch(rows)) if self.transform else rows))
+
+    def _with_first_nulls_as_nan(self, given: pa.Table) -> pa.Table:
+        """Most code expects floats around a null. They are withheld where 7.0 would not give what 7 gives."""
+        names = batches.first_nulls(given, self.raw)
+
+        def changed(table: pa.Table, change: Callable[[Any], Any]) -> pa.Table:
+            pairs = zip(table.column_names, table.columns, strict=True)
+            return pa.table({name: change(values) if name in names else values for name, values in pairs})
+
+        def floats(table: pa.Table) -> pa.Table:
+            return changed(table, lambda values: values.cast(pa.float64()))
+
+        with suppress(Exception):
+            whole = changed(given, lambda values: values.fill_null(pc.max(values).as_py() or 0)) if names else None
+            if whole is not None and columns.same_tables(self._trial(whole), self._trial(floats(whole))):
+                return floats(given)
+        return given
+
+    def _as_trained(self, prepared: pa.Table) -> pa.Table:
+        if self._prepared is None or not len(prepared):
+            return prepared
+        found = dict(zip(prepared.column_names, prepared.columns, strict=True))
+        typed = {field.name: _cast(found[field.name], field) for field in self._prepared if field.name in found}
+        return pa.table(typed) if typed else prepared
+
+    def _finished(self, prepared: pa.Table, kept: dict[str, Any]) -> pa.Table:
+        if self.recipe.predicting and self.withheld:
+            prepared = prepared.drop_columns([name for name in prepared.column_names if name in self.withheld])
+        table = self._as_trained(prepared)
+        for name, values in kept.items():
+            table = table.append_column(CARRIED + name, values)
+        return table
+
+
+def _cast(values: pa.ChunkedArray, trained: pa.Field) -> Any:
+    if values.type == trained.type or pa.types.is_null(trained.type):
+        return values
+    try:
+        return pa.nulls(len(values), trained.type) if values.null_count == len(values) else values.cast(trained.type)
+    except pa.ArrowException as error:
+        raise DataError(
+            f"The model's input {trained.name!r} is {values.type} for these rows, but was {trained.type} in training. "
+            f"Check the rows, or let the transform fix its type and size. {error}"
+        ) from None

@@ -1,0 +1,103 @@
+"""A data file of a Delta or Iceberg table, as rows of the table."""
+
+import json
+from collections.abc import Iterable
+from datetime import time
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from airflow_provider_rayxla.data.readers.filtering import matches
+from airflow_provider_rayxla.data.readers.source import Refusal, View
+from airflow_provider_rayxla.protocol.tables import FIELD_ID, FIELD_NAMES
+
+_STORED_ID = b"PARQUET:field_id"
+# In place of a floating-point constant whose exact value the table's library could not tell.
+UNKNOWN_CONSTANT = "unknown"
+
+
+def _place(wanted: pa.Field, stored: Iterable[pa.Field]) -> int | None:
+    fields, known = list(stored), wanted.metadata
+    ids = [(field.metadata or {}).get(_STORED_ID) for field in fields]
+    if FIELD_ID in known and any(ids):
+        return ids.index(known[FIELD_ID]) if known[FIELD_ID] in ids else None
+    if FIELD_NAMES not in known:
+        raise Refusal("it has no field ids, and the table has no schema.name-mapping.default. Set that property.")
+    for spell in (str, str.lower):
+        names = set(map(spell, json.loads(known[FIELD_NAMES])))
+        if found := [place for place, field in enumerate(fields) if spell(field.name) in names]:
+            return found[0]
+    return None
+
+
+def stored_columns(schema: pa.Schema, stored: pa.Schema) -> list[str]:
+    """At least one, which tells the number of rows."""
+    places = (_place(field, stored) for field in schema)
+    return [stored.names[place] for place in places if place is not None] or stored.names[:1]
+
+
+def _plain(kind: pa.DataType) -> pa.DataType:
+    """Without metadata."""
+    if pa.types.is_struct(kind):
+        return pa.struct((field.name, _plain(field.type)) for field in kind)
+    if pa.types.is_map(kind):
+        return pa.map_(_plain(kind.key_type), _plain(kind.item_type))
+    return pa.list_(_plain(kind.value_type)) if pa.types.is_list(kind) else kind
+
+
+def _projected(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    values = getattr(values, "storage", values)
+    if not pa.types.is_nested(kind) or values.null_count == len(values):
+        return pa.nulls(len(values), _plain(kind)) if values.null_count == len(values) else values.cast(kind)
+    if pa.types.is_struct(kind):
+        stored, places = values.flatten(), [_place(field, values.type) for field in kind]
+        children = [
+            _projected(pa.nulls(len(values)) if place is None else stored[place], field.type)
+            for field, place in zip(kind, places, strict=True)
+        ]
+        return pa.StructArray.from_arrays(children, [field.name for field in kind], mask=values.is_null())
+    values = values if pa.types.is_map(kind) else values.cast(pa.list_(values.type.value_field))
+    # A null offset makes a null list.
+    offsets = pa.array(values.offsets.to_numpy(), mask=np.append(values.is_null(), False))
+    if pa.types.is_map(kind):
+        keys, items = _projected(values.keys, kind.key_type), _projected(values.items, kind.item_type)
+        return pa.MapArray.from_arrays(offsets, keys, items)
+    return pa.ListArray.from_arrays(offsets, _projected(values.values, kind.value_type))
+
+
+def _constant(field: pa.Field, text: str | None) -> pa.Scalar:
+    """The value of a column that the file lacks, in a type that Arrow can cast to the field's."""
+    if text == UNKNOWN_CONSTANT and pa.types.is_floating(field.type):
+        raise Refusal(
+            f"it lacks the partition column {field.name!r}, whose value PyIceberg rounds. Rewrite the table's data "
+            "files, or leave the column out with read_options['columns']."
+        )
+    if text is not None and (pa.types.is_binary(field.type) or pa.types.is_fixed_size_binary(field.type)):
+        return pa.scalar(text.encode(errors="surrogateescape"))
+    if text is not None and pa.types.is_time(field.type):
+        return pa.scalar(time.fromisoformat(text))
+    return pa.scalar(text, pa.string())
+
+
+def _column(table: pa.Table, field: pa.Field, view: View) -> pa.Array:
+    if (place := _place(field, table.schema)) is None:
+        values = pa.repeat(_constant(field, view.constants.get(field.name)), len(table))
+    else:
+        values = table[place].combine_chunks()
+    try:
+        return _projected(values, field.type)
+    except pa.ArrowException as error:
+        raise Refusal(f"its column {field.name!r} is not of the table's type, {_plain(field.type)}: {error}") from None
+
+
+def rows(table: pa.Table, view: View, first: int) -> pa.Table:
+    """`table` starts at the file's row number `first`."""
+    assert view.schema is not None
+    projected = pa.table({field.name: _column(table, field, view) for field in view.schema})
+    if view.deleted is not None:
+        start, end = np.searchsorted(view.deleted, [first, first + len(table)])
+        projected = projected.filter(
+            np.isin(np.arange(first, first + len(table)), view.deleted[start:end], invert=True)
+        )
+    return projected.filter(pc.fill_null(matches(projected, view.condition), False)) if view.condition else projected

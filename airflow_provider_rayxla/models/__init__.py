@@ -1,0 +1,1 @@
+"""A checkpoint as a usable model: loading it, and predicting with it."""

@@ -1,0 +1,115 @@
+"""A model with its own preparation, for a service."""
+
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import chdir, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
+from airflow_provider_rayxla.data import readers
+from airflow_provider_rayxla.data.prepare import batches
+from airflow_provider_rayxla.data.prepare.preparation import Preparer
+from airflow_provider_rayxla.data.schema import columns, raw_types
+from airflow_provider_rayxla.data.sources.recovery import recover
+from airflow_provider_rayxla.data.sources.training_rows import training_rows
+from airflow_provider_rayxla.models import raw_input
+from airflow_provider_rayxla.models.cpu_model import CpuModel
+from airflow_provider_rayxla.models.scoring import Scorer, model_inputs
+from airflow_provider_rayxla.protocol.contract import Contract
+from airflow_provider_rayxla.protocol.dataset import Recipe
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.secrets import check_variables
+from airflow_provider_rayxla.usercode.archived_code import ArchivedCode, archived_code
+from airflow_provider_rayxla.usercode.batching import Batching, make_collate
+from airflow_provider_rayxla.usercode.transform import load_transform
+
+_WORKING_FOLDER = threading.RLock()
+
+
+def _as_names(names: str | Sequence[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(() if names is None else names))
+
+
+class _Archive:
+    """Code that came with data files runs in their folder, as it does in a job, where relative paths find them."""
+
+    def __init__(self, checkpoint: Checkpoint, uri: str | None) -> None:
+        self.code: ArchivedCode | None = archived_code(checkpoint.storage, uri) if uri else None
+        paths = self.code.folder.rglob("*") if self.code else ()
+        self._has_data = any(path.is_file() and path.suffix not in (".py", ".pyc") for path in paths)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        if self.code and self._has_data:
+            with _WORKING_FOLDER, chdir(self.code.folder):
+                yield
+        else:
+            yield
+
+
+class Predictor:
+    """Gives for raw rows what `RayXLAPredictOperator` gives. Calls from several threads take turns."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, batch_size: int | None = None, feature_columns: str | Sequence[str] | None = None
+    ) -> None:
+        if batch_size is not None and batch_size < 1:
+            raise ConfigurationError(f"batch_size is {batch_size}, but must be at least 1.")
+        record = checkpoint.own_record()
+        self.checkpoint_uri, self._lock = checkpoint.uri, threading.Lock()
+        contract = record.contract or Contract()
+        if record.recipe and not record.contract:
+            contract, warning = recover(checkpoint.storage, record)
+            warnings.warn(warning, stacklevel=3)
+        trained = replace(record.recipe or Recipe(), contract=contract)
+        self._contract = contract
+        self._recipe = recipe = trained.for_prediction(_as_names(feature_columns))
+        check_variables(recipe.preparation.variables)
+        function = recipe.preparation.transform
+        self._transforms = _Archive(checkpoint, (function and function.code_uri) or record.code_uri)
+        self._models = _Archive(checkpoint, record.code_uri)
+        with self._transforms.entered():
+            transform = load_transform(
+                checkpoint.storage, recipe.preparation, self._transforms.code, lenient=record.lenient_arguments
+            )
+            real_rows = partial(training_rows, checkpoint.storage, record.dataset_uri, contract.raw)
+            self._preparer = Preparer(recipe, contract.raw, transform, real_rows)
+        with self._models.entered():
+            self._model = CpuModel(checkpoint)
+            self._batching = Batching(record.seed, 0, make_collate(record, self._models.code))
+        self._scorer = Scorer(self._step, contract, batch_size or record.global_batch_size or 32, pad=False)
+
+    def _step(self, given: dict[str, Any], first: int) -> Any:
+        return self._model.predict(self._batching(given, training=False, epoch=0, step=first))
+
+    def predict(self, rows: Any, keep_columns: str | Sequence[str] | None = None) -> pd.DataFrame:
+        """`rows` is a DataFrame, an Arrow table, a list of dicts, or one dict. The result has the `keep_columns` and
+        then what `predict_step` returns, for each row that the transform returns, in its order."""
+        keep = _as_names(keep_columns)
+        with self._lock:
+            with self._transforms.entered():
+                prepared = self._prepared(rows, keep)
+            if not len(prepared):
+                return pd.DataFrame(columns=keep)
+            inputs = model_inputs(columns.describe(prepared), keep, collated=bool(self._batching.collate))
+            with self._models.entered():
+                return batches.to_frame(self._scorer(prepared, inputs, keep))
+
+    def _prepared(self, rows: Any, keep: list[str]) -> pa.Table:
+        plain = isinstance(rows, pd.DataFrame) and len(rows) and not keep
+        plain = plain and "null_values" not in self._recipe.reading.read_options
+        if plain and (prepared := self._preparer.of_frame(rows, self._conformed)) is not None:
+            return prepared
+        table = self._conformed(rows)
+        return self._preparer(table, keep) if len(table) else table
+
+    def _conformed(self, rows: Any) -> pa.Table:
+        options, contract = self._recipe.reading.read_options, self._contract
+        table = readers.with_nulls(raw_input.to_table(rows), options)
+        return raw_types.conform(table, contract.raw, options, lenient=not contract.complete)

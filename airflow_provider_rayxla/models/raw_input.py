@@ -1,0 +1,60 @@
+"""The rows that a service is given, as the table that a file of them would be read into."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from airflow_provider_rayxla.data.schema.arrays import to_arrow
+from airflow_provider_rayxla.protocol.errors import DataError
+
+
+def _by_column(rows: Any) -> Mapping[Any, Any]:
+    if isinstance(rows, pd.DataFrame):
+        named = [name for name in rows.index.names if name is not None and name not in rows.columns]
+        rows = rows.reset_index(named) if named else rows
+        if not rows.columns.is_unique:
+            raise DataError(f"The rows have two columns of one name, among {list(rows.columns)}.")
+        return dict(rows.items())
+    if isinstance(rows, pa.Table | pa.RecordBatch):
+        return dict(zip(rows.column_names, rows.columns, strict=True))
+    if isinstance(rows, Mapping):
+        are_columns = all(pd.api.types.is_list_like(item) and not isinstance(item, Mapping) for item in rows.values())
+        return rows if rows and are_columns else _by_column([rows])
+    if isinstance(rows, Sequence) and all(isinstance(row, Mapping) for row in rows):
+        if rows and not any(rows):
+            raise DataError("The rows have no columns.")
+        return {name: [row.get(name) for row in rows] for name in dict.fromkeys(name for row in rows for name in row)}
+    raise DataError(f"rows is a {type(rows).__name__}, but must be a DataFrame, an Arrow table or a list of dicts.")
+
+
+def _array(values: Any) -> Any:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if getattr(values, "ndim", 1) > 1:
+        return to_arrow(values)
+    with suppress(pa.ArrowException, OverflowError):
+        array = pa.array(values, from_pandas=True)
+        if not (isinstance(values, list) and pa.types.is_temporal(array.type)):
+            return array
+    return pa.array(map(_text, values), pa.string())
+
+
+def _text(value: Any) -> str | None:
+    """A time, or a value among others of another type, as it is in the JSON file that a batch job makes of records."""
+    if pd.isna(value) is True:
+        return None
+    if isinstance(value, str) or hasattr(value, "isoformat"):
+        return str(value if isinstance(value, str) else value.isoformat())
+    return json.dumps(value.tolist() if hasattr(value, "tolist") else value, ensure_ascii=False, default=str)
+
+
+def to_table(rows: Any) -> pa.Table:
+    arrays = {str(name): _array(values) for name, values in _by_column(rows).items()}
+    if len({len(array) for array in arrays.values()}) > 1:
+        lengths = {name: len(array) for name, array in arrays.items()}
+        raise DataError(f"The columns have different lengths: {lengths}. Pass a single row in a list.")
+    return pa.table(arrays)

@@ -1,1 +1,0 @@
-"""Prepared rows to predictions, for the prediction job and for services alike. It needs neither Ray nor Airflow."""

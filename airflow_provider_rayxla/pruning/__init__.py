@@ -1,0 +1,1 @@
+"""Removing from a store what nothing needs any more."""

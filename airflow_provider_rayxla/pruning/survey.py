@@ -1,0 +1,201 @@
+"""One look at a store: what this package wrote there, and which of it is still needed."""
+
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from airflow_provider_rayxla.checkpoints.checkpoint import METADATA_SUFFIX, shard_uri
+from airflow_provider_rayxla.checkpoints.pins import CHECKPOINT_STEM, Pin, model_needs, run_pin_uri, strings_in
+from airflow_provider_rayxla.protocol.codec import from_json
+from airflow_provider_rayxla.store.backends.base import Entry
+from airflow_provider_rayxla.store.backends.storage import in_parallel
+from airflow_provider_rayxla.store.datasets.cache import read_entry
+from airflow_provider_rayxla.store.folder_index import INDEX
+from airflow_provider_rayxla.store.models.aliases import Alias
+from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.store.usage import MARKS, unit_of
+
+_HASH = "[0-9a-f]{32}"
+_CHECKPOINT = rf"{CHECKPOINT_STEM}\.(ckpt|sharded)"
+# By pattern, the kind of document, if it is ever read. They are deleted in this order, each before what it names.
+_MANIFESTS = {
+    rf"index/(datasets|makers|states)/{_HASH}\.json": "pointer",
+    rf"index/runs/{_HASH}\.json": "finished",
+    rf"index/tasks/{_HASH}\.json": None,
+    r"jobs/[^/]+/(lease|stop|result|error)\.json": None,
+    r"jobs/[^/]+/spec\.json": "spec",
+    r"jobs/[^/]+/progress\.json": "progress",
+    rf"pins/{_HASH}\.json|runs/[^/]+/pins/[\w.-]+\.json": "pin",
+    rf"{_CHECKPOINT}\.json": "checkpoint",
+    rf"datasets/{_HASH}\.json": "dataset",
+    rf"cache/{_HASH}/parts/{_HASH}\.json": "part",
+    rf"cache/{_HASH}/widened/{_HASH}\.json": "shard",
+}
+DATA = re.compile(
+    rf"cache/{_HASH}/(shards/{_HASH}\.parquet|(parts|widened)/{INDEX})|states/{_HASH}\.state|code/{_HASH}\.zip"
+    rf"|uploads/{_HASH}(\.npy|/.+)|{_CHECKPOINT}|{CHECKPOINT_STEM}\.shards/\d+-\w+\.bin"
+    r"|runs/[^/]+/((attempts|history)/[\w.-]+\.json|curves\.json|artifacts/.+)"
+    r"|jobs/[^/]+/(staged/\d+\.parquet|probe-[0-9a-f]{8})"
+)
+_PATTERNS = [(re.compile(pattern), kind) for pattern, kind in _MANIFESTS.items()]
+_FOLDERS = ("index", "datasets", "cache", "states", "code", "uploads", "runs", "jobs", "pins")
+# A job writes at least every minute, and Ray installs its environment for at most about this long before that.
+ALIVE_SECONDS = 1800
+
+
+@dataclass(frozen=True)
+class Doomed:
+    """`stages` are deleted one after another. `kept` has paths."""
+
+    stages: list[list[Entry]]
+    kept: set[str]
+
+
+class Survey:
+    """Paths are relative to the store's root. No document is kept once it has been read.
+
+    What an earlier survey has `kept` is not read again.
+    """
+
+    def __init__(self, store: Store, cutoff: float, kept: Iterable[str] = ()) -> None:
+        self.store, self.cutoff, self.kept = store, cutoff, set(kept)
+        self.entries: dict[str, Entry] = {}
+        self.kinds: dict[str, str | None] = {}
+        self.members: dict[str, list[str]] = {}
+        for listed in in_parallel(lambda folder: list(store.storage.list(store.uri(folder, ""))), _FOLDERS):
+            for entry in listed:
+                path = self._relative(entry.uri)
+                kinds = [kind for pattern, kind in _PATTERNS if pattern.fullmatch(path)]
+                if kinds or DATA.fullmatch(path):
+                    self.entries[path] = entry
+                    self.members.setdefault(unit_of(path), []).append(path)
+                if kinds:
+                    self.kinds[path] = kinds[0]
+        marks = store.storage.list(store.uri(MARKS, ""))
+        self.marks = {self._relative(mark.uri).removeprefix(f"{MARKS}/"): mark for mark in marks}
+
+    def _relative(self, uri: str) -> str:
+        return uri.removeprefix(self.store.uri(""))
+
+    def _read(self, path: str) -> Any:
+        return read_entry(self.store, self.store.uri(path), self.kinds[path] or "") or {}
+
+    def _paths_in(self, value: Any) -> set[str]:
+        return {self._relative(text) for text in strings_in(value) if text.startswith(self.store.uri(""))}
+
+    def _units(self, value: Any) -> set[str]:
+        return {member for unit in set(map(unit_of, self._paths_in(value))) for member in self.members.get(unit, [])}
+
+    def _of_kind(self, *kinds: str) -> list[str]:
+        return [path for path, kind in self.kinds.items() if kind in kinds and path not in self.kept]
+
+    def _keep(self, paths: Iterable[str]) -> None:
+        """Keep these objects and all that they need."""
+        waiting = set(paths)
+        while new := [path for path in waiting if path in self.entries and path not in self.kept]:
+            self.kept.update(new)
+            waiting.clear()
+            small = [path for path in new if self.kinds.get(path) in ("checkpoint", "part", "shard")]
+            in_parallel(lambda path: waiting.update(self._needs(path)), small)
+            # A dataset's manifest lists all its sources, so these are read one at a time.
+            for path in (path for path in new if self.kinds.get(path) == "dataset"):
+                waiting.update(self._needs(path))
+
+    def _needs(self, path: str) -> set[str]:
+        document = self._read(path)
+        if self.kinds[path] != "checkpoint":
+            return self._units(document)
+        file = path.removesuffix(METADATA_SUFFIX)
+        shards = (shard_uri(file, name) for name in document.get("shards", ()))
+        return {file, run_pin_uri(file), *shards, *self._units(model_needs(document))}
+
+    def _keep_models(self, uris: Any) -> None:
+        """A checkpoint without the rest of its run."""
+        paths = self._paths_in(uris)
+        self._keep(path + end for path in paths if path.startswith("runs/") for end in ("", METADATA_SUFFIX))
+        self._keep(self._units([self.store.uri(path) for path in paths if not path.startswith("runs/")]))
+
+    def _keep_recent(self) -> None:
+        def used_at(unit: str) -> float:
+            mark = [self.marks[unit]] if unit in self.marks else []
+            return max(entry.modified for entry in (*map(self.entries.__getitem__, self.members[unit]), *mark))
+
+        self._keep(path for unit, members in self.members.items() if used_at(unit) >= self.cutoff for path in members)
+
+    def _keep_promoted(self) -> None:
+        for alias in Alias.all(self.store):
+            self._keep_models([entry.checkpoint_uri for entry in alias.history()])
+
+        def held_by(path: str) -> list[str]:
+            body = self._read(path)
+            if path.startswith("runs/"):
+                # One of format 1 names no alias, and may speak for another store's.
+                checkpoint = path.replace("/pins/", "/checkpoints/").removesuffix(".json")
+                return [] if body else [self.store.uri(checkpoint)]
+            pin = from_json(Pin, body) if body else None
+            return [self.store.uri(path), *pin.needs] if pin and not pin.is_void(self.store.storage) else []
+
+        self._keep_models(in_parallel(held_by, self._of_kind("pin")))
+
+    def _keep_running(self) -> None:
+        for unit, members in self.members.items():
+            if not unit.startswith("jobs/") or {f"{unit}/result.json", f"{unit}/error.json"} & set(members):
+                continue
+            if max(self.entries[path].modified for path in members) > time.time() - ALIVE_SECONDS:
+                said = [self._read(path) for path in members if self.kinds.get(path)]
+                folders = tuple(f"{path}/" for path in self._paths_in(said) if re.fullmatch(f"cache/{_HASH}", path))
+                self._keep([*members, *self._units(said), *(path for path in self.entries if path.startswith(folders))])
+
+    def _keep_what_serves_the_kept(self) -> None:
+        """Parts let tomorrow's run reuse a kept dataset's shards, and pointers let it find them."""
+
+        def serves(path: str) -> bool:
+            document = self._read(path)
+            if self.kinds[path] == "part":
+                return not self.kept.isdisjoint(self._paths_in(document))
+            targets = self._paths_in([document.get(key) for key in ("uri", "checkpoint_uri")])
+            return bool(targets) and targets <= self.kept
+
+        for kinds in (["shard"], ["part"], ["pointer", "finished"]):
+            paths = self._of_kind(*kinds)
+            self._keep([path for path, wanted in zip(paths, in_parallel(serves, paths), strict=True) if wanted])
+
+    def _refresh_witnesses(self) -> set[str]:
+        """Only a refreshed part says that older parts are outdated. It stays, without its shards, while they do."""
+        latest: dict[tuple[str, str], tuple[float, str]] = {}
+
+        def stamps(path: str) -> dict[tuple[str, str], float]:
+            folder, files = path.rpartition("/")[0], self._read(path).get("files", ())
+            return {(folder, file["id"]): file.get("refreshed_at", 0) for file in files}
+
+        def refreshed(path: str) -> list[tuple[tuple[str, str], tuple[float, str]]]:
+            return [(key, (at, path)) for key, at in stamps(path).items() if at]
+
+        for key, found in (pair for pairs in in_parallel(refreshed, self._of_kind("part")) for pair in pairs):
+            latest[key] = max(found, latest.get(key, found))
+        folders = tuple({folder for folder, _ in latest})
+
+        def outdating(path: str) -> set[str]:
+            return {latest[key][1] for key, at in stamps(path).items() if key in latest and at < latest[key][0]}
+
+        parts = [path for path, kind in self.kinds.items() if kind == "part" and path.startswith(folders)]
+        return set[str]().union(*in_parallel(outdating, parts))
+
+    def doomed(self) -> Doomed:
+        # First, since a pin that is kept already is not read.
+        self._keep_promoted()
+        self._keep_recent()
+        self._keep_running()
+        self._keep_what_serves_the_kept()
+        staying = self.kept | self._refresh_witnesses()
+        staying |= {f"{path.rpartition('/')[0]}/{INDEX}" for path in staying if path.startswith("cache/")}
+        going = [path for path in sorted(self.entries) if path not in staying]
+        alive = set(map(unit_of, staying))
+        marks = [mark for unit, mark in self.marks.items() if unit not in alive and mark.modified < self.cutoff]
+        stages = [
+            [self.entries[path] for path in going if self.kinds.get(path, "data") == kind]
+            for kind in dict.fromkeys([*_MANIFESTS.values(), "data"])
+        ]
+        return Doomed([*stages, [mark for mark in marks if not mark.size]], self.kept)

@@ -1,0 +1,39 @@
+"""Averaging gradients over the workers' hosts, whatever device they are on."""
+
+import torch
+from torch import Tensor
+
+from airflow_provider_rayxla.distributed import control
+
+
+def used_anywhere(parameters: list[Tensor], of: str) -> list[Tensor]:
+    """The parameters that have a gradient on some rank, given a zero one where this rank did not use them.
+
+    One that no rank used keeps None, so that the optimizer skips it as it would in a single process.
+    """
+    own = sum(1 << index for index, parameter in enumerate(parameters) if parameter.grad is not None)
+    anywhere = 0
+    for mask in control.gather(f"averaging the gradients of {of}", own):
+        anywhere |= mask
+    used = [parameter for index, parameter in enumerate(parameters) if anywhere >> index & 1]
+    for parameter in used:
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+    return used
+
+
+def gradients_of(parameters: list[Tensor]) -> list[Tensor]:
+    return [parameter.grad for parameter in parameters if parameter.grad is not None]
+
+
+def average(parameters: list[Tensor], world_size: int) -> None:
+    """`parameters` are those that `used_anywhere` has just given."""
+    gradients = [gradient.cpu() for gradient in gradients_of(parameters)]
+    real = [torch.view_as_real(gradient) if gradient.is_complex() else gradient for gradient in gradients]
+    flat = torch.cat([part.reshape(-1).float() for part in real])
+    control.sum_in_place(flat)
+    flat /= world_size
+    pieces = flat.split([part.numel() for part in real])
+    for parameter, gradient, part, piece in zip(parameters, gradients, real, pieces, strict=True):
+        part.copy_(piece.view(part.shape))
+        parameter.grad = gradient.to(parameter.device)

@@ -1,0 +1,1 @@
+"""PyTorch's own DDP and FSDP, for the devices `cpu` and `gpu`."""

@@ -1,0 +1,169 @@
+"""`strategy="fsdp"` on the `cpu` and `gpu` devices."""
+
+import ctypes
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from lightning.pytorch import Trainer
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from airflow_provider_rayxla.distributed import shards
+from airflow_provider_rayxla.strategies import split_state
+from airflow_provider_rayxla.strategies.deferred import Deferred
+from airflow_provider_rayxla.strategies.native import fsdp_refusals
+from airflow_provider_rayxla.strategies.native.ddp import Safeguarded
+from airflow_provider_rayxla.strategies.native.fully_sharded import FullySharded
+from airflow_provider_rayxla.upstream.lightning import loops, trainers
+
+# On the model, which stays split after `fit`, and may meet another Trainer.
+_SPLIT = "_rayxla_split"
+_M_MMAP_THRESHOLD = -3
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MB, and cannot reuse those of gathered layers: they add up to the model."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+
+
+def _state_like(parameter: Any, value: Tensor) -> Tensor:
+    fitted = shards.like(parameter, value)
+    if shards.is_dtensor(parameter) and not shards.is_dtensor(fitted) and fitted.dim():
+        # Of another shape, as Adafactor's is. PyTorch computes with no mix of the two kinds.
+        return DTensor.from_local(fitted, parameter.device_mesh)
+    return fitted
+
+
+class FSDP(Safeguarded):
+    """Each worker holds a piece of every weight, of its gradient and of its optimizer's state."""
+
+    shards_parameters = True
+    restore_checkpoint_after_setup = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._deferred = Deferred()
+        _return_freed_memory()
+
+    @property
+    def _split(self) -> FullySharded:
+        return getattr(self.lightning_module, _SPLIT)  # type: ignore[no-any-return]
+
+    def building(self) -> Any:
+        return self._deferred.recording()
+
+    @contextmanager
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Layers made in `configure_model` start on the host, where the user's seed applies."""
+        with self.precision_plugin.tensor_init_context():
+            yield
+
+    def model_sharded_context(self) -> Any:
+        return self.building()
+
+    def _place_model(self, trainer: Trainer) -> None:
+        module, fits = self.lightning_module, trainer.state.fn == "fit"
+        assert self.accelerator is not None
+        self.accelerator.setup(trainer)
+        waiting = self._deferred.finish(module)
+        if fits and self._layer_sync:
+            self._layer_sync.apply(module)
+        self.precision_plugin.convert_module(module)
+        if fits:
+            fsdp_refusals.check_model(trainer, module)
+        if not hasattr(module, _SPLIT):
+            setattr(module, _SPLIT, FullySharded(module, self.root_device, waiting))
+        module.to(self.root_device)
+        if fits:
+            self.setup_optimizers(trainer)
+            fsdp_refusals.check_optimizers(trainer)
+        self.setup_precision_plugin()
+        self._split.guard(self._undo)
+        for name in ("toggle_optimizer", "untoggle_optimizer"):
+            toggle = partial(self._toggle, getattr(module, name))
+            self._undo.enter_context(mock.patch.object(module, name, toggle))
+        self.precision_plugin.clip_grad_by_norm = self._split.clip_by_norm
+        loops.evaluate_without_inference_mode(trainer)
+        trainers.abandon_on_error(trainer, self._undo)
+
+    def _toggle(self, toggle: Any, optimizer: Any) -> None:
+        toggle(optimizer)
+        self._split.mirror()
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        fsdp_refusals.check_model(self.lightning_module.trainer, self.lightning_module)
+
+    def on_exception(self, exception: BaseException) -> None:
+        fsdp_refusals.explain(exception)
+        super().on_exception(exception)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._split.share_buffers()
+        step = partial(super().training_step, *args, **kwargs)
+        if self.lightning_module.automatic_optimization:
+            return self._split.run(step)
+        # Its backward passes and updates come within the step, where FSDP expects none.
+        self._split.gather_rest()
+        try:
+            return step()
+        finally:
+            self._split.release_rest()
+
+    def backward(self, closure_loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> Tensor:
+        module, precision, split = self.lightning_module, self.precision_plugin, self._split
+        loss = precision.pre_backward(closure_loss, module)
+        if not module.automatic_optimization:
+            # FSDP learns of a backward pass from the root's output.
+            loss = split.run(partial(Tensor.clone, loss))
+        precision.backward(loss, module, optimizer, *args, **kwargs)
+        split.average_scalars()
+        for each in self.optimizers:
+            split.adopt(each)
+        loss = precision.post_backward(loss, module)
+        if not module.automatic_optimization:
+            split.gather_rest()
+        return loss  # type: ignore[no-any-return]
+
+    def optimizer_step(self, optimizer: Any, closure: Any, model: Any = None, **kwargs: Any) -> Any:
+        output = super().optimizer_step(optimizer, closure, model, **kwargs)
+        if self.lightning_module.automatic_optimization:
+            self._split.release_rest()
+        else:
+            self._split.gather_rest()
+        return output
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._split.run(partial(super().validation_step, *args, **kwargs))
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._split.run(partial(super().test_step, *args, **kwargs))
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._split.run(partial(super().predict_step, *args, **kwargs))
+
+    def _pass_starts(self) -> None:
+        self._split.share_buffers()
+
+    def _pass_ends(self) -> None:
+        self._split.release_rest()
+
+    on_validation_start = on_test_start = on_predict_start = _pass_starts
+    on_validation_end = on_test_end = on_predict_end = on_train_end = _pass_ends
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        split_state.load_weights(self.lightning_module, checkpoint["state_dict"], strict=strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        split_state.load_optimizers(self.optimizers, checkpoint["optimizer_states"], _state_like)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        """The user's own files are whole and ordinary."""
+        whole = apply_to_collection(checkpoint, torch.Tensor, shards.on_first_worker)
+        super().save_checkpoint(whole, filepath, storage_options)

@@ -1,0 +1,1 @@
+"""DDP and FSDP on XLA devices, and the Ray Train backend that starts them."""

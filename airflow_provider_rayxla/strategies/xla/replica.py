@@ -1,0 +1,117 @@
+"""One worker's copy of a model on its XLA devices. The strategies say when; this says how."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import torch
+import torch_xla
+from torch import Tensor, nn
+
+from airflow_provider_rayxla.distributed import control, values
+from airflow_provider_rayxla.distributed.process import Place
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.strategies import sync_batch_norm
+from airflow_provider_rayxla.strategies.xla import batch_norm, compatibility, gradients
+from airflow_provider_rayxla.strategies.xla.activations import Activations
+from airflow_provider_rayxla.strategies.xla.diagnostics import Diagnostics, recorded_operations
+from airflow_provider_rayxla.strategies.xla.placement import Placement, move
+from airflow_provider_rayxla.upstream import pytorch, pytorch_xla
+
+
+class Replica:
+    def __init__(self, place: Place, *, shard: bool) -> None:
+        self.place = place
+        self.placement = Placement(place, shard=shard)
+        self.activations = Activations(self.placement.mesh)
+        self.diagnostics = Diagnostics()
+        self.shared_seed = 0
+        self._has_buffers = False
+        self._recorded = -1
+
+    def sync(self) -> None:
+        """Start running what was recorded so far, once the device has finished what it was given before."""
+        torch_xla.sync()
+        self._recorded = recorded_operations()
+
+    def sync_if_recorded(self) -> None:
+        """Even with nothing to run, a sync waits for the last step, and the next could not be traced meanwhile."""
+        if recorded_operations() != self._recorded:
+            self.sync()
+
+    def check_can_shard(self) -> None:
+        if self.placement.size == 1:
+            warnings.warn(
+                "FSDP has one device per worker to shard over, so it saves no memory. Raise devices_per_worker.",
+                stacklevel=1,
+            )
+
+    check_optimizers = staticmethod(compatibility.check_optimizers)
+    explaining = staticmethod(compatibility.explaining)
+
+    def prove_gradient_path(self) -> None:
+        gradients.prove(self.placement)
+
+    def adopt(
+        self, module: nn.Module, waiting: dict[Tensor, Callable[[], Tensor]], undo: ExitStack, *, sync_norms: bool
+    ) -> None:
+        """Start from rank 0's weights, and move them to the device. `undo` takes back what the device needs changed.
+
+        `waiting` computes the parameters that are on the meta device.
+        """
+        tensors: list[Tensor] = [*module.parameters(), *module.buffers()]
+        if any(isinstance(tensor, nn.UninitializedParameter | nn.UninitializedBuffer) for tensor in tensors):
+            raise ConfigurationError("The model has lazy layers without weights. Run one batch through it in setup().")
+        self.shared_seed = control.broadcast("the seed", torch.initial_seed())
+        for parameter, compute in waiting.items():
+            host = compute().to(parameter.dtype)
+            (first,) = control.from_rank_zero("weights", [host]) if self.place.world_size > 1 else (None,)
+            pytorch.replace_content(parameter, pytorch_xla.send(host if first is None else first))
+        if self.place.world_size > 1:
+            tensors = [tensor for tensor in tensors if tensor.device.type != "xla" or not self.placement.shard]
+            received = control.from_rank_zero("weights", [tensor.cpu() for tensor in tensors])
+            for tensor, first in zip(tensors, received, strict=True):
+                if first is not None:
+                    tensor.data = first.to(tensor.device)
+        move(module, self.placement.device)
+        self.placement.lay_out(module.parameters())
+        compatibility.adapt(module, undo)
+        if self.placement.shard:
+            self.activations.constrain(module, undo)
+        # On one mesh, a batch's statistics are those of all workers already.
+        if sync_norms and self.place.world_size > 1 and not self.place.spans_hosts:
+            sync_batch_norm.synchronize(undo)
+        else:
+            batch_norm.correct(module, undo)
+        self._has_buffers = next(module.buffers(), None) is not None
+        values.route_metrics(module, already_global=self.place.spans_hosts)
+
+    def begin(self, module: nn.Module, seed: int, stage: str) -> None:
+        """Before a training batch, or a whole pass of another stage."""
+        if stage != "train":
+            self.sync()
+            values.route_metrics(module, already_global=self.place.spans_hosts)
+        if self._has_buffers:
+            gradients.share_buffers(self.placement, list(module.buffers()))
+        torch_xla.manual_seed(seed)
+
+    def after_backward(self, module: nn.Module, batch: str, *, average: bool) -> None:
+        parameters: list[Tensor] = list(module.parameters())
+        if average:
+            gradients.average(self.placement, parameters, batch)
+        else:
+            self.placement.lay_out(parameter.grad for parameter in parameters if parameter.grad is not None)
+            self.end_step()
+
+    def end_step(self) -> None:
+        self.sync()
+        self.diagnostics.step_ends()
+
+    def mean_loss(self, loss: Tensor) -> Tensor:
+        return gradients.mean_loss(self.placement, loss)
+
+    def release(self, module: nn.Module) -> None:
+        """Bring the model back to the CPU, whole and with its ties."""
+        self.sync()
+        module.zero_grad()
+        move(module, torch.device("cpu"))

@@ -1,0 +1,99 @@
+"""The values that `self.log` keeps, and the state of torchmetrics objects."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.trainer.connectors.logger_connector import logger_connector, result
+
+from airflow_provider_rayxla.upstream.patching import around
+
+
+def read_bar_values_late(trainer: Any, undo: ExitStack) -> None:
+    """Lightning reads a value with `prog_bar=True` from the device in every step, even if no bar ever shows it."""
+    connector: Any = logger_connector._LoggerConnector
+    read, stock = result.convert_tensors_to_scalars, connector.progress_bar_metrics.fget
+
+    def when_asked(self: Any) -> Any:
+        values = stock(self)
+        values.update(read(values))
+        return values
+
+    undo.enter_context(mock.patch.object(result, "convert_tensors_to_scalars", lambda value: value))
+    undo.enter_context(mock.patch.object(connector, "progress_bar_metrics", property(when_asked)))
+    kept = trainer._logger_connector
+    undo.callback(lambda: kept._progress_bar_metrics.update(read(kept._progress_bar_metrics)))
+
+
+def filter_monitored_values(trainer: Any, change: Callable[[Any], Any], undo: ExitStack) -> None:
+    """Pass each logged value through `change` before a scheduler or one of Lightning's callbacks decides by it."""
+
+    def candidates(monitor: str, original: Any, trainer: Any) -> Any:
+        values = original(trainer)
+        return {**values, monitor: change(values[monitor])} if monitor in values else values
+
+    around(undo, trainer.fit_loop.epoch_loop, "_get_monitor_value", lambda original, key: change(original(key)))
+    for callback in trainer.callbacks:
+        if isinstance(callback, EarlyStopping):
+            around(undo, callback, "_evaluate_stopping_criteria", lambda original, value: original(change(value)))
+        elif isinstance(callback, ModelCheckpoint) and callback.monitor:
+            around(undo, callback, "_monitor_candidates", partial(candidates, callback.monitor))
+
+
+def _running_totals(trainer: Any) -> dict[str, Any]:
+    return {
+        key: item for key, item in trainer.fit_loop.epoch_loop._results.items() if item.is_tensor and item.meta.on_epoch
+    }
+
+
+def save_running_totals(trainer: Any) -> dict[str, Any]:
+    """What `self.log(..., on_epoch=True)` has summed in this epoch. Schedulers and early stopping may depend on it."""
+    return {
+        key: (item.value.item(), int(getattr(item, "cumulated_batch_size", 0)))
+        for key, item in _running_totals(trainer).items()
+    }
+
+
+def add_running_totals(trainer: Any, saved: dict[str, Any]) -> None:
+    """Add saved totals to those that exist by now, and take them out of `saved`."""
+    for key, item in _running_totals(trainer).items():
+        if key in saved:
+            value, rows = saved.pop(key)
+            extreme = item.meta.is_max_reduction or item.meta.is_min_reduction
+            item.value = (
+                item.meta.reduce_fx(item.value, torch.full_like(item.value, value)) if extreme else item.value + value
+            )
+            if item.meta.is_mean_reduction:
+                item.cumulated_batch_size = item.cumulated_batch_size + rows
+
+
+def forget_how_values_were_logged(trainer: Any) -> None:
+    """Lightning refuses a name that is logged with other options than before, in a pass that we had no part in."""
+    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        loop._results.clear()
+
+
+def logged_objects(trainer: Any) -> dict[str, Any]:
+    """The torchmetrics objects that were given to `self.log`, under each name that their values get."""
+    training, found = trainer.fit_loop.epoch_loop, dict[str, Any]()
+    for loop in (training, training.val_loop, trainer.validate_loop, trainer.test_loop):
+        for item in loop._results.values():
+            if not item.is_tensor:
+                found |= dict.fromkeys(loop._results._forked_name(item, on_step=False), item.value)
+    return found
+
+
+def save_metric(metric: Any) -> dict[str, Any]:
+    """A torchmetrics object's whole state, which its `state_dict` leaves out."""
+    states = {name: list(s) if isinstance(s, list) else s.clone() for name, s in metric.metric_state.items()}
+    return {**states, "_update_count": metric._update_count}
+
+
+def restore_metric(metric: Any, saved: dict[str, Any]) -> None:
+    for name, state in saved.items():
+        setattr(metric, name, state)
+    metric._computed = None

@@ -1,0 +1,158 @@
+"""The private names of Lightning, Ray and torch-xla that this package relies on, and whether they are still there.
+
+To assign to a name that is gone, or to override it, raises nothing, and training would go wrong in silence.
+Importing this module imports none of the libraries.
+"""
+
+import dis
+import inspect
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from airflow_provider_rayxla.devices.base import Device, GradientPath
+from airflow_provider_rayxla.devices.versions import TESTED, installed
+from airflow_provider_rayxla.distributed import process
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
+
+
+@dataclass(frozen=True)
+class Owner:
+    """A module, class or function, with the names that it has or that its code sets. `names` has spaces between."""
+
+    path: str
+    names: str
+    needed_on: Callable[[Device], bool] = lambda device: True
+
+
+def _on_xla(device: Device) -> bool:
+    return device.xla
+
+
+_PL = "lightning.pytorch"
+_LOGGING = f"{_PL}.trainer.connectors.logger_connector"
+
+# Lightning's loops and connectors are private as a whole, so their names are here even without an underscore.
+OWNERS = {
+    "lightning": [
+        Owner("lightning.fabric.utilities.data", "_set_sampler_epoch"),
+        Owner("lightning.fabric.utilities.distributed:_DatasetSamplerWrapper", "_sampler reset"),
+        Owner(f"{_PL}:LightningModule", "_hparams _hparams_initial _trainer"),
+        Owner(f"{_PL}:Trainer", "_checkpoint_connector _data_connector _logger_connector _teardown"),
+        Owner(f"{_PL}:Trainer", "fit_loop predict_loop test_loop validate_loop"),
+        Owner(f"{_PL}.callbacks:BatchSizeFinder", "_batch_arg_name _early_exit"),
+        Owner(f"{_PL}.callbacks:EarlyStopping", "_evaluate_stopping_criteria"),
+        Owner(f"{_PL}.callbacks:LearningRateFinder", "_early_exit"),
+        Owner(f"{_PL}.callbacks:ModelCheckpoint", "_monitor_candidates"),
+        Owner(f"{_PL}.callbacks:StochasticWeightAveraging", "_accumulate_grad_batches _scheduler_state"),
+        Owner(f"{_PL}.core.mixins.hparams_mixin", "copy"),
+        Owner(f"{_PL}.loggers:TensorBoardLogger", "_experiment"),
+        Owner(f"{_PL}.loggers.csv_logs:ExperimentWriter", "metrics_file_path metrics_keys"),
+        Owner(
+            f"{_PL}.loops:_FitLoop",
+            "_can_stop_early _combined_loader _load_combined_loader_states _restarting _resuming_from_checkpoint "
+            "combined_loader epoch_loop on_advance_end on_run_end on_run_start reset reset_restart_stage run "
+            "setup_data skip",
+        ),
+        Owner(
+            f"{_PL}.loops:_TrainingEpochLoop",
+            "_broadcast_sigterm_tensor _get_monitor_value _on_after_fetch _on_before_fetch _results "
+            "_should_check_val_fx batch_progress on_advance_end reset reset_restart_stage restarting val_loop",
+        ),
+        Owner(f"{_PL}.loops:_EvaluationLoop", "_results inference_mode reset_restart_stage restarting run"),
+        Owner(f"{_PL}.loops:_PredictionLoop", "inference_mode"),
+        Owner(f"{_PL}.loops.progress:_BatchProgress", "current"),
+        Owner(f"{_PL}.loops.progress:_ProcessedTracker", "ready"),
+        Owner(f"{_PL}.strategies:ParallelStrategy", "_layer_sync _precision_plugin"),
+        Owner(f"{_PL}.trainer.connectors.checkpoint_connector:_CheckpointConnector", "dump_checkpoint"),
+        Owner(f"{_PL}.trainer.connectors.data_connector:_DataConnector", "prepare_data"),
+        Owner(f"{_LOGGING}.logger_connector:_LoggerConnector", "_progress_bar_metrics progress_bar_metrics", _on_xla),
+        Owner(f"{_LOGGING}.result", "convert_tensors_to_scalars", _on_xla),
+        Owner(f"{_LOGGING}.result:_Metadata", "is_max_reduction is_mean_reduction is_min_reduction on_epoch reduce_fx"),
+        Owner(f"{_LOGGING}.result:_ResultCollection", "_forked_name"),
+        Owner(f"{_LOGGING}.result:_ResultMetric", "cumulated_batch_size is_tensor meta value"),
+        # What it inherits from torchmetrics, and what any other metric has too.
+        Owner(f"{_LOGGING}.result:_ResultMetric", "_computed _update_count"),
+        Owner(f"{_PL}.trainer.setup", "_log_device_info"),
+        Owner(f"{_PL}.trainer.setup:_init_debugging_flags", "_val_check_time_interval"),
+        Owner(f"{_PL}.utilities.parsing", "copy"),
+    ],
+    "ray": [
+        Owner("ray._private.accelerators.tpu", "wait_for_tpu_vfio_ready", lambda device: device.released_late),
+        Owner("ray.dashboard.modules.job.common", "JOB_ACTOR_NAME_TEMPLATE SUPERVISOR_ACTOR_RAY_NAMESPACE"),
+        Owner("ray.train.v2.api.data_parallel_trainer:DataParallelTrainer", "_create_default_callbacks"),
+    ],
+    "torch-xla": [
+        Owner(
+            "torch_xla:_XLAC",
+            "_check_tensor_need_materialization _get_local_shard_replica_and_indices _get_local_shards "
+            "_get_xla_sharding_spec",
+            _on_xla,
+        ),
+        Owner(
+            "torch_xla._internal.pjrt",
+            "initialize_multiprocess",
+            lambda device: device.gradient_path(1) is GradientPath.COLLECTIVE,
+        ),
+        Owner("torch_xla._patched_functions:_pathch_module", "_orig", _on_xla),
+    ],
+}
+
+
+def _functions(owner: Any) -> Iterator[Any]:
+    members = [one for kind in owner.__mro__ for one in vars(kind).values()] if isinstance(owner, type) else [owner]
+    for member in members:
+        parts = (member.fget, member.fset) if isinstance(member, property) else (member,)
+        yield from (inspect.unwrap(part) for part in parts if inspect.isfunction(part))
+
+
+def _sets(function: Any, name: str) -> bool:
+    """As an attribute, or by its name as text. No instance is made to find out, since a Trainer is not free to make."""
+    code = function.__code__
+    return name in code.co_consts or (
+        name in code.co_names
+        and any(step.opname == "STORE_ATTR" and step.argval == name for step in dis.get_instructions(code))
+    )
+
+
+def _gone_from(owner: Owner) -> list[str]:
+    path = owner.path.replace(":", ".")
+    try:
+        found = pkgutil.resolve_name(owner.path if ":" in owner.path else f"{owner.path}:")
+    except AttributeError:
+        return [path]
+    except ModuleNotFoundError as error:
+        if not f"{path}.".startswith(f"{error.name}."):
+            raise
+        return [path]
+    functions = list(_functions(found))
+    has = {*dir(found), *getattr(found, "__dataclass_fields__", ())}
+    absent = (name for name in owner.names.split() if name not in has)
+    return [f"{path}.{name}" for name in absent if not any(_sets(function, name) for function in functions)]
+
+
+def gone(library: str, device: Device | None = None) -> list[str]:
+    """The names that the installed `library` lacks, of those that `device` needs. Imports their modules."""
+    needed = (owner for owner in OWNERS[library] if device is None or owner.needed_on(device))
+    return list(dict.fromkeys(name for owner in needed for name in _gone_from(owner)))
+
+
+def require(libraries: Iterable[str], device: Device | None = None) -> None:
+    for library in libraries:
+        if names := gone(library, device):
+            raise ConfigurationError(
+                f"{library} {installed([library])[library]} has no {name_some(names, 10)}, which "
+                f"airflow-provider-rayxla relies on. Install {library}=={TESTED[library]}, the version that is tested."
+            )
+
+
+def require_for_trainers() -> None:
+    """The names of Lightning and, on a worker that has started it, those of torch-xla."""
+    try:
+        device = process.current().device
+    except ConfigurationError:
+        require(["lightning"])
+    else:
+        require(["lightning", "torch-xla"] if device.xla and "torch_xla" in sys.modules else ["lightning"], device)
