@@ -1,14 +1,34 @@
-"""Replacing an attribute of another library's object."""
+"""Replacing an attribute of another library's module, class or object, and putting it back."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest import mock
 
 
-def around(undo: ExitStack, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    undo.enter_context(mock.patch.object(owner, name, partial(wrapper, getattr(owner, name))))
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Within the block, `owner` has `value` as its attribute `name`.
+
+    The attribute must exist. If upstream has renamed it, nothing would ever read the replacement.
+    """
+    inherited = getattr(owner, name)
+    # A class's own entry may be a descriptor, such as a static method, which `getattr` has already resolved.
+    own = getattr(owner, "__dict__", {})
+    was_own, original = name in own, own.get(name, inherited)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if was_own or name not in getattr(owner, "__dict__", {}):
+            setattr(owner, name, original)
+        else:
+            delattr(owner, name)
+
+
+def around(undo: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """Until `undo` is closed, calls of the function `name` go to `wrapper`, which first gets the original."""
+    undo.enter_context(replaced(owner, name, partial(wrapper, getattr(owner, name))))
 
 
 def run_after(owner: Any, method: str, action: Callable[[], None]) -> None:
