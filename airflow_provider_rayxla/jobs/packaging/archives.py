@@ -10,16 +10,23 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
+# The modules and packages that are sent to the cluster with every job.
 _CLUSTER_SIDE = (
     "__init__.py",
     "errors.py",
     "opening.py",
+    "checkpoints",
     "cluster",
+    "data",
     "devices",
+    "distributed",
+    "models",
     "prediction",
     "protocol",
     "rows",
     "store",
+    "strategies",
+    "upstream",
     "usercode",
     "xla",
 )
