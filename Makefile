@@ -13,7 +13,7 @@ LANES := -n 2 --dist loadgroup --no-loadscope-reorder
 # Where .ci/run puts SeaweedFS, PostgreSQL and Kubernetes. Without them, moto's server and SQLite stand in, and some tests skip.
 export PATH := $(PATH):$(CURDIR)/.tools/seaweedfs/bin:$(CURDIR)/.tools/postgres/bin:$(CURDIR)/.tools/kubernetes/bin
 
-.PHONY: demo ui test test-fast test-long test-oldest lint bench drill
+.PHONY: demo ui test test-integration test-long test-oldest lint bench drill
 
 demo: .venv/.installed-demo
 	$(BIN)/rayxla demo
@@ -22,7 +22,10 @@ ui: .venv/.installed-demo
 	$(BIN)/rayxla demo --ui
 
 test: .venv/.installed-dev
-	$(BIN)/pytest $(LANES) -m "not long" $(ARGS)
+	$(BIN)/pytest $(LANES) -m "not slow and not long" $(ARGS)
+
+test-integration: .venv/.installed-dev
+	$(BIN)/pytest $(LANES) -m "slow and not long" $(ARGS)
 
 test-long: test-oldest
 	$(BIN)/pytest $(LANES) -m long $(ARGS)
@@ -31,9 +34,6 @@ test-long: test-oldest
 test-oldest: .venv/.installed-dev .tools/oldest/.installed
 	RAYXLA_OLDEST_AIRFLOW=$(CURDIR)/.tools/oldest/bin/python \
 		$(BIN)/pytest tests/execution tests/ui/test_fab.py -m "slow and not long" $(ARGS) || [ $$? = 5 ]
-
-test-fast: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not long" $(ARGS)
 
 bench: .venv/.installed-dev .tools/astro/.installed .tools/litdata/.installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -30,6 +31,8 @@ _shared = ExitStack()
 
 def pytest_configure(config):
     """Guard this process before any test module imports Airflow, Ray or Lightning."""
+    # With Airflow and torch imported, each full garbage collection takes about a second.
+    gc.set_threshold(50_000)
     home = tempfile.mkdtemp(prefix="rayxla-tests-")
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
     for name in list(os.environ):
@@ -56,7 +59,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         stage = _stage_of(item)
         item.add_marker(pytest.mark.xdist_group(GROUPS.get(stage, f"{stage}-{item.path.stem}")))
-        if stage != "plain":
+        if stage != "plain" and not item.get_closest_marker("smoke"):
             item.add_marker(pytest.mark.slow)
     items.sort(key=lambda item: STAGES.index(_stage_of(item)))
 

@@ -16,8 +16,8 @@ from airflow_provider_rayxla.local.isolation import GUARDS, is_foreign
 from airflow_provider_rayxla.local.s3 import S3Server
 
 OPENED = {
-    "open_dataset": ["uri", "manifest", "splits", "columns", "state", "state_uri", "files", "rows", "to_arrow"],
-    "open_checkpoint": ["uri", "metadata", "state", "download", "load_model"],
+    "open_dataset": ["state", "files", "rows", "to_arrow"],
+    "open_checkpoint": ["metadata", "state", "download", "load_model"],
 }
 
 

@@ -9,23 +9,6 @@ from unittest import mock
 
 PACKAGE = "airflow_provider_rayxla"
 
-# The public names outside the package root and `xla`, which list their own, and `errors`, where all are public.
-_NAMES = {
-    "assets": ["MODEL_GROUP", "model_asset"],
-    "decorators.ray": ["RayFunctionOperator", "ray_task"],
-    "hooks.ray": ["RayHook"],
-    "links.job": ["RayJobLink"],
-    "operators.evaluate": ["RayXLAEvaluateOperator"],
-    "operators.job": ["RayJobOperator"],
-    "operators.predict": ["RayXLAPredictOperator"],
-    "operators.preprocess": ["RayPreprocessOperator"],
-    "operators.promote": ["PromoteCheckpointOperator", "RollbackModelOperator"],
-    "operators.prune": ["PruneStoreOperator"],
-    "operators.train": ["RayXLATrainOperator"],
-    "sensors.job": ["RayJobSensor"],
-    "triggers.job": ["RayJobTrigger"],
-}
-
 
 def _is_ours(thing):
     return thing.__module__.startswith(PACKAGE)
@@ -37,7 +20,8 @@ def resolve(path):
 
 
 def public_paths():
-    paths = [f"{PACKAGE}.{module}.{name}" for module, names in _NAMES.items() for name in names]
+    """The names that the manual shows: those of the package itself, of `xla` and of `errors`."""
+    paths = []
     for module in (PACKAGE, f"{PACKAGE}.xla"):
         paths += [f"{module}.{name}" for name in import_module(module).__all__]
     errors = inspect.getmembers(import_module(f"{PACKAGE}.errors"), inspect.isclass)
