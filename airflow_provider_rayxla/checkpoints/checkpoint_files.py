@@ -42,7 +42,7 @@ def read_checkpoint(path: Path, uri: str, storage: Storage | None = None, lazy: 
     from lightning_utilities.core.apply_func import apply_to_collection
     from torch import Tensor
 
-    from airflow_provider_rayxla.checkpoints.shard_files import ShardFiles, Stored
+    from airflow_provider_rayxla.checkpoints.shard_reading import ShardFiles, Stored
 
     mapped = WEIGHTS in lazy and zipfile.is_zipfile(path)
     content = _read(path, uri, mapped)
@@ -51,9 +51,10 @@ def read_checkpoint(path: Path, uri: str, storage: Storage | None = None, lazy: 
         for key in content:
             read = partial(Stored, files=files) if key in lazy else lambda described: Stored(described, files)[...]
             content[key] = _untagged(content[key], read)
-    for key in content.keys() - lazy if mapped else ():
-        # Whatever outlives the loading would keep the whole file on the disk.
-        content[key] = apply_to_collection(content[key], Tensor, Tensor.clone, allow_frozen=True)
+    if mapped:
+        # A tensor that is still mapped after loading would keep the whole file on the disk.
+        for key in content.keys() - lazy:
+            content[key] = apply_to_collection(content[key], Tensor, Tensor.clone, allow_frozen=True)
     return content
 
 
@@ -61,7 +62,7 @@ def write_whole(path: Path, uri: str, storage: Storage) -> None:
     """Replace the file of a sharded checkpoint by the one that `checkpoint_format="file"` would have written."""
     import torch
 
-    from airflow_provider_rayxla.checkpoints.shard_files import ShardFiles, Stored
+    from airflow_provider_rayxla.checkpoints.shard_reading import ShardFiles, Stored
 
     content = _read(path, uri, mapped=False)
     files = ShardFiles(storage, uri, content.pop(SHARDS, {}))

@@ -14,7 +14,7 @@ def main(root, rounds):
     training = training_of(root, ModelSpec("models:Large"), {}, max_epochs=rounds)
     import torch_xla
 
-    from airflow_provider_rayxla.cluster.train.checkpoint_callback import Saving
+    from airflow_provider_rayxla.cluster.train.saving import Saving
 
     times, save = {"ours": [], "synchronous": []}, Saving._save
 

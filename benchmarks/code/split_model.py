@@ -54,9 +54,9 @@ def main(root, group, rank, options):
     ray.train.torch.get_device = lambda: torch.device("cpu")
     shape, model = Shape("cpu", 4, 1, "fsdp"), ModelSpec("__main__:Deep")
     training = training_of(root, model, {}, (shape, group, rank), options, max_epochs=options.pop("epochs"))
-    import airflow_provider_rayxla.checkpoints.shard_staging
+    import airflow_provider_rayxla.checkpoints.shard_writing
     import airflow_provider_rayxla.strategies.native.fsdp  # noqa: F401
-    from airflow_provider_rayxla.cluster.train.checkpoint_callback import Saving
+    from airflow_provider_rayxla.cluster.train.saving import Saving
 
     save = Saving._save
 

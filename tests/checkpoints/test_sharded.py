@@ -83,17 +83,16 @@ def test_it_resumes_bit_for_bit_and_downloads_as_the_file_that_it_stands_for(tra
     ("first", "then"),
     [("cpu-fsdp-2-workers", "fsdp-4-devices"), ("fsdp-4-devices", "cpu-fsdp-2-workers"), (SPLIT[0], "cpu-1-worker")],
 )
-def test_other_workers_and_devices_go_on_to_the_same_weights(trainings, first, then):
+def test_other_workers_and_devices_go_on_to_the_same_weights(trainings, trained, first, then):
     options = {**SHARDED, "shuffle": False, "trainer_kwargs": SHORT}
     longer = {**options, "trainer_kwargs": {**SHORT, "max_epochs": 2}}
-    begun = trainings(first, **options)("large:Stack")
+    begun = trained(first, "large:Stack", **options)
 
     ended = trainings(then, **longer)("large:Stack", resume_from=begun["last_checkpoint_uri"])
 
     assert ended["resumed_from_step"] == 3
-    torch.testing.assert_close(
-        state(ended), state(trainings("cpu-1-worker", **longer)("large:Stack")), atol=1e-6, rtol=0
-    )
+    expected = trained("cpu-1-worker", "large:Stack", **longer)
+    torch.testing.assert_close(state(ended), state(expected), atol=1e-6, rtol=0)
 
 
 _fetched = []
@@ -111,9 +110,9 @@ def fetched_shards():
 
 
 @pytest.mark.parametrize(("argument", "kinds"), [("resume_from", ["model", "optimizer"]), ("warm_start", ["model"])])
-def test_each_worker_writes_its_half_and_fetches_no_other(trainings, argument, kinds):
+def test_each_worker_writes_its_half_and_fetches_no_other(trainings, trained, argument, kinds):
     train = trainings("cpu-fsdp-2-workers", **SHARDED, trainer_kwargs=SHORT)
-    uri = train("large:Stack")["checkpoint_uri"]
+    uri = trained("cpu-fsdp-2-workers", "large:Stack", **SHARDED, trainer_kwargs=SHORT)["checkpoint_uri"]
     train.ranks.run(watch)
 
     train("large:Stack", **{argument: uri}, trainer_kwargs={**SHORT, "max_epochs": 2})
@@ -133,7 +132,7 @@ def test_replicas_share_the_writing_too(trainings):
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(b"!" + path.read_bytes()[1:])])
-def test_a_damaged_shard_of_any_rank_falls_back_to_the_checkpoint_before(trainings, tmp_path, damage):
+def test_a_damaged_shard_of_any_rank_falls_back_to_the_checkpoint_before(trainings, trained, tmp_path, damage):
     train = trainings("cpu-fsdp-2-workers", **SHARDED, checkpoint_steps=5)
     interrupt(train, 22, tmp_path)
     shard = shards_of(next(train.run("disturbed").checkpoints()).uri)[-1]
@@ -143,7 +142,7 @@ def test_a_damaged_shard_of_any_rank_falls_back_to_the_checkpoint_before(trainin
 
     assert f"WARNING: The checkpoint {shard} is " in resumed["said"]
     assert resumed["resumed_from_step"] == 15
-    assert_identical(weights(resumed), weights(train("resumable:Sensitive")))
+    assert_identical(weights(resumed), weights(trained("cpu-fsdp-2-workers", "resumable:Sensitive", **SHARDED)))
 
 
 def test_a_piece_that_is_not_finite_on_one_rank_publishes_nothing(trainings):
@@ -172,10 +171,10 @@ def test_a_pinned_one_outlives_a_pruning_and_loads(trainings):
 @pytest.mark.parametrize("where", ["configure_model", "meta"])
 @pytest.mark.parametrize("shape", SPLIT)
 def test_a_model_that_is_built_piece_by_piece_trains_and_resumes_as_one_built_whole(
-    trainings, small_hosts, shape, where
+    trainings, trained, small_hosts, shape, where
 ):
     options = {"shuffle": False, "trainer_kwargs": {**SHORT, "max_epochs": 2}}
-    expected = trainings("cpu-1-worker", **options)("large:Stack")
+    expected = trained("cpu-1-worker", "large:Stack", **options)
     small_hosts(shape)
     train = trainings(shape, **options, model_kwargs={"where": where})
     format_ = SHARDED if where == "meta" else {}
@@ -188,9 +187,9 @@ def test_a_model_that_is_built_piece_by_piece_trains_and_resumes_as_one_built_wh
 
 
 @pytest.mark.parametrize("shape", [*SPLIT, "cpu-2-workers"])
-def test_what_nothing_initializes_must_come_from_a_warm_start(trainings, small_hosts, shape):
+def test_what_nothing_initializes_must_come_from_a_warm_start(trainings, trained, small_hosts, shape):
     options = {"shuffle": False, "trainer_kwargs": SHORT}
-    start = trainings("cpu-fsdp-2-workers", **options)("large:Stack", **SHARDED)["checkpoint_uri"]
+    start = trained("cpu-fsdp-2-workers", "large:Stack", **options, **SHARDED)["checkpoint_uri"]
     small_hosts(shape)
     train = trainings(shape, **options, model_kwargs={"where": "meta", "own_values": False})
 
@@ -198,7 +197,7 @@ def test_what_nothing_initializes_must_come_from_a_warm_start(trainings, small_h
         train("large:Stack")
     warm = train("large:Stack", warm_start=start)
 
-    expected = trainings("cpu-1-worker", **options)("large:Stack", warm_start=start)
+    expected = trained("cpu-1-worker", "large:Stack", **options, warm_start=start)
     torch.testing.assert_close(weights(warm), weights(expected), atol=1e-6, rtol=0)
 
 

@@ -44,7 +44,7 @@ class Metered(Regression):
         import torch_xla
         from torch_xla.debug import metrics
 
-        from airflow_provider_rayxla.cluster.train.progress_callback import Reporting
+        from airflow_provider_rayxla.cluster.train.progress import Reporting
 
         reporting = next(callback for callback in self.trainer.callbacks if isinstance(callback, Reporting))
         reporting._reported_at = float("inf")

@@ -10,10 +10,10 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint, plain_metrics
+from airflow_provider_rayxla.checkpoints.restoring import SafeCheckpointIO, local_copy
 from airflow_provider_rayxla.checkpoints.snapshots import snapshot
 from airflow_provider_rayxla.cluster.evaluate.loader_sharding import ShardedLoader, can_shard, count_rows, resized
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
-from airflow_provider_rayxla.cluster.train.starting_point import SafeCheckpointIO, local_copy
 from airflow_provider_rayxla.cluster.trainer import builders
 from airflow_provider_rayxla.cluster.trainer.cpus import collate_processes
 from airflow_provider_rayxla.cluster.trainer.metric_weights import EveryRowOnce, evaluation_feed
@@ -28,6 +28,7 @@ from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.batch_checks import check_tensors
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.upstream.lightning import user_objects
 from airflow_provider_rayxla.usercode.archived_code import archived_code
 from airflow_provider_rayxla.usercode.batching import Batching, make_collate
 from airflow_provider_rayxla.usercode.scripts import Fit
@@ -40,7 +41,9 @@ class _Progress(Callback):
     def __init__(self, link: Link, counting: EveryRowOnce) -> None:
         self.link, self.counting, self.rows, self._reported_at = link, counting, 0, 0.0
 
-    def _batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int, *args: Any) -> None:
+    def _batch_end(
+        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, index: int, *args: Any
+    ) -> None:
         self.rows += self.counting.rows_in(index) if self.counting.rows_in else count_rows(batch)
         self.link.tick()
         if time.monotonic() - self._reported_at > 2:
@@ -62,12 +65,14 @@ class _Loaders(LightningDataModule):
         return self.loaders
 
 
-def _redirect(owner: Any, spec: EvaluateSpec, hook: str, counting: EveryRowOnce, link: Link) -> None:
+def _redirect(
+    owner: LightningDataModule | LightningModule, spec: EvaluateSpec, hook: str, counting: EveryRowOnce, link: Link
+) -> None:
     """Make `owner`, a DataModule or the model, serve the split through `hook`, every row to one rank."""
     split = spec.asked.split
     if not is_overridden(f"{split}_dataloader", owner):
         raise ConfigurationError(f"{type(owner).__name__} has no {split}_dataloader, which split={split!r} needs.")
-    original, setup, place = getattr(owner, f"{split}_dataloader"), owner.setup, process.current()
+    original, place = getattr(owner, f"{split}_dataloader"), process.current()
 
     def loader() -> Any:
         made = original()
@@ -84,8 +89,7 @@ def _redirect(owner: Any, spec: EvaluateSpec, hook: str, counting: EveryRowOnce,
         counting.rows_in = sharded.rows_in
         return sharded
 
-    setattr(owner, hook, loader)
-    owner.setup = lambda stage: setup("test" if split == "test" else "validate")
+    user_objects.replace_loader(owner, hook, loader, "test" if split == "test" else "validate")
 
 
 def _uses_test_step(model: LightningModule) -> bool:
@@ -107,7 +111,7 @@ def _data_of_script(call: Fit, split: str, script: list[str]) -> LightningDataMo
     return None
 
 
-def _name_of(datamodule: Any, script: list[str]) -> str:
+def _name_of(datamodule: LightningDataModule, script: list[str]) -> str:
     """A name for a script's data. Without saved hyperparameters, any argument may have chosen it."""
     settings = snapshot(dict(datamodule.hparams), lambda tensor, _: tensor.tolist(), "hyper_parameters") or script
     return f"{type(datamodule).__name__} of {script[0]} with arguments {digest(repr(settings))[:12]}"

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from airflow_provider_rayxla.cluster.feed import collating, format_1_order, mixing, order, rows
+from airflow_provider_rayxla.cluster.feed import collating, mixing, order, rows
 from airflow_provider_rayxla.cluster.feed.rows import Columns, Reader, WeightedReader
 from airflow_provider_rayxla.cluster.feed.shard_cache import ShardCache
 from airflow_provider_rayxla.cluster.feed.weights import Draws
@@ -96,11 +96,11 @@ class _Feed:
 class TrainingFeed(_Feed):
     """Equally many batches of one size on every rank. `position` gives the epoch and the first batch to serve.
 
-    `mixing` is None for a run that began under format 1. `send` puts a batch on the device.
+    `send` puts a batch on the device.
     """
 
     shuffle = True
-    mixing: Mixing | None = Mixing()
+    mixing: Mixing = Mixing()
     position: Callable[[], tuple[int, int]] = staticmethod(lambda: (0, 0))
     send: Callable[[Any], Any] | None = None
     _weighted: WeightedReader | None = None
@@ -110,7 +110,7 @@ class TrainingFeed(_Feed):
 
     @property
     def is_mixed_fully(self) -> bool:
-        return self.shuffle and self.mixing is not None and self.mixing.window_rows is None
+        return self.shuffle and self.mixing.window_rows is None
 
     def weigh_by(self, column: str, gather: Callable[[Any], list[Any]]) -> None:
         """Read every weight once. `gather` gives each rank's value, so that they can share the work."""
@@ -126,8 +126,6 @@ class TrainingFeed(_Feed):
         where, key = (self.global_batch_size, self.world, self.batching.rank), [self.batching.seed, epoch]
         if not self.shuffle:
             return self.reader, order.in_order(self.shards, *where)
-        if self.mixing is None:
-            return self.reader, format_1_order.shuffled(self.shards, *where, key)
         reader, sizes = self.reader, [shard.rows for shard in self.shards]
         if weighted := self._weighted:
             draws = Draws(weighted.totals, self.rows, key, weighted.column)

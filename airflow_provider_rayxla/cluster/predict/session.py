@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
-from airflow_provider_rayxla.cluster.train.starting_point import SafeCheckpointIO, local_copy
+from airflow_provider_rayxla.checkpoints.restoring import SafeCheckpointIO, local_copy
 from airflow_provider_rayxla.cluster.trainer import builders
 from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
 from airflow_provider_rayxla.cluster.trainer.trained import with_model
@@ -56,7 +56,7 @@ class Session(Callback):
     def on_predict_start(self, *args: Any) -> None:
         node_cache.release(self._path.parent)
 
-    def on_predict_batch_end(self, trainer: Any, module: Any, outputs: Any, *args: Any) -> None:
+    def on_predict_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, *args: Any) -> None:
         self._outbox.put(apply_to_collection(outputs, torch.Tensor, lambda tensor: tensor.cpu()))
 
     def predict(self, batch: Any) -> Any:

@@ -55,8 +55,9 @@ class Artifacts:
 
     def _restore(self) -> None:
         with self._lock:
-            for mirror in self._mirrors if self.attempt > 1 and not self._restored else ():
-                mirror.restore(f".attempt-{self.attempt - 1}")
+            if self.attempt > 1 and not self._restored:
+                for mirror in self._mirrors:
+                    mirror.restore(f".attempt-{self.attempt - 1}")
             self._restored = True
 
     @contextmanager

@@ -1,35 +1,61 @@
-"""One start of a run's workers: where it begins, what it publishes, and its result."""
+"""One start of a run's workers: where it begins, what it publishes, and its result.
 
-from dataclasses import replace
-from typing import Any
+An attempt begins at the run's own latest checkpoint. If there is none, it begins at `resume_from`, or with the weights
+of `warm_start`, or with the model's initial weights.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from lightning.pytorch import Trainer
 
 from airflow_provider_rayxla import __version__
 from airflow_provider_rayxla.checkpoints import runs
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
-from airflow_provider_rayxla.checkpoints.checkpoint_publisher import Publisher
+from airflow_provider_rayxla.checkpoints.publishing import Publisher, ShardUploads
+from airflow_provider_rayxla.checkpoints.restoring import load_weights, local_copy
 from airflow_provider_rayxla.checkpoints.runs import Run
-from airflow_provider_rayxla.checkpoints.shard_uploads import ShardUploads
+from airflow_provider_rayxla.checkpoints.shard_reading import ShardFiles
 from airflow_provider_rayxla.cluster.runtime.failures import is_peer_gone
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
-from airflow_provider_rayxla.cluster.train import starting_point, user_checkpoints
+from airflow_provider_rayxla.cluster.train import user_checkpoints
 from airflow_provider_rayxla.cluster.train.history import History
 from airflow_provider_rayxla.cluster.train.job import Payload
 from airflow_provider_rayxla.devices.versions import imported, installed
-from airflow_provider_rayxla.distributed import control
+from airflow_provider_rayxla.distributed import control, process
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Mixing, Saved
 from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.protocol.errors import ConfigurationError, JobStoppedError, did_you_mean
-from airflow_provider_rayxla.protocol.train import TrainResult
+from airflow_provider_rayxla.protocol.errors import (
+    ConfigurationError,
+    DamagedCheckpointError,
+    JobStoppedError,
+    did_you_mean,
+)
+from airflow_provider_rayxla.protocol.train import TrainResult, TrainSpec
+from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.job_files import JobFiles
 from airflow_provider_rayxla.store.models import directions
 from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.upstream.lightning import user_objects
 from airflow_provider_rayxla.usercode import building
 
 _SHOWN_CHECKPOINTS = 20
+
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Start:
+    """`own`: the checkpoint is this run's, and `ledger` lists what the run had kept by then."""
+
+    uri: str | None = None
+    metadata: CheckpointMetadata | None = None
+    own: bool = False
+    ledger: list[Saved] = field(default_factory=list)
 
 
 class Attempt:
@@ -45,7 +71,7 @@ class Attempt:
         self.extras: Json = {}
         self.mixing: Mixing | None = None
         self.number = control.broadcast("claiming the run", self._claim() if link.rank == 0 else 0)
-        self.start, files = starting_point.agree(self.run, self.spec, payload.job.job_id, link.say)
+        self.start, files = _agree_on_start(self.run, self.spec, payload.job.job_id, link.say)
         # Until they are loaded.
         self.fetched_shards: object = files
         if self.start.own and self.start.metadata and self.start.metadata.code_uri != payload.job.code_uri:
@@ -64,7 +90,14 @@ class Attempt:
             raise JobStoppedError(f"Job {job.job_id} was stopped: {reason}.")
         return self.run.claim_attempt(job.job_id)
 
-    def begin_publishing(self, trainer: Trainer, before: Any, after: Any) -> None:
+    def prepare_warm_start(self, trainer: Trainer) -> None:
+        """Have `trainer` load the weights of `warm_start` when it sets up, unless there is a checkpoint to resume."""
+        if self.spec.warm_start and not self.start.uri:
+            checkpoint, job_id = Checkpoint.open(self.store.storage, self.spec.warm_start), self.payload.job.job_id
+            load = partial(load_weights, trainer.strategy, checkpoint, job_id, self.link.say, grows=self.spec.grows)
+            user_objects.when_weights_load(trainer, load)
+
+    def begin_publishing(self, trainer: Trainer, before: Callable[[], None], after: Callable[[float], None]) -> None:
         """Once the Trainer has all its callbacks. `before()` and `after(step)` are called around each upload."""
         if self.spec.monitor is None and (found := user_checkpoints.monitored(trainer)):
             self.spec = replace(self.spec, monitor=found[0], metric_mode=found[1])
@@ -80,7 +113,7 @@ class Attempt:
             self._show(ledger)
 
         first = self.link.rank == 0
-        ledger = starting_point.ledger_for(self.store.storage, self.start, self.spec.monitor) if first else []
+        ledger = _ledger_for(self.store.storage, self.start, self.spec.monitor) if first else []
         provenance = self._provenance(str(trainer.precision))
         self.publisher = Publisher(
             self.run, self.number, self.spec, provenance, ledger, before, published, self._fail, uploads
@@ -172,3 +205,59 @@ class Attempt:
             dataset_uri=self.spec.dataset_uri,
             artifacts_uri=self.run.artifacts_uri,
         )
+
+
+def _agree_on_start(run: Run, spec: TrainSpec, job_id: str, say: Say) -> tuple[Start, ShardFiles]:
+    """On all ranks. Rank 0 chooses, and each checks its own shards, which stay on its disk while in use."""
+    place, damaged = process.current(), set[str]()
+    while True:
+        start = _choose_start(run, spec, job_id, say, damaged) if place.rank == 0 else Start()
+        start = control.broadcast("choosing where to start", start)
+        files = ShardFiles(run.store.storage, start.uri or "", start.metadata.shards if start.metadata else {})
+        problem = None
+        try:
+            for name in files.checksums:
+                if int(name.partition("-")[0]) % place.world_size == place.rank:
+                    files.path(name)
+        except DamagedCheckpointError as error:
+            problem = str(error)
+        if not (problem := next(filter(None, control.gather("checking the shards", problem)), None)):
+            return start, files
+        if not start.own:
+            raise DamagedCheckpointError(problem)
+        say(f"WARNING: {problem} Falling back to the checkpoint before it.")
+        damaged.add(files.uri)
+        if place.rank == 0:
+            node_cache.release(local_copy(Checkpoint(run.store.storage, files.uri, start.metadata), job_id).parent)
+
+
+def _choose_start(run: Run, spec: TrainSpec, job_id: str, say: Say, damaged: set[str]) -> Start:
+    storage, resume_from = run.store.storage, spec.resume_from
+    for checkpoint in run.checkpoints():
+        if (checkpoint if isinstance(checkpoint, str) else checkpoint.uri) in damaged:
+            continue
+        try:
+            if isinstance(checkpoint, str):
+                raise DamagedCheckpointError(f"The metadata of {checkpoint} is damaged.")
+            metadata = checkpoint.own_record()
+            if not metadata.resumable:
+                # The other kind is the one taken after `fit`, whose end is simply run again.
+                if not metadata.epoch_end:
+                    say(f"Passing over step {metadata.step}: this loader resumes only at an epoch's end.")
+                continue
+            local_copy(checkpoint, job_id)
+        except DamagedCheckpointError as error:
+            say(f"WARNING: {error} Falling back to the checkpoint before it.")
+            damaged.add(checkpoint if isinstance(checkpoint, str) else checkpoint.uri)
+            continue
+        present = [saved for saved in metadata.ledger if saved.uri not in damaged and storage.stat(saved.uri)]
+        return Start(checkpoint.uri, metadata, True, present)
+    return Start(resume_from, Checkpoint.open(storage, resume_from).record) if resume_from else Start()
+
+
+def _ledger_for(storage: Storage, start: Start, monitor: str | None) -> list[Saved]:
+    """The run's checkpoints, scored by today's `monitor`."""
+    if start.metadata is None or start.metadata.monitor == monitor:
+        return start.ledger
+    metrics = (Checkpoint.open(storage, saved.uri).metadata.get("metrics", {}) for saved in start.ledger)
+    return [replace(saved, score=own.get(monitor)) for saved, own in zip(start.ledger, metrics, strict=True)]

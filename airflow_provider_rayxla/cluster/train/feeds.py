@@ -20,17 +20,21 @@ from airflow_provider_rayxla.upstream.lightning import loops
 from airflow_provider_rayxla.usercode.batching import Batching, make_collate
 
 
-def _choose_mixing(attempt: Attempt, feed: TrainingFeed) -> Mixing | None:
+def _choose_mixing(attempt: Attempt, feed: TrainingFeed) -> Mixing:
     """A run keeps its first choice, or a resume on other nodes would see some rows twice."""
     place, earlier = process.current(), attempt.start.metadata
     workers, size = len(place.group.on_node_of(place.rank)), sum(shard.decoded_size for shard in feed.shards)
     own = mixing.best_for(feed.shards, mixing.room_on_this_node(feed.cache), workers)
-    chosen: Mixing | None = mixing.narrowest(control.gather("choosing how to shuffle", own))
-    # `resume_from` may bring other rows, weights for them or another loader, and then has no order to go on with.
-    same = earlier and earlier.global_batch_size and earlier.dataset_uri == attempt.spec.dataset_uri
-    if earlier and same and (earlier.mixing or not attempt.spec.sample_weight):
+    chosen = mixing.narrowest(control.gather("choosing how to shuffle", own))
+    # A checkpoint given as `resume_from` may be of another dataset or loader, and then has no order to continue.
+    if earlier and earlier.mixing and earlier.global_batch_size and earlier.dataset_uri == attempt.spec.dataset_uri:
         chosen = earlier.mixing
-    if chosen and chosen.window_rows and feed.shuffle:
+    elif earlier and attempt.start.own and feed.shuffle and not earlier.epoch_end:
+        attempt.link.say(
+            "The checkpoint is of format 1, which shuffled in another order. The rest of this epoch may repeat some "
+            "rows and miss others."
+        )
+    if chosen.window_rows and feed.shuffle:
         feed.cache.reserved = 2 * workers * chosen.window_rows * size // feed.rows
         feed.cache.make_room(0)
         attempt.link.say(

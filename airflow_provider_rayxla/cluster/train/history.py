@@ -1,17 +1,28 @@
-"""Everything that a run logs: whole in the store, and thinned for the UI."""
+"""What a run logs.
 
+`History` keeps every value in the store, and thinned curves for the UI. The functions below it connect it to the user's
+loggers, and let those loggers continue their files after a resume.
+"""
+
+import csv
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from airflow_provider_rayxla.checkpoints.checkpoint import plain_metrics
 from airflow_provider_rayxla.checkpoints.runs import Run
+from airflow_provider_rayxla.cluster.trainer.builders import QuietLogger
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError
 from airflow_provider_rayxla.store.models.curves import Curves, Point
+from airflow_provider_rayxla.upstream.lightning import trainers, user_objects
 
 _MOST_MARKS = 100
 
@@ -93,3 +104,61 @@ class History:
         self.write()
         self.open = False
         self._writer.shutdown()
+
+
+def listen_to_loggers(trainer: Trainer, history: History | None) -> None:
+    """Values arrive at Lightning's own pace, which is when they are read from the device anyway."""
+    if not trainer.loggers:
+        trainer.loggers = [QuietLogger(trainer.default_root_dir)]
+
+    def record(metrics: Mapping[str, float]) -> None:
+        if history and history.open:
+            history.add_logged(metrics, trainer.global_step)
+
+    user_objects.before_log_metrics(trainer.loggers[0], record)
+
+
+def _file_loggers(trainer: Trainer) -> list[CSVLogger | TensorBoardLogger]:
+    return [logger for logger in trainer.loggers if isinstance(logger, CSVLogger | TensorBoardLogger)]
+
+
+def open_loggers(trainer: Trainer) -> None:
+    """Before an earlier attempt's files are back: a logger would else number a new version, or delete its old file."""
+    for logger in _file_loggers(trainer):
+        logger.experiment  # noqa: B018
+    for callback in trainers.callbacks_of(trainer, Callback):
+        if any(kind.__name__ == "SaveConfigCallback" for kind in type(callback).__mro__):
+            callback.overwrite = True  # type: ignore[attr-defined]
+
+
+def flush_loggers(trainer: Trainer) -> None:
+    if not trainer.is_global_zero:
+        return
+    for logger in _file_loggers(trainer):
+        if isinstance(logger, CSVLogger):
+            logger.save()
+        elif writer := trainers.open_writer(logger):
+            writer.flush()
+
+
+def _csv_files(trainer: Trainer) -> Iterator[tuple[int, Any, Path, list[list[str]]]]:
+    if not trainer.is_global_zero:
+        return
+    for number, logger in enumerate(trainer.loggers):
+        if isinstance(logger, CSVLogger) and (path := Path(logger.experiment.metrics_file_path)).exists():
+            yield number, logger.experiment, path, list(csv.reader(path.read_text().splitlines()))
+
+
+def count_csv_rows(trainer: Trainer) -> dict[int, int]:
+    return {number: len(rows) for number, _, _, rows in _csv_files(trainer)}
+
+
+def rewind_csv_files(trainer: Trainer, counts: Mapping[int, int]) -> None:
+    """Cut each CSV file back to what it held at the checkpoint, since the later steps are taken again."""
+    for number, writer, path, rows in _csv_files(trainer):
+        if kept := rows[: counts.get(number, 0)]:
+            with path.open("w", newline="") as file:
+                csv.writer(file).writerows(kept)
+            writer.metrics_keys = kept[0]
+        else:
+            path.unlink()

@@ -35,7 +35,9 @@ class Payload:
 
 def _check_modules(model: ModelSpec) -> None:
     """Catch a mistyped module before any worker is asked for, and without importing it."""
-    for argument in () if model.script else ("model", "collate", "datamodule"):
+    if model.script:
+        return
+    for argument in ("model", "collate", "datamodule"):
         reference = getattr(model, argument)
         if reference and find_spec(top := reference.partition(":")[0].partition(".")[0]) is None:
             raise no_such_module(top, f"{argument}={reference!r}")

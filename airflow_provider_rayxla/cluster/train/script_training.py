@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
-from unittest import mock
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import ClusterEnvironment
 
-from airflow_provider_rayxla.cluster.train import fitting, user_checkpoints
+from airflow_provider_rayxla.cluster.train import user_checkpoints
 from airflow_provider_rayxla.cluster.train.artifacts import Artifacts
 from airflow_provider_rayxla.cluster.train.attempt import Attempt
 from airflow_provider_rayxla.cluster.trainer import builders
@@ -17,41 +16,46 @@ from airflow_provider_rayxla.models import script_settings
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.train import TrainResult
-from airflow_provider_rayxla.upstream.lightning import trainers
+from airflow_provider_rayxla.upstream.lightning import trainers, user_objects
 from airflow_provider_rayxla.usercode import scripts
 
 # With the values that a Trainer has when the script says nothing.
-_GIVE_WAY = {"accelerator": "auto", "devices": "auto", "num_nodes": 1, "strategy": "auto"}
+_OVERRIDDEN = {"accelerator": "auto", "devices": "auto", "num_nodes": 1, "strategy": "auto"}
 
 
 class ScriptTraining:
-    def __init__(self, attempt: Attempt, artifacts: Artifacts, script: list[str]) -> None:
-        self.attempt, self.artifacts, self.script = attempt, artifacts, script
+    """Runs the script, and passes its call of `Trainer.fit` to `fit`."""
+
+    def __init__(
+        self,
+        attempt: Attempt,
+        artifacts: Artifacts,
+        script: list[str],
+        fit: Callable[[scripts.Fit], TrainResult | None],
+    ) -> None:
+        self.attempt, self.artifacts, self.script, self.fit = attempt, artifacts, script, fit
         self._said = self._fitted = False
         self._result: TrainResult | None = None
 
     def run(self) -> TrainResult | None:
         arguments = command_line(self.script, self.attempt.payload.objects, self.attempt.dataset)
         self.attempt.link.tick()
-        scripts.run(arguments, self._make_trainer, self._fit)
+        scripts.run(arguments, self._make_trainer, self._on_fit)
         if not self._fitted:
             raise scripts.never_fitted(self.script[0])
         return self._result
 
-    def _make_trainer(self, trainer: Any, init: Callable[..., None], given: Json) -> None:
+    def _make_trainer(self, trainer: Trainer, init: Callable[..., None], given: Json) -> None:
         spec, place = self.attempt.spec, process.current()
         alone = place.world_size == 1
         if self._fitted and not alone and given.get("devices") in (1, "1", [0]) and given.get("num_nodes", 1) == 1:
             # Lightning's own advice for an exact test. Perhaps only rank 0 gets here, so the others cannot take part.
             self.attempt.link.say("The Trainer with devices=1 that follows fit runs on each worker's CPU, on its own.")
             scripts.on_this_cpu(trainer, init, builders.without_default_bar(given))
-            # Else torchmetrics and `prepare_data` would still wait for them.
-            unaware = mock.patch("torch.distributed.is_initialized", lambda: False)
-            for name in ("validate", "test", "predict"):
-                setattr(trainer, name, unaware(getattr(trainer, name)))
+            user_objects.hide_process_group(trainer)
             return
-        self._say_what_gives_way(given)
-        own = {name: value for name, value in given.items() if name not in _GIVE_WAY}
+        self._report_overridden(given)
+        own = {name: value for name, value in given.items() if name not in _OVERRIDDEN}
         own["plugins"] = [
             one for one in builders.as_list(own.get("plugins")) if not isinstance(one, ClusterEnvironment)
         ]
@@ -63,26 +67,27 @@ class ScriptTraining:
             options["use_distributed_sampler"] = False
         plain = alone and not place.device.xla and spec.shape.strategy == "ddp"
         builders.initialize(trainer, init, options, None if plain else spec.shape.strategy)
-        user_checkpoints.share_when_loaded(trainer, self.artifacts)
+        strategy = trainer.strategy
+        strategy.checkpoint_io = user_checkpoints.SharingCheckpointIO(strategy.checkpoint_io, self.artifacts)
 
-    def _say_what_gives_way(self, given: Json) -> None:
+    def _report_overridden(self, given: Json) -> None:
         shape = self.attempt.spec.shape
-        chosen = {name: given[name] for name, default in _GIVE_WAY.items() if given.get(name, default) != default}
+        chosen = {name: given[name] for name, default in _OVERRIDDEN.items() if given.get(name, default) != default}
         if chosen and not self._said:
             self._said = True
             plain = (str, int, list)
             asked = ", ".join(f"{k}={v if isinstance(v, plain) else type(v).__name__}" for k, v in chosen.items())
             self.attempt.link.say(
-                f"The script's {asked} gave way to the task's: {shape.num_workers} {shape.device} worker(s) "
+                f"The script's {asked} was overridden by the task's: {shape.num_workers} {shape.device} worker(s) "
                 f"with {shape.strategy}. Each worker's loader has the script's batch size."
             )
 
-    def _fit(self, call: scripts.Fit) -> None:
+    def _on_fit(self, call: scripts.Fit) -> None:
         call = replace(call, model=builders.for_device(call.model))
         # At the first call, which is as far as the script is run in order to load the model.
         self.attempt.extras.setdefault(script_settings.KEY, script_settings.of(call.model))
         if trainers.is_tuning(call.trainer):
-            fitting.warm_start(self.attempt, call)
+            self.attempt.prepare_warm_start(call.trainer)
             call.run()
             return
         if self._fitted:
@@ -92,6 +97,6 @@ class ScriptTraining:
                 f"are in {self.attempt.run.uri}."
             )
         self._fitted = True
-        self._result = fitting.fit(self.attempt, self.artifacts, call)
+        self._result = self.fit(call)
         user_checkpoints.share_after_fit(call.trainer, self.artifacts)
         self.attempt.link.update(phase="finishing the script")

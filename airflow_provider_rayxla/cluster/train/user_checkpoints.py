@@ -10,12 +10,14 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import CheckpointIO
 
+from airflow_provider_rayxla.checkpoints.restoring import ForwardingCheckpointIO
 from airflow_provider_rayxla.cluster.train.artifacts import Artifacts
 from airflow_provider_rayxla.distributed import control, process
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.store.backends.base import file_sha256
-from airflow_provider_rayxla.upstream.lightning import trainers
+from airflow_provider_rayxla.upstream.lightning import trainers, user_objects
 
 _PATHS = ("best_model_path", "kth_best_model_path", "last_model_path")
 _PIECE_BYTES = 64 << 20
@@ -63,27 +65,27 @@ def follow_folders(trainer: Trainer, checkpoint: Json, old_folders: list[str]) -
             continue
         paths = {path for path in (*map(state.get, _PATHS), *state["best_k_models"]) if path.startswith(old)}
         moved = {path: new + path.removeprefix(old) for path in paths}
-        for path in paths if trainer.is_global_zero else ():
-            _fetch(path, moved[path], list(zip(old_folders, folders(trainer), strict=False)))
+        if trainer.is_global_zero:
+            for path in paths:
+                _fetch(path, moved[path], list(zip(old_folders, folders(trainer), strict=False)))
         state.update({name: moved.get(state[name], state[name]) for name in _PATHS}, dirpath=saver.dirpath)
         state["best_k_models"] = {moved.get(path, path): score for path, score in state["best_k_models"].items()}
 
 
-class Retention:
+class Retention(ForwardingCheckpointIO):
     """Puts off removing a file while a checkpoint of ours, from which the run may yet resume, counts on it."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self.trainer, self._remove = trainer, trainer.strategy.remove_checkpoint
+        super().__init__(trainer.strategy.checkpoint_io)
+        self.trainer = trainer
         self._needed: dict[int, set[str]] = {}
         self._waiting: set[str] = set()
         self._lock = threading.Lock()
-        trainer.strategy.remove_checkpoint = self._remove_when_free  # type: ignore[method-assign,assignment]
 
-    def _remove_when_free(self, path: Any) -> None:
-        if self.trainer.is_global_zero:
-            with self._lock:
-                self._waiting.add(str(path))
-            self.published(0)
+    def remove_checkpoint(self, path: Any) -> None:
+        with self._lock:
+            self._waiting.add(str(path))
+        self.published(0)
 
     def _in_use(self) -> set[str]:
         return {path for one in _savers(self.trainer) for path in (one.best_model_path, *list(one.best_k_models))}
@@ -99,7 +101,7 @@ class Retention:
             self._waiting -= self._in_use()
             for path in self._waiting.difference(*self._needed.values()):
                 self._waiting.remove(path)
-                self._remove(path)
+                self.inner.remove_checkpoint(path)
 
 
 def on_every_node(path: Any, artifacts: Artifacts) -> Any:
@@ -136,9 +138,15 @@ def _send(source: Path, target: Path | None) -> None:
                 file.write(piece.numpy().data)
 
 
-def share_when_loaded(trainer: Trainer, artifacts: Artifacts) -> None:
-    load = trainer.strategy.load_checkpoint
-    trainer.strategy.load_checkpoint = lambda path, **options: load(on_every_node(path, artifacts), **options)  # type: ignore[method-assign]
+class SharingCheckpointIO(ForwardingCheckpointIO):
+    """Copies a file from rank 0's node to the others before it is loaded, as by `trainer.test(ckpt_path="best")`."""
+
+    def __init__(self, inner: CheckpointIO, artifacts: Artifacts) -> None:
+        super().__init__(inner)
+        self.artifacts = artifacts
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> Json:
+        return super().load_checkpoint(on_every_node(path, self.artifacts), *args, **kwargs)
 
 
 def share_after_fit(trainer: Trainer, artifacts: Artifacts) -> None:
@@ -146,10 +154,4 @@ def share_after_fit(trainer: Trainer, artifacts: Artifacts) -> None:
     for saver in _savers(trainer):
         for name in ("best_model_path", "last_model_path"):
             setattr(saver, name, on_every_node(getattr(saver, name), artifacts))
-    save = trainer.save_checkpoint
-
-    def save_everywhere(filepath: Any, *args: Any, **kwargs: Any) -> None:
-        save(filepath, *args, **kwargs)
-        on_every_node(filepath, artifacts)
-
-    trainer.save_checkpoint = save_everywhere  # type: ignore[method-assign]
+    user_objects.after_save_checkpoint(trainer, lambda path: on_every_node(path, artifacts))

@@ -4,8 +4,6 @@ import logging
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
-from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +51,7 @@ def build_model(spec: ModelSpec, references: dict[str, Any]) -> LightningModule:
     model = _expect(for_device(built), LightningModule, "model", spec.model)
     # Small values such as None or 1 are the same object as unrelated hyperparameters, and cost nothing to keep.
     hyperparameters.hide_hyperparameters(model, [v for v in values.values() if not isinstance(v, int | None)])
-    own_what_changes(model, shared)
+    _copy_shared_weights(model, shared)
     return model  # type: ignore[no-any-return]
 
 
@@ -64,14 +62,16 @@ def for_device(model: Any) -> Any:
     return from_compiled(model)
 
 
-def own_what_changes(model: LightningModule, shared: list[Any]) -> None:
+def _copy_shared_weights(model: LightningModule, shared: list[Any]) -> None:
     """Copy weights that are views of an object argument, so that training leaves the argument as it was given.
 
     Frozen ones too, since a warm start overwrites them and fine-tuning may thaw them.
     """
     starts = (leaf.data_ptr() if isinstance(leaf, torch.Tensor) else leaf.ctypes.data for leaf in shared)
     ranges = [(start, start + leaf.nbytes) for start, leaf in zip(starts, shared, strict=True)]
-    for tensor in model.state_dict(keep_vars=True).values() if ranges else ():
+    if not ranges:
+        return
+    for tensor in model.state_dict(keep_vars=True).values():
         if isinstance(tensor, torch.Tensor) and any(a <= tensor.data_ptr() < b for a, b in ranges):
             tensor.data = tensor.data.clone()
 
@@ -112,10 +112,14 @@ def as_list(value: Any) -> list[Any]:
 def _device_options(strategy: str | None) -> Json:
     if strategy is None:
         return {"accelerator": "cuda" if process.current().device.process_group == "nccl" else "cpu", "devices": 1}
+    # Imported here, because a worker needs only one kind, and the XLA strategies import torch-xla.
     if not process.current().device.xla:
-        return dict(import_module("airflow_provider_rayxla.strategies.native.ddp").trainer_options(strategy))
-    strategies = import_module("airflow_provider_rayxla.strategies.xla.strategies")
-    return {"strategy": strategies.RayFSDPXLAStrategy() if strategy == "fsdp" else strategies.RayDDPXLAStrategy()}
+        from airflow_provider_rayxla.strategies.native.ddp import trainer_options
+
+        return dict(trainer_options(strategy))
+    from airflow_provider_rayxla.strategies.xla.strategies import RayDDPXLAStrategy, RayFSDPXLAStrategy
+
+    return {"strategy": RayFSDPXLAStrategy() if strategy == "fsdp" else RayDDPXLAStrategy()}
 
 
 def trainer_keywords(given: Json) -> Json:
@@ -167,16 +171,3 @@ def build_trainer(
     trainer = Trainer.__new__(Trainer)
     initialize(trainer, trainer.__init__, {**defaults, **options, "callbacks": [*own, *callbacks]}, strategy)  # type: ignore[misc]
     return trainer
-
-
-def when_weights_load(trainer: Trainer, action: Callable[[], None]) -> None:
-    """Run `action` once, when the model is complete: still on the host, unless it is never whole there."""
-    setup = trainer.strategy.setup
-
-    def with_action(trainer: Trainer) -> None:
-        trainer.strategy.setup = setup  # type: ignore[method-assign]
-        steps: list[Callable[[], None]] = [action, partial(setup, trainer)]
-        for step in reversed(steps) if trainer.strategy.restore_checkpoint_after_setup else steps:
-            step()
-
-    trainer.strategy.setup = with_action  # type: ignore[method-assign]

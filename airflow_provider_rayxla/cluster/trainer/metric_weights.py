@@ -1,7 +1,6 @@
 """Making every row count exactly once in validation and testing, whether or not the model said `sync_dist`."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torchmetrics import Metric
 from airflow_provider_rayxla.cluster.feed.loaders import EvaluationFeed
 from airflow_provider_rayxla.distributed import control, process
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.upstream.lightning import logged_values
+from airflow_provider_rayxla.upstream.lightning import logged_values, user_objects
 from airflow_provider_rayxla.usercode.batching import Batching
 
 
@@ -56,7 +55,7 @@ class EveryRowOnce(Callback):
 
     def _start(self, trainer: Trainer, module: LightningModule) -> None:
         logged_values.forget_how_values_were_logged(trainer)
-        module.log = partial(self._log, module.log)  # type: ignore[method-assign]
+        user_objects.wrap_log(module, self._log)
 
     def _batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int, *args: Any) -> None:
         self._in_batch, self._rows = True, self.rows_in(index) if self.rows_in else None
@@ -72,7 +71,7 @@ class EveryRowOnce(Callback):
         control.agree("the names that they log", list(self._names), "Log the same names for every batch.")
 
     def _end(self, trainer: Trainer, module: LightningModule) -> None:
-        del module.log
+        user_objects.unwrap_log(module)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         # A learning rate finder may validate next, with the callbacks set aside.

@@ -1,6 +1,5 @@
 """Seeded layouts of shards, read as the feed reads them. The shards are in memory, and a row is its own number."""
 
-import hashlib
 import random
 import tracemalloc
 from types import SimpleNamespace
@@ -8,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from airflow_provider_rayxla.cluster.feed import format_1_order, order, rows
+from airflow_provider_rayxla.cluster.feed import order, rows
 from airflow_provider_rayxla.cluster.feed.permutation import Permutation
 from airflow_provider_rayxla.store.datasets.dataset import Shard
 
@@ -25,7 +24,7 @@ def layout(seed):
     return SimpleNamespace(shards=shards, rows=first, world=world, batch=batch, steps=first // batch)
 
 
-ORDERS = ["stored", "full", "windows", "format 1"]
+ORDERS = ["stored", "full", "windows"]
 
 
 class Cache:
@@ -43,7 +42,6 @@ def batches(data, rank, kind, *, epoch=0, first=0, window=25):
         "stored": lambda: order.in_order(data.shards, *where),
         "full": lambda: order.fully_shuffled(sizes, *where, key),
         "windows": lambda: order.windowed(sizes, *where, key, window),
-        "format 1": lambda: format_1_order.shuffled(data.shards, *where, key),
     }[kind]()
     chunks = rows.Reader(Cache(), data.shards).read(stretches, first * own)
     return [batch["id"].tolist() for group in rows.batches(chunks, own) for batch in group]
@@ -131,11 +129,3 @@ def test_a_permutation_of_a_trillion_rows_takes_little_memory_and_tells_neighbou
 
     assert peak < 100e6
     assert abs(values.mean() - 0.5) < 0.01 and abs(np.corrcoef(values[1:], values[:-1])[0, 1]) < 0.03
-
-
-def test_the_order_is_that_of_the_release_whose_runs_resume_in_the_middle_of_an_epoch():
-    layouts = map(layout, range(12))
-
-    epochs = [batches(data, rank, "format 1", epoch=1) for data in layouts for rank in range(data.world)]
-
-    assert hashlib.sha256(repr(epochs).encode()).hexdigest()[:32] == "9cd39b7abe5821a1ddfaab241894a401"

@@ -1,24 +1,14 @@
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
 import torch
 
 from airflow_provider_rayxla import open_checkpoint
-from airflow_provider_rayxla.checkpoints import checkpoint_publisher
 from airflow_provider_rayxla.checkpoints.checkpoint import plain_metrics
-from airflow_provider_rayxla.checkpoints.runs import Run
-from airflow_provider_rayxla.errors import ConfigurationError, JobStoppedError, StoreError
-from airflow_provider_rayxla.protocol.model import ModelSpec
-from airflow_provider_rayxla.protocol.shape import Shape
-from airflow_provider_rayxla.protocol.train import TrainSpec
-from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.store.root import Store
-from tests.support.checkpoints import metadata
+from airflow_provider_rayxla.errors import ConfigurationError
 from tests.support.ranks import RankError
-from tests.support.waiting import wait_for
 from tests.user_code import models
 
 
@@ -93,71 +83,3 @@ def test_metrics_are_plain_numbers():
     assert plain_metrics(given) == {"a": 0.5, "b": None, "c": None, "d": 2}
     with pytest.raises(ConfigurationError, match=r"'per_class' is a Tensor of shape \(3,\)"):
         plain_metrics({"per_class": torch.zeros(3)})
-
-
-class Uploads(Storage):
-    """A real store, whose uploads can be held back or made to fail."""
-
-    def __init__(self):
-        super().__init__()
-        self.allowed, self.failures, self.started = threading.Event(), 0, 0
-        self.allowed.set()
-
-    def upload(self, path, uri):
-        self.started += 1
-        super().upload(path, uri)
-        self.allowed.wait()
-        if self.failures:
-            self.failures -= 1
-            raise StoreError("the store is away")
-
-
-@pytest.fixture
-def writing(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoint_publisher, "_UPLOAD_PAUSES", (0, 0))
-    run = Run(Store(Uploads(), str(tmp_path)), f"{tmp_path}/runs/r")
-    spec = TrainSpec(run.uri, Shape("cpu"), ModelSpec("m:M"), 0)
-    attempt = run.claim_attempt("job")
-    return checkpoint_publisher.Publisher(
-        run, attempt, spec, metadata(), [], lambda: None, lambda _: None, lambda _: None
-    )
-
-
-def pending(step):
-    return checkpoint_publisher.Pending({"state_dict": {}}, [], step, 0, True, True, False, {})
-
-
-def test_saving_goes_on_in_the_background_with_a_bounded_queue_and_shows_only_what_is_whole(writing):
-    storage = writing.run.store.storage
-    storage.allowed.clear()
-
-    for step in (1, 2):
-        writing.submit(pending(step))
-    wait_for(lambda: storage.started, "the first upload")
-
-    assert writing._queue.full() and steps(writing.run) == []
-    storage.allowed.set()
-    writing.close()
-    assert steps(writing.run) == [1, 2]
-
-
-def test_a_failed_upload_is_retried_and_then_fails_the_run(writing):
-    writing.run.store.storage.failures = 2
-    writing.submit(pending(1))
-    writing.close()
-
-    writing.run.store.storage.failures = 3
-    writing.submit(pending(2))
-    with pytest.raises(StoreError, match="away"):
-        writing.close()
-    assert steps(writing.run) == [1]
-
-
-def test_a_superseded_attempt_cannot_write(writing):
-    assert writing.run.claim_attempt("next job") == 2
-
-    writing.submit(pending(1))
-
-    with pytest.raises(JobStoppedError, match="taken over"):
-        writing.close()
-    assert list(writing.run.store.storage.list(f"{writing.run.uri}/checkpoints/")) == []

@@ -1,6 +1,6 @@
 import pytest
 
-from airflow_provider_rayxla.cluster.train.data_wait import DataWait
+from airflow_provider_rayxla.cluster.train.progress import DataWait
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """An interrupted run ends with exactly the model of an undisturbed one. Real kills are in tests/operators."""
 
+import json
 from pathlib import Path
 
 import lightning
@@ -92,7 +93,7 @@ def test_other_workers_and_edited_code_continue_from_the_same_step_and_say_so(tr
     assert "WARNING: The code in working_dir changed" in resumed["said"]
 
 
-def test_a_damaged_latest_checkpoint_falls_back_to_the_one_before_loudly(trainings, interrupt):
+def test_a_damaged_latest_checkpoint_falls_back_to_the_one_before_loudly(trainings, trained, interrupt):
     train = trainings("cpu-2-workers", checkpoint_steps=5)
     interrupt(train, 22)
     latest = Path(next(train.run("disturbed").checkpoints()).uri)
@@ -102,7 +103,22 @@ def test_a_damaged_latest_checkpoint_falls_back_to_the_one_before_loudly(trainin
 
     assert f"WARNING: The checkpoint {latest} is damaged" in resumed["said"]
     assert resumed["resumed_from_step"] == 15
-    assert_identical(weights(resumed), weights(train(MODEL)))
+    assert_identical(weights(resumed), weights(trained("cpu-2-workers", MODEL)))
+
+
+def test_a_run_that_recorded_no_order_of_rows_as_in_format_1_finishes_and_says_so(trainings, interrupt):
+    train = trainings("cpu-2-workers", checkpoint_steps=5)
+    interrupt(train, 17)
+    path = Path(next(train.run("disturbed").checkpoints()).uri + ".json")
+    document = json.loads(path.read_text())
+    del document["mixing"]
+    path.write_text(json.dumps(document))
+
+    resumed = train(MODEL, run="disturbed")
+
+    assert (resumed["resumed_from_step"], resumed["step"]) == (15, 24)
+    assert "The rest of this epoch may repeat some rows and miss others" in resumed["said"]
+    assert next(train.run("disturbed").checkpoints()).record.mixing is not None
 
 
 @pytest.mark.parametrize(
@@ -119,7 +135,7 @@ def test_a_run_that_had_finished_trains_no_further(trainings, callbacks):
     assert again["last_checkpoint_uri"] == first["last_checkpoint_uri"]
 
 
-def test_resume_from_continues_the_full_state_and_the_runs_own_checkpoint_wins(trainings, interrupt):
+def test_resume_from_continues_the_full_state_and_the_runs_own_checkpoint_wins(trainings, trained, interrupt):
     train = trainings("cpu-2-workers", checkpoint_steps=5)
     start = train(MODEL, trainer_kwargs={"max_epochs": 1})["checkpoint_uri"]
     interrupt(train, 21, resume_from=start)
@@ -127,7 +143,7 @@ def test_resume_from_continues_the_full_state_and_the_runs_own_checkpoint_wins(t
     resumed = train(MODEL, run="disturbed", resume_from=start)
 
     assert resumed["resumed_from_step"] == 20
-    assert_identical(weights(resumed), weights(train(MODEL)))
+    assert_identical(weights(resumed), weights(trained("cpu-2-workers", MODEL)))
     with pytest.raises(RankError, match="took no step from step 12"):
         train(MODEL, resume_from=start, trainer_kwargs={"max_epochs": 1})
 

@@ -121,7 +121,7 @@ def test_what_follows_fit_finds_the_best_file_on_every_node(script, groups):
     assert [first["loaded"], first["tested"], second["loaded"], second["tested"]] == pytest.approx([expected] * 4)
     assert seen(result, "alone.json")["weight_sum"] == pytest.approx(expected)
     assert len([name for name in files(result) if name.endswith(".ckpt")]) == 1
-    assert result["said"].count("The script's accelerator=cpu, devices=1 gave way") == 1
+    assert result["said"].count("The script's accelerator=cpu, devices=1 was overridden") == 1
 
 
 def test_a_script_that_failed_after_fit_is_retried_without_training_again(script):
@@ -245,7 +245,7 @@ def test_the_hydra_example_trains_tests_and_loads(script, process_is_left_as_it_
     assert model.layers[0].weight.shape == (5, 2)
     assert_identical(model.state_dict(), weights(result, "checkpoint_uri"))
     assert "model.sizes=[2,5]" in files(result)[".hydra/overrides.yaml"].read_text()
-    assert "accelerator=gpu, devices=4 gave way" in result["said"]
+    assert "accelerator=gpu, devices=4 was overridden" in result["said"]
 
 
 def test_the_lightning_cli_example_trains_resumes_and_predicts(script, tmp_path):

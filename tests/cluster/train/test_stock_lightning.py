@@ -153,12 +153,25 @@ def stock(case, folder):
     return getattr(model, "_orig_mod", model).state_dict(), trainer.global_step
 
 
+@pytest.fixture(scope="session")
+def stock_result(groups, tmp_path_factory):
+    """`stock_result(case)` gives stock Lightning's weights and step count, which are computed once for all shapes."""
+    results = {}
+
+    def result(case):
+        if repr(case) not in results:
+            results[repr(case)] = groups("cpu-1-worker")[1].run(stock, case, tmp_path_factory.mktemp("stock"))[0]
+        return results[repr(case)]
+
+    return result
+
+
 @pytest.fixture
-def check(trainings, groups, tmp_path):
-    def compare(shape, case, before=lambda train: None):
+def check(trainings, stock_result, tmp_path):
+    def compare(shape, case, before=lambda train: None, reference=None):
         (tmp_path / "code").mkdir(exist_ok=True)
         (tmp_path / "code" / "notes.txt").write_text("so that relative paths lead into a folder of the run")
-        expected, steps = groups("cpu-1-worker")[1].run(stock, case, tmp_path)[0]
+        expected, steps = stock_result(reference or case)
         train = trainings(shape, shuffle=False, trainer_kwargs=case["trainer"], model_kwargs=case["given"])
 
         def run():
@@ -230,7 +243,7 @@ def test_they_still_are_after_interruptions_in_mid_epoch_at_an_epochs_end_and_af
                 run()
         trap.unlink()
 
-    result = check(shape, {**STATEFUL[name], "trainer": {**trainer, "callbacks": callbacks}}, interrupt)
+    result = check(shape, {**STATEFUL[name], "trainer": {**trainer, "callbacks": callbacks}}, interrupt, STATEFUL[name])
 
     assert result["resumed_from_step"] >= 12
 

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -13,13 +12,13 @@ from torch import Tensor
 
 from airflow_provider_rayxla.checkpoints.checkpoint import plain_metrics
 from airflow_provider_rayxla.checkpoints.checkpoint_files import TAG
-from airflow_provider_rayxla.checkpoints.checkpoint_publisher import Pending
+from airflow_provider_rayxla.checkpoints.publishing import Pending
 from airflow_provider_rayxla.checkpoints.snapshots import snapshot
 from airflow_provider_rayxla.cluster.feed.loaders import TrainingFeed
 from airflow_provider_rayxla.cluster.train.attempt import Attempt
 from airflow_provider_rayxla.cluster.train.monitoring import Monitoring
-from airflow_provider_rayxla.cluster.train.progress_callback import Reporting
-from airflow_provider_rayxla.cluster.train.resume_callback import Resuming
+from airflow_provider_rayxla.cluster.train.progress import Reporting
+from airflow_provider_rayxla.cluster.train.resuming import Resuming
 from airflow_provider_rayxla.cluster.train.user_checkpoints import Retention
 from airflow_provider_rayxla.distributed import control, drift, shards
 from airflow_provider_rayxla.protocol.checkpoint import Metrics
@@ -32,7 +31,7 @@ from airflow_provider_rayxla.upstream.lightning import loops, trainers
 
 _LAST_HOOKS = ("on_train_end", "on_fit_end")
 # How often Ray is asked about preemption. The shortest notice of the clouds is 30 s.
-_NOTICE_SECONDS = 2.0
+_PREEMPTION_CHECK_SECONDS = 2.0
 
 
 class Saving(Callback):
@@ -47,8 +46,8 @@ class Saving(Callback):
         self.attempt, self.reporting, self.resuming, self.retention = attempt, reporting, resuming, retention
         self.monitoring = monitoring
         self._before_end: Any = None
-        self._saved_at = self._asked_at = self._next_notice = time.monotonic()
-        self._step = self._next_question = self._asked_step = 0
+        self._saved_at = self._checked_at = self._next_preemption_check = time.monotonic()
+        self._step = self._next_check_step = self._checked_step = 0
         self._validated_step: int | None = None
         self._before_validation: dict[str, Any] = {}
         self._validation_names: set[str] = set()
@@ -74,8 +73,8 @@ class Saving(Callback):
         loops.before_train_end(trainer, unless_tuning(partial(self._note_weights, trainer)))
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._step = self._asked_step = trainer.global_step
-        self._saved_at = self._asked_at = time.monotonic()
+        self._step = self._checked_step = trainer.global_step
+        self._saved_at = self._checked_at = time.monotonic()
         self.attempt.fetched_shards = None
         self.retention.saving()
         # A dry run, so that what cannot be saved fails now and not after the first epoch.
@@ -101,25 +100,25 @@ class Saving(Callback):
         ):
             return
         every = self.spec.checkpoint_steps
-        due = self._by_the_clock() or (every and self._step // every > before // every)
+        due = self._time_is_up() or (every and self._step // every > before // every)
         if due or (self.spec.monitor in self._validation_names and self._validated_step == self._step):
             self._save(trainer, epoch_end=False)
 
-    def _by_the_clock(self) -> bool:
+    def _time_is_up(self) -> bool:
         """Whether time is up, or a node is about to go. Rank 0 also says when to ask next, to spare most steps that."""
-        if self._step < self._next_question:
+        if self._step < self._next_check_step:
             return False
         now, interval = time.monotonic(), self.spec.checkpoint_seconds or math.inf
-        pace = (self._step - self._asked_step) / max(now - self._asked_at, 1e-6)
-        pause = min(100, int(pace * min(interval / 10, _NOTICE_SECONDS)))
-        answer = now - self._saved_at >= interval, now >= self._next_notice, self._step + pause
-        due, look, self._next_question = control.broadcast("deciding on a checkpoint", answer)
-        self._asked_at, self._asked_step = now, self._step
-        if look and self.attempt.link.preempted():
-            self._next_notice = math.inf
+        pace = (self._step - self._checked_step) / max(now - self._checked_at, 1e-6)
+        pause = min(100, int(pace * min(interval / 10, _PREEMPTION_CHECK_SECONDS)))
+        answer = now - self._saved_at >= interval, now >= self._next_preemption_check, self._step + pause
+        due, check_preemption, self._next_check_step = control.broadcast("deciding on a checkpoint", answer)
+        self._checked_at, self._checked_step = now, self._step
+        if check_preemption and self.attempt.link.preempted():
+            self._next_preemption_check = math.inf
             return True
-        if look:
-            self._next_notice = now + _NOTICE_SECONDS
+        if check_preemption:
+            self._next_preemption_check = now + _PREEMPTION_CHECK_SECONDS
         return due
 
     def _metrics(self, trainer: Trainer, epoch_end: bool) -> dict[str, float | None]:
@@ -132,7 +131,7 @@ class Saving(Callback):
                 if (validated if name in self._validation_names else epoch_end)
             }
         )
-        metrics = self._shared(metrics)
+        metrics = self._mean_over_ranks(metrics)
         # One that is taken from a ModelCheckpoint is for that to complain about.
         monitor = self.attempt.payload.spec.monitor
         complete = epoch_end and (validated or not trainer.enable_validation)
@@ -142,7 +141,7 @@ class Saving(Callback):
             )
         return metrics
 
-    def _shared(self, own: Metrics) -> Metrics:
+    def _mean_over_ranks(self, own: Metrics) -> Metrics:
         """A value that was logged in training without `sync_dist` is of one rank's rows."""
         ranks = control.gather("sharing the metrics", own)
         values = {name: [one[name] for one in ranks if name in one] for name in own}
@@ -173,8 +172,10 @@ class Saving(Callback):
         publisher, staged = self.attempt.publisher, None
         parameters = [name for name, _ in trainer.lightning_module.named_parameters(remove_duplicate=False)]
         if self.spec.checkpoint_format == "sharded":
-            # Slow to import.
-            staged = import_module("airflow_provider_rayxla.checkpoints.shard_staging").Staged(content, parameters)
+            # Imported here, because torch.distributed.checkpoint is slow to import.
+            from airflow_provider_rayxla.checkpoints.shard_writing import Staged
+
+            staged = Staged(content, parameters)
             content = staged.rest
         else:
             content = snapshot(content, lambda tensor, _: shards.on_first_worker(tensor))

@@ -1,4 +1,8 @@
-"""What Lightning's checkpoint leaves out and an exact resume needs: each rank's own state."""
+"""What an exact resume needs and Lightning's checkpoint leaves out.
+
+`Resuming` saves and restores each rank's own state: its RNG states, its place in the loaders and its running metrics.
+`ChangedState` does so for what callbacks and hooks change during a run, such as which layers are frozen.
+"""
 
 import random
 from typing import Any
@@ -6,20 +10,25 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import BatchSizeFinder, LearningRateFinder, StochasticWeightAveraging
 from lightning_utilities.core.apply_func import apply_to_collection
+from torch import nn
+from torch.nn.utils import prune
 from torchmetrics import Metric
 
 from airflow_provider_rayxla.checkpoints.snapshots import snapshot
-from airflow_provider_rayxla.cluster.train import loggers, user_checkpoints
+from airflow_provider_rayxla.cluster.train import history, user_checkpoints
 from airflow_provider_rayxla.cluster.train.attempt import Attempt
-from airflow_provider_rayxla.cluster.train.changed_state import ChangedState
 from airflow_provider_rayxla.distributed import control, process, shards
 from airflow_provider_rayxla.protocol.checkpoint import Mixing
 from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.upstream.lightning import logged_values, loops
+from airflow_provider_rayxla.upstream import pytorch
+from airflow_provider_rayxla.upstream.lightning import logged_values, loops, trainers, user_objects
 
 KEY = "rayxla"
+# In a seed's key, this stands in the place of a rank when all ranks must draw the same numbers.
 _ALL_RANKS = 2**32 - 1
+_UNSET = object()
 
 
 def _metrics(module: LightningModule) -> dict[str, Metric]:
@@ -34,7 +43,7 @@ def _generators(trainer: Trainer) -> list[torch.Generator]:
     return [owner.generator for owner in owners if isinstance(getattr(owner, "generator", None), torch.Generator)]
 
 
-def _of_rank(trainer: Trainer, content: Json) -> Json:
+def _state_of_rank(trainer: Trainer, content: Json) -> Json:
     """XLA's generator is not here: the strategies seed it from the epoch and the batch."""
     name, keys, *rest = np.random.get_state()
     device = trainer.strategy.root_device
@@ -64,14 +73,14 @@ def _seed(*key: int) -> int:
 class Resuming(Callback):
     """Gives each rank random numbers of its own, and after a resume exactly those that it would have drawn next."""
 
-    _changes: ChangedState
+    _changes: "ChangedState"
 
     def __init__(self, attempt: Attempt) -> None:
-        self.start, self.say, self.of_script = attempt.start, attempt.link.say, bool(attempt.spec.model.script)
+        self.start, self.say, self.runs_script = attempt.start, attempt.link.say, bool(attempt.spec.model.script)
         self.keeps_order = attempt.mixing == Mixing() or (attempt.mixing is not None and not attempt.spec.shuffle)
         self.retried = attempt.number > 1
         # A script may have seeded itself.
-        self.seed = control.broadcast("the seed", torch.initial_seed()) if self.of_script else attempt.spec.seed
+        self.seed = control.broadcast("the seed", torch.initial_seed()) if self.runs_script else attempt.spec.seed
         # The hosts of one mesh run one program, so what they draw for it must be the same.
         self._stream = 0 if process.current().spans_hosts else attempt.link.rank
         self._saved: Json | None = None
@@ -81,22 +90,22 @@ class Resuming(Callback):
 
     def capture(self, trainer: Trainer, content: Json, *, epoch_end: bool) -> Json:
         """Our entry for the checkpoint whose other `content` this is."""
-        own = {**_of_rank(trainer, content), "changes": self._changes.capture()}
+        own = {**_state_of_rank(trainer, content), "changes": self._changes.capture()}
         on_host = snapshot(own, lambda tensor, _: shards.whole(tensor), "the state of the data loader")
         ranks = control.gather("saving a checkpoint", on_host)
-        loggers.flush(trainer)
-        files = {"logged_rows": loggers.count_rows(trainer), "folders": user_checkpoints.folders(trainer)}
+        history.flush_loggers(trainer)
+        files = {"logged_rows": history.count_csv_rows(trainer), "folders": user_checkpoints.folders(trainer)}
         return {KEY: {"epoch_end": epoch_end, "ranks": ranks, "pruned": self._changes.capture_pruning(), **files}}
 
     def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: Json) -> None:
         # Without our entry it is a stock checkpoint, or one that a finder has put back.
         if KEY in checkpoint:
-            self._take(trainer, checkpoint)
+            self._read_entry(trainer, checkpoint)
         if self._loads_late:
             self._loads_late = False
             self._prepare(trainer)
 
-    def _take(self, trainer: Trainer, checkpoint: Json) -> None:
+    def _read_entry(self, trainer: Trainer, checkpoint: Json) -> None:
         self._saved = checkpoint[KEY]
         assert self._saved is not None
         if self.start.own:
@@ -115,7 +124,7 @@ class Resuming(Callback):
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         # Not earlier: the model's weights and a DataModule's random split must come out the same on all ranks.
-        if trainer.world_size > 1 or not self.of_script:
+        if trainer.world_size > 1 or not self.runs_script:
             _seed(self.seed, self._stream)
         self._changes = ChangedState(trainer)
         loops.make_loaders_repeatable(trainer, lambda epoch: _seed(self.seed, _ALL_RANKS, epoch))
@@ -128,7 +137,7 @@ class Resuming(Callback):
         if changes := self._saved_changes():
             self._changes.prepare(changes)
         if self.retried:
-            loggers.continue_tables(
+            history.rewind_csv_files(
                 trainer, self._saved.get("logged_rows", {}) if self._saved and self.start.own else {}
             )
 
@@ -171,3 +180,89 @@ class Resuming(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._totals = {}
+
+
+def _settings(layer: nn.Module) -> Json:
+    """Of a module of the user's, only floats: a flag or a count may speak of a cache that a new process lacks."""
+    kinds = (float, int, bool, type(None)) if type(layer).__module__.startswith("torch.nn.") else (float,)
+    own = {} if isinstance(layer, Metric) else vars(layer)
+    return {"training": layer.training} | {k: v for k, v in own.items() if type(v) in kinds and not k.startswith("_")}
+
+
+def _changes(now: Json, before: Json) -> Json:
+    return {name: value for name, value in now.items() if before.get(name, _UNSET) != value}
+
+
+class ChangedState:
+    """Made at the start of `fit`, after the user's callbacks have set up."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.model = trainer, trainer.lightning_module
+        self._parameters = dict(self.model.named_parameters())
+        self._names = {parameter: name for name, parameter in self._parameters.items()}
+        self._pruned_at_start = set(self._pruned())
+        self._start = self._now()
+
+    def _now(self) -> dict[str, Json]:
+        layers = self.model.named_modules()
+        return {
+            "trainer": {name: getattr(self.trainer, name) for name in ("accumulate_grad_batches", "should_stop")},
+            "requires_grad": {name: parameter.requires_grad for name, parameter in self._parameters.items()},
+            "settings": {f"{name}.{key}": value for name, layer in layers for key, value in _settings(layer).items()},
+            "groups": {
+                str(index): [[self._names.get(one) for one in group["params"]] for group in optimizer.param_groups]
+                for index, optimizer in enumerate(self.trainer.optimizers)
+            },
+        }
+
+    def _pruned(self) -> dict[str, tuple[Any, Any]]:
+        return {
+            f"{owner}.{name}": (getattr(layer, f"{name}_orig"), getattr(layer, f"{name}_mask"))
+            for owner, layer in self.model.named_modules()
+            for name in pytorch.pruned_tensors(layer)
+        }
+
+    def capture(self) -> Json:
+        """This rank's."""
+        changed = {kind: _changes(now, self._start[kind]) for kind, now in self._now().items()}
+        return {**changed, "batch_sizes": trainers.found_batch_sizes(self.trainer)}
+
+    def capture_pruning(self) -> Json:
+        """As large as the weights, and the same on all ranks."""
+        return {name: pair for name, pair in self._pruned().items() if name not in self._pruned_at_start}
+
+    def prepare(self, saved: Json) -> None:
+        """Before the optimizers' states are loaded, and the loaders made."""
+        trainers.set_batch_sizes(self.trainer, saved["batch_sizes"])
+        for index, groups in saved["groups"].items():
+            if all(name in self._parameters for group in groups for name in group):
+                optimizer = self.trainer.optimizers[int(index)]
+                members = ([self._parameters[name] for name in group] for group in groups)
+                optimizer.param_groups = [{**optimizer.defaults, "params": group} for group in members]
+
+    def restore(self, saved: Json, pruned: Json, *, own_run: bool, mid_epoch: bool) -> None:
+        layers = dict(self.model.named_modules())
+        for name, (original, mask) in pruned.items():
+            owner, _, key = name.rpartition(".")
+            parameter = getattr(layers[owner], key)
+            parameter.detach().copy_(original)
+            prune.custom_from_mask(layers[owner], key, mask.to(parameter.device))
+        for callback in trainers.callbacks_of(self.trainer, StochasticWeightAveraging):
+            trainers.continue_averaging(callback, self.trainer, mid_epoch=mid_epoch)
+        for name, value in saved["requires_grad"].items():
+            if name in self._parameters:
+                self._parameters[name].requires_grad_(value)
+        for name, value in saved["settings"].items():
+            owner, _, key = name.rpartition(".")
+            if owner in layers:
+                setattr(layers[owner], key, value)
+        for name, value in saved["trainer"].items():
+            # `resume_from` a run that stopped early is a wish to go on.
+            if own_run or name != "should_stop":
+                setattr(self.trainer, name, value)
+
+
+def skip_tuning(trainer: Trainer) -> None:
+    """On a resume. A finder ends by loading a checkpoint of its own, after which Lightning has forgotten ours."""
+    for callback in trainers.callbacks_of(trainer, LearningRateFinder, BatchSizeFinder):
+        user_objects.skip_on_fit_start(callback)

@@ -1,4 +1,7 @@
-"""The background thread that writes checkpoints to the store and removes those that are no longer kept."""
+"""Uploading checkpoints in a background thread, and removing those that the run does not keep.
+
+The order is shards, then the Lightning file, then the metadata, which makes the checkpoint visible.
+"""
 
 import queue
 import tempfile
@@ -9,25 +12,30 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 
 from airflow_provider_rayxla.checkpoints import runs
-from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint, shard_uri
 from airflow_provider_rayxla.checkpoints.checkpoint_files import SHARDS
 from airflow_provider_rayxla.checkpoints.runs import Run
-from airflow_provider_rayxla.checkpoints.shard_uploads import ShardUploads
+from airflow_provider_rayxla.distributed.process import COLLECTIVE_TIMEOUT
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Saved
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import DivergedError, StoreError
 from airflow_provider_rayxla.protocol.scoring import Scoring
 from airflow_provider_rayxla.protocol.train import TrainSpec
+from airflow_provider_rayxla.store.backends.base import file_sha256
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.checkpoints.shard_writing import Staged
 
 _UPLOAD_PAUSES = (1, 2, 5, 10, 20, 40, 60, 60, 60, 60)
 # XCom learns of a new best checkpoint a little late. The old one must outlast that, in case the task is marked done.
 _GRACE_SECONDS = 45
-_LINGER_SECONDS = 30
+_WAIT_AFTER_FAILURE_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,7 @@ class Pending:
     finished: bool
     metrics: dict[str, float | None]
     # This worker's shards, if the checkpoint has any.
-    staged: Any = None
+    staged: "Staged | None" = None
     # The direction may be known only once the model has logged the monitored metric.
     metric_mode: str | None = None
     scoring: Scoring | None = None
@@ -71,7 +79,7 @@ class Publisher:
         before_upload: Callable[[], None],
         on_published: Callable[[list[Saved]], None],
         on_error: Callable[[BaseException], Any],
-        shards: ShardUploads | None = None,
+        shards: "ShardUploads | None" = None,
     ) -> None:
         self._shards = shards
         self.run, self.attempt, self.spec, self.provenance, self.ledger = run, attempt, spec, provenance, ledger
@@ -91,9 +99,9 @@ class Publisher:
         self._raise_if_failed()
         self._remove_dropped(0)
 
-    def linger(self) -> None:
+    def wait_after_failure(self) -> None:
         """After a failure: a checkpoint that is on its way saves the next try those steps."""
-        deadline = time.monotonic() + _LINGER_SECONDS
+        deadline = time.monotonic() + _WAIT_AFTER_FAILURE_SECONDS
         while self._queue.unfinished_tasks and self._error is None and time.monotonic() < deadline:
             time.sleep(0.05)
 
@@ -117,12 +125,17 @@ class Publisher:
     def _publish(self, pending: Pending) -> None:
         self._count += 1
         uri = self.run.checkpoint_uri(self.attempt, self._count, pending.step, sharded=self._shards is not None)
-        checksums, size, not_finite = self._shards.send(pending.staged, uri, _retried) if self._shards else ({}, 0, [])
-        if self._shards and not self._shards.leads:
-            return
+        checksums: dict[str, str] = {}
+        not_finite: list[str] = []
+        size = 0
+        if self._shards:
+            assert pending.staged is not None
+            checksums, size, not_finite = self._shards.send(pending.staged, uri)
+            if not self._shards.is_rank_zero:
+                return
         weights = pending.content["state_dict"]
-        at_hand = (name for name in pending.parameters if isinstance(weights.get(name), torch.Tensor))
-        for name in (*not_finite, *(name for name in at_hand if not torch.isfinite(weights[name]).all())):
+        unsharded = (name for name in pending.parameters if isinstance(weights.get(name), torch.Tensor))
+        for name in (*not_finite, *(name for name in unsharded if not torch.isfinite(weights[name]).all())):
             raise DivergedError(
                 f"Training diverged: {name} is not finite at step {pending.step}, and was not saved. "
                 "Lower the learning rate, clip the gradients, or look for NaN in the data."
@@ -170,3 +183,34 @@ class Publisher:
                 self.run.check_current(self.attempt)
                 self.run.remove([saved for _, saved in due])
                 self._dropped = [entry for entry in self._dropped if entry not in due]
+
+
+class ShardUploads:
+    """All workers make one together. It has a process group of its own, since training goes on using the others."""
+
+    def __init__(self, run: Run, attempt: int) -> None:
+        self.run, self.attempt, self.is_rank_zero = run, attempt, dist.get_rank() == 0
+        self._group = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+        self._workers = dist.get_world_size()
+
+    def _gather(self, own: Any) -> list[Any]:
+        values: list[Any] = [None] * self._workers
+        dist.all_gather_object(values, own, group=self._group)
+        return values
+
+    def _upload(self, path: Path, checkpoint_uri: str) -> None:
+        self.run.check_current(self.attempt)
+        self.run.store.storage.upload(path, shard_uri(checkpoint_uri, path.name))
+
+    def send(self, staged: "Staged", checkpoint_uri: str) -> tuple[dict[str, str], int, list[str]]:
+        """Once all workers' shards are in the store: their checksums, their size, and the parameters that diverged."""
+        try:
+            if not_finite := list(filter(None, self._gather(staged.not_finite()))):
+                return {}, 0, not_finite
+            own = [(path.name, file_sha256(path), path.stat().st_size) for path in staged.files()]
+            for path in staged.files():
+                _retried(partial(self._upload, path, checkpoint_uri))
+        finally:
+            staged.remove()
+        files = [file for of_worker in self._gather(own) for file in of_worker]
+        return {name: checksum for name, checksum, _ in files}, sum(size for *_, size in files), []

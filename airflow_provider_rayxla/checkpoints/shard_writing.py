@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 from torch.distributed.checkpoint.storage import WriteResult
 
 from airflow_provider_rayxla.checkpoints.checkpoint_files import tagged
-from airflow_provider_rayxla.checkpoints.shard_files import mapped
+from airflow_provider_rayxla.checkpoints.shard_reading import mapped
 from airflow_provider_rayxla.checkpoints.snapshots import snapshot
 from airflow_provider_rayxla.distributed import control, shards
 from airflow_provider_rayxla.protocol.codec import Json

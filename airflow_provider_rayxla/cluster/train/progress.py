@@ -1,10 +1,13 @@
-"""A run's progress, where its time goes, and whether its loss is still a number. No step waits for the device here."""
+"""Reporting a run's progress and where its time goes, and stopping it if its loss stays non-finite.
+
+Losses are read a few steps late, so that no step has to wait for the device here.
+"""
 
 import math
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
@@ -16,11 +19,11 @@ from lightning.pytorch.utilities.data import extract_batch_size
 
 from airflow_provider_rayxla.cluster.runtime.failures import is_peer_gone
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
-from airflow_provider_rayxla.cluster.train import loggers
-from airflow_provider_rayxla.cluster.train.history import History
+from airflow_provider_rayxla.cluster.train.history import History, flush_loggers
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import DivergedError, RayXLAError
 from airflow_provider_rayxla.protocol.progress import Progress
+from airflow_provider_rayxla.protocol.train import TrainSpec
 
 _REPORT_SECONDS = 2.0
 _LINE_SECONDS = 30.0
@@ -30,6 +33,12 @@ _MOST_UNREAD = 200
 _IN_FLIGHT = 2
 _NON_FINITE_BATCHES = 25
 _REPORTED = ("step", "total_steps", "epoch", "total_epochs", "rows_per_second", "seconds_left", "seconds", "xla")
+# Training is reported as waiting for data if that takes more than this share of its time.
+_MOST_SHARE = 0.1
+# The first steps compile and fill the queues, and a short run is not worth tuning.
+_WARM_UP_BATCHES = 5
+_LEAST_BATCHES = 20
+_LEAST_SECONDS = 3.0
 
 
 class Reporting(Callback):
@@ -169,7 +178,7 @@ class Reporting(Callback):
             self.link.say(_line(progress, self.history.latest))
         if now - self._written_at >= _WRITE_SECONDS:
             self._written_at = now
-            loggers.flush(trainer)
+            flush_loggers(trainer)
             self.history.write()
 
     def _note_xla(self, trainer: Trainer) -> None:
@@ -235,3 +244,38 @@ def _line(progress: Progress, latest: Mapping[str, float | None]) -> str:
     if progress.seconds_left:
         parts.append(f"{timedelta(seconds=progress.seconds_left)} left")
     return ", ".join(parts)
+
+
+def advice_for(spec: TrainSpec) -> str:
+    if spec.global_batch_size is None:
+        return "Raise your DataLoader's num_workers, or prepare the rows in a preprocessing task."
+    if spec.model.collate:
+        return "Raise collate_workers, or move what is the same in every epoch from collate into the transform."
+    return "Give the nodes a faster link to the store, or a cache that holds the split (RAYXLA_FEED_CACHE_BYTES)."
+
+
+class DataWait:
+    def __init__(self, say: Callable[[str], None], advice: str, clock: Callable[[], float] = time.monotonic) -> None:
+        self.say, self.advice, self.clock = say, advice, clock
+        self._batches, self._waited, self._said = 0, 0.0, False
+        self._since = self._asked_at = 0.0
+
+    def asking(self) -> None:
+        self._asked_at = self.clock()
+
+    def received(self) -> None:
+        now = self.clock()
+        self._batches += 1
+        if self._batches <= _WARM_UP_BATCHES:
+            self._since = now
+            return
+        self._waited += now - self._asked_at
+        seconds = now - self._since
+        if (
+            not self._said
+            and self._batches >= _LEAST_BATCHES
+            and seconds >= _LEAST_SECONDS
+            and self._waited > _MOST_SHARE * seconds
+        ):
+            self._said = True
+            self.say(f"WARNING: Training waits for data {self._waited / seconds:.0%} of the time. {self.advice}")

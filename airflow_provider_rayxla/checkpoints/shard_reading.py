@@ -14,6 +14,7 @@ from airflow_provider_rayxla.checkpoints.checkpoint import fetch_checked, shard_
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.upstream.wrapper_tensor import WrapperTensor
 
 
 class LocalFile:
@@ -47,15 +48,14 @@ def mapped(path: Path, position: int, sizes: tuple[int, ...], dtype: torch.dtype
     return torch.from_numpy(data).view(dtype).view(sizes)
 
 
-class Stored(torch.Tensor):
+class Stored(WrapperTensor):
     """`stored[slices]` reads a region. Any other operation reads all of it, so that it serves where a tensor does."""
 
     _chunks: list[tuple[str, int, tuple[int, ...], tuple[int, ...]]]
     _path: Callable[[str], Path]
 
     def __new__(cls, described: Json, files: ShardFiles) -> Self:
-        layout = {"dtype": described["dtype"], "device": torch.device("cpu")}
-        stored = torch.Tensor._make_wrapper_subclass(cls, described["shape"], **layout)
+        stored = cls.without_memory(described["shape"], described["dtype"])
         stored._chunks, stored._path = described["chunks"], files.path
         return stored
 
@@ -82,8 +82,6 @@ class Stored(torch.Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Stored({tuple(self.shape)}, {self.dtype})"
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

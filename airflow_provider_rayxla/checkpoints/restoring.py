@@ -1,0 +1,121 @@
+"""Loading a checkpoint into a Trainer: all of its state through a `CheckpointIO`, or only weights for a warm start."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch.plugins import CheckpointIO, TorchCheckpointIO
+from lightning.pytorch.strategies import Strategy
+
+from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
+from airflow_provider_rayxla.checkpoints.checkpoint_files import OPTIMIZERS, WEIGHTS, read_checkpoint
+from airflow_provider_rayxla.distributed import control, shards
+from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
+from airflow_provider_rayxla.store import node_cache
+
+
+def local_copy(checkpoint: Checkpoint, job_id: str) -> Path:
+    """Downloaded once per node. Give its folder to `node_cache.release` when it has been read."""
+    name = digest([checkpoint.uri, job_id])
+    return node_cache.made_once("checkpoints", name, lambda to: checkpoint.fetch(to / "model.ckpt")) / "model.ckpt"
+
+
+class SafeCheckpointIO(TorchCheckpointIO):
+    """Reads any stock checkpoint without running what is pickled in it, and notes where it stood."""
+
+    def __init__(self, uri: str, lazy: tuple[str, ...] = (OPTIMIZERS,)) -> None:
+        super().__init__()
+        self.uri, self.lazy = uri, lazy
+        self.step: int | None = None
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> Json:
+        content = read_checkpoint(Path(path), self.uri, lazy=self.lazy)
+        if "optimizer_states" not in content:
+            raise ConfigurationError(f"{self.uri} holds weights only, so it cannot be resumed. Pass it as warm_start.")
+        self.step = int(content["global_step"])
+        return content
+
+
+class ForwardingCheckpointIO(CheckpointIO):
+    """Passes every call on to `inner`, which may be the user's plugin. A subclass changes one of the calls."""
+
+    def __init__(self, inner: CheckpointIO) -> None:
+        self.inner = inner
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self.inner.save_checkpoint(*args, **kwargs)
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> Json:
+        return self.inner.load_checkpoint(path, *args, **kwargs)
+
+    def remove_checkpoint(self, path: Any) -> None:
+        self.inner.remove_checkpoint(path)
+
+    def teardown(self) -> None:
+        self.inner.teardown()
+
+
+class ResumeCheckpointIO(ForwardingCheckpointIO):
+    """Gives `reader` the file that a run resumes from, at `path`. The user's own files stay with the user's plugin."""
+
+    def __init__(self, inner: CheckpointIO, path: Path, reader: SafeCheckpointIO) -> None:
+        super().__init__(inner)
+        self.path, self.reader = path, reader
+
+    def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> Json:
+        if path == self.path:
+            return self.reader.load_checkpoint(path)
+        return super().load_checkpoint(path, *args, **kwargs)
+
+
+def load_weights(
+    strategy: Strategy, checkpoint: Checkpoint, job_id: str, say: Callable[[str], None], *, grows: bool
+) -> None:
+    """Load the weights that fit, and name the others. Of a model that is split, each worker reads its own pieces."""
+    path, uri = local_copy(checkpoint, job_id), checkpoint.uri
+    try:
+        content = read_checkpoint(path, uri, checkpoint.storage, (OPTIMIZERS, WEIGHTS))
+        _load_what_fits(strategy, content[WEIGHTS], uri, say, grows)
+        # Or the first to be done would remove the file before the node's other workers have asked for it.
+        control.gather("loading the warm start", None)
+    finally:
+        node_cache.release(path.parent)
+
+
+def _shapes(weights: Json) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(getattr(value, "shape", ())) for name, value in weights.items()}
+
+
+def _has_more_rows(old: tuple[int, ...], new: tuple[int, ...]) -> bool:
+    return len(old) == len(new) and old[1:] == new[1:] and old[:1] < new[:1]
+
+
+def _load_what_fits(strategy: Strategy, weights: Json, uri: str, say: Callable[[str], None], grows: bool) -> None:
+    model = strategy.lightning_module
+    assert model is not None
+    old, own = _shapes(weights), _shapes(model.state_dict())
+    reshaped = {name: f"{name} {old[name]} -> {own[name]}" for name in own if old.get(name, own[name]) != own[name]}
+    grown = {name: reshaped.pop(name) for name in list(reshaped) if grows and _has_more_rows(old[name], own[name])}
+    fitting = {name: value for name, value in weights.items() if old[name] == own.get(name)}
+    if not fitting and not grown:
+        raise ConfigurationError(
+            f"No weight of warm_start {uri} fits the model. "
+            f"It has {name_some(weights, 3)}; the model has {name_some(own, 3)}."
+        )
+    strategy.load_model_state_dict({WEIGHTS: fitting}, strict=False)
+    # Only now has a model that was built on the meta device its first values.
+    for name in grown:
+        rows = shards.whole(model.state_dict()[name])
+        rows[: old[name][0]] = weights[name][...]
+        strategy.load_model_state_dict({WEIGHTS: {name: rows}}, strict=False)
+    say(f"Warm start from {uri}: loaded {len(fitting) + len(grown)} of the model's {len(own)} tensors.")
+    for line in grown.values():
+        say(f"Grown, with the old rows first and fresh ones after them: {line}.")
+    for what, names in (
+        ("Of another shape, so left as initialized", list(reshaped.values())),
+        ("Not in the checkpoint, so left as initialized", [name for name in own if name not in weights]),
+        ("Not in the model, so ignored", [name for name in weights if name not in own]),
+    ):
+        if names:
+            say(f"{what}: {name_some(names, 50)}.")

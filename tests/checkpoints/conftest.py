@@ -1,0 +1,1 @@
+from tests.support.training_fixtures import trained, trainings  # noqa: F401
