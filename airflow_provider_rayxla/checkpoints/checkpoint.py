@@ -16,7 +16,7 @@ from airflow_provider_rayxla.store.datasets.states import decode_state
 from airflow_provider_rayxla.store.root import Store
 
 METADATA_SUFFIX = ".json"
-# A Lightning file without its large tensors, which are in a folder beside it.
+# A sharded checkpoint's file has this suffix. Its large tensors are in a folder beside it.
 SHARDED_SUFFIX = ".sharded"
 
 
@@ -50,7 +50,7 @@ def plain_metrics(metrics: Mapping[str, Any]) -> dict[str, float | None]:
 
 
 class Checkpoint:
-    """A `.ckpt` or `.sharded` file. One that this provider did not write has no `record`."""
+    """A `.ckpt` or `.sharded` file in a store. `record` is its metadata, or None if this provider did not write it."""
 
     def __init__(self, storage: Storage, uri: str, record: CheckpointMetadata | None) -> None:
         self.storage = storage
@@ -74,7 +74,9 @@ class Checkpoint:
 
     @classmethod
     def publish(cls, store: Store, path: Path, uri: str, record: CheckpointMetadata) -> Self:
-        """Upload a file and then its metadata. Until that is there, no run takes the file for a checkpoint."""
+        """Upload the file and then its metadata. A run ignores a file that has no metadata, so it never sees half of
+        one.
+        """
         record = replace(record, size=record.size + path.stat().st_size, sha256=file_sha256(path))
         store.storage.upload(path, uri)
         store.write(uri + METADATA_SUFFIX, "checkpoint", to_json(record))

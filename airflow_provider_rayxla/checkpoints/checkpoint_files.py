@@ -18,10 +18,10 @@ from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import FormatError, name_some
 from airflow_provider_rayxla.store.backends.storage import Storage
 
-# torch keeps one list of allowed names for the whole process.
+# PyTorch keeps one list of safe globals for the whole process, so only one thread may read at a time.
 _reading = threading.Lock()
 TAG = "rayxla_type"
-# In a sharded checkpoint: each shard's checksum, by its name.
+# Under this key, a sharded checkpoint's file has the checksum of each shard, by the shard's name.
 SHARDS = "rayxla_shards"
 OPTIMIZERS, WEIGHTS = "optimizer_states", "state_dict"
 
@@ -82,7 +82,9 @@ def _read(path: Path, uri: str, mapped: bool) -> Json:
 
 
 def tagged(kind: str, data: Any) -> Json:
-    """How a checkpoint of ours holds a NumPy array or a Namespace, which torch does not read safely, or shards."""
+    """A plain dict that stands for a sharded tensor, or for a NumPy array or Namespace, which PyTorch does not read
+    safely.
+    """
     return {TAG: kind, "data": data}
 
 
@@ -121,7 +123,7 @@ def _read_with_stand_ins(path: Path, uri: str, mapped: bool) -> Any:
     except MemoryError:
         raise
     except Exception as error:
-        # torch wraps its reason in advice to switch the safe reader off.
+        # PyTorch's own message advises to switch the safe reader off. The real reason is in the error before it.
         reason = error.__context__ if isinstance(error, pickle.UnpicklingError) and error.__context__ else error
         raise FormatError(
             f"{uri} is not a Lightning checkpoint that can be read safely: {str(reason).rstrip('.')}. If you trust it, "
@@ -139,7 +141,8 @@ def _load_with(path: Path, classes: dict[str, Any], mapped: bool) -> Any:
         try:
             return _load(path, {**classes, **stand_ins.PLAIN_DATA}, mapped)
         except pickle.UnpicklingError as error:
-            # torch adds items to nothing but a true list, and only its refusal tells which classes need to be one.
+            # PyTorch appends items only to a real list. Its error is the only way to learn that a class was a subclass
+            # of list, so mark that stand-in and read again.
             refused = [kind for kind in classes.values() if f"lists, but got {kind}" in str(error)]
             if not refused or refused[0].is_list:
                 raise

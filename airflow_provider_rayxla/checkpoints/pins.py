@@ -1,4 +1,8 @@
-"""Pins, which tell a run and other stores of a promotion. A store's own pruning reads its aliases themselves."""
+"""Pins, which keep a promoted checkpoint from being removed.
+
+A pin tells the checkpoint's run, and any other store that holds something the model needs, about the promotion. The
+alias's own store needs no pin, because its pruning reads the aliases.
+"""
 
 import logging
 import re
@@ -21,7 +25,10 @@ _NEED = re.compile(r"(.+)/(code|states|datasets|uploads)/[0-9a-f]{32}(\.\w+|/.*)
 
 @dataclass(frozen=True)
 class Pin:
-    """`pins/<hash>.json`: the alias entry at `entry_uri`, in the store `alias_store`, `needs` these of this store."""
+    """The document `pins/<hash>.json`.
+
+    It says that the alias entry at `entry_uri`, in the store `alias_store`, needs this store's objects in `needs`.
+    """
 
     alias_store: str
     entry_uri: str
@@ -29,7 +36,7 @@ class Pin:
     needs: list[str]
 
     def is_void(self, storage: Storage) -> bool:
-        """Only if that version is seen to name another checkpoint. A store that cannot be read may still need it."""
+        """True only if that version of the alias names another checkpoint. An unreadable store keeps its pin."""
         with suppress(RayXLAError):
             entry = Store(storage, self.alias_store).read(self.entry_uri, "alias")
             return entry is not None and not entry["checkpoint_uri"].endswith(self.checkpoint_name)
@@ -45,7 +52,10 @@ def strings_in(value: Any) -> Iterator[str]:
 
 
 def model_needs(metadata: Json) -> list[str]:
-    """Texts among which is all that a model needs to load, predict and be judged. A script needs its dataset too."""
+    """Strings that include every URI that a model needs to load, predict and be evaluated.
+
+    A model that a script built also needs its dataset, because the script runs again to load it.
+    """
     keys = ["code_uri", "object_args", "state_uri", "recipe", "training_rows_uri"]
     if metadata.get("script"):
         keys.append("dataset_uri")
@@ -58,7 +68,7 @@ def run_pin_uri(checkpoint_uri: str) -> str:
 
 
 def pin(alias: Alias, entry: Version, *, only_here: bool = False) -> None:
-    """Before `entry` is written: keep all that its model needs from a pruning, and from its run if that goes on."""
+    """Protect all that the model needs from pruning, and from its run's clean-up, before writing `entry`."""
     storage, uri = alias.store.storage, entry.checkpoint_uri
     if (ours := _CHECKPOINT.fullmatch(uri)) is None:
         Checkpoint.open(storage, uri)

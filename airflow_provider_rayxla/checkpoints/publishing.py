@@ -33,13 +33,16 @@ if TYPE_CHECKING:
     from airflow_provider_rayxla.checkpoints.shard_writing import Staged
 
 _UPLOAD_PAUSES = (1, 2, 5, 10, 20, 40, 60, 60, 60, 60)
-# XCom learns of a new best checkpoint a little late. The old one must outlast that, in case the task is marked done.
+# A checkpoint that is no longer kept is removed only after this delay. XCom learns of a new best checkpoint a little
+# late, and if someone marks the task as done meanwhile, the one that XCom names must still exist.
 _GRACE_SECONDS = 45
 _WAIT_AFTER_FAILURE_SECONDS = 30
 
 
 @dataclass(frozen=True)
 class Pending:
+    """A checkpoint in host memory that waits for its upload. `parameters` names the weights that must be finite."""
+
     content: Json
     parameters: list[str]
     step: int
@@ -48,9 +51,9 @@ class Pending:
     resumable: bool
     finished: bool
     metrics: dict[str, float | None]
-    # This worker's shards, if the checkpoint has any.
+    # This worker's shard files, if the checkpoint is sharded.
     staged: "Staged | None" = None
-    # The direction may be known only once the model has logged the monitored metric.
+    # It is passed with each checkpoint, because it may be known only once the model has logged the monitored metric.
     metric_mode: str | None = None
     scoring: Scoring | None = None
 
@@ -67,7 +70,7 @@ def _retried(upload: Callable[[], None]) -> None:
 
 
 class Publisher:
-    """One checkpoint is written while at most one more waits, so a slow store slows training but never fills memory."""
+    """Uploads one checkpoint while at most one more waits, so a slow store slows training but never fills memory."""
 
     def __init__(
         self,
@@ -100,7 +103,7 @@ class Publisher:
         self._remove_dropped(0)
 
     def wait_after_failure(self) -> None:
-        """After a failure: a checkpoint that is on its way saves the next try those steps."""
+        """Give the current upload some time to finish, so that the next attempt need not repeat those steps."""
         deadline = time.monotonic() + _WAIT_AFTER_FAILURE_SECONDS
         while self._queue.unfinished_tasks and self._error is None and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -176,17 +179,20 @@ class Publisher:
 
     def _remove_dropped(self, age: float) -> None:
         due = [entry for entry in self._dropped if time.monotonic() - entry[0] >= age]
-        # A checkpoint that could not be removed costs space, which is no reason to end a run.
+        # A checkpoint that cannot be removed only costs space, so the run continues.
         with suppress(StoreError):
             if due:
-                # A later attempt may have resumed from one of these.
+                # If a later attempt has taken over, it may have resumed from one of these checkpoints.
                 self.run.check_current(self.attempt)
                 self.run.remove([saved for _, saved in due])
                 self._dropped = [entry for entry in self._dropped if entry not in due]
 
 
 class ShardUploads:
-    """All workers make one together. It has a process group of its own, since training goes on using the others."""
+    """Uploads this worker's shards. All ranks must create it together.
+
+    It has a process group of its own, because it runs in the background while training uses the other groups.
+    """
 
     def __init__(self, run: Run, attempt: int) -> None:
         self.run, self.attempt, self.is_rank_zero = run, attempt, dist.get_rank() == 0
@@ -203,7 +209,11 @@ class ShardUploads:
         self.run.store.storage.upload(path, shard_uri(checkpoint_uri, path.name))
 
     def send(self, staged: "Staged", checkpoint_uri: str) -> tuple[dict[str, str], int, list[str]]:
-        """Once all workers' shards are in the store: their checksums, their size, and the parameters that diverged."""
+        """Upload the shards and wait for all ranks.
+
+        Returns the checksums of all shards, their total size, and the names of the parameters that are not finite. If
+        there are any such parameters, nothing is uploaded.
+        """
         try:
             if not_finite := list(filter(None, self._gather(staged.not_finite()))):
                 return {}, 0, not_finite

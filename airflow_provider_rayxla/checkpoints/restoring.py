@@ -16,13 +16,16 @@ from airflow_provider_rayxla.store import node_cache
 
 
 def local_copy(checkpoint: Checkpoint, job_id: str) -> Path:
-    """Downloaded once per node. Give its folder to `node_cache.release` when it has been read."""
+    """The checkpoint's file on this node, downloaded once. Pass its folder to `node_cache.release` after reading it."""
     name = digest([checkpoint.uri, job_id])
     return node_cache.made_once("checkpoints", name, lambda to: checkpoint.fetch(to / "model.ckpt")) / "model.ckpt"
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
-    """Reads any stock checkpoint without running what is pickled in it, and notes where it stood."""
+    """Reads any Lightning checkpoint without running what is pickled in it. `step` is then its global step.
+
+    The tensors under the keys `lazy` are read only when they are used.
+    """
 
     def __init__(self, uri: str, lazy: tuple[str, ...] = (OPTIMIZERS,)) -> None:
         super().__init__()
@@ -72,12 +75,13 @@ class ResumeCheckpointIO(ForwardingCheckpointIO):
 def load_weights(
     strategy: Strategy, checkpoint: Checkpoint, job_id: str, say: Callable[[str], None], *, grows: bool
 ) -> None:
-    """Load the weights that fit, and name the others. Of a model that is split, each worker reads its own pieces."""
+    """Load the weights whose names and shapes match, and report the others. A sharded model reads only its pieces."""
     path, uri = local_copy(checkpoint, job_id), checkpoint.uri
     try:
         content = read_checkpoint(path, uri, checkpoint.storage, (OPTIMIZERS, WEIGHTS))
         _load_what_fits(strategy, content[WEIGHTS], uri, say, grows)
-        # Or the first to be done would remove the file before the node's other workers have asked for it.
+        # A barrier. Otherwise the first worker to finish would remove the file before the node's others have asked for
+        # it.
         control.gather("loading the warm start", None)
     finally:
         node_cache.release(path.parent)
@@ -104,7 +108,7 @@ def _load_what_fits(strategy: Strategy, weights: Json, uri: str, say: Callable[[
             f"It has {name_some(weights, 3)}; the model has {name_some(own, 3)}."
         )
     strategy.load_model_state_dict({WEIGHTS: fitting}, strict=False)
-    # Only now has a model that was built on the meta device its first values.
+    # This comes second, because a model that was built on the meta device gets its initial values in the load above.
     for name in grown:
         rows = shards.whole(model.state_dict()[name])
         rows[: old[name][0]] = weights[name][...]

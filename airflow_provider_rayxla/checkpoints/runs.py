@@ -14,21 +14,21 @@ from airflow_provider_rayxla.store.root import Store
 
 
 def best(ledger: Sequence[Saved], mode: str | None) -> Saved:
-    """The best by score, the earliest among equals; the last if none has a score."""
+    """The checkpoint with the best score, the earliest if several tie. If none has a score, the last one."""
     sign = -1 if mode == "max" else 1
     scored = [saved for saved in ledger if saved.score is not None]
     return min(scored, key=lambda saved: sign * (saved.score or 0)) if scored else ledger[-1]
 
 
 def to_keep(ledger: Sequence[Saved], keep: int, mode: str | None) -> list[Saved]:
-    """The latest `keep`, and whatever `keep` is: the latest two, the best and the latest epoch's end."""
+    """The latest `keep` checkpoints. The latest two, the best one and the latest at an epoch's end are always kept."""
     ends = [saved for saved in ledger if saved.epoch_end]
     kept = {*ledger[-max(keep, 2) :], best(ledger, mode), *ends[-1:]}
     return [saved for saved in ledger if saved in kept]
 
 
 def definition_of(spec: TrainSpec) -> dict[str, str]:
-    """What defines an optimization, as checksums under words for people. A run is resumed only if none changed."""
+    """A checksum for each setting that defines a run, under a readable name. A run is resumed only if none has changed."""
     model, trainer = spec.model, spec.trainer_kwargs
     precision = str(trainer.get("precision") or 32)
     parts = {
@@ -79,7 +79,7 @@ class FinishedRuns:
 
 
 class Run:
-    """`runs/<name>/`. Each start of the workers is an attempt with a folder of its own, which no other writes to."""
+    """The folder `runs/<name>/`. Each start of the workers is an attempt, whose number is in its files' names."""
 
     def __init__(self, store: Store, uri: str) -> None:
         self.store, self.uri = store, uri
@@ -126,14 +126,14 @@ class Run:
                 storage.delete([entry.uri for entry in storage.list(shard_uri(file, ""))])
 
     def curves(self) -> Json | None:
-        """The thinned `curves` and their `marks`, as the latest attempt left them."""
+        """The downsampled `curves` and their `marks`, as the latest attempt wrote them."""
         return read_entry(self.store, f"{self.uri}/curves.json", "curves")
 
     def write_curves(self, view: Json) -> None:
         self.store.write(f"{self.uri}/curves.json", "curves", view)
 
     def history(self) -> Iterator[Json]:
-        """Chunks of every recorded value, oldest first: `start_step` of their attempt, and `series` by name."""
+        """Every value, in chunks, oldest first. A chunk has its attempt's `start_step`, and `series` by name."""
         for uri in sorted(entry.uri for entry in self.store.storage.list(f"{self.uri}/history/")):
             if chunk := self.store.read(uri, "history"):
                 yield chunk

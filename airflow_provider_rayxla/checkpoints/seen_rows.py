@@ -1,6 +1,6 @@
 """Which rows a model was trained on, through all its warm starts, and whether a split has some of them.
 
-Rows are told by their source files and by the rule that chose them from those files. No row is read.
+Rows are identified by their source files and by the rule that chose them from those files. No row is read.
 """
 
 import hashlib
@@ -190,7 +190,9 @@ def _recorded(storage: Storage, record: CheckpointMetadata) -> list[Portion] | N
 
 
 def _trained_on(storage: Storage, record: CheckpointMetadata | None) -> list[Portion]:
-    """A checkpoint of an earlier release has no record of its rows, so its ancestors are asked while they exist."""
+    """The rows that a model was trained on. If an earlier release did not record them, they are worked out from the
+    datasets of the checkpoint and of its ancestors, as far as those still exist.
+    """
     portions: list[Portion] = []
     while record:
         if (recorded := _recorded(storage, record)) is not None:
@@ -218,9 +220,10 @@ def describe_training(store: Store, dataset: Manifest | None, start: CheckpointM
 
 
 def _shared_files(trained: Portion, files: Sequence[SourceFile]) -> list[SourceFile]:
-    """Those with a name or a content that was trained on.
+    """The files whose name or content was trained on.
 
-    Files without rows, such as a header alone, are equal too. So a copy counts only if it is not among the smallest.
+    Files without rows, such as those with only a header, have equal contents too. So equal content counts only for a
+    file that is not much smaller than the largest.
     """
     known, least = set(trained.files or []), max(file.size for file in files) / 10
     return [file for file in files if _name_key(file) in known or (file.size > least and _content_key(file) in known)]

@@ -30,7 +30,7 @@ _in_use: weakref.WeakValueDictionary[str, LocalFile] = weakref.WeakValueDictiona
 
 
 class ShardFiles:
-    """`checksums` has each file's, by its name."""
+    """The shards of one checkpoint, each downloaded on first use. `checksums` has each file's checksum, by its name."""
 
     def __init__(self, storage: Storage, checkpoint_uri: str, checksums: dict[str, str]) -> None:
         self.storage, self.uri, self.checksums = storage, checkpoint_uri, checksums
@@ -49,7 +49,11 @@ def mapped(path: Path, position: int, sizes: tuple[int, ...], dtype: torch.dtype
 
 
 class Stored(WrapperTensor):
-    """`stored[slices]` reads a region. Any other operation reads all of it, so that it serves where a tensor does."""
+    """A tensor that is still in the shard files.
+
+    `stored[slices]` reads only that region. Any other operation reads the whole tensor, so it works wherever a tensor
+    does.
+    """
 
     _chunks: list[tuple[str, int, tuple[int, ...], tuple[int, ...]]]
     _path: Callable[[str], Path]
@@ -60,7 +64,7 @@ class Stored(WrapperTensor):
         return stored
 
     def __init__(self, described: Json, files: ShardFiles) -> None:
-        """A tensor is made in `__new__`."""
+        """There is nothing to do, because `__new__` has made the tensor."""
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         is_region = type(index) is tuple and len(index) == self.dim()

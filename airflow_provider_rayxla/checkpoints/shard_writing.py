@@ -1,7 +1,7 @@
-"""Putting this worker's share of a checkpoint on its disk, from where it is uploaded while training goes on.
+"""Writing this worker's share of a checkpoint to its disk, from where it is uploaded while training continues.
 
-`torch.distributed.checkpoint` shares the tensors out and checks that the pieces cover them. The files hold bare bytes,
-since its own format is read by unpickling.
+`torch.distributed.checkpoint` divides the tensors among the ranks and checks that the pieces cover them. We write the
+files as raw bytes, because reading its own format would mean unpickling.
 """
 
 import tempfile
@@ -22,14 +22,15 @@ from airflow_provider_rayxla.distributed import control, shards
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import StoreError
 
-# A smaller tensor that every worker has stays with the rest, or each would need all the files for a few numbers.
+# A replicated tensor below this size stays in the main file. Otherwise every worker would have to download every shard
+# to get a few numbers.
 _SMALL_BYTES = 1 << 20
 _ALIGNMENT = 64
 _OPTIMIZERS = "checkpoint['optimizer_states']"
 
 
 class _Planner(dcp.DefaultSavePlanner):
-    """One for both kinds of split tensor, where PyTorch and torch-xla each have their own."""
+    """Plans for both PyTorch's and torch-xla's sharded tensors. Each library's own planner knows only its own kind."""
 
     def create_local_plan(self) -> SavePlan:
         items = []
@@ -42,7 +43,10 @@ class _Planner(dcp.DefaultSavePlanner):
 
 
 class Staged(dcp.StorageWriter):
-    """All workers make one together. `rest` is the content without these tensors, and is complete on rank 0 alone."""
+    """This worker's shard files, in a temporary folder. All ranks must create it together.
+
+    `rest` is the checkpoint without the tensors that went into shards. It is complete only on rank 0.
+    """
 
     def __init__(self, content: Json, parameters: list[str]) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="rayxla-")
@@ -80,7 +84,7 @@ class Staged(dcp.StorageWriter):
                 pieces = {key: shards.pieces(self._tensors[key])}
             region = tuple(chunk.offsets), tuple(chunk.sizes)
             piece = pieces[key][region]
-            # Apart, so that evaluation and a warm start fetch no optimizer's state.
+            # The optimizer's state has files of its own, so that evaluation and warm starts need not download it.
             name = f"{dist.get_rank():05d}-{'optimizer' if key.startswith(_OPTIMIZERS) else 'model'}.bin"
             with Path(self._folder.name, name).open("ab") as file:
                 file.write(bytes(-file.tell() % _ALIGNMENT))

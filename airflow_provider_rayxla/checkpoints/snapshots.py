@@ -22,7 +22,7 @@ from airflow_provider_rayxla.usercode.objects import Factory
 
 _PLAIN = (str, int, float, bool, bytes, type(None))
 _MAPPINGS = (dict, OrderedDict, defaultdict, AttributeDict, Factory)
-# Classes that say how Lightning should rebuild the hyperparameters, which are plain values here.
+# Under these keys Lightning saves the class of the hyperparameters. We save plain values, so the keys are left out.
 _TYPE_KEYS = ("hparams_type", "datamodule_hparams_type")
 
 
@@ -32,14 +32,16 @@ def _name_of(value: Any) -> str:
 
 
 def _copy_if_portable(value: Any, path: str) -> Any:
-    # Not left to torch.load alone: what other libraries allow-listed in this process would not load in a bare one.
+    # Trying `torch.load` is not enough. Another library may have allowed a class in this process, and the file would
+    # then fail to load in a process without that library.
     if _name_of(value).partition(".")[0] in ("torch", "collections", "builtins") and not callable(value):
         buffer = io.BytesIO()
         with suppress(pickle.PickleError, AttributeError, TypeError, RuntimeError):
             torch.save(value, buffer)
             return torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)
     if "hyper_parameters" in path:
-        # Not left out, or `load_from_checkpoint` would take the argument's default without a word.
+        # Save a description. If the key were left out, `load_from_checkpoint` would silently use the argument's
+        # default.
         return {"class_path": _name_of(value)}
     raise ConfigurationError(
         f"{path} cannot be saved in a portable checkpoint: it is {_name_of(value)}. "
@@ -48,7 +50,9 @@ def _copy_if_portable(value: Any, path: str) -> Any:
 
 
 def _as_data(value: Any, *, is_setting: bool) -> Any:
-    """Plain values for what is only data. A state gets its own types back when it is read."""
+    """Convert an object that only holds data to plain values. Arrays, and Namespaces outside the hyperparameters, are
+    tagged, and get their types back when they are read.
+    """
     omegaconf = sys.modules.get("omegaconf")
     if omegaconf and omegaconf.OmegaConf.is_config(value):
         with suppress(omegaconf.errors.OmegaConfBaseException):
@@ -71,7 +75,7 @@ def _as_data(value: Any, *, is_setting: bool) -> Any:
 
 
 def _is_left_out(key: Any, item: Any, path: str) -> bool:
-    """A scheduler's functions are made again with the scheduler, and its `load_state_dict` leaves them alone."""
+    """Also true of a scheduler's functions. They are built again with the scheduler, which does not load them."""
     return key in _TYPE_KEYS or ("scheduler" in path and "hyper_parameters" not in path and callable(item))
 
 

@@ -1,4 +1,4 @@
-"""What a checkpoint gets in place of the classes and functions that it names. None of it acts on anything."""
+"""Inert objects that replace the classes and functions that a checkpoint names, so that reading it runs no code."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ def _attribute(owner: Any, name: str) -> type[StandIn]:
     return owner if isinstance(owner, type) and issubclass(owner, StandIn) else StandIn
 
 
-# Schedulers and callbacks keep NumPy's numbers in their state. NumPy's own builders take a file's word for which bytes
-# are pointers to objects, so these build only numbers and text.
+# Schedulers and callbacks keep NumPy numbers in their state, so those must load. NumPy's own unpickling functions trust
+# the file about which bytes are pointers to objects. These replacements build only numbers and text.
 class _DType:
     def __init__(self, code: str, *flags: Any) -> None:
         self.dtype = np.dtype(str(code))

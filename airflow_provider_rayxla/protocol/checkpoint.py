@@ -16,7 +16,7 @@ Metrics = dict[str, float | None]
 
 @dataclass(frozen=True)
 class Saved:
-    """A checkpoint in a run's ledger. `score` is the monitored metric, if it was measured on these very weights."""
+    """An entry in a run's list of checkpoints. `score` is the monitored metric, if it was measured on these weights."""
 
     uri: str
     step: int
@@ -28,7 +28,7 @@ class Saved:
 
 @dataclass(frozen=True)
 class Mixing:
-    """How a run's feed shuffles: the whole split, or so many rows at a time on each worker."""
+    """How a run's feed shuffles: `window_rows` rows at a time on each worker, or the whole split if that is None."""
 
     window_rows: int | None = None
 
@@ -63,7 +63,8 @@ class CheckpointMetadata(ModelSpec):
     mixing: Mixing | None = None
     # The document that says which rows the model and its ancestors were trained on. None before release 0.3.
     training_rows_uri: str | None = None
-    # This checkpoint's own. `finished`: early stopping ended the run here. `ledger`: what the run had kept by then.
+    # The rest describes this one checkpoint. `finished` says that early stopping ended the run here, and `ledger` lists
+    # the checkpoints that the run had kept by then.
     metrics: Metrics = field(default_factory=dict)
     scoring: Scoring | None = None
     step: int = 0
@@ -75,7 +76,7 @@ class CheckpointMetadata(ModelSpec):
     ledger: list[Saved] = field(default_factory=list)
     size: int = 0
     sha256: str = ""
-    # Of a sharded checkpoint: each shard's checksum, by its name. `size` counts them too.
+    # For a sharded checkpoint, each shard's checksum by its name. `size` includes the shards.
     shards: dict[str, str] = field(default_factory=dict)
 
     @property

@@ -40,7 +40,7 @@ class TrainSpec:
     # The dataset's state may extend `warm_start`'s. The job checks that, and only then lets tensors grow.
     grows: bool = False
     allow_state_change: bool = False
-    # The dataset's, as checkpoints may record it: a dataset of format 1 has checksums of secrets in its own.
+    # The dataset's recipe, cleaned for storing in checkpoints. In a dataset of format 1 it has checksums of secrets.
     recipe: Recipe | None = None
     # It follows from the dataset and the starting checkpoint, so it is no part of a key.
     training_rows_uri: str | None = None

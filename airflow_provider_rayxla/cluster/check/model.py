@@ -1,4 +1,4 @@
-"""What a check trains, and what one plain process makes of the same rows."""
+"""The model that a check trains, and the reference result from plain PyTorch in one process."""
 
 import time
 

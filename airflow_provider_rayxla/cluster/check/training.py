@@ -28,7 +28,7 @@ _ODD_ROWS = 3
 
 @dataclass(frozen=True)
 class Trainings:
-    """`whole` is a run that nothing disturbs. `broken` is the same, but fails in one job and goes on in the next."""
+    """`whole` is an uninterrupted run. `broken` is the same run, but it fails in one job and resumes in the next."""
 
     check: CheckSpec
     whole: Payload

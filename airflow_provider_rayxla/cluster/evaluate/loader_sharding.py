@@ -20,7 +20,7 @@ def count_rows(batch: Any) -> int:
 
 
 def can_shard(loader: Any) -> bool:
-    """False for a loader that may share itself out already."""
+    """False for a loader that may already divide its rows among the ranks."""
     if not isinstance(loader, DataLoader) or has_iterable_dataset(loader):
         return False
     samplers = loader.sampler, getattr(loader.batch_sampler, "sampler", None)
@@ -37,7 +37,9 @@ def resized(loader: Any, batch_size: int) -> Any:
 
 
 class ShardedLoader:
-    """Whole batches, dealt out in turn. A rank left out in the last round gets a filler, with no rows to count."""
+    """Gives whole batches to the ranks in turn. A rank with none in the last round gets a padding batch that counts 0
+    rows.
+    """
 
     def __init__(self, loader: Any, world: int, rank: int) -> None:
         self.loader, self.world, self.rank = loader, world, rank

@@ -33,7 +33,7 @@ from airflow_provider_rayxla.usercode.archived_code import archived_code
 from airflow_provider_rayxla.usercode.batching import Batching, make_collate
 from airflow_provider_rayxla.usercode.scripts import Fit
 
-# As PyTorch's allocators and XLA say it.
+# The words with which PyTorch's allocators and XLA report that memory ran out.
 _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|RESOURCE_EXHAUSTED", re.IGNORECASE)
 
 
@@ -83,7 +83,7 @@ def _redirect(
         if place.world_size == 1 or place.spans_hosts:
             return made
         if not can_shard(made):
-            link.say("WARNING: This loader is used as it is on every rank. Rows count once only if it shares them out.")
+            link.say("WARNING: Every rank uses this loader as it is. Rows count once only if it shards them itself.")
             return made
         sharded = ShardedLoader(made, place.world_size, place.rank)
         counting.rows_in = sharded.rows_in
@@ -112,7 +112,7 @@ def _data_of_script(call: Fit, split: str, script: list[str]) -> LightningDataMo
 
 
 def _name_of(datamodule: LightningDataModule, script: list[str]) -> str:
-    """A name for a script's data. Without saved hyperparameters, any argument may have chosen it."""
+    """A name for a script's data. If the DataModule saves no hyperparameters, the script's arguments identify it."""
     settings = snapshot(dict(datamodule.hparams), lambda tensor, _: tensor.tolist(), "hyper_parameters") or script
     return f"{type(datamodule).__name__} of {script[0]} with arguments {digest(repr(settings))[:12]}"
 
@@ -127,7 +127,7 @@ def _evaluate(link: Link, payload: Payload[EvaluateSpec], dataset: Dataset | Non
     split, script, code_uri = asked.split, payload.spec.model.script, payload.spec.datamodule_code_uri
     code = archived_code(storage, code_uri) if code_uri else None
     given, trained = payload.spec.model, payload.metadata
-    # Keywords that this task gave are read by today's rules, also for an older checkpoint.
+    # Keywords that this task gave are checked strictly, even if the checkpoint's own are read leniently.
     lenient = given.lenient_arguments and given.datamodule_kwargs == trained.datamodule_kwargs
     datamodule = builders.build_datamodule(replace(given, lenient_arguments=lenient), dataset, code)
     if script and datamodule is None and (dataset is None or payload.spec.model.reads_dataset):

@@ -21,7 +21,7 @@ class _Making:
         self.make, self.key = make, key
 
     def __getitem__(self, work: Work) -> tuple[Any, Any]:
-        # So that a collate which draws from the global generators makes the same batch in any process.
+        # Seed by the step, so that a collate that uses the global generators makes the same batch in any process.
         seed = int(np.random.SeedSequence([*self.key, work[0]]).generate_state(1)[0])
         for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
             set_seed(seed)
@@ -48,7 +48,7 @@ def in_processes(make: Callable[[int, Any], Any], work: Iterable[Work], count: i
             num_workers=count,
             collate_fn=_as_it_is,
             multiprocessing_context="fork",
-            # Its own, or it would draw from the one that the model uses.
+            # Without a generator of its own, the loader would advance the global one, which the model uses.
             generator=torch.Generator(),
         )
         made = iter(loader)

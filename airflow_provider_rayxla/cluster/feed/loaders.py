@@ -64,7 +64,7 @@ class _Feed:
         self.reader.forms = null_forms.choose(dataset.record.columns, dataset.record.statistics)
 
     def keep_forms(self, trained: Mapping[str, str]) -> None:
-        """Give `collate` the columns with nulls in the forms that it got in a model's training."""
+        """Give `collate` each column with nulls in the same representation as when the model was trained."""
         self.reader.forms = {**self.reader.forms, **trained}
 
     def _columns(self, reader: Reader, stretches: Sequence[order.Stretch], first: int = 0) -> Iterator[list[Columns]]:
@@ -85,7 +85,8 @@ class _Feed:
             for columns in group:
                 made.append(make(step, columns))
                 step += 1
-                # Cheap batches cross to the training thread in bulk. Slow or collated ones go one by one.
+                # Cheap batches are passed to the training thread in groups. Slow or collated ones are passed one by
+                # one.
                 if self.batching.collate or time.monotonic() - since > 0.005:
                     yield made
                     made, since = [], time.monotonic()
@@ -145,7 +146,9 @@ class TrainingFeed(_Feed):
 
 
 class EvaluationFeed(_Feed):
-    """Every row once. All ranks take equally many batches: one that runs out gets a filler, which must not count."""
+    """Every row once. All ranks take equally many batches, so one that runs out gets a padding batch that must not
+    count.
+    """
 
     def __len__(self) -> int:
         return math.ceil(math.ceil(self.rows / self.world) / self.own_batch_size)

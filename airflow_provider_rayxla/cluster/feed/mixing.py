@@ -9,7 +9,7 @@ from airflow_provider_rayxla.cluster.feed.shard_cache import LIMIT_VARIABLE, Sha
 from airflow_provider_rayxla.protocol.checkpoint import Mixing
 from airflow_provider_rayxla.protocol.dataset import Shard
 
-# Beside the shards, which a full shuffle keeps open all at once.
+# Room for other open files beside the shards, all of which a full shuffle keeps open at once.
 _OTHER_FILES = 512
 # Linux allows a process 65,530 mappings.
 _MOST_SHARDS = 30_000
@@ -38,7 +38,7 @@ def best_for(shards: Sequence[Shard], room: int, workers_on_node: int) -> Mixing
     size, rows = sum(shard.decoded_size for shard in shards), sum(shard.rows for shard in shards)
     if size <= room and len(shards) <= _MOST_SHARDS and allow_open_files(len(shards)):
         return Mixing(window_rows=None)
-    # Each worker has two windows: one in use, and one on its way.
+    # Each worker holds two windows: the one in use, and the next one, which is being downloaded.
     fitting = room // (2 * workers_on_node) * rows // size
     return Mixing(max(1, min(fitting, order.SHARDS_IN_A_WINDOW * max(shard.rows for shard in shards))))
 

@@ -12,7 +12,7 @@ from airflow_provider_rayxla.protocol.dataset import Shard
 
 Rows = tuple[Indices, Indices]
 
-# A window that does not hold the split draws on this many shards, however small it is.
+# A window of rows is drawn from this many shards, however small the window is.
 SHARDS_IN_A_WINDOW = 128
 
 
@@ -26,7 +26,9 @@ class Source:
 
 @dataclass(frozen=True)
 class Stretch:
-    """Consecutive rows of one rank. For a range of them, `locate` gives each one's source and its place there."""
+    """Rows that one rank reads in sequence. `locate(start, stop)` gives each row's source, and its index in that
+    source.
+    """
 
     sources: tuple[Source, ...]
     rows: int
@@ -34,7 +36,7 @@ class Stretch:
 
 
 def pieces(sizes: Sequence[int], order: Sequence[int], start: int, stop: int) -> list[tuple[int, int, int]]:
-    """Items `start` to `stop` of runs with these sizes, laid end to end in `order`, as (run, from, to)."""
+    """Lay sequences of these sizes end to end in `order`, and find items `start` to `stop`, as (sequence, from, to)."""
     found, offset = [], 0
     for index in order:
         low, high = max(start - offset, 0), min(stop - offset, sizes[index])
@@ -54,7 +56,7 @@ def _starts(sizes: Sequence[int]) -> Indices:
 
 
 def _in_global_order(start: int, stop: int, batch: int, world: int, rank: int) -> Indices:
-    """Where a rank's rows `start` to `stop` stand in the epoch, if each global batch is cut into one run per rank."""
+    """Where a rank's rows `start` to `stop` are in the epoch, if each rank gets one slice of each global batch."""
     own, rows = batch // world, np.arange(start, stop)
     return rows if world == 1 else rows // own * batch + rank * own + rows % own
 

@@ -33,7 +33,7 @@ def _take(name: str, column: NDArray[Any] | pa.Array, places: Indices, form: str
     if not isinstance(column, np.ndarray):
         return for_collate(name, column.take(places), form)
     taken = column.take(places, axis=0)
-    # This shard has no null in the column. If another has, all give the same form.
+    # This shard has no null in the column. If another shard has, both must give the same representation.
     return taken if form is None or taken.dtype.kind == "f" else for_collate(name, to_arrow(taken), form)
 
 
@@ -51,7 +51,7 @@ def _gather(
 
 
 def _by_owner(owners: Indices, places: Indices, sources: int) -> tuple[list[tuple[int, Indices]], Indices | None]:
-    """Each source's places, and the order that puts their rows back as they were asked for."""
+    """The row indices grouped by source, and the permutation that puts the rows back in the requested order."""
     if sources == 1:
         return [(0, places)], None
     # NumPy sorts 16-bit numbers in linear time.
@@ -64,7 +64,7 @@ def _by_owner(owners: Indices, places: Indices, sources: int) -> tuple[list[tupl
 
 
 class Reader:
-    """`forms` has the form of each column with nulls."""
+    """Reads rows from shards. `forms` says how each column with nulls is represented."""
 
     def __init__(self, cache: ShardCache, shards: Sequence[Shard]) -> None:
         self.cache, self.shards = cache, shards
@@ -131,7 +131,7 @@ class Reader:
 
 
 class WeightedReader(Reader):
-    """Its stretches count a shard's draws, not its rows."""
+    """Reads rows in proportion to their weights. Its stretches index a shard's random draws, not the shard's rows."""
 
     totals: list[float]
     _draws: weights.Draws
@@ -142,7 +142,7 @@ class WeightedReader(Reader):
         self._running: list[weights.Floats] = []
 
     def keep_all(self) -> None:
-        """For a split that the node holds."""
+        """Keep the cumulative weights of all shards, for a split that fits in the node's cache."""
         ends = np.cumsum([shard.rows for shard in self.shards])
         self._running = np.split(weights.on_disk(int(ends[-1])), ends[:-1])
 

@@ -32,7 +32,7 @@ def on_disk(size: int) -> Floats:
 
 
 class Draws:
-    """One epoch's. They lie at even steps along the rows' summed weights, from a random first one."""
+    """One epoch's draws, by systematic sampling: evenly spaced along the cumulative weights, from a random offset."""
 
     def __init__(self, totals: Sequence[float], count: int, key: list[int], column: str) -> None:
         ends = np.cumsum(totals)

@@ -25,7 +25,7 @@ from airflow_provider_rayxla.usercode import building, old_imports
 
 
 class PredictingActor:
-    """Each actor is a group of one. It starts on its first call, since Ray Data retries a constructor that fails."""
+    """Each actor is a worker group of one. It sets up when called, since Ray Data retries a failing constructor."""
 
     def __init__(
         self, payload: Payload[PredictSpec], inputs: list[str], pieces: dict[str, Piece], mailbox: Any

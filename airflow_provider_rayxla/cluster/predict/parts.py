@@ -32,14 +32,14 @@ class Parts:
         return self.storage.stat(f"{self.folder}/{MARKER}") is not None
 
     def begin(self, count: int) -> list[str]:
-        """Where the workers write each piece. An earlier try may have cut the rows otherwise, so its parts go."""
+        """The URI for each piece. An earlier try may have divided the rows differently, so its parts are deleted."""
         in_parallel(lambda uri: self.storage.delete([uri]), self._sizes())
         digits = max(5, len(str(count - 1)))
         return [f"{self.folder}/part-{at:0{digits}d}.parquet" for at in range(count)]
 
     def publish(self, parts: list[Written]) -> None:
         expected = {part.uri: part.size for part in self._in_one_schema(parts)}
-        # A worker that Ray gave up for lost may still have written.
+        # A worker that Ray considers lost may still have written a part.
         if odd := {uri for uri, _ in expected.items() ^ self._sizes().items()}:
             raise JobFailedError(
                 f"The parts are not as the workers left them, so there is no {MARKER}: {name_some(sorted(odd), 3)}. "

@@ -11,13 +11,13 @@ from airflow_provider_rayxla.protocol.dataset import Shard
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 
-# A shard, and the start and stop of a run of its rows.
+# A shard, and the start and stop of a range of its rows.
 Piece = tuple[Shard, int, int]
 
 
 @dataclass(frozen=True)
 class Written:
-    """All that the driver hears of a piece's predictions. `schema` is encoded, and as a reader finds it."""
+    """What a worker tells the driver about a file of predictions. `schema` is the file's Parquet schema, encoded."""
 
     uri: str
     rows: int

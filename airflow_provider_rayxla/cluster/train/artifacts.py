@@ -1,4 +1,4 @@
-"""Getting what loggers and the user's code write off the node: while a run goes on, at its end and when it fails."""
+"""Copying the files that loggers and the user's code write to the store: during a run, at its end and on failure."""
 
 import threading
 import time
@@ -17,7 +17,7 @@ _BESIDE_ROOT = "working_dir"
 
 
 class Artifacts:
-    """On every rank, but only a node's first one copies. Other nodes than rank 0's get a subfolder each."""
+    """Every rank has one, but only a node's first worker copies. Each node other than rank 0's gets a subfolder."""
 
     def __init__(self, run: Run, attempt: int, workspace: Path) -> None:
         place = process.current()
@@ -36,7 +36,7 @@ class Artifacts:
     def use_root(self, root: str) -> bool:
         """Make the Trainer's root folder the top of `artifacts_uri`. False for a folder that cannot be copied."""
         folder = Path(root.removeprefix("file://")).resolve()
-        # Such as /tmp or a home folder, which hold far more than this run.
+        # A parent of the workspace, such as /tmp, or a home folder holds far more than this run's files.
         if "://" in root.removeprefix("file://") or folder in (*self.workspace.parents, Path.home()):
             return False
         if folder != self.workspace and len(self._mirrors) == 1:
@@ -51,7 +51,7 @@ class Artifacts:
         """Fetch the files of earlier attempts, and keep the store up to date from now on."""
         self._restore()
         if self._mirrors:
-            threading.Thread(target=self._keep_up, daemon=True, name="rayxla-artifacts").start()
+            threading.Thread(target=self._sync_periodically, daemon=True, name="rayxla-artifacts").start()
 
     def _restore(self) -> None:
         with self._lock:
@@ -62,7 +62,7 @@ class Artifacts:
 
     @contextmanager
     def ignoring(self) -> Iterator[None]:
-        """What is written meanwhile is no result, and stays on the node."""
+        """Files that are written within this block stay on the node."""
         with self._lock:
             before = [mirror.scan() for mirror in self._mirrors]
             try:
@@ -79,7 +79,7 @@ class Artifacts:
                 for mirror in news:
                     mirror.sync()
 
-    def _keep_up(self) -> None:
+    def _sync_periodically(self) -> None:
         took = 0.0
         # Large files that keep changing must not take all of the node's network.
         while not self._closed.wait(max(_SYNC_SECONDS, 5 * took)):
@@ -89,7 +89,7 @@ class Artifacts:
             took = time.monotonic() - began
 
     def rescue(self) -> None:
-        """After a failure, whose own error is the one to report."""
+        """Copy what can be copied after a failure. Errors here are ignored, so that they do not hide the first one."""
         self._closed.set()
         for step in (self.flush_loggers, self.sync):
             with suppress(Exception):

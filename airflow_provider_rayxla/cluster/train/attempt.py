@@ -50,7 +50,10 @@ Say = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Start:
-    """`own`: the checkpoint is this run's, and `ledger` lists what the run had kept by then."""
+    """The checkpoint that an attempt resumes from, if any.
+
+    `own` says that it is one of this run's, and `ledger` then lists the checkpoints that the run had kept by then.
+    """
 
     uri: str | None = None
     metadata: CheckpointMetadata | None = None
@@ -59,7 +62,7 @@ class Start:
 
 
 class Attempt:
-    """On every rank. Rank 0 alone has a `history`, and a `publisher` too unless checkpoints are sharded."""
+    """Every rank has one. Only rank 0 has a `history`, and only it has a `publisher` unless checkpoints are sharded."""
 
     def __init__(self, link: Link, payload: Payload) -> None:
         self.link, self.payload, self.spec = link, payload, payload.spec
@@ -67,12 +70,12 @@ class Attempt:
         self.run = Run(self.store, self.spec.run_uri)
         self.dataset = Dataset.open(self.store.storage, self.spec.dataset_uri) if self.spec.dataset_uri else None
         self.publisher: Publisher | None = None
-        # What each checkpoint holds beside Lightning's entries and those for a resume.
+        # Further entries for each checkpoint, beside Lightning's and those that a resume needs.
         self.extras: Json = {}
         self.mixing: Mixing | None = None
         self.number = control.broadcast("claiming the run", self._claim() if link.rank == 0 else 0)
         self.start, files = _agree_on_start(self.run, self.spec, payload.job.job_id, link.say)
-        # Until they are loaded.
+        # This reference keeps the downloaded shards on the disk. It is dropped once they have been loaded.
         self.fetched_shards: object = files
         if self.start.own and self.start.metadata and self.start.metadata.code_uri != payload.job.code_uri:
             link.say("WARNING: The code in working_dir changed since the checkpoint. Resuming with the new code.")
@@ -98,7 +101,10 @@ class Attempt:
             user_objects.when_weights_load(trainer, load)
 
     def begin_publishing(self, trainer: Trainer, before: Callable[[], None], after: Callable[[float], None]) -> None:
-        """Once the Trainer has all its callbacks. `before()` and `after(step)` are called around each upload."""
+        """Start the background uploads. Call this once the Trainer has all its callbacks.
+
+        `before()` is called before each upload, and `after(step)` after it.
+        """
         if self.spec.monitor is None and (found := user_checkpoints.monitored(trainer)):
             self.spec = replace(self.spec, monitor=found[0], metric_mode=found[1])
             self.link.say(f"The best checkpoint is the one with the {found[1]} {found[0]}, as ModelCheckpoint says.")
@@ -122,7 +128,7 @@ class Attempt:
         self.link.update(versions=imported())
 
     def _fail(self, error: BaseException) -> None:
-        # A lost worker is for Ray to report. The training thread raises this when it next saves.
+        # Ray reports a lost worker itself. The training thread raises this error when it next saves.
         if not is_peer_gone(error):
             self.link.fail(building.as_typed(error, " while saving a checkpoint"))
 
@@ -167,7 +173,7 @@ class Attempt:
         )
 
     def _check_monitored(self, ledger: list[Saved]) -> None:
-        """A monitor that is taken from a ModelCheckpoint is for that callback to complain about."""
+        """Fail if no checkpoint has the task's `monitor`. A ModelCheckpoint checks its own monitor itself."""
         records = (Checkpoint.open(self.store.storage, saved.uri).own_record() for saved in ledger)
         monitor, logged = self.payload.spec.monitor, {name for record in records for name in record.metrics}
         if monitor and monitor not in logged:
@@ -178,7 +184,7 @@ class Attempt:
             )
 
     def result(self, step: int, resumed_from: int | None) -> TrainResult | None:
-        """Waits for the last checkpoint to reach the store."""
+        """Wait for the last checkpoint to reach the store. Rank 0 returns the result, and the other ranks None."""
         if self.publisher:
             self.publisher.close()
         if self.publisher is None or self.history is None:
@@ -208,7 +214,10 @@ class Attempt:
 
 
 def _agree_on_start(run: Run, spec: TrainSpec, job_id: str, say: Say) -> tuple[Start, ShardFiles]:
-    """On all ranks. Rank 0 chooses, and each checks its own shards, which stay on its disk while in use."""
+    """Rank 0 chooses a checkpoint, and every rank downloads and checks its share of the shards.
+
+    If a shard is damaged, they choose again. The shards stay on the disk while the returned `ShardFiles` is alive.
+    """
     place, damaged = process.current(), set[str]()
     while True:
         start = _choose_start(run, spec, job_id, say, damaged) if place.rank == 0 else Start()
@@ -241,9 +250,10 @@ def _choose_start(run: Run, spec: TrainSpec, job_id: str, say: Say, damaged: set
                 raise DamagedCheckpointError(f"The metadata of {checkpoint} is damaged.")
             metadata = checkpoint.own_record()
             if not metadata.resumable:
-                # The other kind is the one taken after `fit`, whose end is simply run again.
+                # A checkpoint at an epoch's end that cannot be resumed was taken after `fit`. That needs no message,
+                # because the end of `fit` simply runs again.
                 if not metadata.epoch_end:
-                    say(f"Passing over step {metadata.step}: this loader resumes only at an epoch's end.")
+                    say(f"Skipping the checkpoint of step {metadata.step}: this loader resumes only at an epoch's end.")
                 continue
             local_copy(checkpoint, job_id)
         except DamagedCheckpointError as error:
@@ -256,7 +266,7 @@ def _choose_start(run: Run, spec: TrainSpec, job_id: str, say: Say, damaged: set
 
 
 def _ledger_for(storage: Storage, start: Start, monitor: str | None) -> list[Saved]:
-    """The run's checkpoints, scored by today's `monitor`."""
+    """The run's checkpoints, scored by this attempt's `monitor`, which may differ from the earlier attempt's."""
     if start.metadata is None or start.metadata.monitor == monitor:
         return start.ledger
     metrics = (Checkpoint.open(storage, saved.uri).metadata.get("metrics", {}) for saved in start.ledger)

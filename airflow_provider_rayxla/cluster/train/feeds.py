@@ -21,7 +21,10 @@ from airflow_provider_rayxla.usercode.batching import Batching, make_collate
 
 
 def _choose_mixing(attempt: Attempt, feed: TrainingFeed) -> Mixing:
-    """A run keeps its first choice, or a resume on other nodes would see some rows twice."""
+    """Choose between a full shuffle and windows of rows.
+
+    A run keeps its first choice. Otherwise a resume on nodes of another size would see some rows twice.
+    """
     place, earlier = process.current(), attempt.start.metadata
     workers, size = len(place.group.on_node_of(place.rank)), sum(shard.decoded_size for shard in feed.shards)
     own = mixing.best_for(feed.shards, mixing.room_on_this_node(feed.cache), workers)
@@ -45,19 +48,22 @@ def _choose_mixing(attempt: Attempt, feed: TrainingFeed) -> Mixing:
 
 
 def _pinned(device: torch.device, batch: Any) -> Any:
-    # A new thread would else start CUDA on the node's first GPU.
+    # This runs in the feed's thread, which would otherwise initialize CUDA on the node's first GPU.
     torch.cuda.set_device(device)
     return apply_to_collection(batch, torch.Tensor, lambda tensor: tensor.pin_memory(), allow_frozen=True)
 
 
 def _sender(trainer: Trainer, model: LightningModule) -> Any:
-    """What the feed's thread can do for a batch's way to the device. Hooks for that way expect it on the host."""
+    """A function with which the feed's thread pins a batch or sends it to the device ahead of time, or None.
+
+    There is none if the model overrides a transfer hook, since those expect the batch on the host.
+    """
     place, strategy = process.current(), trainer.strategy
     if any(is_overridden(hook, model) for hook in ("on_before_batch_transfer", "transfer_batch_to_device")):
         return None
     if strategy.root_device.type == "cuda":
         return partial(_pinned, strategy.root_device)
-    # The hosts of one mesh first compare their batches' shapes, in step with each other.
+    # The hosts of one mesh must compare their batches' shapes first, which they cannot do from a background thread.
     return strategy.replica.placement.send_ahead if place.device.xla and not place.spans_hosts else None  # type: ignore[attr-defined]
 
 
@@ -79,7 +85,7 @@ def make(
     if spec.sample_weight:
         training.weigh_by(spec.sample_weight, partial(control.gather, "summing the weights"))
     elif training.is_mixed_fully:
-        # Beside the set-up of the device, the model and the sanity check.
+        # Download in the background, while the device and the model are set up and the sanity check runs.
         training.reader.fetch_soon()
     if not ("val" in dataset.splits and dataset.rows("val") and is_overridden("validation_step", model)):
         return training, None

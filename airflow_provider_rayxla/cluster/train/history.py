@@ -28,7 +28,7 @@ _MOST_MARKS = 100
 
 
 class History:
-    """Rank 0's. It continues the curves of the run's earlier attempts."""
+    """Only rank 0 has one. It continues the curves of the run's earlier attempts."""
 
     def __init__(self, run: Run, attempt: int) -> None:
         self.run, self.attempt = run, attempt
@@ -36,7 +36,7 @@ class History:
         self.open = True
         self.marks: dict[str, list[int]] = {"checkpoints": [], "resumes": []}
         self.latest: dict[str, float | None] = {}
-        # The `seconds` of the run by activity, and the time up to which they count, `updated_at`.
+        # `seconds` has the run's time by activity, and `updated_at` is the moment up to which it is counted.
         self.spent: Json = {}
         self._start_step = self._chunks = 0
         self._unwritten: dict[str, list[Point]] = {}
@@ -93,7 +93,7 @@ class History:
 
     def _write(self, chunks: list[tuple[str, Json]], view: Json) -> None:
         self._failed += chunks
-        # What an outage holds back goes out with the next chunk.
+        # If the store is down, the chunks are kept and written with the next one.
         with suppress(StoreError):
             while self._failed:
                 self.run.store.write(self._failed[0][0], "history", self._failed[0][1])
@@ -107,7 +107,7 @@ class History:
 
 
 def listen_to_loggers(trainer: Trainer, history: History | None) -> None:
-    """Values arrive at Lightning's own pace, which is when they are read from the device anyway."""
+    """Record the values when Lightning logs them. It has read them from the device by then, so no step waits."""
     if not trainer.loggers:
         trainer.loggers = [QuietLogger(trainer.default_root_dir)]
 
@@ -123,7 +123,10 @@ def _file_loggers(trainer: Trainer) -> list[CSVLogger | TensorBoardLogger]:
 
 
 def open_loggers(trainer: Trainer) -> None:
-    """Before an earlier attempt's files are back: a logger would else number a new version, or delete its old file."""
+    """Have the loggers create their folders. Call this before an earlier attempt's files are restored.
+
+    A logger that found those files would start a new version, or delete its old file.
+    """
     for logger in _file_loggers(trainer):
         logger.experiment  # noqa: B018
     for callback in trainers.callbacks_of(trainer, Callback):

@@ -1,4 +1,4 @@
-"""The training job's driver. It loads what the workers share, and leaves torch to them wherever it can."""
+"""The training job's driver. It loads what the workers share, and starts them. It avoids importing torch."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -44,7 +44,7 @@ def _check_modules(model: ModelSpec) -> None:
 
 
 def _only_grew(driver: Driver, spec: TrainSpec) -> bool:
-    """Whether each entry of the warm start's state has kept its place in the dataset's."""
+    """Whether the dataset's fitted state has each entry of the warm start's state at the same position."""
     assert spec.warm_start and spec.dataset_uri
     storage = driver.store.storage
     uri = Checkpoint.open(storage, spec.warm_start).own_record().state_uri or ""
@@ -76,7 +76,7 @@ def run(driver: Driver) -> TrainResult:
     driver.update(
         dataset_uri=spec.dataset_uri, run_uri=spec.run_uri, monitor=spec.monitor, strategy=spec.shape.strategy
     )
-    # A retry shows its run's curves from the start, not only once it has workers again.
+    # Show the run's curves at once, so that a retry has them while it waits for workers.
     stored = Run(driver.store, spec.run_uri)
     driver.update(artifacts_uri=stored.artifacts_uri, **stored.curves() or {})
     _check_modules(spec.model)
@@ -84,7 +84,8 @@ def run(driver: Driver) -> TrainResult:
     workers = Workers(driver, spec.shape, spec.max_failures)
     result: TrainResult = workers.run(f"{__package__}.worker", partial(_payload, driver, spec))
     if spec.reuse_key:
-        # Only a later `skip_if_unchanged` misses this. The result itself waits out an outage.
+        # If this write fails, a later `skip_if_unchanged` only trains again. The job's own result is written with
+        # retries.
         with suppress(StoreError):
             FinishedRuns(driver.store).add(spec.reuse_key, result)
     return result

@@ -1,4 +1,4 @@
-"""For `rayxla run --max-steps`, whose trial should show the errors in validation too, and leave a best checkpoint."""
+"""Validates at the end of `rayxla run --max-steps`, so that a trial also tests validation and has a best checkpoint."""
 
 from typing import Any
 

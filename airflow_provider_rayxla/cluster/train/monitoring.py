@@ -17,7 +17,7 @@ from airflow_provider_rayxla.upstream.lightning import trainers
 
 
 class Monitoring(Callback):
-    """Sets the attempt's `metric_mode`, or fails, as early as it can: as a rule before the first step."""
+    """Sets the attempt's `metric_mode`, or fails, as early as it can. That is usually before the first step."""
 
     def __init__(self, attempt: Attempt, recorder: ScoringRecorder) -> None:
         self.attempt, self.recorder = attempt, recorder
@@ -25,7 +25,7 @@ class Monitoring(Callback):
         self._settled = False
 
     def known(self, trainer: Trainer) -> Directions:
-        """What the model, the callbacks and the task say of each metric. A name speaks for itself, so is left out."""
+        """The direction that the model, the callbacks and the task give each metric. Its name is not considered."""
         given, start = self.attempt.payload.spec, self.attempt.start
         # A resumed run makes no sanity check, so it has not yet seen the objects that validation logs.
         earlier = start.metadata.scoring.directions if start.own and start.metadata and start.metadata.scoring else {}
@@ -40,7 +40,9 @@ class Monitoring(Callback):
         return known
 
     def _of_callbacks(self, trainer: Trainer) -> Iterator[tuple[str, dict[str, str]]]:
-        """A callback's "min" may be only Lightning's default. It counts where `trainer_kwargs` spells it out."""
+        """The directions in the user's callbacks. "min" is Lightning's default, so it counts only if `trainer_kwargs`
+        says it.
+        """
         entries = builders.as_list(self.attempt.spec.trainer_kwargs.get("callbacks"))
         arguments = [entry.get("init_args") or {} for entry in entries if isinstance(entry, dict)]
         spelt_out = [(one.get("monitor"), one.get("mode")) for one in arguments]
@@ -62,7 +64,9 @@ class Monitoring(Callback):
             self.check(trainer)
 
     def check(self, trainer: Trainer, *, last_chance: bool = False) -> None:
-        """Does nothing while the model may yet log the metric as an object that knows its direction."""
+        """Decide the direction. This waits while the model may still log the metric as a torchmetrics object that has
+        one.
+        """
         monitor = self.attempt.spec.monitor
         if monitor is None or self._settled:
             return
@@ -78,7 +82,7 @@ class Monitoring(Callback):
             return self._as_model_checkpoint(monitor, said)
         if given.metric_mode:
             return given.metric_mode
-        # A run that is under way keeps its direction, also one that began under an earlier release's default.
+        # A resumed run keeps its direction, even if that came from an earlier release's default.
         if not said and self.attempt.spec.metric_mode:
             return self.attempt.spec.metric_mode
         try:
@@ -88,12 +92,14 @@ class Monitoring(Callback):
             raise ConfigurationError(error.message + near) from None
 
     def _as_model_checkpoint(self, monitor: str, said: dict[str, str]) -> str:
-        """The task returns the checkpoint that the user's own callback calls the best, unless that is a mistake."""
+        """Use the mode of the user's ModelCheckpoint, so that both pick the same checkpoint. Fail if it is
+        contradicted.
+        """
         mode, given = self.attempt.spec.metric_mode, self.attempt.payload.spec.metric_mode
         assert mode is not None
         if not said and given:
             said = {"metric_mode": given}
-        # A run of an earlier release may be under way with such a mistake. It goes on in the right direction.
+        # An earlier release may have begun this run with a wrong mode. It continues in the right direction.
         if self.attempt.start.own and len(set(said.values())) == 1:
             return next(iter(said.values()))
         if others := [who for who in said if said[who] != mode]:

@@ -42,7 +42,7 @@ _LEAST_SECONDS = 3.0
 
 
 class Reporting(Callback):
-    """On every rank. Only rank 0 has a `history`."""
+    """Every rank has one, but only rank 0 has a `history` and reports progress."""
 
     def __init__(self, link: Link, history: History | None, started_at: float, global_batch_size: int | None) -> None:
         self.link, self.history, self.started_at, self.batch_rows = link, history, started_at, global_batch_size
@@ -56,14 +56,14 @@ class Reporting(Callback):
         self._reported_at = self._said_at = self._written_at = -math.inf
         self._xla: Json = {}
 
-    def _turn_to(self, activity: str) -> None:
+    def _switch_to(self, activity: str) -> None:
         now = time.monotonic()
         self.seconds[self._activity] += now - self._since  # type: ignore[assignment]
         self._activity, self._since = activity, now
         self.link.tick()
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._turn_to("waiting for data")
+        self._switch_to("waiting for data")
         self._epoch = trainer.current_epoch
         if self.history:
             self.history.begin(trainer.global_step)
@@ -74,14 +74,14 @@ class Reporting(Callback):
             self.link.update(phase=phase, step=trainer.global_step, failed_step=None, **self.history.view())
 
     def _count_from(self, spent: Json) -> None:
-        """Go on from the run's earlier attempts. The time between two jobs cost nothing, and is left out."""
+        """Add to the earlier attempts' times. The time between two jobs used no workers, and is left out."""
         self._earlier, until = spent.get("seconds", {}), spent.get("updated_at", 0)
         del self.seconds["start-up"]
         activity = "restarting" if until > self.started_at else "start-up"
         self.seconds[activity] = max(0, time.time() - max(until, self.started_at))  # type: ignore[assignment]
 
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
-        self._turn_to("steps")
+        self._switch_to("steps")
         self._epoch, self._step = trainer.current_epoch, trainer.global_step + 1
         if self.batch_rows is None:
             try:
@@ -102,30 +102,30 @@ class Reporting(Callback):
             self.report(trainer, _IN_FLIGHT)
         elif len(self._unread) > _MOST_UNREAD:
             self._read_losses(trainer, _IN_FLIGHT)
-        self._turn_to("waiting for data")
+        self._switch_to("waiting for data")
 
     def on_validation_start(self, trainer: Trainer, module: LightningModule) -> None:
         if not trainer.sanity_checking:
-            self._turn_to("validation")
+            self._switch_to("validation")
 
     def on_validation_batch_end(self, *args: Any) -> None:
         self.link.tick()
 
-    # For what a script does after `fit`.
+    # A script may test or predict after `fit`, which counts as progress too.
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end  # type: ignore[assignment]
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
         if not trainer.sanity_checking:
-            self._turn_to("waiting for data")
+            self._switch_to("waiting for data")
 
     def on_exception(self, trainer: Trainer, module: LightningModule, error: BaseException) -> None:
         self.link.report_last()
         if self._activity == "steps" and not (is_peer_gone(error) or isinstance(error, RayXLAError)):
-            # From any rank.
+            # Unlike `update`, `post` reaches the driver from any rank.
             self.link.post("update", {"failed_step": self._step, "epoch": self._epoch})
 
     def _report_last(self, trainer: Trainer, history: History) -> None:
-        """The last values are those that explain a failure. If another rank has failed, `fit` hangs meanwhile."""
+        """Report the latest values, which help to explain a failure. If another rank failed, `fit` is still blocked."""
         if history.open and self._batches:
             with suppress(Exception):
                 self._read_losses(trainer, 0)
@@ -138,13 +138,13 @@ class Reporting(Callback):
 
     @contextmanager
     def saving(self, trainer: Trainer) -> Iterator[None]:
-        self._turn_to("checkpoints")
+        self._switch_to("checkpoints")
         self._read_losses(trainer, 0)
         yield
         if self.history:
             self.history.mark("checkpoints", trainer.global_step)
             self.history.write()
-        self._turn_to("waiting for data")
+        self._switch_to("waiting for data")
         self.report(trainer)
 
     def _read_losses(self, trainer: Trainer, leave: int) -> None:
@@ -188,7 +188,7 @@ class Reporting(Callback):
             self.link.say(f"WARNING: {self._xla['warning']}")
 
     def _spent(self) -> dict[str, float]:
-        """Over the whole run."""
+        """The seconds spent on each activity, over all attempts of the run."""
         own: dict[str, float] = dict(self.seconds)
         # Compiling happens inside steps, and a little of it in start-up and validation.
         own["compiling"] = min(self._xla.get("compile_seconds", 0), own.get("steps", 0))
@@ -255,6 +255,8 @@ def advice_for(spec: TrainSpec) -> str:
 
 
 class DataWait:
+    """Warns once, with `advice`, if training spends much of its time waiting for batches."""
+
     def __init__(self, say: Callable[[str], None], advice: str, clock: Callable[[], float] = time.monotonic) -> None:
         self.say, self.advice, self.clock = say, advice, clock
         self._batches, self._waited, self._said = 0, 0.0, False

@@ -36,7 +36,7 @@ def _metrics(module: LightningModule) -> dict[str, Metric]:
 
 
 def _generators(trainer: Trainer) -> list[torch.Generator]:
-    """Those that the user gave to a training loader or to its sampler."""
+    """The random generators that the user gave to a training loader or to its sampler."""
     loaders = loops.training_loaders(trainer)
     batchers = [getattr(loader, "batch_sampler", None) for loader in loaders]
     owners: list[Any] = [*loaders, *(getattr(owner, "sampler", None) for owner in (*loaders, *batchers))]
@@ -44,7 +44,7 @@ def _generators(trainer: Trainer) -> list[torch.Generator]:
 
 
 def _state_of_rank(trainer: Trainer, content: Json) -> Json:
-    """XLA's generator is not here: the strategies seed it from the epoch and the batch."""
+    """This rank's own state. XLA's RNG state is left out, because the strategies seed it for each batch."""
     name, keys, *rest = np.random.get_state()
     device = trainer.strategy.root_device
     return {
@@ -71,7 +71,7 @@ def _seed(*key: int) -> int:
 
 
 class Resuming(Callback):
-    """Gives each rank random numbers of its own, and after a resume exactly those that it would have drawn next."""
+    """Seeds each rank differently, and on a resume restores the state that each rank had at the checkpoint."""
 
     _changes: "ChangedState"
 
@@ -79,9 +79,9 @@ class Resuming(Callback):
         self.start, self.say, self.runs_script = attempt.start, attempt.link.say, bool(attempt.spec.model.script)
         self.keeps_order = attempt.mixing == Mixing() or (attempt.mixing is not None and not attempt.spec.shuffle)
         self.retried = attempt.number > 1
-        # A script may have seeded itself.
+        # A script may have set its own seed, which then replaces the task's.
         self.seed = control.broadcast("the seed", torch.initial_seed()) if self.runs_script else attempt.spec.seed
-        # The hosts of one mesh run one program, so what they draw for it must be the same.
+        # The hosts of one mesh run one SPMD program, so they must draw the same random numbers.
         self._stream = 0 if process.current().spans_hosts else attempt.link.rank
         self._saved: Json | None = None
         self._own: Json | None = None
@@ -89,7 +89,7 @@ class Resuming(Callback):
         self._loads_late = False
 
     def capture(self, trainer: Trainer, content: Json, *, epoch_end: bool) -> Json:
-        """Our entry for the checkpoint whose other `content` this is."""
+        """Our entry for a checkpoint. `content` has Lightning's entries. All ranks must call this together."""
         own = {**_state_of_rank(trainer, content), "changes": self._changes.capture()}
         on_host = snapshot(own, lambda tensor, _: shards.whole(tensor), "the state of the data loader")
         ranks = control.gather("saving a checkpoint", on_host)
@@ -98,7 +98,8 @@ class Resuming(Callback):
         return {KEY: {"epoch_end": epoch_end, "ranks": ranks, "pruned": self._changes.capture_pruning(), **files}}
 
     def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: Json) -> None:
-        # Without our entry it is a stock checkpoint, or one that a finder has put back.
+        # A checkpoint without our entry is from stock Lightning, or is one that a learning rate or batch size finder
+        # reloads.
         if KEY in checkpoint:
             self._read_entry(trainer, checkpoint)
         if self._loads_late:
@@ -123,12 +124,13 @@ class Resuming(Callback):
             )
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
-        # Not earlier: the model's weights and a DataModule's random split must come out the same on all ranks.
+        # The ranks get different seeds only now, because the initial weights and a DataModule's random split must be
+        # the same on all of them.
         if trainer.world_size > 1 or not self.runs_script:
             _seed(self.seed, self._stream)
         self._changes = ChangedState(trainer)
         loops.make_loaders_repeatable(trainer, lambda epoch: _seed(self.seed, _ALL_RANKS, epoch))
-        # Into a model that is split already.
+        # A sharding strategy loads the checkpoint after this hook, into the model that it has already sharded.
         self._loads_late = bool(self.start.uri) and trainer.strategy.restore_checkpoint_after_setup
         if not self._loads_late:
             self._prepare(trainer)
@@ -183,7 +185,10 @@ class Resuming(Callback):
 
 
 def _settings(layer: nn.Module) -> Json:
-    """Of a module of the user's, only floats: a flag or a count may speak of a cache that a new process lacks."""
+    """A layer's plain attributes, such as a dropout rate.
+
+    Of the user's own modules only floats are taken. A flag or a count may describe a cache that a new process lacks.
+    """
     kinds = (float, int, bool, type(None)) if type(layer).__module__.startswith("torch.nn.") else (float,)
     own = {} if isinstance(layer, Metric) else vars(layer)
     return {"training": layer.training} | {k: v for k, v in own.items() if type(v) in kinds and not k.startswith("_")}
@@ -194,7 +199,11 @@ def _changes(now: Json, before: Json) -> Json:
 
 
 class ChangedState:
-    """Made at the start of `fit`, after the user's callbacks have set up."""
+    """What callbacks and hooks change during a run, and no `state_dict` holds.
+
+    It is created at the start of `fit`, after the user's callbacks have set up. Only changes since then are saved, so
+    edited code that resumes a checkpoint keeps its own settings.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.model = trainer, trainer.lightning_module
@@ -223,16 +232,18 @@ class ChangedState:
         }
 
     def capture(self) -> Json:
-        """This rank's."""
+        """What has changed on this rank."""
         changed = {kind: _changes(now, self._start[kind]) for kind, now in self._now().items()}
         return {**changed, "batch_sizes": trainers.found_batch_sizes(self.trainer)}
 
     def capture_pruning(self) -> Json:
-        """As large as the weights, and the same on all ranks."""
+        """The pruning masks and the original weights. They are large and equal on all ranks, so are saved once."""
         return {name: pair for name, pair in self._pruned().items() if name not in self._pruned_at_start}
 
     def prepare(self, saved: Json) -> None:
-        """Before the optimizers' states are loaded, and the loaders made."""
+        """Restore batch sizes and parameter groups, before the optimizers' states load and the loaders are
+        made.
+        """
         trainers.set_batch_sizes(self.trainer, saved["batch_sizes"])
         for index, groups in saved["groups"].items():
             if all(name in self._parameters for group in groups for name in group):
@@ -257,12 +268,12 @@ class ChangedState:
             if owner in layers:
                 setattr(layers[owner], key, value)
         for name, value in saved["trainer"].items():
-            # `resume_from` a run that stopped early is a wish to go on.
+            # Whoever passes a run that stopped early as `resume_from` wants it to train further.
             if own_run or name != "should_stop":
                 setattr(self.trainer, name, value)
 
 
 def skip_tuning(trainer: Trainer) -> None:
-    """On a resume. A finder ends by loading a checkpoint of its own, after which Lightning has forgotten ours."""
+    """Switch the finders off on a resume. A finder ends by loading its own checkpoint, and Lightning then forgets ours."""
     for callback in trainers.callbacks_of(trainer, LearningRateFinder, BatchSizeFinder):
         user_objects.skip_on_fit_start(callback)

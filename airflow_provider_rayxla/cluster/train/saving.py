@@ -30,7 +30,7 @@ from airflow_provider_rayxla.strategies import decisions
 from airflow_provider_rayxla.upstream.lightning import loops, trainers
 
 _LAST_HOOKS = ("on_train_end", "on_fit_end")
-# How often Ray is asked about preemption. The shortest notice of the clouds is 30 s.
+# How often Ray is asked whether a node is being preempted. The shortest notice that a cloud gives is 30 s.
 _PREEMPTION_CHECK_SECONDS = 2.0
 
 
@@ -57,7 +57,7 @@ class Saving(Callback):
         return self.attempt.spec
 
     def state_dict(self) -> dict[str, Any]:
-        # A resumed run has the last validation's values, and must still know that they are not its training's.
+        # A resumed run gets the last validation's values back, and must not mistake them for training metrics.
         return {"validation_names": sorted(self._validation_names)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -65,12 +65,12 @@ class Saving(Callback):
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         def unless_tuning(action: Callable[[], None]) -> Callable[[], None]:
-            # A finder runs the same loops, with the callbacks set aside.
+            # A learning rate or batch size finder runs the same loops, but removes the callbacks meanwhile.
             return lambda: action() if trainers.callbacks_of(trainer, Saving) else None
 
         loops.after_each_batch(trainer, unless_tuning(partial(self._after_batch, trainer)))
         loops.after_each_epoch(trainer, unless_tuning(partial(self._save, trainer, epoch_end=True)))
-        loops.before_train_end(trainer, unless_tuning(partial(self._note_weights, trainer)))
+        loops.before_train_end(trainer, unless_tuning(partial(self._checksum_before_last_hooks, trainer)))
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._step = self._checked_step = trainer.global_step
@@ -91,7 +91,8 @@ class Saving(Callback):
 
     def _after_batch(self, trainer: Trainer) -> None:
         before, self._step = self._step, trainer.global_step
-        # Without an optimizer step, gradients are half accumulated. At the end, the epoch's own save follows.
+        # Do not save between optimizer steps, when gradients are partly accumulated. Do not save after the last batch
+        # either, because the checkpoint at the epoch's end follows.
         if (
             self._step == before
             or trainer.is_last_batch
@@ -105,7 +106,10 @@ class Saving(Callback):
             self._save(trainer, epoch_end=False)
 
     def _time_is_up(self) -> bool:
-        """Whether time is up, or a node is about to go. Rank 0 also says when to ask next, to spare most steps that."""
+        """Whether the interval has passed, or a node is about to be preempted.
+
+        Rank 0 decides for all. It also names the step of the next check, so that most steps need no broadcast.
+        """
         if self._step < self._next_check_step:
             return False
         now, interval = time.monotonic(), self.spec.checkpoint_seconds or math.inf
@@ -122,7 +126,7 @@ class Saving(Callback):
         return due
 
     def _metrics(self, trainer: Trainer, epoch_end: bool) -> dict[str, float | None]:
-        """Only what was measured on these very weights. An older validation says nothing about them."""
+        """The metrics that were measured on the current weights. Those of an earlier validation are left out."""
         validated = self._validated_step == trainer.global_step
         metrics = plain_metrics(
             {
@@ -132,7 +136,7 @@ class Saving(Callback):
             }
         )
         metrics = self._mean_over_ranks(metrics)
-        # One that is taken from a ModelCheckpoint is for that to complain about.
+        # Only the task's own monitor is checked here. A ModelCheckpoint checks its monitor itself.
         monitor = self.attempt.payload.spec.monitor
         complete = epoch_end and (validated or not trainer.enable_validation)
         if monitor and complete and monitor not in metrics:
@@ -142,7 +146,7 @@ class Saving(Callback):
         return metrics
 
     def _mean_over_ranks(self, own: Metrics) -> Metrics:
-        """A value that was logged in training without `sync_dist` is of one rank's rows."""
+        """Average each metric, since one that was logged in training without `sync_dist` covers one rank's rows."""
         ranks = control.gather("sharing the metrics", own)
         values = {name: [one[name] for one in ranks if name in one] for name in own}
         return {name: None if None in of else decisions.mean_of(of) for name, of in values.items()}  # type: ignore[arg-type]
@@ -197,15 +201,18 @@ class Saving(Callback):
         )
 
     def _digest(self, trainer: Trainer) -> Any:
-        """Of this worker's pieces, on the host both times, since a GPU sums in another order."""
+        """A checksum of this worker's part of the weights. It is computed on the host, since a GPU sums in another
+        order.
+        """
         weights = trainers.dump_checkpoint(trainer)["state_dict"]
         tensors = {name: value for name, value in weights.items() if isinstance(value, Tensor)}
         own = (one for one in tensors.values() if trainer.is_global_zero or shards.is_shared(one))
-        # What is split over this worker's devices alone may have been joined by the end of `fit`.
+        # A tensor that is sharded only over this worker's devices may be gathered by the end of `fit`, so it is read
+        # whole.
         parts = (shards.pieces(one).values() if shards.is_shared(one) else [shards.whole(one)] for one in own)
         return list(tensors), drift.digest(piece for pieces in parts for piece in pieces).tobytes()
 
-    def _note_weights(self, trainer: Trainer) -> None:
+    def _checksum_before_last_hooks(self, trainer: Trainer) -> None:
         owners = [trainer.lightning_module, *trainers.callbacks_of(trainer, Callback)]
         hooks = {getattr(getattr(one, name), "__func__", None) for one in owners for name in _LAST_HOOKS}
         stock = {getattr(kind, name) for kind in (LightningModule, Callback) for name in _LAST_HOOKS}
@@ -213,7 +220,7 @@ class Saving(Callback):
             self._before_end = [self._digest(trainer)]
 
     def after_fit(self, trainer: Trainer) -> None:
-        """Save once more if a hook at the very end changed the weights, as SWA's does. Nothing has measured those."""
+        """Save once more if a final hook changed the weights, as SWA's does. That checkpoint has no metrics."""
         if not self._before_end or not trainer.global_step:
             return
         if any(control.gather("looking at the final weights", self._digest(trainer) != self._before_end[0])):

@@ -1,4 +1,4 @@
-"""Training by the user's own script. Its Trainer gets our device, and its `fit` all that ours has."""
+"""Training with the user's own script. Its Trainer gets our strategy, and its `fit` our checkpoints and progress."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,7 +19,7 @@ from airflow_provider_rayxla.protocol.train import TrainResult
 from airflow_provider_rayxla.upstream.lightning import trainers, user_objects
 from airflow_provider_rayxla.usercode import scripts
 
-# With the values that a Trainer has when the script says nothing.
+# The Trainer's arguments that the task overrides, with their defaults.
 _OVERRIDDEN = {"accelerator": "auto", "devices": "auto", "num_nodes": 1, "strategy": "auto"}
 
 
@@ -49,7 +49,8 @@ class ScriptTraining:
         spec, place = self.attempt.spec, process.current()
         alone = place.world_size == 1
         if self._fitted and not alone and given.get("devices") in (1, "1", [0]) and given.get("num_nodes", 1) == 1:
-            # Lightning's own advice for an exact test. Perhaps only rank 0 gets here, so the others cannot take part.
+            # Lightning recommends a Trainer with one device for an exact test. The script may make it on rank 0 only,
+            # so it must not depend on the other ranks.
             self.attempt.link.say("The Trainer with devices=1 that follows fit runs on each worker's CPU, on its own.")
             scripts.on_this_cpu(trainer, init, builders.without_default_bar(given))
             user_objects.hide_process_group(trainer)
@@ -62,7 +63,8 @@ class ScriptTraining:
         added = builders.trainer_keywords(spec.trainer_kwargs)
         callbacks = [*builders.as_list(own.get("callbacks")), *builders.as_list(added.get("callbacks"))]
         options = {**own, **added, "callbacks": callbacks}
-        # One worker then draws its rows just as the script does on a laptop.
+        # Without a DistributedSampler, a single worker gets its rows in the same order as when the script runs on its
+        # own.
         if alone:
             options["use_distributed_sampler"] = False
         plain = alone and not place.device.xla and spec.shape.strategy == "ddp"
@@ -84,7 +86,8 @@ class ScriptTraining:
 
     def _on_fit(self, call: scripts.Fit) -> None:
         call = replace(call, model=builders.for_device(call.model))
-        # At the first call, which is as far as the script is run in order to load the model.
+        # Record the settings at the first call of `fit`, because loading the model later runs the script up to that
+        # call.
         self.attempt.extras.setdefault(script_settings.KEY, script_settings.of(call.model))
         if trainers.is_tuning(call.trainer):
             self.attempt.prepare_warm_start(call.trainer)

@@ -1,4 +1,4 @@
-"""The files of the user's own `ModelCheckpoint`s. They outlive a resume, and reach every node that loads them."""
+"""The files of the user's own `ModelCheckpoint`s: keeping them over a resume, and copying them to other nodes."""
 
 import os
 import shutil
@@ -28,13 +28,15 @@ def _savers(trainer: Trainer) -> list[ModelCheckpoint]:
 
 
 def monitored(trainer: Trainer) -> tuple[str, str] | None:
-    """The metric and mode by which the user ranks checkpoints. A counter is only their way to keep the latest few."""
+    """The metric and mode by which the user ranks checkpoints. "step" and "epoch" only keep the latest, so do not
+    count.
+    """
     ranked = (one for one in _savers(trainer) if one.monitor not in (None, "step", "epoch"))
     return next(((str(one.monitor), one.mode) for one in ranked), None)
 
 
 def folders(trainer: Trainer) -> list[str]:
-    """Those whose files a resume gets back, though under other paths."""
+    """The folders whose files are restored on a resume, though under other paths."""
     return [str(Path(trainer.default_root_dir).absolute()), str(Path.cwd())]
 
 
@@ -54,9 +56,10 @@ def _fetch(path: str, into: str, moves: list[tuple[str, str]]) -> None:
 
 
 def follow_folders(trainer: Trainer, checkpoint: Json, old_folders: list[str]) -> None:
-    """A callback forgets its best score if its folder has changed.
+    """Change the paths in each ModelCheckpoint's saved state to this attempt's folder, and copy the files there.
 
-    That it has with each attempt, which stands in a folder of its own, and may name others by the time of day.
+    The callback forgets its best score if its folder has changed. That happens on every resume, because each attempt
+    has its own working folder, and the user may also name folders by the time of day.
     """
     for saver in _savers(trainer):
         state = checkpoint.get("callbacks", {}).get(saver.state_key)
@@ -73,7 +76,7 @@ def follow_folders(trainer: Trainer, checkpoint: Json, old_folders: list[str]) -
 
 
 class Retention(ForwardingCheckpointIO):
-    """Puts off removing a file while a checkpoint of ours, from which the run may yet resume, counts on it."""
+    """Delays removing a ModelCheckpoint's file while the run may still resume from a checkpoint that refers to it."""
 
     def __init__(self, trainer: Trainer) -> None:
         super().__init__(trainer.strategy.checkpoint_io)
@@ -97,7 +100,7 @@ class Retention(ForwardingCheckpointIO):
     def published(self, step: float) -> None:
         with self._lock:
             self._needed = {at: paths for at, paths in self._needed.items() if at >= step}
-            # A name may have been written again.
+            # A file that was to be removed may since have been written again under the same name.
             self._waiting -= self._in_use()
             for path in self._waiting.difference(*self._needed.values()):
                 self._waiting.remove(path)
@@ -105,7 +108,7 @@ class Retention(ForwardingCheckpointIO):
 
 
 def on_every_node(path: Any, artifacts: Artifacts) -> Any:
-    """Rank 0's file, at the path that this rank can read. All ranks must call it together."""
+    """Copy rank 0's file to every node, and return its path on this one. All ranks must call this together."""
     workers = process.current().group.workers
     if len({worker.node_rank for worker in workers}) == 1:
         return path
@@ -150,7 +153,7 @@ class SharingCheckpointIO(ForwardingCheckpointIO):
 
 
 def share_after_fit(trainer: Trainer, artifacts: Artifacts) -> None:
-    """For `load_from_checkpoint`, which any rank may call on the best file, or on one that the script saves."""
+    """Copy the best and last files, and any that the script saves later, to every node. Any rank may load them."""
     for saver in _savers(trainer):
         for name in ("best_model_path", "last_model_path"):
             setattr(saver, name, on_every_node(getattr(saver, name), artifacts))

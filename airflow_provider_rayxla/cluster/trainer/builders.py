@@ -56,7 +56,7 @@ def build_model(spec: ModelSpec, references: dict[str, Any]) -> LightningModule:
 
 
 def for_device(model: Any) -> Any:
-    """What `torch.compile` made of a whole model, as a LightningModule. XLA compiles every step anyway."""
+    """Turn a model that `torch.compile` wrapped into a LightningModule. XLA gets the uncompiled model."""
     if loading.uncompiled(model) is model or process.current().device.xla:
         return loading.uncompiled(model)
     return from_compiled(model)
@@ -65,7 +65,7 @@ def for_device(model: Any) -> Any:
 def _copy_shared_weights(model: LightningModule, shared: list[Any]) -> None:
     """Copy weights that are views of an object argument, so that training leaves the argument as it was given.
 
-    Frozen ones too, since a warm start overwrites them and fine-tuning may thaw them.
+    Frozen weights are copied too, since a warm start overwrites them and fine-tuning may unfreeze them.
     """
     starts = (leaf.data_ptr() if isinstance(leaf, torch.Tensor) else leaf.ctypes.data for leaf in shared)
     ranges = [(start, start + leaf.nbytes) for start, leaf in zip(starts, shared, strict=True)]
@@ -89,7 +89,7 @@ def build_datamodule(
 
 
 class QuietLogger(DummyLogger):
-    """Takes whatever a model logs or draws, and writes nothing."""
+    """Accepts whatever a model logs or plots, and writes nothing."""
 
     def __init__(self, folder: str) -> None:
         super().__init__()
@@ -103,7 +103,7 @@ class QuietLogger(DummyLogger):
 
 
 def as_list(value: Any) -> list[Any]:
-    """Hydra, for one, passes sequences of its own."""
+    """None, one value or any sequence as a list. Hydra, for example, passes sequences of its own class."""
     return (
         [] if value is None else list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
     )
@@ -141,14 +141,14 @@ def quieten() -> None:
 
 
 def initialize(trainer: Trainer, init: Callable[..., None], options: Json, strategy: str | None) -> None:
-    """Call the Trainer's own `__init__` with this worker's device. No `strategy`: one plain device."""
+    """Call the Trainer's `__init__` with this worker's device. Without a `strategy`, it uses one device on its own."""
     quieten()
     device = _device_options(strategy)
     plugins = [*as_list(options.get("plugins")), *device.get("plugins", [])]
     init(**{**without_default_bar(options), **device, "plugins": plugins})
     blank_models.accept(trainer.strategy)
     if not process.current().device.xla:
-        # Lightning has imported torch-xla, wherever that is installed.
+        # Lightning imports torch-xla wherever it is installed, and that import replaces `nn.GRU`.
         restore_stock_gru()
         trainer.strategy.precision_plugin = rounding_late(trainer.precision_plugin, trainer.strategy.root_device.type)
 

@@ -28,9 +28,9 @@ def _reduction(options: dict[str, Any]) -> str:
 
 
 class EveryRowOnce(Callback):
-    """Weights each logged value by the rows of its batch and combines the ranks. A filler batch gets no weight.
+    """Weights each logged value by the rows of its batch and reduces it over the ranks. A padding batch gets no weight.
 
-    `rows_in` says how many rows of a batch count. Without it, Lightning's own reading of the batch size stands.
+    `rows_in` says how many rows of a batch count. Without it, Lightning infers the batch size as usual.
     """
 
     def __init__(self, rows_in: Callable[[int], int] | None) -> None:
@@ -43,7 +43,7 @@ class EveryRowOnce(Callback):
     def _log(self, log: Callable[..., None], name: str, value: Any, *args: Any, **options: Any) -> None:
         if not isinstance(value, Metric) and not options.get("rank_zero_only") and len(args) < 5:
             reduction = _reduction(options)
-            # After the batches, a value is usually global already, and a sum over the ranks would multiply it.
+            # A value that is logged at the epoch's end usually covers all ranks already, so a sum would multiply it.
             if self._in_batch or reduction in ("mean", "avg"):
                 options["sync_dist"] = True
                 self._names[name] = None
@@ -74,7 +74,8 @@ class EveryRowOnce(Callback):
         user_objects.unwrap_log(module)
 
     def on_train_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        # A learning rate finder may validate next, with the callbacks set aside.
+        # A learning rate finder may validate next. It removes the callbacks, so its values are logged with other
+        # options.
         logged_values.forget_how_values_were_logged(trainer)
 
     on_validation_start = on_test_start = _start  # type: ignore[assignment]

@@ -26,7 +26,7 @@ class Payload(Generic[S]):
     objects: dict[str, Any]
 
     def trainer_kwargs(self, *, xla: bool) -> Json:
-        """Only the precision carries over from training, where this device has it."""
+        """Of the training's options, only the precision is used again, and only if this device supports it."""
         precision = str(self.metadata.trainer_kwargs.get("precision") or "32-true")
         usable = not xla or precision.startswith(("32", "bf16"))
         return {"precision": precision if usable else "32-true", "use_distributed_sampler": False}
@@ -35,7 +35,7 @@ class Payload(Generic[S]):
 def prepared_dataset(driver: Driver, spec: TrainedModelSpec) -> Dataset | None:
     """The dataset that the task named, or one made now with the checkpoint's own transform and state."""
     if spec.request:
-        # These bring pandas.
+        # Imported here, because they import pandas.
         from airflow_provider_rayxla.cluster.preprocess.job import Preprocessing
         from airflow_provider_rayxla.data.sources.recovery import recover
 

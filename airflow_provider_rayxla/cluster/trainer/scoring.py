@@ -24,7 +24,11 @@ def _is_batch_independent(metric: Metric) -> bool:
 
 
 class ScoringRecorder(Callback):
-    """`feeds`: the batches are a dataset's, made by our feed. `has_dataset`: a dataset identifies the rows."""
+    """Records the batches and the torchmetrics objects of a validation or a test.
+
+    `feeds` says that our feed makes the batches. `has_dataset` says that a dataset identifies the rows. Without one, a
+    checksum of the batches does.
+    """
 
     def __init__(self, counting: EveryRowOnce, *, feeds: bool, has_dataset: bool) -> None:
         self.counting, self.feeds, self.has_dataset = counting, feeds, has_dataset
@@ -34,7 +38,7 @@ class ScoringRecorder(Callback):
         self._checksum = hashlib.sha256()
 
     def directions(self, trainer: Trainer) -> Directions:
-        """Of the torchmetrics objects that were logged so far."""
+        """The directions of the torchmetrics objects that have been logged so far."""
         self._objects |= logged_values.logged_objects(trainer)
         known = {name: one.higher_is_better for name, one in self._objects.items() if one.higher_is_better is not None}
         return {name: {"torchmetrics": "max" if higher else "min"} for name, higher in known.items()}
