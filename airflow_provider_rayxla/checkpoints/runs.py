@@ -28,7 +28,7 @@ def to_keep(ledger: Sequence[Saved], keep: int, mode: str | None) -> list[Saved]
 
 
 def definition_of(spec: TrainSpec) -> dict[str, str]:
-    """A checksum for each setting that defines a run, under a readable name. A run is resumed only if none has changed."""
+    """A checksum for each setting that defines a run, under a readable name. A run resumes only if none changed."""
     model, trainer = spec.model, spec.trainer_kwargs
     precision = str(trainer.get("precision") or 32)
     parts = {

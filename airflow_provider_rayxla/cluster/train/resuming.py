@@ -274,6 +274,6 @@ class ChangedState:
 
 
 def skip_tuning(trainer: Trainer) -> None:
-    """Switch the finders off on a resume. A finder ends by loading its own checkpoint, and Lightning then forgets ours."""
+    """Skip the finders on a resume. A finder ends by loading its own checkpoint, and Lightning then forgets ours."""
     for callback in trainers.callbacks_of(trainer, LearningRateFinder, BatchSizeFinder):
         user_objects.skip_on_fit_start(callback)
