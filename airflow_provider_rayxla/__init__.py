@@ -6,28 +6,10 @@ DAG file, where an import must be cheap.
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.3.0"
 
-_EXPORTS = {
-    "RayClusterCreateOperator": "operators.ray_cluster",
-    "RayClusterDeleteOperator": "operators.ray_cluster",
-    "RayHook": "hooks.ray",
-    "RayJobOperator": "operators.job",
-    "RayJobSensor": "sensors.job",
-    "RayPreprocessOperator": "operators.preprocess",
-    "RayXLATrainOperator": "operators.train",
-    "PromoteCheckpointOperator": "operators.promote",
-    "RollbackModelOperator": "operators.promote",
-    "PruneStoreOperator": "operators.prune",
-    "RayXLAEvaluateOperator": "operators.evaluate",
-    "RayXLAPredictOperator": "operators.predict",
-    "model_asset": "assets",
-    "open_checkpoint": "opening",
-    "open_dataset": "opening",
-}
 __all__ = [
     "PromoteCheckpointOperator",
     "PruneStoreOperator",
@@ -61,7 +43,67 @@ if TYPE_CHECKING:
     from airflow_provider_rayxla.sensors.job import RayJobSensor
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _EXPORTS:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+def __getattr__(name: str) -> Any:  # noqa: C901 (one branch for each public name)
+    """Import a public name when it is first used."""
+    match name:
+        case "model_asset":
+            from airflow_provider_rayxla.assets import model_asset
+
+            return model_asset
+        case "RayHook":
+            from airflow_provider_rayxla.hooks.ray import RayHook
+
+            return RayHook
+        case "open_checkpoint":
+            from airflow_provider_rayxla.opening import open_checkpoint
+
+            return open_checkpoint
+        case "open_dataset":
+            from airflow_provider_rayxla.opening import open_dataset
+
+            return open_dataset
+        case "RayXLAEvaluateOperator":
+            from airflow_provider_rayxla.operators.evaluate import RayXLAEvaluateOperator
+
+            return RayXLAEvaluateOperator
+        case "RayJobOperator":
+            from airflow_provider_rayxla.operators.job import RayJobOperator
+
+            return RayJobOperator
+        case "RayXLAPredictOperator":
+            from airflow_provider_rayxla.operators.predict import RayXLAPredictOperator
+
+            return RayXLAPredictOperator
+        case "RayPreprocessOperator":
+            from airflow_provider_rayxla.operators.preprocess import RayPreprocessOperator
+
+            return RayPreprocessOperator
+        case "PromoteCheckpointOperator":
+            from airflow_provider_rayxla.operators.promote import PromoteCheckpointOperator
+
+            return PromoteCheckpointOperator
+        case "RollbackModelOperator":
+            from airflow_provider_rayxla.operators.promote import RollbackModelOperator
+
+            return RollbackModelOperator
+        case "PruneStoreOperator":
+            from airflow_provider_rayxla.operators.prune import PruneStoreOperator
+
+            return PruneStoreOperator
+        case "RayClusterCreateOperator":
+            from airflow_provider_rayxla.operators.ray_cluster import RayClusterCreateOperator
+
+            return RayClusterCreateOperator
+        case "RayClusterDeleteOperator":
+            from airflow_provider_rayxla.operators.ray_cluster import RayClusterDeleteOperator
+
+            return RayClusterDeleteOperator
+        case "RayXLATrainOperator":
+            from airflow_provider_rayxla.operators.train import RayXLATrainOperator
+
+            return RayXLATrainOperator
+        case "RayJobSensor":
+            from airflow_provider_rayxla.sensors.job import RayJobSensor
+
+            return RayJobSensor
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Waiting for a run's cluster to come up, or to go. A blocking task and a trigger both call `Startup.poll`."""
+"""Waiting for a DAG run's cluster to start or to be removed. Blocking tasks and triggers share `Startup.poll`."""
 
 import math
 import time
@@ -20,23 +20,23 @@ from airflow_provider_rayxla.protocol.errors import (
 )
 from airflow_provider_rayxla.protocol.task import ClusterRef, ClusterStart
 
-# It returns why there is more to wait for, or None.
+# One step of a wait. It returns the reason to keep waiting, or None when the wait is over.
 Step = Callable[[Cluster], str | None]
 
 _REMOVAL_SECONDS = 600.0
 _NOTICE_SECONDS = 60
-# How long a refusal by Kubernetes, or a connection that seems missing, is asked about again.
+# How long to keep retrying when Kubernetes refuses a request or the connection seems to be missing.
 _REFUSAL_SECONDS = 20
 _LONGEST_POLL = 10
 
 
 class _Waiting:
-    """Repeats a step, and says what it waits for: when that changes, and once a minute."""
+    """Repeats a step, and logs the reason for the wait whenever it changes and at least once a minute."""
 
     def __init__(self, what: str, ref: ClusterRef, log: Log) -> None:
         self.what, self.ref, self.log, self.reason = what, ref, log, ""
         self._cluster: Cluster | None = None
-        self._since, self._said_at, self._refused_at = time.monotonic(), -math.inf, math.inf
+        self._since, self._logged_at, self._refused_at = time.monotonic(), -math.inf, math.inf
 
     @property
     def seconds(self) -> float:
@@ -46,7 +46,11 @@ class _Waiting:
         return min(_LONGEST_POLL, max(0.5, self.seconds / 30))
 
     def is_over(self, step: Step, refusals: float = _REFUSAL_SECONDS) -> bool:
-        """An outage is one more reason to wait, and so is a refusal for the first `refusals` seconds."""
+        """Run `step` once, and return whether the wait is over.
+
+        If Kubernetes is unreachable, the wait continues. If it refuses the request, the wait continues for `refusals`
+        seconds, and then the error is raised.
+        """
         try:
             self._cluster = self._cluster or open_cluster(self.ref, self.log)
             reason, self._refused_at = step(self._cluster), math.inf
@@ -56,9 +60,9 @@ class _Waiting:
             reason, self._cluster, self._refused_at = error.message, None, min(self._refused_at, time.monotonic())
             if time.monotonic() - self._refused_at >= refusals:
                 raise
-        if reason and (reason != self.reason or time.monotonic() - self._said_at >= _NOTICE_SECONDS):
+        if reason and (reason != self.reason or time.monotonic() - self._logged_at >= _NOTICE_SECONDS):
             self.log.info("%s", f"[rayxla] Waiting for {self.what} {self.ref} ({self.seconds:.0f} s). {reason}")
-            self.reason, self._said_at = reason, time.monotonic()
+            self.reason, self._logged_at = reason, time.monotonic()
         return reason is None
 
 
@@ -69,7 +73,7 @@ class Startup(_Waiting):
         self._ready: ClusterRef | None = None
 
     def attempt(self, step: Step, refusals: float = 0) -> bool:
-        """As `is_over`, within the deadline."""
+        """Like `is_over`, but raises if the wait is not over by the deadline."""
         if self.is_over(step, refusals):
             return True
         if time.time() >= self.start.deadline:
@@ -77,10 +81,10 @@ class Startup(_Waiting):
         return False
 
     def poll(self) -> ClusterRef | None:
-        """Look once. Returns the cluster when its dashboard answers, and raises if it will not."""
-        return self._ready if self.attempt(self._look, _REFUSAL_SECONDS) else None
+        """Check the cluster once. Returns it if its dashboard answers, and raises if it can no longer start."""
+        return self._ready if self.attempt(self._check_cluster, _REFUSAL_SECONDS) else None
 
-    def _look(self, cluster: Cluster) -> str | None:
+    def _check_cluster(self, cluster: Cluster) -> str | None:
         job, clusters, pods = cluster.job(), cluster.clusters(), cluster.pods()
         if job is None or status.is_being_deleted(job):
             raise RayXLAError(f"Cluster {self.ref} was deleted while it started.")
@@ -114,7 +118,7 @@ def remove(ref: ClusterRef, log: Log, seconds: float = _REMOVAL_SECONDS) -> None
 
 
 def remove_if_abandoned(start: ClusterStart, log: Log) -> bool:
-    """Delete the cluster if a person cleared or marked its task, and say whether it was so. It does not wait."""
+    """Start deleting the cluster if a person cleared or marked its task, and return whether that was the case."""
     state = TaskNotes(start.task).state()
     if (reason := why_abandoned(state)) is None:
         log.info("[rayxla] The task is still %s, so cluster %s is left as it is.", state, start.ref)

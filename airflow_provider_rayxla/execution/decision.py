@@ -21,20 +21,23 @@ class Action(Enum):
 
 @dataclass(frozen=True)
 class Earlier:
-    """`returned`: a try handed the job's result to Airflow. `cleared`: someone cleared the task since the last try."""
+    """What is known about the job of an earlier try."""
 
     found: Found
     same_arguments: bool
+    # Whether someone cleared the task since the last try.
     cleared: bool
+    # Whether a try has already returned the job's result to Airflow.
     returned: bool
 
 
 @dataclass(frozen=True)
 class Decision:
-    """`stop_first`: confirm that the earlier job ended."""
+    """What this try does, and why."""
 
     action: Action
     reason: str
+    # Whether to stop the earlier job first, and confirm that it has ended.
     stop_first: bool = False
 
 
@@ -46,7 +49,7 @@ def decide(earlier: Earlier | None) -> Decision:
         if earlier.same_arguments and not (earlier.returned and earlier.cleared):
             return Decision(Action.TAKE_RESULT, "the earlier job succeeded")
         reason = "the task was cleared after it succeeded" if earlier.same_arguments else changed
-        # A job that has written its result may still be on its way out.
+        # A job that has written its result may not have exited yet.
         return Decision(Action.SUBMIT, reason, stop_first=True)
     if earlier.found is not Found.RUNNING:
         reason = f"the earlier job {earlier.found.value}"

@@ -1,4 +1,4 @@
-"""How this package's errors meet Airflow's retries."""
+"""Turning this package's errors into task failures, with or without Airflow's retries."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +14,7 @@ _LONGEST = 8_000
 
 
 def _record(context: Any, error: RayXLAError) -> None:
-    # Masked before they are cut, since a part of a secret would not be recognized.
+    # Mask before truncating, because a secret that was cut in two would not be recognized.
     message, traceback = xcom.masked_text(error.message), xcom.masked_text(error.traceback or "")
     shown = {"message": message[:_LONGEST], "traceback": traceback[-_LONGEST:]}
     with suppress(Exception):
@@ -23,7 +23,7 @@ def _record(context: Any, error: RayXLAError) -> None:
 
 @contextmanager
 def as_task_failure(context: Any, final: type[RayXLAError] | tuple[()] = ()) -> Iterator[None]:
-    """Record an error for the UI, and make one that a retry cannot mend, or a `final` one, skip the retries."""
+    """Record any error in XCom for the UI. One that is not retryable, or is of the type `final`, skips the retries."""
     try:
         yield
     except AirflowTaskTimeout:
@@ -38,6 +38,7 @@ def as_task_failure(context: Any, final: type[RayXLAError] | tuple[()] = ()) -> 
     except AirflowSkipException:
         raise
     except Exception as error:
-        # It comes from another library, whose text may quote a secret that Airflow does not know.
+        # The error comes from another library. Its text is not recorded, as it may quote a secret that Airflow cannot
+        # mask.
         _record(context, RayXLAError(f"The task raised {type(error).__name__} on Airflow's side. The log has more."))
         raise

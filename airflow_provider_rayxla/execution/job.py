@@ -29,17 +29,19 @@ from airflow_provider_rayxla.store.job_files import JobFiles
 
 T = TypeVar("T")
 
-# How long the dashboard may stay silent before a try gives up. The job is not touched; the next try finds it again.
+# How long the dashboard may be unreachable before a try gives up. The job keeps running, and the next try finds it.
 OUTAGE_SECONDS = 600.0
-# How long a refusal is asked about again, with the connections read anew, where no watcher has more time.
+# How long to retry a refused request, reading the connections again each time. A `Watcher` has its own, longer limit.
 _REFUSAL_SECONDS = 20.0
 _ACTOR_SECONDS = 60.0
 _PENDING_SECONDS = 1.0
 _REMOVAL_SECONDS = 15.0
-# Ray looks at a job once a second. If the record is gone before it has seen the end, it writes a new one, as FAILED.
-_MONITOR_SECONDS = 3.0
+# Ray checks on a job once a second. If we delete the job's record before Ray has seen it end, Ray writes a new record
+# with the status FAILED. So we wait this long first.
+_PAUSE_BEFORE_DELETE_SECONDS = 3.0
 
-# Private names of Ray's; tests/execution/test_stopping.py fails if they change.
+# Kills the supervisor actor of a job. It uses private names of Ray, and tests/execution/test_stopping.py fails if they
+# change.
 _END_SUPERVISOR = (
     "import ray, sys; from ray.dashboard.modules.job import common; ray.init(); "
     "name = common.JOB_ACTOR_NAME_TEMPLATE.format(job_id=sys.argv[1]); "
@@ -49,17 +51,18 @@ _END_SUPERVISOR = (
 
 @dataclass
 class Job:
-    """One job on one cluster. `files` is None for a job that has no store.
-
-    If it `may_have_keys` of Airflow's, Ray's record of it is removed once it is concluded or stopped.
-    """
+    """One job on one cluster."""
 
     job_id: str
     client: JobsClient
+    # None for a job that has no store.
     files: JobFiles | None
     log: Log
     clock: Clock = time
+    # Whether the job may have been given Airflow's credentials. Ray's record of the job would show them, so that record
+    # is deleted once the job has ended.
     may_have_keys: bool = False
+    # Makes a new `client` and `files` from Airflow's connections.
     connect: Callable[[], tuple[JobsClient, JobFiles | None]] | None = None
 
     def reconnect(self) -> None:
@@ -69,10 +72,14 @@ class Job:
                 self.client, self.files = self.connect()
 
     def submit(self, request: Json, archives: Sequence[Archive], seconds: float = OUTAGE_SECONDS) -> None:
-        """Ray takes an id once, so asking whether it has ours settles every doubt about a lost request or reply."""
+        """Submit the job exactly once, even if a request or its reply is lost.
+
+        Ray accepts each job id only once, so after a failure it is enough to ask whether Ray has this id.
+        """
 
         def attempt() -> None:
-            # Once its record is removed, only the store shows that a job has run.
+            # If Ray's record was deleted because it held credentials, only the store shows that the job has already
+            # run.
             if self.client.job(self.job_id) is None and not (self.may_have_keys and self._has_reported()):
                 for archive in archives:
                     self.client.ensure_package(archive)
@@ -82,7 +89,7 @@ class Job:
                     if getattr(error, "retry_after", 0) or self.client.job(self.job_id) is None:
                         raise
 
-        self._patiently(attempt, seconds, refusals=0)
+        self._with_retries(attempt, seconds, refusals=0)
 
     def find(self) -> Found:
         """What became of the job. Raises if that cannot be known: guessing could start a second one."""
@@ -99,28 +106,28 @@ class Job:
             return Found.SUCCEEDED if succeeded else Found.ENDED
 
         try:
-            return self._patiently(look)
+            return self._with_retries(look)
         except REFUSALS as error:
             raise self.unseen(error) from None
 
     def unseen(self, error: RayXLAError) -> RayXLAError:
-        """`error` as one that is retried, since the job may well be running, and the next try can attach to it."""
+        """Make `error` retryable. We could not see the job, but it may still run, and the next try can attach to it."""
         if error.retryable:
             return error
         kind = StoreError if isinstance(error, StoreError) else ClusterUnreachableError
         return kind(f"{error.message} Job {self.job_id} is left as it is, for the next try to find.")
 
     def conclude(self, outcome: Outcome) -> Any:
-        """The job's result, or its error raised, from the outcome that a `Watcher` gave."""
+        """Return the job's result or raise its error, given the outcome from a `Watcher`."""
         self.remove_keys()
         if outcome.succeeded:
-            stored = self._patiently(lambda: self.files.result() if self.files else JobResult(None))
+            stored = self._with_retries(lambda: self.files.result() if self.files else JobResult(None))
             if stored is None:
                 raise JobFailedError(f"The result of job {self.job_id} has gone from the store.")
             return stored.value
         if outcome.error:
             raise RayXLAError.from_json(outcome.error)
-        error = self._patiently(lambda: self.files and self.files.error())
+        error = self._with_retries(lambda: self.files and self.files.error())
         raise error or JobFailedError(f"Job {self.job_id} failed.")
 
     def stop(self, reason: str, seconds: float = OUTAGE_SECONDS) -> None:
@@ -132,7 +139,7 @@ class Job:
         deadline = self.clock.monotonic() + seconds
         announced = False
         cancel_at = self.clock.monotonic() + _PENDING_SECONDS
-        while (info := self._patiently(self._ask_to_stop, deadline - self.clock.monotonic())) and not info.ended:
+        while (info := self._with_retries(self._ask_to_stop, deadline - self.clock.monotonic())) and not info.ended:
             if not announced:
                 self.log.info("[rayxla] Stopping job %s: %s.", self.job_id, reason)
                 announced = True
@@ -147,14 +154,17 @@ class Job:
         request.join(max(0, min(10, deadline - self.clock.monotonic())))
         if announced:
             self.log.info("[rayxla] Job %s has stopped.", self.job_id)
-        # At once, because a killed task has few seconds left.
+        # Skip the usual pause, because a task that is being killed has only a few seconds left.
         self.remove_keys(pause=0)
 
-    def remove_keys(self, pause: float = _MONITOR_SECONDS) -> None:
-        """Remove Ray's record of the job, if it has ended and has forwarded keys. The store keeps its outcome."""
+    def remove_keys(self, pause: float = _PAUSE_BEFORE_DELETE_SECONDS) -> None:
+        """Delete Ray's record of the job if the job has ended and was given credentials.
+
+        The store keeps its outcome.
+        """
         try:
             if self.may_have_keys:
-                self._patiently(lambda: self._remove_record(pause), _REMOVAL_SECONDS)
+                self._with_retries(lambda: self._remove_record(pause), _REMOVAL_SECONDS)
         except RayXLAError as error:
             self.log.warning(
                 "[rayxla] Ray's record of job %s may still hold forwarded keys. Remove it with `ray job delete`. %s",
@@ -170,7 +180,8 @@ class Job:
                 raise ClusterUnreachableError(f"Job {self.job_id} has reported its end, but is still {info.status}")
             return
         if info.driver_id:
-            # Without the record, the next try could not wait for them.
+            # Wait for the job's actors first. They are found through the record, so the next try could not wait for
+            # them.
             self._await_actors(info.driver_id, self.clock.monotonic() + _ACTOR_SECONDS)
         self.clock.sleep(pause)
         self.client.delete(self.job_id)
@@ -179,10 +190,10 @@ class Job:
     def _has_reported(self) -> bool:
         return bool(self.files and (self.files.result() or self.files.error()))
 
-    def _patiently(
+    def _with_retries(
         self, action: Callable[[], T], seconds: float = OUTAGE_SECONDS, refusals: float = _REFUSAL_SECONDS
     ) -> T:
-        """Repeat `action` while the dashboard is unreachable, and for a shorter time while anything refuses."""
+        """Retry `action` for `seconds` while the dashboard is unreachable, and for `refusals` while it is refused."""
         started, pause = self.clock.monotonic(), 0.0
         while True:
             try:
@@ -200,8 +211,12 @@ class Job:
                     self.reconnect()
 
     def _cancel_pending(self, seconds: float) -> None:
-        """Ray's stop is a call to the job's supervisor, which a pending job does not have yet. It would stay in the
-        queue, and make an autoscaler buy nodes for it. Only code on the cluster can take it out, so a tiny job does."""
+        """Remove a job that has not started from Ray's queue.
+
+        Ray stops a job by calling its supervisor actor, which is not running yet for a pending job. The job would stay
+        in the queue, and an autoscaler would start nodes for it. Only code on the cluster can remove it, so this
+        submits a tiny job that does.
+        """
         request = {
             "entrypoint": shlex.join(["python", "-c", _END_SUPERVISOR, self.job_id]),
             "metadata": {"cancels": self.job_id},
@@ -216,7 +231,7 @@ class Job:
         return None
 
     def _ask_to_stop(self) -> JobInfo | None:
-        # Asked again on every round: Ray can miss a stop while the job is PENDING.
+        # The stop is requested again on every call, because Ray can miss one while the job is PENDING.
         info = self.client.job(self.job_id)
         if info and not info.ended:
             self.client.stop(self.job_id)
@@ -229,7 +244,8 @@ class Job:
                     break
                 self.clock.sleep(0.25)
         except (RayXLAError, TypeError, KeyError) as error:
-            # A gateway may expose the Jobs API alone. The driver is gone, and Ray ends a driver's actors with it.
+            # A gateway may expose only the Jobs API. It is safe to go on: the driver has exited, and Ray then ends its
+            # actors.
             self.log.warning("[rayxla] Could not list the workers of job %s: %s", self.job_id, error)
             return
         if alive:

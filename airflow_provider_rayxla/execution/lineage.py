@@ -1,4 +1,4 @@
-"""What a task read and wrote, as OpenLineage's datasets. Only that provider's listener comes here."""
+"""What a task read and wrote, as OpenLineage datasets. Only the OpenLineage provider's listener needs them."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -7,7 +7,7 @@ _MOST_DATASETS = 50
 
 
 def few(places: Iterable[str]) -> list[str]:
-    """Each once. A long list of files gives way to their folders."""
+    """Remove duplicates, and shorten a long list by replacing files with their folders."""
     found = list(dict.fromkeys(places))
     while len(found) > _MOST_DATASETS:
         deepest = max(place.count("/") for place in found)
@@ -18,7 +18,7 @@ def few(places: Iterable[str]) -> list[str]:
 
 
 def dataset_name(place: str) -> tuple[str, str]:
-    """The namespace and the name. For buckets and files they are those that other providers give the same objects."""
+    """The OpenLineage namespace and name. For buckets and files, they match what other providers report."""
     scheme, remote, rest = place.partition("://")
     if remote:
         host, _, path = rest.partition("/")
@@ -35,7 +35,7 @@ def operator_lineage(operator: Any, task_instance: Any, reads: Iterable[str], wr
 
     inputs, outputs = ([Dataset(*dataset_name(place)) for place in dict.fromkeys(some)] for some in (reads, writes))
     lineage: Any = OperatorLineage(inputs=inputs, outputs=outputs)
-    # The provider adds a task's own inlets and outlets only if its operator names nothing.
+    # OpenLineage adds a task's inlets and outlets only if the operator reports no datasets. Otherwise we must add them.
     if inputs or outputs:
         ExtractorManager().extract_inlets_and_outlets(lineage, operator, task_instance)
     return lineage

@@ -1,4 +1,4 @@
-"""A job and its task instance, reached through Airflow from a task process or a triggerer."""
+"""Access to a task instance and its job, in ways that work in both a task's process and the triggerer."""
 
 from typing import Any
 
@@ -17,14 +17,14 @@ from airflow_provider_rayxla.protocol.task import TaskRef, Watch
 from airflow_provider_rayxla.store.job_files import JobFiles
 
 URL_KEY = "rayxla_job_url"
-# In these states the task instance, or a later try of it, still answers for the job.
+# In these states the task instance, or a later try of it, is still responsible for the job.
 _ATTENDED = ("running", "deferred", "up_for_retry")
 
 
 def _bundle_version(bundle: Any) -> str | None:
     if not getattr(bundle, "supports_versioning", False):
         return None
-    # A run that is pinned to no version has whichever is the latest.
+    # A DAG run that is not pinned to a version of the bundle uses the latest one.
     version = bundle.version or bundle.get_current_version()
     return version and str(getattr(version, "version", version))
 
@@ -37,7 +37,7 @@ def describe_task(context: Any) -> TaskRef:
 
 
 class TaskNotes:
-    """A task instance's XCom and state. A trigger has no `ti` object for these, so both modes use the SDK's runtime."""
+    """A task instance's XCom and state. A trigger has no `ti` object, so this calls the SDK's runtime directly."""
 
     def __init__(self, task: TaskRef) -> None:
         self._where = {key: getattr(task, key) for key in ("dag_id", "run_id", "task_id", "map_index")}
@@ -70,10 +70,10 @@ def open_watcher(watch: Watch, log: Log) -> Watcher:
 
 
 def why_abandoned(state: str | None) -> str | None:
-    """How a person ended the task, or None if it goes on.
+    """Describe how a person ended the task, or return None if the task is still active.
 
-    Airflow also calls `on_kill` for an evicted worker and for a trigger that moves to another triggerer. Those must
-    leave the work running, and only the task's state tells them apart.
+    Airflow also calls `on_kill` when a worker is evicted and when a trigger moves to another triggerer. In those cases
+    the work must keep running, and only the task's state tells them apart from a Clear or a mark.
     """
     if state in _ATTENDED:
         return None
@@ -81,7 +81,7 @@ def why_abandoned(state: str | None) -> str | None:
 
 
 def stop_if_abandoned(watch: Watch, job: Job, seconds: float) -> bool:
-    """Stop the job if a person cleared or marked its task, and say whether it was so."""
+    """Stop the job if a person cleared or marked its task, and return whether that was the case."""
     state = TaskNotes(watch.task).state()
     if (reason := why_abandoned(state)) is None:
         job.log.info("[rayxla] The task is still %s, so job %s is left running.", state, job.job_id)

@@ -55,7 +55,7 @@ class TaskTry:
         return self.earlier.files.error() if self.earlier and self.earlier.files and not self.record.returned else None
 
     def settle_earlier(self, fingerprint: str, *, result_usable: bool = True) -> Decision:
-        """Decide about the earlier job. If this try will not use it, it is gone when this returns."""
+        """Decide what to do about an earlier try's job. If this try will not use that job, stop it before returning."""
         if self.earlier is None:
             return self.decision
         found = self.earlier.find()
@@ -70,7 +70,11 @@ class TaskTry:
         return self.decision
 
     def stop_earlier(self, reason: str, *, insist: bool) -> None:
-        """Without `insist`, a cluster that is away is no obstacle: the job has reported its end, or none follows it."""
+        """Stop the job of an earlier try.
+
+        Without `insist`, a stop that the cluster does not confirm is only a warning. That is safe if the job has
+        already reported its end, or if no new job will be submitted.
+        """
         try:
             if self.earlier is not None:
                 self.earlier.stop(reason, OUTAGE_SECONDS if insist else _BRIEF_SECONDS)
@@ -91,9 +95,10 @@ class TaskTry:
         if submission:
             self.record.returned = self.record.stopping = False
             self.record.memo = memo
-        # Recorded before it is submitted: a try that dies in between leaves an id with no job, never the reverse.
+        # Save the record before submitting. If this try dies in between, it leaves a recorded id with no job, which is
+        # harmless. The other order could leave a job that no try knows of.
         self.record.watch, self.record.fingerprint = watch, fingerprint
-        # Only now has a Clear been acted on. A try that ends earlier must leave it for the next one to see.
+        # Record a Clear as handled only here. If this try ends any earlier, the next one must still see the Clear.
         self.record.max_tries = self.context["ti"].max_tries
         self.save()
         self._current = watch, job
@@ -113,7 +118,7 @@ class TaskTry:
         return watch, job
 
     def reopen(self, watch: Watch) -> Job:
-        """The job that a trigger watched. The record names it too, unless it expired during a long deferral."""
+        """The job that a trigger watched. It is opened from `watch` if the record expired during a long deferral."""
         return self.earlier or open_job(watch, self.log)
 
     def wait(self, watch: Watch, job: Job) -> Outcome:
@@ -129,7 +134,7 @@ class TaskTry:
         self.save()
 
     def on_timeout(self, error: AirflowTaskTimeout) -> None:
-        """Airflow's own timer fired in this process."""
+        """Stop the job, because Airflow's `execution_timeout` fired in this process."""
         if self._current:
             self.record.stopping = True
             self.save()
@@ -140,7 +145,8 @@ class TaskTry:
             self._current = None
 
     def on_kill(self) -> None:
-        # This runs in a signal handler, maybe in the middle of a request to Airflow whose lock the work needs too.
+        # This runs in a signal handler, which may have interrupted a request to Airflow. Stopping the job needs the
+        # lock that this request holds, so it is done in another thread.
         self._killers.append(Thread(target=self._stop_if_abandoned))
         self._killers[-1].start()
 

@@ -1,4 +1,4 @@
-"""Watching a job to its end. A blocking task and a trigger both call `Watcher.poll`, and only sleep differently."""
+"""Watching a job until it ends. Blocking tasks and triggers both call `Watcher.poll`, and sleep in their own way."""
 
 import math
 from contextlib import suppress
@@ -36,12 +36,12 @@ def _failed(error: errors.RayXLAError) -> Outcome:
     return Outcome(succeeded=False, error=error.to_json())
 
 
-def _without_clocks(progress: Progress) -> Progress:
+def _without_timestamps(progress: Progress) -> Progress:
     return replace(progress, updated_at=None, advanced_at=None)
 
 
 def explain(info: JobInfo | None, watch: Watch, now: float) -> errors.RayXLAError:
-    """Why a job ended, from what Ray knows. An exit code has our meaning only where our own code chose it."""
+    """Explain from Ray's record why a job ended. An exit code is interpreted only if this package's code set it."""
     job_id = watch.job_id
     if info is None:
         return errors.JobLostError(f"The cluster does not know job {job_id}. Its head may have restarted.")
@@ -72,7 +72,7 @@ class Watcher:
         self._published = Progress()
         self._last_contact = self.clock.monotonic()
         self._done_at: dict[str, float] = {}
-        self._has_seen = False
+        self._has_reached_ray = False
         self._quiet_until = self._published_at = -math.inf
 
     def delay(self) -> float:
@@ -85,42 +85,49 @@ class Watcher:
         return min(delay, self.watch.orphan_timeout / 4)
 
     def poll(self) -> Outcome | None:
-        """Look once. Returns the outcome, or None while the job goes on."""
+        """Check the job once. Returns the outcome, or None while the job is still running."""
         try:
-            outcome = self._look()
+            outcome = self._check_job()
         except errors.RayXLAError as error:
-            outcome = self._could_not_look(error)
+            outcome = self._handle_failed_check(error)
         if outcome and not outcome.succeeded:
-            outcome = self._cut_off(outcome) or outcome
+            outcome = self._blame_ended_cluster(outcome) or outcome
         if outcome is None and self.watch.deadline is not None and self.clock.time() >= self.watch.deadline:
             outcome = self._give_up(errors.DeadlineError(f"Job {self.job.job_id} ran past the task's time limit."))
         if outcome is not None:
             self._enter_group(None)
         return outcome
 
-    def _cut_off(self, outcome: Outcome) -> Outcome | None:
-        """A job whose cluster is taken away may fail in any way before it is lost."""
+    def _blame_ended_cluster(self, outcome: Outcome) -> Outcome | None:
+        """If the cluster itself has ended, return that as the cause of the failure.
+
+        While its cluster is being removed, a job can fail with all kinds of misleading errors.
+        """
         if (ended := self.job.client.why_ended()) is None:
             return None
         own = errors.RayXLAError.from_json(outcome.error) if outcome.error else None
         with suppress(errors.RayXLAError):
             own = own or (self.job.files.error() if self.job.files else None)
-        detail = f"Its own last error: {own}" if own and not isinstance(own, errors.JobLostError) else None
+        detail = f"The job's last error: {own}" if own and not isinstance(own, errors.JobLostError) else None
         return _failed(type(ended)(f"Job {self.job.job_id} was cut off. {ended.message}", traceback=detail))
 
-    def _could_not_look(self, error: errors.RayXLAError) -> Outcome | None:
-        """That says nothing of the job, which is not stopped for it."""
-        self._mind(error)
-        # A sensor's first look is its submission.
-        doubtful = isinstance(error, errors.REFUSALS) and (self.watch.owned or self._has_seen)
+    def _handle_failed_check(self, error: errors.RayXLAError) -> Outcome | None:
+        """Handle a failure to check the job. That says nothing about the job, so an outage alone does not stop it."""
+        self._prepare_next_request(error)
+        # A refusal may be temporary if the connection has worked before. For an operator, submitting the job proved
+        # that. For a sensor, only an earlier successful check does.
+        doubtful = isinstance(error, errors.REFUSALS) and (self.watch.owned or self._has_reached_ray)
         if not (error.retryable or doubtful):
             return self._give_up(error)
         if self.clock.monotonic() - self._last_contact >= OUTAGE_SECONDS:
             return _failed(self.job.unseen(error))
-        self._notice("outage", f"{str(error).rstrip('.')}. Job {self.job.job_id} is left running; still watching.")
+        self._warn_throttled(
+            "outage", f"{str(error).rstrip('.')}. Job {self.job.job_id} is left running; still watching."
+        )
         return None
 
-    def _mind(self, error: Exception) -> None:
+    def _prepare_next_request(self, error: Exception) -> None:
+        """Honor a server's Retry-After, and read the connections again if their credentials may have changed."""
         if seconds := getattr(error, "retry_after", 0):
             self._quiet_until = self.clock.monotonic() + seconds
         if isinstance(error, (errors.StoreError, *errors.REFUSALS)):
@@ -132,11 +139,11 @@ class Watcher:
         if self._progress:
             self._publish(None)
 
-    def _look(self) -> Outcome | None:
+    def _check_job(self) -> Outcome | None:
         self._exchange_with_store()
         try:
             if self.clock.monotonic() < self._quiet_until:
-                raise errors.ClusterUnreachableError(f"{self.job.client.dashboard.url} has asked for a pause")
+                raise errors.ClusterUnreachableError(f"{self.job.client.dashboard.url} asked us to wait (Retry-After)")
             info = self.job.client.job(self.job.job_id)
         except errors.RayXLAError:
             with suppress(errors.StoreError, *errors.REFUSALS):
@@ -145,7 +152,7 @@ class Watcher:
                     return outcome
             self._publish(None)
             raise
-        ended, self._has_seen = info is None or info.ended, True
+        ended, self._has_reached_ray = info is None or info.ended, True
         if ended:
             self._exchange_with_store()
         self._publish(info)
@@ -158,7 +165,7 @@ class Watcher:
         self._last_contact = self.clock.monotonic()
         if self._phase(info) == WAITING and self._is_due("obstacles", _NOTICE_SECONDS):
             for obstacle in self.job.client.obstacles():
-                self._say(f"[rayxla] {obstacle}")
+                self._log_info(f"[rayxla] {obstacle}")
         return self._while_pending(info) if info and info.status == "PENDING" else None
 
     def _stored_outcome(self) -> Outcome | None:
@@ -175,12 +182,12 @@ class Watcher:
                 self.job.files.renew_lease(self.watch.deadline)
             progress = self.job.files.progress()
         except (errors.StoreError, *errors.REFUSALS) as error:
-            self._mind(error)
+            self._prepare_next_request(error)
             self._done_at.pop("lease", None)
-            self._notice("store", f"{str(error).rstrip('.')}. Still watching.")
+            self._warn_throttled("store", f"{str(error).rstrip('.')}. Still watching.")
             return
         if progress != self._progress:
-            # A job that reports is alive, whatever the dashboard does.
+            # New progress shows that the job is alive, even if the dashboard is unreachable.
             self._progress, self._last_contact = progress, self.clock.monotonic()
 
     def _while_pending(self, info: JobInfo) -> Outcome | None:
@@ -191,14 +198,14 @@ class Watcher:
         text = hide_in_text(info.message, info.secrets)
         if self.watch.wants:
             text = f"It asks for {describe_resources(self.watch.wants)}"
-            # A gateway may expose the Jobs API alone.
+            # A gateway may expose only the Jobs API, which does not list the cluster's resources.
             with suppress(errors.RayXLAError, TypeError, KeyError):
                 text += f"; the cluster has {describe_resources(self.job.client.resources())}"
             text += "."
         if timed_out:
             message = f"Job {info.job_id} did not start within startup_timeout ({waited:.0f} s). {text}"
             return self._give_up(errors.StartupTimeoutError(message))
-        self._say(f"[rayxla] The job has not started after {waited:.0f} s. {text}")
+        self._log_info(f"[rayxla] The job has not started after {waited:.0f} s. {text}")
         return None
 
     def _give_up(self, error: errors.RayXLAError) -> Outcome:
@@ -219,7 +226,8 @@ class Watcher:
         """Copy the job's progress to where the UI and downstream tasks can read it."""
         if self.job.files is None:
             return
-        # Until the job reports, the watcher's own clock shows that someone is looking.
+        # Until the job's first report, publish the watcher's own time, so that the UI can tell that the job is being
+        # watched.
         reported = self._progress or Progress(updated_at=self.clock.time())
         progress = replace(reported, job_id=self.job.job_id, phase=self._phase(info))
         if not self._is_worth_publishing(progress, ended=info is not None and info.ended):
@@ -231,14 +239,14 @@ class Watcher:
             self.notes.set(PROGRESS_KEY, to_json(progress))
             self._published, self._published_at = progress, self.clock.monotonic()
         except Exception as error:
-            self._notice("notes", f"Could not record progress in XCom: {error}")
+            self._warn_throttled("notes", f"Could not record progress in XCom: {error}")
 
     def _is_worth_publishing(self, progress: Progress, *, ended: bool) -> bool:
         before, slower = self._published, slowdown(self.clock.time() - self.watch.submitted_at)
         if progress == before or ended or progress.headline != before.headline:
             return progress != before
         pause = _LONGEST_POLL * slower if slower > 1 else 0
-        moved = _without_clocks(progress) != _without_clocks(before)
+        moved = _without_timestamps(progress) != _without_timestamps(before)
         return self.clock.monotonic() - self._published_at >= (pause if moved else max(pause, _PUBLISH_SECONDS))
 
     def _relay_output(self, info: JobInfo) -> None:
@@ -251,7 +259,8 @@ class Watcher:
             lines = follow(lambda n, most: self.job.client.log_tail(info, n, most), self._cursor, final=info.ended)
             self.last_line_count = len(lines)
             for line in lines:
-                # Our own calm lines stay in view; the rest folds away under the phase that printed it.
+                # This package's own lines stay visible. All other output goes into a collapsed log group for the
+                # current phase.
                 self._enter_group(None if line.startswith("[rayxla] ") else self._phase(info))
                 # A triggerer has not rendered the task's arguments, so its own masker does not know these secrets.
                 shown = hide_values(line, info.secrets)
@@ -259,8 +268,8 @@ class Watcher:
             if lines:
                 self.notes.set(CURSOR_KEY, {info.job_id: to_json(self._cursor)})
         except Exception as error:
-            self._mind(error)
-            self._notice("logs", f"Could not fetch the job's output: {error}")
+            self._prepare_next_request(error)
+            self._warn_throttled("logs", f"Could not fetch the job's output: {error}")
 
     def _enter_group(self, phase: str | None) -> None:
         if phase != self._group:
@@ -270,11 +279,11 @@ class Watcher:
                 self.job.log.info("%s", f"::group::Job output: {phase}")
             self._group = phase
 
-    def _say(self, text: str) -> None:
+    def _log_info(self, text: str) -> None:
         self._enter_group(None)
         self.job.log.info("%s", text)
 
-    def _notice(self, topic: str, text: str) -> None:
+    def _warn_throttled(self, topic: str, text: str) -> None:
         if self._is_due(topic, _NOTICE_SECONDS):
             self._enter_group(None)
             self.job.log.warning("%s", f"[rayxla] {text}")

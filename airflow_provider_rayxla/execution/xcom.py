@@ -1,7 +1,8 @@
-"""The one way from this package into Airflow's database: XCom, asset events and the events of triggers.
+"""Masks secrets in all that this package writes to Airflow's database: XCom, asset events and trigger events.
 
-A process masks only the secrets that it has come across. A task, resumed or not, has rendered its arguments. A trigger
-has not, and learns the job's secrets from Ray's record of the job.
+A process can mask only the secrets that it has seen. A task has seen them, because it renders its arguments both when
+it starts and when it resumes. A trigger does not render them, so it learns the job's secrets from Ray's record of the
+job.
 """
 
 from typing import Any
@@ -16,16 +17,16 @@ def masked_text(text: str) -> str:
 
 
 def masked(value: Any, key: str = "message") -> Any:
-    """A report for people and the UI. Its URIs and ids stay whole, and so does a bare text whose `key` names one."""
+    """Mask the secrets in a report for the UI. URIs and ids are not changed, nor is a string whose `key` names one."""
     (hidden,) = hide_in_message({key: value}, known_secrets()).values()
     return storable(hidden)
 
 
 def push(context: Any, key: str, value: Any) -> None:
-    """Put a report into the task's XCom. A bare text is taken for prose."""
+    """Mask a report and push it to the task's XCom. A plain string is treated as text for people."""
     context["ti"].xcom_push(key, masked(value))
 
 
 def checked_result(result: Json) -> Json:
-    """One of our results, for later tasks: its prose is masked, and nothing else in it is changed."""
+    """Check an operator's result for secrets. Text for people is masked, and a secret anywhere else is an error."""
     return without_secrets_or_refused(result, known_secrets())

@@ -1,4 +1,4 @@
-"""An AWS connection, for Airflow's own requests and as what a job is told."""
+"""An AWS connection: the client for Airflow's own requests, and the settings that are passed to a job."""
 
 from functools import cached_property
 from pathlib import Path
@@ -10,11 +10,10 @@ from airflow_provider_rayxla.protocol.access import Access
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.secrets import hide_in_urls
-from airflow_provider_rayxla.store.backends.storage import backend_module
 
 
 class AwsConnection:
-    """Without a connection, it stands for the ambient credentials."""
+    """If `connection` is None, the machine's own credentials are used."""
 
     scheme = "s3"
 
@@ -27,7 +26,8 @@ class AwsConnection:
         from airflow.providers.amazon.aws.hooks.base_aws import AwsBaseHook
 
         hook: Any = AwsBaseHook(aws_conn_id=self.connection and self.connection.conn_id, client_type="s3")
-        # It would look again, and take ambient credentials with only a warning if that failed.
+        # The hook would look the connection up again, and if that failed it would use the machine's credentials with
+        # only a warning.
         hook.get_connection = lambda conn_id: self.connection
         return hook
 
@@ -37,7 +37,8 @@ class AwsConnection:
         return {**({"RequestPayer": "requester"} if of_s3.get("requester_pays") else {}), **of_s3.get("extra_args", {})}
 
     def client(self) -> Any:
-        s3 = backend_module(self.scheme)
+        from airflow_provider_rayxla.store.backends import s3
+
         client = self._hook.get_client_type(config=s3.config_of(self.extra.get("config_kwargs") or {}))
         return s3.with_extra_args(client, self._extra_args)
 
@@ -51,7 +52,7 @@ class AwsConnection:
 
     def access(self, *, with_secrets: bool) -> Access:
         config, known = dict(self.extra.get("config_kwargs") or {}), self._hook.conn_config
-        # These name files on Airflow's machine.
+        # These two settings name files on Airflow's machine, which the cluster does not have.
         config = {name: value for name, value in config.items() if name not in ("proxies_config", "client_cert")}
         if not with_secrets and hide_in_urls(config.get("proxies")) != config.get("proxies"):
             del config["proxies"]

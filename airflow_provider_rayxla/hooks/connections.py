@@ -11,7 +11,10 @@ _PAUSE_SECONDS = 0.25
 
 
 def find_connection(conn_id: str) -> Any:
-    """None if there is none. Airflow says the same when its database or a vault fails, so it is asked twice."""
+    """Return the connection, or None if it does not exist.
+
+    Airflow also reports "not found" when its database or a secrets backend fails, so it is asked twice.
+    """
     for pause in (0, _PAUSE_SECONDS):
         time.sleep(pause)
         with suppress(AirflowNotFoundException):

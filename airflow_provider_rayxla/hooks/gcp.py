@@ -1,7 +1,6 @@
-"""A connection of Google's provider, read without that provider, which would bring Ray and much else into Airflow."""
+"""A Google Cloud connection. It is read without Google's provider, which would install Ray and more in Airflow."""
 
 import json
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +9,14 @@ from airflow.sdk.log import mask_secret
 from airflow_provider_rayxla.protocol.access import Access
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
-from airflow_provider_rayxla.store.backends.storage import backend_module
+from airflow_provider_rayxla.store.backends.storage import importing_gcs
 
 CONN_TYPE = "google_cloud_platform"
 _NOT_READ = ("key_secret_name", "idp_issuer_url")
 
 
 class GcpConnection:
-    """Without a connection, it stands for the ambient credentials."""
+    """If `connection` is None, the machine's own credentials are used."""
 
     scheme = "gs"
     ca_bundle = None
@@ -28,7 +27,11 @@ class GcpConnection:
         self.extra: Json = {name.removeprefix(f"extra__{CONN_TYPE}__"): value for name, value in given.items() if value}
 
     def client(self) -> Any:
-        gcs, access = backend_module(self.scheme), self.access(with_secrets=True)
+        with importing_gcs():
+            from google.auth import impersonated_credentials
+
+            from airflow_provider_rayxla.store.backends import gcs
+        access = self.access(with_secrets=True)
         for name in filter(self.extra.get, _NOT_READ):
             raise ConfigurationError(
                 f"The connection {self.connection.conn_id!r} has {name}, which is not read here. "
@@ -37,7 +40,7 @@ class GcpConnection:
         credentials = gcs.credentials_for(access.anonymous, self._key())
         if chain := self.extra.get("impersonation_chain"):
             *delegates, target = [one.strip() for one in chain.split(",")] if isinstance(chain, str) else chain
-            impersonated = import_module("google.auth.impersonated_credentials").Credentials
+            impersonated: Any = impersonated_credentials.Credentials
             credentials = impersonated(credentials, target, gcs.SCOPES, delegates or None)
         return gcs.client_for(access, credentials)
 
@@ -57,5 +60,5 @@ class GcpConnection:
         return given
 
     def keys(self) -> Json | None:
-        """Only a key can be forwarded, and only if it is the identity that Airflow itself acts as."""
+        """The key to forward to a job. With impersonation there is none, as the job would act as another account."""
         return None if self.extra.get("impersonation_chain") else self._key()

@@ -1,4 +1,4 @@
-"""The way to a run's cluster: to Kubernetes through its provider's hook, and to the dashboard with KubeRay's token."""
+"""Access to a DAG run's cluster: to Kubernetes through its provider's hook, and to Ray with KubeRay's token."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ if TYPE_CHECKING:
     from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
 
 DEFAULT_CONN_ID = "kubernetes_default"
-# The hook loads a connection into a global of the client's, and a triggerer's threads may load several.
+# The hook loads a connection into a global variable of the Kubernetes client, so a triggerer's threads must take turns.
 _LOADING = threading.Lock()
 
 
 def kubernetes_hook(conn_id: str, *, must_exist: bool = False) -> tuple[KubernetesHook, bool]:
-    """The hook, and whether its connection exists. Without the default one, the machine's own settings count."""
+    """Return the hook, and whether its connection exists. If the default one does not, the machine's settings apply."""
     try:
         from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
     except ImportError as error:
@@ -48,7 +48,8 @@ def kubernetes_hook(conn_id: str, *, must_exist: bool = False) -> tuple[Kubernet
     if connection is None and (must_exist or conn_id != DEFAULT_CONN_ID):
         raise ConfigurationError(f"There is no connection {conn_id!r}. Add one of type `kubernetes`.")
     hook = KubernetesHook(conn_id)
-    # After a failed look-up of its own, the hook would turn to another Kubernetes, where the cluster seems gone.
+    # Give the hook the connection that was found. If its own look-up failed, it would fall back to another Kubernetes
+    # cluster, where our Ray cluster would seem to be gone.
     hook.conn_extras = connection.extra_dejson if connection else {}
     return hook, connection is not None
 
@@ -67,12 +68,15 @@ def open_cluster(ref: ClusterRef, log: Log) -> Cluster:
 
 
 class ClusterClient(JobsClient):
-    """Asks Kubernetes before the first request and after each that fails. A cluster that is gone has no jobs."""
+    """A client for a DAG run's own cluster. If that cluster is gone, it reports that a job does not exist.
+
+    Before the first request and after each failed one, it asks Kubernetes for the cluster's state and token.
+    """
 
     def __init__(self, ref: ClusterRef, log: Log, cluster: Cluster | None = None) -> None:
         assert ref.dashboard_url is not None
         super().__init__(Dashboard(ref.dashboard_url))
-        self.ref, self._log, self._opened, self._admitted = ref, log, cluster, False
+        self.ref, self._log, self._opened, self._is_checked = ref, log, cluster, False
 
     @cached_property
     def _cluster(self) -> Cluster:
@@ -81,7 +85,7 @@ class ClusterClient(JobsClient):
     def _token_advice(self) -> str:
         return "Ray's token is known only if the manifest sets spec.authOptions.mode to `token`."
 
-    def _admit(self) -> None:
+    def _check_cluster_and_get_token(self) -> None:
         job = self._cluster.job()
         if ended := status.why_ended(job, self.ref, time.time()):
             pods = self._cluster.pods()
@@ -92,19 +96,20 @@ class ClusterClient(JobsClient):
             token = self._cluster.api.token(secret)
             mask_secret(token)
             self._http.headers["Authorization"] = f"Bearer {token}"
-        self._admitted = True
+        self._is_checked = True
 
     @contextmanager
     def _open(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
-        if not self._admitted:
-            self._admit()
+        if not self._is_checked:
+            self._check_cluster_and_get_token()
         try:
             with super()._open(method, path, **options) as response:
                 yield response
         except RayXLAError:
-            # Also after a refusal: an ingress may answer anything for a backend that is gone.
+            # Check with Kubernetes after any error, even a refusal, because an ingress may give any answer for a
+            # backend that is gone.
             with suppress(ClusterUnreachableError, ConfigurationError):
-                self._admit()
+                self._check_cluster_and_get_token()
             raise
 
     def job(self, job_id: str) -> JobInfo | None:

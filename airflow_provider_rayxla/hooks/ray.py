@@ -15,7 +15,7 @@ from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAEr
 
 @lru_cache(maxsize=32)
 def _shared_client(dashboard: Dashboard) -> JobsClient:
-    """Hundreds of triggers watch one cluster through one pool of connections."""
+    """One client for each dashboard, so that hundreds of triggers share one pool of HTTP connections."""
     return JobsClient(dashboard)
 
 
@@ -70,7 +70,7 @@ class RayHook(BaseHook):
         try:
             client = self.get_conn()
             version = client.ray_version()
-            # The version route may be open to all; this one proves the token.
+            # The version route may need no authentication, so this request is what checks the token.
             client.job("rayxla-connection-test")
         except RayXLAError as error:
             return False, str(error)

@@ -4,7 +4,8 @@ import re
 
 from airflow.sdk import conf
 
-# The SDK has no public name for its rule or its masker. This is the module that its deprecated one points to.
+# The SDK has no public name for its masker or its list of sensitive names. Its deprecated public module points to this
+# one.
 from airflow.sdk._shared.secrets_masker import DEFAULT_SENSITIVE_FIELDS, SecretsMasker, _secrets_masker
 
 from airflow_provider_rayxla.jobs.packaging.environment import Secrets
@@ -20,7 +21,7 @@ def _listed_names() -> list[str]:
 
 
 def is_secret_name(name: str) -> bool:
-    """Whether the name is known to be a secret's: it leaves no doubt, or `[core] sensitive_var_conn_names` has it."""
+    """Whether the name is certainly that of a secret, by our own rules or by `[core] sensitive_var_conn_names`."""
     words, listed = in_words(name), [in_words(one) for one in _listed_names()]
     if names_a_secret(name) or words in listed:
         return True
@@ -28,7 +29,7 @@ def is_secret_name(name: str) -> bool:
 
 
 def may_be_secret_name(name: str) -> bool:
-    """Airflow's wider rule, for texts that only people read. It spares what is plainly a setting."""
+    """Airflow's broader rule, used for text that only people read. Names that are clearly settings are excepted."""
     # A masker of our own, since `[core] hide_sensitive_var_conn_fields=False` switches Airflow's off.
     masker = SecretsMasker()
     masker.sensitive_variables_fields = [*DEFAULT_SENSITIVE_FIELDS, *_listed_names()]
@@ -47,7 +48,7 @@ def airflow_secrets() -> Secrets:
 
 
 def note_rendering(template: str, rendered: object) -> None:
-    """Remember the value of a template such as `{{ var.value.tokenizer_name }}` as no secret."""
+    """Remember that the value of a template such as `{{ var.value.tokenizer_name }}` is not a secret."""
     for expression in re.findall(r"\{\{(.*?)\}\}", template, flags=re.DOTALL):
         names = re.findall(r"\w+", expression)
         if "var" in names and any(map(names_a_setting, names)) and not any(map(may_be_secret_name, names)):

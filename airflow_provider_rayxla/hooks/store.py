@@ -44,13 +44,17 @@ def _required(conn_id: str | None, argument: str) -> Any:
     found = conn_id and find_connection(conn_id)
     if conn_id and not found:
         raise ConfigurationError(
-            f"There is no connection {conn_id!r}. Add it, or pass {argument}=None for ambient keys."
+            f"There is no connection {conn_id!r}. Add it, or pass {argument}=None to use the machine's own credentials."
         )
     return found
 
 
 class StoreConnection:
-    """An id of None means ambient credentials. So does a missing `aws_default`, unless it `must_exist`."""
+    """The connections to the object stores.
+
+    An id of None means the machine's own credentials. They are also used if `aws_default` does not exist, unless
+    `must_exist` is set.
+    """
 
     def __init__(
         self,
@@ -104,7 +108,7 @@ class StoreConnection:
             return _clients[key]
 
     def for_job(self, store: Store, forward_credentials: bool) -> JobAccess:
-        """What points a job, and the S3 libraries of the user's code, at the same servers."""
+        """The settings that make a job, and the S3 libraries in the user's code, use the same servers as Airflow."""
         in_gcs = store.root.startswith("gs://")
         clouds: dict[str, Cloud] = {}
         if self._aws.connection or (forward_credentials and not in_gcs):
@@ -119,7 +123,8 @@ class StoreConnection:
             lacking = "gcp_conn_id has no key of its own" if in_gcs else "Airflow has no AWS credentials"
             raise ConfigurationError(f"forward_credentials is on, but {lacking} to forward.")
         if (of_sources := options.get("sources-s3")) and "s3" in options and options["s3"].endpoint_url:
-            # With no endpoint of its own it means AWS, and not the server that the job's variables name.
+            # A source connection without an endpoint means AWS itself. It must not inherit the store's endpoint from
+            # the job's environment variables.
             options["sources-s3"] = replace(
                 of_sources, config={"ignore_configured_endpoint_urls": True, **of_sources.config}
             )
@@ -129,14 +134,17 @@ class StoreConnection:
 
 
 def _variables(options: dict[str, Access], keys: dict[str, Json]) -> dict[str, str]:
-    """AWS's own variables carry what they can, so that `runtime_env` can override it."""
+    """Encode the settings as environment variables.
+
+    AWS's standard ones are preferred, as `runtime_env` can set them.
+    """
     variables: dict[str, str] = {}
     if s3 := options.get("s3"):
         named = {"AWS_ENDPOINT_URL_S3": s3.endpoint_url, "AWS_REGION": s3.region, "AWS_DEFAULT_REGION": s3.region}
         variables |= {name: value for name, value in named.items() if value}
         options = {**options, "s3": replace(s3, endpoint_url=None, region=None)}
     if "s3" in keys:
-        # An empty token hides the node's own, which would not match these keys.
+        # A missing session token is set to "". That overrides the node's own token, which would not match these keys.
         variables |= {name: keys["s3"][name.lower()] or "" for name in FORWARDED_VARIABLES}
     if options := {name: one for name, one in options.items() if one != Access() or name != "s3"}:
         variables[OPTIONS_VARIABLE] = json.dumps({name: to_json(one) for name, one in options.items()})

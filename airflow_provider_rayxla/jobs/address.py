@@ -1,4 +1,4 @@
-"""Where a cluster's dashboard is, and how to be let in."""
+"""The address of a cluster's dashboard, and the credentials for it."""
 
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit

@@ -33,10 +33,7 @@ _UPLOAD_TIMEOUT = 300.0
 
 @dataclass(frozen=True)
 class JobInfo:
-    """A job as Ray sees it. `driver_id` is the id under which Ray lists the job's actors.
-
-    `secrets` are those that its task sent with it. A trigger has no other way to know them.
-    """
+    """Ray's record of a job."""
 
     job_id: str
     status: str
@@ -44,8 +41,11 @@ class JobInfo:
     error_type: str | None = None
     exit_code: int | None = None
     node_id: str | None = None
+    # Ray's internal id for the job, under which it lists the job's actors.
     driver_id: str | None = None
+    # The names of the job's environment variables.
     variable_names: frozenset[str] = frozenset()
+    # The secrets that the task sent with the job. A trigger has no other way to learn which values to mask.
     secrets: tuple[str, ...] = field(default=(), repr=False)
 
     @property
@@ -98,10 +98,10 @@ class JobsClient:
             with self._http.stream(method, path, **options) as response:
                 if not response.is_success:
                     response.read()
-                    self._refuse(response)
+                    self._raise_for_status(response)
                 yield response
         except httpx.LocalProtocolError:
-            # Its text would quote the header.
+            # The original error is dropped, because its text quotes the header.
             raise ConfigurationError("The Ray token or a header holds a character that HTTP forbids.") from None
         except httpx.HTTPError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):
@@ -110,10 +110,11 @@ class JobsClient:
                 ) from None
             raise ClusterUnreachableError(f"No answer from {url}: {type(error).__name__}: {error}") from None
 
-    def _refuse(self, response: httpx.Response) -> None:
-        """Raise for every failure but Ray's own word that a job or package does not exist."""
+    def _raise_for_status(self, response: httpx.Response) -> None:
+        """Raise for every failed response, except Ray's own answer that a job or package does not exist."""
         url, status = self.dashboard.url, response.status_code
-        # A 404 from an ingress whose backend is away must not pass for a lost job.
+        # The text is checked because an ingress also answers 404 when its backend is down, which must not look like a
+        # lost job.
         if status == 404 and "does not exist" in response.text:
             return
         if status in (401, 403):
@@ -149,11 +150,11 @@ class JobsClient:
                 raise ClusterUnreachableError(f"{self.dashboard.url} answered, but not as a Ray dashboard.") from None
 
     def why_ended(self) -> RayXLAError | None:
-        """Why the cluster itself is gone. Known only of a run's own cluster."""
+        """Why the cluster itself is gone. Only the client of a DAG run's own cluster can tell."""
         return None
 
     def obstacles(self) -> list[str]:
-        """What keeps nodes from joining. Known only of a run's own cluster."""
+        """What keeps nodes from joining the cluster. Only the client of a DAG run's own cluster can tell."""
         return []
 
     def ray_version(self) -> str:
@@ -192,7 +193,10 @@ class JobsClient:
         self._call("DELETE", f"/api/jobs/{quote(job_id, safe='')}")
 
     def ensure_package(self, archive: Archive) -> None:
-        """Upload an archive unless the cluster has it. Asking also renews Ray's ten-minute pin on it."""
+        """Upload an archive unless the cluster has it.
+
+        The check also makes Ray keep the archive for ten more minutes.
+        """
         path = f"/api/packages/gcs/{archive.package_name}"
         if self._call("GET", path) is None:
             self._call("PUT", path, content=archive.compressed(), timeout=_UPLOAD_TIMEOUT)
@@ -212,7 +216,9 @@ class JobsClient:
         """What the live nodes have, in total."""
         totals: dict[str, float] = {}
         for node in self._call("GET", "/api/v0/nodes", params={"limit": 10_000})["data"]["result"]["result"]:
-            for name, amount in node["resources_total"].items() if node["state"] == "ALIVE" else ():
+            if node["state"] != "ALIVE":
+                continue
+            for name, amount in node["resources_total"].items():
                 totals[name] = totals.get(name, 0) + amount
         return totals
 

@@ -1,4 +1,8 @@
-"""Following a job's output through a route that has no offset, only a tail."""
+"""Following a job's output.
+
+Ray's API returns only the last N lines of a log and takes no offset. So each poll fetches a tail, and finds in it the
+place where the previous poll stopped.
+"""
 
 import re
 import zlib
@@ -7,20 +11,22 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+# The numbers of lines to fetch, tried in turn until the tail reaches back to the previous poll.
 _WINDOWS = (200, 1_000, 5_000)
 _MOST_BYTES = 4 << 20
 _LONGEST_LINE = 4_000
 _MARK_LINES = 16
-# A cursor finds its place by the lines before it. They reach back over so many lines that were printed only once.
+# A cursor finds its place again by the lines just before it. That context reaches back until it includes this many
+# lines that occur only once.
 _UNIQUE_LINES = 64
 _LONGEST_CONTEXT = 4_000
-# Of a long line, so much of each end is kept: its start is shown, unless it is a progress bar's, whose end is.
+# This many bytes are kept from each end of a long line. Usually its start is shown, but for a progress bar its end is.
 _LINE_END = 8 << 10
-# Ray sends a line whole, at every poll for as long as it is among the last.
+# A limit on the bytes downloaded, because Ray sends a huge line in full on every poll for as long as it is in the tail.
 _MOST_FETCHED = 256 << 20
 
 _ESCAPES = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
-# How every bar of tqdm ends, which Lightning and Ray Data use too: a count, then times and a rate in brackets.
+# The end of a tqdm progress bar, as Lightning and Ray Data print them: a count, then times and a rate in brackets.
 _BAR = re.compile(
     r"(\|\s*[\d.]+[a-zA-Z]?/([\d.]+[a-zA-Z]?|\?) \[[\d:]+<[\d:?]+|\d[a-zA-Z]? ?[a-zA-Z]+ \[[\d:]+),"
     r"\s*(\?|[\d.]+) ?[a-zA-Z ]*(/s|s/ ?[a-zA-Z]+)(, ([^\[\]]|\[[^\[\]]*\])*)?\]$"
@@ -42,30 +48,31 @@ class Log(Protocol):
 
 @dataclass
 class Cursor:
-    """How far the log was shown: the line count while that is known, and checksums of the last lines.
+    """How far the log has been shown."""
 
-    `context` is one checksum of the last `span` lines, which tells the place even where the last few are repeated.
-    """
-
+    # The number of lines shown, or None once that is unknown because lines were skipped.
     count: int | None = 0
+    # A checksum for each of the last few lines.
     mark: list[int] = field(default_factory=list)
+    # `context` is one checksum over the last `span` lines. It finds the place even if the lines of `mark` occur
+    # repeatedly.
     span: int = 0
     context: int = 0
 
 
 def _states(line: bytes) -> list[str]:
-    """What a terminal would show of a line in turn, as each carriage return starts it again."""
+    """Split a line at its carriage returns, into the texts that a terminal would show one after the other."""
     parts = line.split(b"\r")
     if len(line) >= 2 * _LINE_END and 0 < (joined := line[:_LINE_END].count(b"\r")) < len(parts) - 1:
-        # The ends of a cut line meet here, which makes one text of two halves of bars.
+        # The middle of this line was cut out. The part at the cut is made of two halves of different bars, so drop it.
         del parts[joined]
     return [_ESCAPES.sub("", part.decode(errors="replace")).replace("\0", "") for part in parts]
 
 
 def clean(line: bytes) -> str | None:
-    """A line without colours, bars in mid-run and overwritten counts. None if nothing else is in it.
+    """Remove colors, unfinished progress bars and overwritten counters from a line. Returns None if nothing is left.
 
-    A bar does not end its line, so what the user prints next shares that line, and must be kept.
+    A progress bar prints no newline, so whatever the user prints next is on the same line and must be kept.
     """
     states = _states(line)
     worker = match[0] if (match := _WORKER.match(states[0])) else ""
@@ -90,7 +97,7 @@ def clean(line: bytes) -> str | None:
 
 
 def with_lines_cut(blocks: Iterable[bytes], most_bytes: int) -> bytes | None:
-    """None if even the cut lines are more than `most_bytes`."""
+    """Join the blocks, cutting out the middle of each long line. Returns None if that still exceeds `most_bytes`."""
 
     def cut(line: bytes) -> bytes:
         return line if len(line) <= 2 * _LINE_END else line[:_LINE_END] + line[-_LINE_END:]
@@ -110,7 +117,7 @@ def _checksum(sums: list[int]) -> int:
 
 
 def _marked(cursor: Cursor, sums: list[int]) -> list[int]:
-    """Each place in a tail that follows the cursor's last lines."""
+    """The positions in a tail that come right after the lines of `cursor.mark`."""
     size = len(cursor.mark)
     if not size:
         return []
@@ -131,7 +138,7 @@ def _position(cursor: Cursor, sums: list[int], whole: bool) -> int | None:
 
 
 def _estimate(cursor: Cursor, sums: list[int], whole: bool) -> tuple[int | None, list[str]]:
-    """Where to go on when the place is not certain, and a note if lines may be missing."""
+    """Guess where the unseen lines start when that is not certain. Also returns a note if lines may be missing."""
     if places := _marked(cursor, sums):
         return places[-1], [_REPEATS] if len(places) > 1 and cursor.count is not None else []
     if whole:
@@ -140,14 +147,17 @@ def _estimate(cursor: Cursor, sums: list[int], whole: bool) -> tuple[int | None,
 
 
 def _span(sums: list[int]) -> int:
-    """How many of the last lines tell their place in the log. 0 if they are all repeated."""
+    """How many of the last lines are needed to identify their place in the log, or 0 if none of them is unique."""
     counts = Counter(sums)
     unique = [back for back, line in enumerate(reversed(sums[-_LONGEST_CONTEXT:]), 1) if counts[line] == 1]
     return max(unique[:_UNIQUE_LINES][-1], min(_MARK_LINES, len(sums))) if unique else 0
 
 
 def follow(tail: Tail, cursor: Cursor, *, final: bool = False) -> list[str]:
-    """The lines since `cursor`, which is moved on. What a call fetches is bounded; a gap is announced."""
+    """Return the lines after `cursor`, and advance it.
+
+    A call fetches a limited amount, and notes any lines it skips.
+    """
     lines: list[bytes] = []
     sums: list[int] = []
     start, whole = None, False
@@ -161,7 +171,7 @@ def follow(tail: Tail, cursor: Cursor, *, final: bool = False) -> list[str]:
             lines.append(unfinished)
         sums = [zlib.crc32(line) for line in lines]
         start = _position(cursor, sums, whole)
-        # While a log is short, counting its lines also tells repeated ones apart.
+        # While the log is short, fetch all of it. Counting lines is exact even when the job repeats itself.
         if whole or (start is not None and (cursor.count is None or cursor.count >= _WINDOWS[1])):
             break
     notes: list[str] = []

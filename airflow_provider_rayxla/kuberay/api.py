@@ -12,7 +12,7 @@ from airflow_provider_rayxla.kuberay.manifest import GROUP, VERSION, dig
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ClusterUnreachableError, ConfigurationError
 
-# As verb, API group and resource.
+# The permissions that are needed, each as verb, API group and resource.
 _RIGHTS = [
     *((verb, GROUP, "rayjobs") for verb in ("create", "get", "delete")),
     ("list", GROUP, "rayclusters"),
@@ -32,7 +32,10 @@ class Kubernetes:
         self._authorization = client.AuthorizationV1Api(api)
 
     def check_rights(self, for_token: bool) -> None:
-        """Before anything is made: a cluster that may be created but not deleted would be paid for until it expires."""
+        """Check every permission before anything is created.
+
+        A cluster that we may create but not delete would cost money until it expires.
+        """
         missing = []
         for verb, group, resource in [*_RIGHTS, _TOKEN_RIGHT] if for_token else _RIGHTS:
             asked = {"namespace": self.namespace, "verb": verb, "group": group, "resource": resource}
@@ -48,13 +51,14 @@ class Kubernetes:
         return self._ray(self._custom.get_namespaced_custom_object, "rayjobs", name)
 
     def create_job(self, body: Json) -> Json | None:
-        """None if the name is taken."""
+        """Create the RayJob. Returns None if its name is taken."""
         # The server would otherwise drop a misspelt field, or an `authOptions` that its KubeRay does not know.
         return self._ray(self._custom.create_namespaced_custom_object, "rayjobs", body, field_validation="Strict")
 
     def delete_job(self, job: Json) -> None:
-        """This very object, and not a later one of its name."""
-        # In the foreground, the pods go even while KubeRay's operator is down and its finalizer holds the RayJob.
+        """Delete exactly this RayJob, and not a later one with the same name."""
+        # Foreground deletion removes the pods even while KubeRay's operator is down and its finalizer blocks the
+        # RayJob's removal.
         options = {"propagationPolicy": "Foreground", "preconditions": {"uid": job["metadata"]["uid"]}}
         self._ray(self._custom.delete_namespaced_custom_object, "rayjobs", job["metadata"]["name"], body=options)
 
@@ -76,9 +80,9 @@ class Kubernetes:
         return self._call(method, GROUP, VERSION, self.namespace, plural, *arguments, **options)
 
     def _call(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Json | None:
-        """The JSON reply. None if the object is missing, or another has its name."""
+        """Return the JSON reply, or None if the object does not exist or its name is already taken."""
         try:
-            # Unparsed, since the client may log the bodies that it parses, a Secret's too.
+            # Ask for the raw response, because the client may log the bodies that it parses, including a Secret's.
             reply = method(*arguments, **options, _preload_content=False, _request_timeout=_TIMEOUT)
             return dict(json.loads(reply.data))
         except client.ApiException as error:
@@ -90,7 +94,7 @@ class Kubernetes:
             raise ClusterUnreachableError(f"No answer from Kubernetes at {self._host}: {error}") from None
 
     def _refuse(self, code: int, status: Json) -> None:
-        """Raise for every failure but the server's own word on a named object."""
+        """Raise for every failure, except the server's own answer that a named object is missing or already exists."""
         message, named = str(status.get("message"))[:2000].strip(), dig(status, "details", "kind")
         if code in (404, 409) and named and named != "namespaces":
             return
@@ -108,7 +112,7 @@ class Kubernetes:
 
 
 def _status(body: str | bytes) -> Json:
-    """Kubernetes sends a `Status`, but plain text for a path that it does not know."""
+    """Parse an error response. It is a `Status` object, or plain text for a path that Kubernetes does not know."""
     try:
         return dict(json.loads(body))
     except (ValueError, TypeError):

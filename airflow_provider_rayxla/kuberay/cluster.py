@@ -1,4 +1,4 @@
-"""Making and removing the objects of one cluster. Each step may be repeated, whatever became of its reply."""
+"""Creating and removing the objects of one cluster. Each step is safe to repeat, even if its reply was lost."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Cluster:
     log: Log
 
     def job(self) -> Json | None:
-        """Our RayJob. One of the same name that another made counts as none."""
+        """Our RayJob, or None. A RayJob of the same name with another owner is ignored."""
         job = self.api.job(self.ref.name)
         return job if job and self._is_ours(job) else None
 
@@ -34,12 +34,15 @@ class Cluster:
         return self.api.pods(f"{OWNER_LABEL}={self.ref.owner}")
 
     def check(self, body: Json) -> None:
-        """Raise unless KubeRay is installed, and every right is there that `body` will need."""
+        """Raise unless KubeRay is installed and we have every permission that `body` needs."""
         self.api.check_rights(status.wants_token(body["spec"]["rayClusterSpec"]))
         self.job()
 
     def ensure(self, body: Json) -> str | None:
-        """One step towards the RayJob `body`. Returns what is still in its way, or None once it exists."""
+        """Take one step towards creating the RayJob `body`.
+
+        Returns what is still in the way, or None once it exists.
+        """
         job = self.api.job(self.ref.name)
         if job and not self._is_ours(job):
             raise ConfigurationError(
@@ -50,7 +53,7 @@ class Cluster:
         if job and not status.is_being_deleted(job):
             same = _digest(job) == _digest(body)
             if same and not status.has_ended(job):
-                self.log.info("[rayxla] Cluster %s exists already, and is taken.", self.ref)
+                self.log.info("[rayxla] Cluster %s already exists, and is reused.", self.ref)
                 return None
             why = "it has ended" if same else "its manifest or max_lifetime changed"
             self.log.info("[rayxla] Replacing cluster %s: %s.", self.ref, why)
@@ -62,7 +65,7 @@ class Cluster:
         return None
 
     def remove(self) -> str | None:
-        """One step. Returns what is left of the cluster, or None once nothing is."""
+        """Take one step towards removing the cluster. Returns what is left of it, or None once it is gone."""
         job = self.api.job(self.ref.name)
         if job and not self._is_ours(job):
             self.log.warning("[rayxla] A RayJob %s that this run did not make is left as it is.", self.ref)

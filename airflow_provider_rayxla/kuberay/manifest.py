@@ -19,15 +19,16 @@ OWNER_LABEL = "rayxla/owner"
 DIGEST_ANNOTATION = "rayxla/digest"
 LIFETIME_JOB_ID = "rayxla-cluster-lifetime"
 
-# KubeRay takes 47, and adds 6 for the RayCluster. It would shorten the Secret's name from 51 on.
+# KubeRay accepts names of up to 47 characters, and appends 6 for the RayCluster. From 51 characters on, it would
+# shorten the name of the token's Secret.
 _LONGEST_NAME = 44
 _HASH_LENGTH = 12
-# So that the deadline, and not the end of the sleep, is what KubeRay reports.
+# The entrypoint sleeps this much past the deadline, so that KubeRay reports the deadline as the reason for the end.
 _SPARE_SECONDS = 600
 
 
 def name_for(task: TaskRef) -> str:
-    """The same for every try of a task instance."""
+    """The RayJob's name, which is the same for every try of a task instance."""
     words = re.sub(r"[^a-z0-9]+", "-", f"{task.dag_id}-{task.task_id}".lower()).lstrip("-0123456789")
     readable = words[: _LONGEST_NAME - _HASH_LENGTH - 1].rstrip("-") or "ray"
     return f"{readable}-{task.instance_digest[:_HASH_LENGTH]}"
@@ -41,7 +42,7 @@ def dig(document: Any, *keys: str) -> Any:
 
 
 def check(manifest: Json) -> None:
-    """What Kubernetes cannot check, because it sees only the RayJob."""
+    """Check the parts of the user's manifest that Kubernetes cannot check, because it sees only the RayJob."""
     found = manifest.get("apiVersion"), manifest.get("kind")
     if found != (f"{GROUP}/{VERSION}", "RayCluster"):
         raise ConfigurationError(

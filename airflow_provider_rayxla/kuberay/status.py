@@ -1,4 +1,4 @@
-"""What the objects of KubeRay say of a cluster. Pure functions over their JSON."""
+"""Reading a cluster's state from KubeRay's objects. Pure functions over their JSON."""
 
 import re
 from collections.abc import Iterator
@@ -36,13 +36,16 @@ def wants_token(cluster_spec: Json) -> bool:
 
 
 def secret_name(job: Json) -> str | None:
-    """Of the Secret with the cluster's token, if it has one."""
+    """The name of the Secret that holds the cluster's token, if it has one."""
     spec = job["spec"]["rayClusterSpec"]
     return (dig(spec, "authOptions", "secretName") or cluster_name(job)) if wants_token(spec) else None
 
 
 def dashboard_address(job: Json, pods: list[Json]) -> str | None:
-    """Inside Kubernetes, once the head is up. KubeRay reports it only when every worker that it started is up too."""
+    """The dashboard's address inside Kubernetes, once the head is up.
+
+    KubeRay's own status has it only when every worker that it started is up too.
+    """
     if reported := dig(job, "status", "dashboardURL"):
         return f"http://{reported}"
     heads = [pod for pod in pods if dig(pod, "metadata", "labels", "ray.io/node-type") == "head"]
@@ -52,7 +55,7 @@ def dashboard_address(job: Json, pods: list[Json]) -> str | None:
 
 
 def why_ended(job: Json | None, ref: ClusterRef, now: float) -> RayXLAError | None:
-    """None while the cluster of `ref` is meant to be there."""
+    """The error that says why the cluster has ended, or None while it should still exist."""
     if job and has_ended(job):
         reason, message = dig(job, "status", "reason"), dig(job, "status", "message") or "no message"
         if reason == "ValidationFailed":
@@ -66,7 +69,7 @@ def why_ended(job: Json | None, ref: ClusterRef, now: float) -> RayXLAError | No
         replaced = ref.cluster_name not in (None, cluster_name(job))
         return JobLostError(f"Cluster {ref} was replaced by a new one.") if replaced else None
     if ref.expires_at and now >= ref.expires_at:
-        # KubeRay can be set to delete a RayJob that has ended, and its reason with it.
+        # KubeRay can be configured to delete a RayJob that has ended, and the recorded reason is then lost too.
         when = f"{datetime.fromtimestamp(ref.expires_at, UTC):%Y-%m-%d %H:%M} UTC"
         return ClusterGoneError(f"Cluster {ref} is gone: its max_lifetime ended at {when}. {_AGAIN}")
     return ClusterGoneError(
@@ -79,22 +82,22 @@ def why_not_started(job: Json, clusters: list[Json]) -> str | None:
     name, namespace = job["metadata"]["name"], job["metadata"]["namespace"]
     state = dig(job, "status", "jobDeploymentStatus")
     if not state:
-        return f"KubeRay has not taken it up. Is its operator running, and watching the namespace {namespace}?"
+        return f"KubeRay has not picked it up. Is its operator running, and watching the namespace {namespace}?"
     if state in ("Suspending", "Suspended"):
-        return "It is suspended, as by a queue that has not admitted it."
+        return "It is suspended, for example by a queue that has not admitted it."
     if not clusters:
         return f"KubeRay has not made the RayCluster. See `kubectl describe rayjob {name} -n {namespace}`."
     return None
 
 
 def obstacles(clusters: list[Json], pods: list[Json]) -> list[str]:
-    """What keeps pods from running. Many pods with one cause make one sentence."""
+    """What keeps pods from running. Pods with the same cause share one sentence."""
     failures = (_condition(cluster, "ReplicaFailure", "True") for cluster in clusters)
     causes: dict[str, list[str]] = {}
     for pod in pods:
         for cause in _pod_obstacles(pod):
             causes.setdefault(cause, []).append(pod["metadata"]["name"])
-    # Each of KubeRay's attempts gives the pod another name.
+    # Remove the pod's name, which differs in each of KubeRay's attempts.
     messages = (re.sub(r'pods? "[^"]*"', "it", failure.get("message", "")) for failure in failures if failure)
     found = [f"KubeRay cannot create a pod: {message}" for message in messages]
     for cause, (first, *others) in causes.items():

@@ -120,7 +120,7 @@ class AirflowInstance(Service):
         self.api.headers["Authorization"] = f"Bearer {token}"
 
     def _add_users(self) -> None:
-        """For an auth manager that keeps them in the database. The simple one has them from its settings."""
+        """Create the users, for an auth manager that keeps them in the database. The simple one reads its settings."""
 
     def kill(self, component: str) -> None:
         """Send SIGKILL to a component and its children, which for the scheduler include the running tasks."""
@@ -212,7 +212,8 @@ class AirflowInstance(Service):
         if dag and not dag["is_stale"]:
             return True
         for error in self._request("GET", "/importErrors")["import_errors"]:
-            # A file that fails to import has no DAG ids, and another DAG's broken file is no concern of this one.
+            # A file that fails to import has no DAG ids, so match it by its name or text. Other DAGs' broken files are
+            # ignored.
             file = self.dags_folder / error["filename"]
             if file.stem == dag_id or (file.is_file() and dag_id in file.read_text(errors="replace")):
                 raise ServiceError(f"Airflow cannot import {file}:\n{error['stack_trace']}")

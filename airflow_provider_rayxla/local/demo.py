@@ -62,7 +62,7 @@ class _Demo:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._started = time.monotonic()
-        # Nobody watches a demo through Airflow's five minutes between tries.
+        # Shorten Airflow's default of five minutes between tries, which is too long for a demo.
         self._stack = Stack(
             folder, flights.examples_folder(), airflow_env={"AIRFLOW__CORE__DEFAULT_TASK_RETRY_DELAY": "5"}
         )

@@ -16,7 +16,7 @@ GUARDS = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "NO_GCE_CHECK": "true",
     "RAY_USAGE_STATS_ENABLED": "0",
-    # With usage stats off, Ray still posts one report to say so. What is not a URL fails before any look-up.
+    # With usage stats off, Ray still posts one report to say so. An invalid URL makes that fail before any DNS look-up.
     "RAY_USAGE_STATS_REPORT_URL": "nowhere",
     # Despite its name, this makes Ray use loopback on Linux too.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",

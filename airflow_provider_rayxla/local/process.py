@@ -51,7 +51,7 @@ class Process:
 
     def kill(self) -> None:
         """Send SIGKILL to the command and all its descendants, and return once they are gone."""
-        # Closing the pipe would not do: a fork of this process may hold it open too.
+        # Closing the pipe is not enough, because a fork of this process may hold it open too.
         self._supervisor.terminate()
         self._supervisor.wait()
         if self._supervisor.stdin:
@@ -142,7 +142,7 @@ class Service(ABC):
         return value
 
     def _short_folder(self) -> Path:
-        """Another name for the folder, short enough for Unix sockets, whose paths end at about 100 bytes."""
+        """A short path to the folder, for Unix sockets, whose paths are limited to about 100 bytes."""
         if self._shortcut is None:
             self._shortcut = Path(tempfile.mkdtemp(prefix="rx", dir="/tmp")) / "d"
             self._shortcut.symlink_to(self.folder)

@@ -13,7 +13,7 @@ _TAIL_RECORDS = 20
 
 
 class RunFollower:
-    """Says each task's changes of state, its progress lines and its errors, once each."""
+    """Prints each task's changes of state, its progress lines and its errors, once each."""
 
     def __init__(self, stack: Stack, dag_id: str, run_id: str, say: Callable[[str], None]) -> None:
         self._stack = stack
@@ -26,7 +26,7 @@ class RunFollower:
         """Return, once the run has ended, whether it succeeded."""
         while True:
             self._stack.check()
-            # Read before the tasks, so that their last changes are said before returning.
+            # Read the run's state before the tasks', so that their last changes are printed before this returns.
             state = self._stack.airflow.run_state(*self._run)
             tasks = self._stack.airflow.task_instances(*self._run)
             for task in sorted(tasks, key=lambda task: (task["try_number"] == 0, task["start_date"] or "~")):

@@ -16,7 +16,7 @@ _FLIGHTS = 1000
 
 
 def compare(stack: Stack, say: Callable[[str], None]) -> dict[str, str] | None:
-    """What to show, or None if the job failed or the two differ."""
+    """Return the text to show, or None if the batch job failed or its predictions differ from this process's."""
     import pandas as pd
 
     storage = Storage(stack.s3.client)
@@ -29,7 +29,8 @@ def compare(stack: Stack, say: Callable[[str], None]) -> dict[str, str] | None:
     folder = stack.airflow.xcom(*_RUN, "predict")["predictions_uri"]
     batch = pd.read_parquet(io.BytesIO(storage.read(f"{folder}/predictions.parquet")))
 
-    # A service has the store's keys in its environment. The user's own must not be taken for them.
+    # A real service has the store's keys in its environment. Remove the user's own variables, so that they are not used
+    # instead.
     for name in list(filter(is_foreign, os.environ)):
         del os.environ[name]
     os.environ.update({**GUARDS, **stack.s3.env})

@@ -21,7 +21,7 @@ def create_buckets(s3: S3Server) -> None:
 
 
 def add_connections(airflow: AirflowInstance, s3: S3Server, ray: RayCluster, name: str = "default") -> None:
-    """Store the connections, which are all that Airflow knows of the other two."""
+    """Store the connections through which Airflow reaches Ray and S3."""
     airflow.add_connection(f"ray_{name}", conn_type="ray", host=ray.url, password=ray.token)
     airflow.add_connection(
         f"aws_{name}",

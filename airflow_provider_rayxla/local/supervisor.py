@@ -23,7 +23,8 @@ class _Family:
     """The descendants of this process."""
 
     def __init__(self) -> None:
-        # Linux hands orphans to a subreaper. Elsewhere they can only be remembered from before they were orphaned.
+        # On Linux, a subreaper inherits its orphaned descendants. On other systems, they must be recorded before their
+        # parent exits.
         self._adopts_orphans = sys.platform == "linux" and not ctypes.CDLL(None).prctl(
             _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0
         )

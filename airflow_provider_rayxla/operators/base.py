@@ -44,11 +44,12 @@ def wants_deferral(deferrable: bool | str | None) -> bool:
 
 
 class UsesRay:
-    """Chooses the cluster: the run's own if there is a `ray_cluster`, or else that of `ray_conn_id`."""
+    """Chooses the cluster: the DAG run's own if `ray_cluster` is given, and otherwise that of `ray_conn_id`."""
 
     def set_ray(self, ray_conn_id: str, ray_cluster: Any) -> None:
         self.ray_conn_id, self.ray_cluster = ray_conn_id, ray_cluster
-        # If it renders to nothing, the job must not go to the cluster of the connection.
+        # Remembered before templates are rendered. If `ray_cluster` renders to None, the task must fail instead of
+        # sending its job to the cluster of `ray_conn_id`.
         self._has_own_cluster = ray_cluster is not None
 
     def read_ray(self) -> tuple[str, ClusterRef | None]:
@@ -106,11 +107,11 @@ class BaseRayOperator(UsesRay, BaseOperator):
         raise NotImplementedError
 
     def finish(self, context: Any, value: Any, job_id: str | None) -> Any:
-        """The task's return value, from the job's. It may run in another process than `plan` did."""
+        """Make the task's return value from the job's result. After a deferral, this runs in a new process."""
         raise NotImplementedError
 
     def resume(self, task_try: TaskTry) -> None:
-        """After a deferral, in place of `plan`."""
+        """Called instead of `plan` when the task continues after a deferral."""
 
     def watch(self, task: TaskRef, plan: Plan, deadline: float | None) -> Watch:
         given, (ray_conn_id, cluster) = Arguments(self), self.read_ray()
@@ -127,7 +128,7 @@ class BaseRayOperator(UsesRay, BaseOperator):
         )
 
     def execute(self, context: Any) -> Any:
-        # A point in time, because Airflow's own timer does not run while a task is deferred.
+        # The timeout is turned into a deadline, because Airflow's own timer does not run while a task is deferred.
         deadline = time.time() + self.execution_timeout.total_seconds() if self.execution_timeout else None
         with self._trying(context) as task_try:
             given, base = Arguments(self), zipped_dags.folder_of(Path(context["dag"].fileloc))

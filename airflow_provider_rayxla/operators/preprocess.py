@@ -80,14 +80,16 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         self.feature_columns = feature_columns
 
     def plan_job(self, inputs: Inputs, context: Any) -> Plan:
-        # Under a timetable of data intervals, the run of 8 January is for all of that day.
+        # With a timetable of data intervals, the logical date is the start of the interval: the run of 8 January covers
+        # all of that day. The planner then needs the interval's end.
         start, end = context.get("data_interval_start"), context.get("data_interval_end")
         if end is not None and start == context.get("logical_date"):
             inputs = replace(inputs, interval_end=end.isoformat())
         return super().plan_job(inputs, context)
 
     def finish(self, context: Any, value: Any, job_id: str | None) -> Any:
-        # Planning has shown a hit's dataset. Only the tab misses one that cannot be read just now.
+        # After a cache hit, planning has already published the dataset for the UI. An error in reading it here is
+        # ignored, because only the Training tab needs it.
         if job_id:
             with suppress(RayXLAError):
                 self.show_dataset(context, Dataset.open(self.open_store().storage, value["dataset_uri"]))

@@ -56,7 +56,11 @@ class BaseAliasOperator(BaseStoreOperator):
         return Alias(self.open_store(), as_text("model_name", self.model_name), as_text("alias", self.alias))
 
     def move(self, context: Any, alias: Alias, wish: object, decide: Callable[[Sequence[Version]], Version]) -> Json:
-        """Append what `decide` gives, unless an earlier try with the same `wish` has done so, and emit the event."""
+        """Append the version that `decide` returns to the alias, and emit the asset event.
+
+        `wish` identifies the requested change. If an earlier try already wrote a version for the same `wish`, that
+        version is reused.
+        """
         state, max_tries = context["task_state_store"], context["ti"].max_tries
         record = state.get(_TOKEN_KEY) or {"secret": secrets.token_hex(8)}
         cleared = record.get("max_tries", max_tries) != max_tries
@@ -64,7 +68,8 @@ class BaseAliasOperator(BaseStoreOperator):
         token = digest([record["secret"], wish])
 
         def once(history: Sequence[Version]) -> Version:
-            # After a Clear, an entry that others have since replaced must not be announced as the model in use.
+            # A retry accepts its own version anywhere in the history. After a Clear, only the latest one counts,
+            # because a version that has since been replaced must not be announced as the model in use.
             own = [entry for entry in (history[-1:] if cleared else history) if entry.token == token]
             if own:
                 self.log.info("[rayxla] An earlier try wrote version %s.", own[-1].version)

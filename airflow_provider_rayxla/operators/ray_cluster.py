@@ -29,14 +29,16 @@ from airflow_provider_rayxla.triggers.timing import earliest_firing
 
 _RECORD_KEY = "rayxla_cluster"
 _RESULT_KEY = "return_value"
-# A task that fails waits this long for its cluster to go. The teardown confirms the rest.
+# A create task that fails waits this long for its cluster to be removed. If that takes longer, the teardown task
+# confirms it.
 _BRIEF_SECONDS = 60
 
 
 class RayClusterCreateOperator(BaseOperator):
     """Creates a cluster for this run, and waits until its dashboard answers. Pass its result on as `ray_cluster`.
 
-    Returns `name`, `namespace`, `cluster_name`, `dashboard_url` and `expires_at`, and what finds the cluster again.
+    Returns `name`, `namespace`, `cluster_name`, `dashboard_url` and `expires_at`, along with the fields that later
+    tasks need to find the cluster.
     """
 
     template_fields: Sequence[str] = (
@@ -73,7 +75,7 @@ class RayClusterCreateOperator(BaseOperator):
             task, stored = describe_task(context), context["task_state_store"].get(_RECORD_KEY)
             earlier = from_json(ClusterRef, stored) if stored else None
             if earlier:
-                self._announce(context, earlier)
+                self._record_cluster(context, earlier)
             given, base = Arguments(self), zipped_dags.folder_of(Path(context["dag"].fileloc))
             manifest = given.read("manifest", as_manifest, base, lambda text: self.render_template(text, context))
             start = self._start(task, manifest, earlier)
@@ -83,8 +85,8 @@ class RayClusterCreateOperator(BaseOperator):
                 time.sleep(startup.delay())
             if earlier and earlier.place != start.ref.place:
                 cluster_waits.remove(earlier, self.log)
-            self._announce(context, start.ref)
-            with self._or_removed(start.ref), self._killable(start) as pause:
+            self._record_cluster(context, start.ref)
+            with self._removed_on_failure(start.ref), self._killable(start) as pause:
                 while not startup.attempt(lambda cluster: cluster.ensure(body)):
                     pause(startup.delay())
                 pause(0)
@@ -98,7 +100,7 @@ class RayClusterCreateOperator(BaseOperator):
 
     def execute_complete(self, context: Any, event: Json) -> Json:
         fired = from_json(ClusterEvent, event)
-        with as_task_failure(context), self._or_removed(fired.ref):
+        with as_task_failure(context), self._removed_on_failure(fired.ref):
             if fired.error:
                 raise RayXLAError.from_json(fired.error)
         return self._return(context, fired.ref)
@@ -124,13 +126,14 @@ class RayClusterCreateOperator(BaseOperator):
         url = given.optional("dashboard_url", as_url_pattern)
         return ClusterStart(ref, task, time.time() + limits[limit], f"{limit} ({limits[limit]:.0f} s)", url)
 
-    def _announce(self, context: Any, ref: ClusterRef) -> None:
-        """Before anything is made, so that the next try and the teardown find it, however this try ends."""
+    def _record_cluster(self, context: Any, ref: ClusterRef) -> None:
+        """Record the cluster before creating it, so that the next try and the teardown can always find it."""
         context["task_state_store"].set(_RECORD_KEY, to_json(ref))
         context["ti"].xcom_push(_RESULT_KEY, to_json(ref))
 
     @contextmanager
-    def _or_removed(self, ref: ClusterRef) -> Iterator[None]:
+    def _removed_on_failure(self, ref: ClusterRef) -> Iterator[None]:
+        """Remove the cluster if the block fails or times out."""
         try:
             yield
         except (RayXLAError, AirflowTaskTimeout):
@@ -142,7 +145,7 @@ class RayClusterCreateOperator(BaseOperator):
 
     @contextmanager
     def _killable(self, start: ClusterStart) -> Iterator[Callable[[float], None]]:
-        """Gives a sleep that raises once a person has cleared or marked the task."""
+        """Yield a sleep function that raises once a person has cleared or marked the task."""
         abandoned, killers = Event(), []
 
         def remove() -> None:
@@ -150,7 +153,8 @@ class RayClusterCreateOperator(BaseOperator):
                 abandoned.set()
 
         def on_kill() -> None:
-            # This runs in a signal handler, maybe in the middle of a request to Airflow whose lock the work needs too.
+            # This runs in a signal handler, which may have interrupted a request to Airflow. Removing the cluster needs
+            # the lock that this request holds, so it is done in another thread.
             killers.append(Thread(target=remove))
             killers[-1].start()
 
@@ -178,7 +182,7 @@ class RayClusterCreateOperator(BaseOperator):
 class RayClusterDeleteOperator(BaseOperator):
     """The teardown of a `RayClusterCreateOperator`. It succeeds once the cluster's last pod is gone.
 
-    It follows every task that has been given the same cluster by the time that it is defined.
+    It is set downstream of every task that uses the same cluster and is defined before it.
     """
 
     template_fields: Sequence[str] = ("ray_cluster",)
@@ -191,14 +195,17 @@ class RayClusterDeleteOperator(BaseOperator):
         self._creators = _task_ids(ray_cluster)
         self.as_teardown()
         dag = self.get_dag()
-        for task in dag.tasks if dag else ():
+        if not dag:
+            return
+        for task in dag.tasks:
             given = getattr(task, "partial_kwargs", vars(task)).get("ray_cluster")
             if not task.is_teardown and self._creators & _task_ids(given):
                 task >> self
 
     def as_teardown(self, **options: Any) -> Any:
         super().as_teardown(**options)
-        # Airflow's rule would leave the cluster of a setup task that was killed, or marked failed between two tries.
+        # With Airflow's default rule for teardowns, the cluster would not be removed if the setup task was killed, or
+        # was marked failed between two tries.
         self.trigger_rule = TriggerRule.ALL_DONE
         return self
 

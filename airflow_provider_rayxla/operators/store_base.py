@@ -26,7 +26,7 @@ from airflow_provider_rayxla.store.root import Store
 
 Code = str | Callable[..., Any]
 
-# Where the UI finds a result that is not pushed as the return value.
+# The XCom key under which the UI finds the result when `do_xcom_push` is false.
 _SHOWN_KEY = "rayxla_result"
 _FACTS_KEY = "rayxla_facts"
 _DATA_KEY = "rayxla_data"
@@ -55,11 +55,11 @@ class UsesStore:
         return lineage.operator_lineage(self, task_instance, self._reads, self._writes)
 
     def public_names(self: Any) -> str:
-        """Names that all who see the task see too. A password that happens to be part of one is not looked for."""
+        """Names that anyone who can see the task can see too. A password that is part of one is not searched for."""
         return " ".join([self.open_store().root, self.dag_id, self.task_id])
 
     def returning(self: Any, context: Any, result: Json) -> Json:
-        """Push each key of the result singly, and give the result to the events of the task's own outlets."""
+        """Push each key of the result as an XCom of its own, and add the result to the events of the task's outlets."""
         result = xcom.checked_result(result)
         if self.do_xcom_push and not self.multiple_outputs:
             for key, item in result.items():

@@ -1,1 +1,1 @@
-"""All that crosses between Airflow and a job, or is kept in the store: plain dataclasses that travel as JSON."""
+"""The messages that pass between Airflow and a job or are kept in the store, as dataclasses that convert to JSON."""

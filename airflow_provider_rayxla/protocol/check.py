@@ -12,13 +12,15 @@ ON_PURPOSE = "rayxla check raises this on one rank, on purpose"
 
 @dataclass(frozen=True)
 class CheckSpec:
-    """`scratch` is the root of a store that the two jobs have to themselves, inside the one that is checked."""
+    """The arguments of one of the two jobs."""
 
     kind: ClassVar[str] = "check"
 
     shape: Shape
+    # The root of a temporary store for these two jobs alone. It lies inside the store that is being checked.
     scratch: str
     checkpoint_format: str = "file"
+    # True for the second job.
     resumes: bool = False
 
     @property
@@ -27,7 +29,7 @@ class CheckSpec:
 
     @property
     def raised_uri(self) -> str:
-        """Written just before the error is raised."""
+        """A marker that is written just before the deliberate error is raised."""
         return f"{self.scratch}/raised"
 
     @property
@@ -37,23 +39,23 @@ class CheckSpec:
 
 @dataclass(frozen=True)
 class Node:
-    """`store` says whether the node can use the store, once that has been tried."""
+    """What the check found out about one node of the cluster."""
 
     id: str
     host: str
     versions: dict[str, str | None]
     resources: str = ""
     ranks: list[int] = field(default_factory=list)
+    # Says whether the node can use the store. It is None until that has been tried.
     store: str | None = None
 
 
 @dataclass
 class Findings:
-    """What the jobs have found so far. It is in the store, because a job that fails has no result.
-
-    `nodes` are the latest workers', by id. `passed` has a sentence for each of the `STEPS` that did.
-    """
+    """What the jobs have found so far. It is kept in the store, because a job that fails returns no result."""
 
     head: Node | None = None
+    # The nodes on which the latest workers ran, by node id.
     nodes: dict[str, Node] = field(default_factory=dict)
+    # One sentence for each of the `STEPS` that passed.
     passed: dict[str, str] = field(default_factory=dict)

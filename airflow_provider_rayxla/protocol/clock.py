@@ -1,4 +1,4 @@
-"""Time, as the code with time limits sees it."""
+"""The clock that code with time limits uses, so that tests can replace it."""
 
 from typing import Protocol
 

@@ -19,7 +19,7 @@ def to_json(message: Any) -> Json:
 
 
 def from_json(kind: type[T], data: Json) -> T:
-    """Fields that `kind` lacks are ignored, so that a release can read what a later one wrote."""
+    """Build the dataclass `kind`. Unknown fields are ignored, so that a release can read what a later one wrote."""
     return _decoder(kind)(data)  # type: ignore[no-any-return, arg-type]
 
 
@@ -40,7 +40,7 @@ def _decoder(hint: Any) -> Callable[[Any], Any]:
 
 
 def literal(value: Any) -> Any:
-    """The dict or list that a template rendered as text. Any other value is returned as it is."""
+    """Parse a dict or list that a template rendered as text. Any other value is returned as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, SyntaxError):
@@ -62,12 +62,12 @@ def map_strings(value: Any, change: Callable[[str], str], *, keys: bool = False)
 
 
 def storable(value: Any) -> Any:
-    """With escapes for NUL and lone surrogates, which Postgres refuses in JSON."""
+    """Escape NUL characters and lone surrogates in a JSON value, because Postgres refuses them."""
     return map_strings(
         value, lambda text: text.encode(errors="backslashreplace").decode().replace("\0", "\\x00"), keys=True
     )
 
 
 def digest(value: object) -> str:
-    """A name for a JSON value that depends on its content alone."""
+    """A hash of a JSON value. The order of a dict's keys does not affect it."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:32]

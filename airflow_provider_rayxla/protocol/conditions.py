@@ -1,7 +1,7 @@
-"""A table's `filter` as JSON, which both table libraries and the cluster can be given.
+"""A table's `filter` as JSON, a form that can be sent to the cluster and translated for both Delta and Iceberg.
 
 A condition is `["and" | "or", *conditions]`, `[comparison, column, value]`, `["in" | "not in", column, values]` or
-`["is null" | "is not null", column]`. As in SQL, a null passes no comparison.
+`["is null" | "is not null", column]`. As in SQL, a comparison with a null is never true.
 """
 
 from typing import Any
@@ -18,7 +18,10 @@ def negated(condition: Condition) -> Condition:
 
 
 def failing(condition: Condition) -> Condition:
-    """True of every row that `condition` leaves out, which unlike for `negated` includes those with nulls."""
+    """The condition that matches every row that `condition` does not match.
+
+    A row with a null matches neither a comparison nor its `negated` form, so such rows are added here.
+    """
     operator, *operands = condition
     if operator in ("and", "or"):
         return [OPPOSITES[operator], *map(failing, operands)]

@@ -1,4 +1,4 @@
-"""The way from a raw row to a model's input, as it was in training. Checkpoints carry it."""
+"""The columns that a transform received and returned in training. A checkpoint records them to check later rows."""
 
 from dataclasses import dataclass, field
 
@@ -9,18 +9,20 @@ MOST_CATEGORIES = 1000
 
 @dataclass(frozen=True)
 class RawColumn:
-    """`type` is Arrow's name, and `encoded` its serialized form where the name does not give the type back.
-
-    `exact`: the whole numbers must not become floats, or the times nanoseconds. `categories`: those of a dictionary,
-    unless they are many. `mixed`: its files have types that hash differently, so splits hash it by value.
-    """
+    """One column of the rows that a transform receives."""
 
     name: str
+    # The name of its Arrow type.
     type: str
+    # The serialized Arrow type, for types that cannot be rebuilt from their name.
     encoded: str | None = None
+    # Whether it has any nulls.
     nulls: bool = False
+    # Whether its values would be damaged by the usual conversion: of integers to floats, or of times to nanoseconds.
     exact: bool = False
+    # The categories of a dictionary column, unless there are more than `MOST_CATEGORIES`.
     categories: list[str] | None = None
+    # Whether the source files give it types that hash differently. A split by hash then hashes it by value.
     mixed: bool = False
 
     @property
@@ -29,31 +31,34 @@ class RawColumn:
 
     @property
     def null_form(self) -> str | None:
-        """What the column becomes in pandas and NumPy, whose plain whole numbers and flags cannot hold a null."""
+        """What the column becomes in pandas and NumPy, whose plain integers and booleans cannot hold a null."""
         if self.nulls and self.type.startswith(("int", "uint")):
             return "nullable" if self.exact else "float"
         return "object" if self.nulls and self.type == "bool" else None
 
 
 def as_seen(columns: list[RawColumn]) -> list[tuple[str, str, list[str] | None, str | None]]:
-    """All that a transform can tell two lists of columns apart by."""
+    """The properties of the columns that a transform can observe. If these are equal, it cannot see a difference."""
     return [(column.name, column.type, column.categories, column.null_form) for column in columns]
 
 
 @dataclass(frozen=True)
 class Contract:
-    """`raw` is what the transform got, in order. `prepared` is the serialized Arrow schema of what it gave, in which
-    the `nullable` columns had nulls. One that is not `complete` was pieced together for a checkpoint of format 1.
+    """The columns that a model's transform received and returned in training."""
 
-    `withheld` are the prepared columns that cannot be made from `feature_columns` alone, such as the label. The model
-    does not get them when it predicts. None: they are not known yet, as `feature_columns` were given at prediction.
-    """
-
+    # The columns that the transform received, in order.
     raw: list[RawColumn] = field(default_factory=list)
+    # The serialized Arrow schema of what the transform returned.
     prepared: str | None = None
+    # The prepared columns that had nulls.
     nullable: list[str] = field(default_factory=list)
+    # False if the contract was reconstructed for a checkpoint of format 1, which recorded none.
     complete: bool = False
+    # The form in which `collate` received each column with nulls, as `null_forms.py` defines. Read it through `forms`.
     null_forms: dict[str, str] | None = None
+    # The prepared columns that cannot be computed from `feature_columns` alone, such as the label. The model does not
+    # get them when it predicts. None means that they are not known yet, because `feature_columns` was given at
+    # prediction.
     withheld: list[str] | None = field(default_factory=list)
 
     @property

@@ -1,4 +1,4 @@
-"""What a dataset is made from, which is everything that can change a row, and the manifest of what was made."""
+"""The inputs of a dataset, which are everything that can change a row, and the manifest of the finished dataset."""
 
 from __future__ import annotations
 
@@ -13,41 +13,44 @@ from airflow_provider_rayxla.protocol.periods import Period, TimeSplit
 from airflow_provider_rayxla.protocol.statistics import Statistics
 from airflow_provider_rayxla.protocol.tables import SourceVersion, Table, TableFile
 
-# Raise it with every change that makes the same file give other rows or other splits. What the cache has from another
-# version is then made again.
+# Increase this with every change that makes the same file give different rows or different splits. Whatever another
+# version put in the cache is then computed again.
 READER_VERSION = 2
 
-# The packages that user code imported, by the names under which it did, each with its version.
+# The version of each package that the user's code imported, by the name under which it was imported.
 Packages = dict[str, str]
 
-# The key of rows that no hash assigns to a split: they go wherever their file is listed.
+# Takes the place of a split's name for rows that are not split by hash. They belong to the split that lists their file.
 WHOLE = "*"
 
-# The prefix of a column that is carried along for prediction's `keep_columns`, and that no model sees.
+# The prefix of a column that is passed through to the output for prediction's `keep_columns`. No model sees it.
 CARRIED = "rayxla.keep."
 
 
 @dataclass(frozen=True)
 class SourceFile:
-    """`name` is where the user has the file, and `uri` where the cluster reads it: an upload, unless it is in a bucket.
+    """One input file of a dataset, at one version."""
 
-    `version` is an object's ETag or generation, or the SHA-256 of anything else. `format` overrides the operator's.
-    `place` stands for the name of a file on the Airflow worker, whose absolute path may change with every deploy.
-    A `table`'s file in a bucket has no `version`, as it never changes. With a `period`, only those rows count.
-    """
-
+    # The path or URI at which the user has the file.
     name: str
+    # Where the cluster reads it. This is `name` for a file in a bucket, and otherwise a copy uploaded to the store.
     uri: str
     size: int
+    # An object's ETag or generation, or the SHA-256 of any other file. It is empty for a table's data file in a bucket,
+    # because such a file never changes.
     version: str
+    # Overrides the operator's `format` for this file.
     format: str | None = None
+    # Identifies a file on the Airflow worker instead of `name`, because its absolute path may change with every deploy.
     place: str | None = None
+    # Set if the file belongs to a Delta or Iceberg table.
     table: TableFile | None = None
+    # If set, only the file's rows in this period are read.
     period: Period | None = None
 
     @property
     def whole_id(self) -> str:
-        """The same for all periods of a file."""
+        """Identifies the file and its version, regardless of `period`."""
         return digest([self.place or self.name, self.size, self.version, *(self.table.key if self.table else ())])
 
     @property
@@ -67,7 +70,7 @@ class SourceFile:
 
     @property
     def etag(self) -> str | None:
-        """What the object at `uri` must have."""
+        """The ETag that the object at `uri` must still have when it is read, or None if there is nothing to check."""
         return None if self.uploaded else self.version or None
 
 
@@ -77,10 +80,11 @@ def count_files(files: Iterable[SourceFile]) -> int:
 
 @dataclass(frozen=True)
 class Reading:
-    """`tables` are those that sources belong to. They count in each file's id, and not in the recipe's key."""
+    """How the source files are read."""
 
     format: str | None = None
     read_options: Json = field(default_factory=dict)
+    # The tables that the files belong to. They affect the id of each file, but not the recipe's cache key.
     tables: list[Table] = field(default_factory=list)
 
     @property
@@ -91,68 +95,78 @@ class Reading:
 
 @dataclass(frozen=True)
 class Splitting:
-    """`by_content`: the hash leaves out where a file lies, which is its folders' columns or its absolute path.
+    """How rows are assigned to splits."""
 
-    `by_time` only decides under which split a file is listed, and so is no part of a recipe's key.
-    `mixed` has a dataset's mixed columns, when its files are split again for a model with other raw columns.
-    """
-
+    # The share of the rows for each split, when they are split by hash.
     splits: dict[str, float] | None = None
+    # The columns to hash. Empty means all of them.
     split_hash_by: list[str] = field(default_factory=list)
+    # If true, the hash ignores a file's location, that is, the columns taken from its folders' names and its absolute
+    # path.
     by_content: bool = False
+    # A split by time only decides which split lists a file, so it is not part of the recipe's cache key.
     by_time: TimeSplit | None = None
+    # The columns that were `RawColumn.mixed` in a dataset. It is set when that dataset's files are split again for a
+    # model with different raw columns.
     mixed: list[str] = field(default_factory=list)
 
     def hashes(self, column: str) -> bool:
+        """Whether the value of `column` affects a row's split."""
         return bool(self.splits) and column in (self.split_hash_by or [column])
 
 
 @dataclass(frozen=True)
 class Function:
-    """A user's function with what it depends on. `code` has a checksum per file, archived at `code_uri`.
+    """A function of the user's, with everything that its result depends on."""
 
-    `kwargs_order` stands for the order of the keys inside `kwargs`, which a function may go by and `digest` ignores.
-    """
-
+    # In the form `module:attribute`.
     reference: str
     kwargs: Json = field(default_factory=dict)
+    # A checksum for each file of its code.
     code: dict[str, str] = field(default_factory=dict)
+    # The archive of those files in the store.
     code_uri: str | None = None
+    # Represents the order of the keys inside `kwargs`. A function's result may depend on that order, but `digest`
+    # ignores it.
     kwargs_order: str = ""
 
 
 @dataclass(frozen=True)
 class Preparation:
-    """What turns raw rows into a model's input. `variables` has a checksum of each value, since some are secret."""
+    """What turns raw rows into a model's input."""
 
     transform: Function | None = None
     batch_format: str = "pandas"
+    # The stored result of `fit`, which the transform gets as `state`.
     state_uri: str | None = None
     imports: list[str] = field(default_factory=list)
     runtime_env: Json = field(default_factory=dict)
+    # A checksum of each environment variable. The values are not stored, because some are secret.
     variables: dict[str, str] = field(default_factory=dict)
     cache_version: str | None = None
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """With a model's `contract`, rows are prepared for that model: to evaluate it, or else for `predicting`.
+    """Everything except the source files that decides how rows are prepared.
 
-    `feature_columns` are the raw columns that a prediction needs. Empty stands for all those of training.
-    `null_values` and `lenient_arguments` come from the model: what stood for a null in its training beside the words
-    of `reading`, and whether its transform's keywords are read as before release 0.3.
-
-    A new field belongs in `store/keys.py` too, or the cache cannot see it change.
+    Add any new field to `store/keys.py` too. Otherwise the cache does not notice when it changes.
     """
 
     reading: Reading = Reading()
     splitting: Splitting = Splitting()
     preparation: Preparation = Preparation()
+    # The raw columns that are passed through for prediction's `keep_columns`.
     carried: list[str] = field(default_factory=list)
+    # Set when the rows are prepared for a trained model, which is then either evaluated or used to predict.
     contract: Contract | None = None
+    # With a `contract`, true for prediction and false for evaluation.
     predicting: bool = False
+    # The raw columns that a prediction needs. Empty means all the columns of training.
     feature_columns: list[str] = field(default_factory=list)
+    # The strings that were read as null in the model's training, in addition to those that `reading` names.
     null_values: list[str] = field(default_factory=list)
+    # True for a model of a release before 0.3, whose transform's keyword arguments are read by that release's rules.
     lenient_arguments: bool = False
 
     def for_prediction(self, feature_columns: list[str]) -> Recipe:
@@ -169,20 +183,23 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Request:
-    """A recipe and its sources by split, or under `WHOLE` when a hash splits them or their times are not known yet.
-
-    `fit` supplies the state. If it `extends`, it gets the `previous` one, or None. `fitted_on` has the raw columns that
-    a state from elsewhere was fitted on. For a model's rows, `trained_on` is the dataset of its training, on whose
-    source files a smaller set of columns can be checked.
-    """
+    """A request for a dataset: a recipe, and the source files to apply it to."""
 
     recipe: Recipe
+    # The files by split. They are all under `WHOLE` if the rows are split by hash, or if they are split by time and the
+    # files' time ranges are not known yet.
     sources: dict[str, list[SourceFile]]
+    # The function that computes the state from the training rows.
     fit: Function | None = None
+    # If true, the dataset is computed again even if the cache has it.
     refresh: bool = False
+    # For a state that comes from another task, the raw columns that it was fitted on.
     fitted_on: list[RawColumn] = field(default_factory=list)
+    # Whether `fit` updates an earlier state. It is then passed the state at `previous`, or None if there is none yet.
     extends: bool = False
     previous: str | None = None
+    # When rows are prepared for a trained model, the dataset that it was trained on. That dataset's source files are
+    # used to check that a smaller set of columns is enough.
     trained_on: str | None = None
 
     @property
@@ -203,40 +220,46 @@ class Request:
 
 @dataclass(frozen=True)
 class Shard:
-    """One Parquet file, named by its checksum. `size` is its bytes in the store, `decoded_size` in memory."""
+    """One Parquet file of prepared rows. Its name is its checksum."""
 
     uri: str
     rows: int
+    # Bytes in the store.
     size: int
+    # Bytes in memory.
     decoded_size: int
 
 
 class Column(TypedDict):
-    """Its Arrow `type`, whether values of that type make a `tensor`, and the count of its `nulls`."""
+    """One column of prepared rows."""
 
+    # The name of its Arrow type.
     type: str
+    # Whether values of that type can be converted to a tensor.
     tensor: bool
+    # The number of nulls.
     nulls: int
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """`raw` has the columns that the transform got, and `schema` is the shards', serialized. Format 1 has neither.
-
-    `extended`: `fit` made the state from an earlier one. `statistics` are over all splits, if every shard has them.
-    `withheld` is as in the `Contract`.
-    """
+    """The description of a finished dataset: what it was made from, and the shards of each split."""
 
     recipe: Recipe
     state_uri: str | None
     sources: dict[str, list[SourceFile]]
     columns: dict[str, Column]
     splits: dict[str, list[Shard]]
+    # The columns that the transform received. None in format 1.
     raw: list[RawColumn] | None = None
+    # The serialized Arrow schema of the shards. None in format 1.
     schema: str | None = None
+    # Whether `fit` computed the state by updating an earlier one.
     extended: bool = False
     source_version: SourceVersion = None
+    # By column, over all splits. None unless every shard has statistics.
     statistics: dict[str, Statistics] | None = None
+    # See `Contract.withheld`.
     withheld: list[str] = field(default_factory=list)
 
     @property

@@ -1,4 +1,4 @@
-"""Typed errors, and their JSON form for the way from a Ray job to its task.
+"""The error types, and the JSON form in which a Ray job passes an error to its task.
 
 `retryable` says whether another try could end differently. A task skips its retries when it is false.
 """
@@ -16,7 +16,7 @@ class RayXLAError(Exception):
     """The base of every error of this package."""
 
     retryable: ClassVar[bool] = True
-    # How many seconds a server asked to be left alone.
+    # The seconds that a server asked us to wait before the next request, in its Retry-After header.
     retry_after: float = 0
     _types: ClassVar[dict[str, type[RayXLAError]]] = {}
 
@@ -94,7 +94,7 @@ class ClusterUnreachableError(RayXLAError):
 
 
 class ClusterGoneError(RayXLAError):
-    """The run's cluster reached its `max_lifetime`, or was removed. Only its own task can make another."""
+    """The DAG run's cluster reached its `max_lifetime` or was removed. Only the create task can make another."""
 
     retryable = False
 
@@ -146,7 +146,7 @@ class DivergedError(JobFailedError):
 
 
 class ReplicaError(JobFailedError):
-    """The workers do not act as one model: gradients do not meet, or the ranks are out of step."""
+    """The workers do not train one model: their gradients are not all-reduced, or the ranks are out of sync."""
 
     retryable = False
 
@@ -157,12 +157,13 @@ class RejectedError(RayXLAError):
     retryable = False
 
 
-# What a gateway, a rotated token or a failed look-up of a connection causes.
+# The errors that mean that a request was refused. They are not retryable, but their cause can be temporary: a gateway,
+# a token that was just rotated, or a failed look-up of a connection.
 REFUSALS = (ConfigurationError, StoreAccessError)
 
 
 def did_you_mean(name: str, candidates: Iterable[str]) -> str:
-    """A sentence that offers the near names, with a leading space, or nothing."""
+    """A sentence that suggests similar names, with a leading space. It is empty if there are none."""
     near = difflib.get_close_matches(name, sorted(candidates), n=3)
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
 

@@ -10,17 +10,18 @@ from airflow_provider_rayxla.protocol.scoring import Scoring
 
 @dataclass(frozen=True)
 class EvaluateResult:
-    """`dataset_uri` is the one that was asked for, not a copy prepared for this model: promotion compares by it.
-
-    Without a dataset, `datamodule` names the data. `warning` says why the model was trained on some of the rows.
-    """
+    """What an evaluation task returns."""
 
     checkpoint_uri: str | None
+    # The dataset that the task was given, even if a copy was prepared for this model. Promotion uses it to check that
+    # two models were scored on the same data.
     dataset_uri: str | None
     split: str
+    # Identifies the data when there is no dataset.
     datamodule: str | None = None
     metrics: Metrics | None = None
     rows: int = 0
+    # If the model was trained on some of the evaluated rows, this explains why.
     warning: str | None = None
     scoring: Scoring | None = None
 
@@ -31,10 +32,13 @@ class EvaluateResult:
 
 @dataclass(frozen=True)
 class EvaluateSpec(TrainedModelSpec):
-    """`asked` is the result, but for what the job measures. `resizes`: a user's loader gets the batch size too."""
+    """The arguments of an evaluation job."""
 
     kind: ClassVar[str] = "evaluate"
 
+    # The result as far as it is known before the job runs. The job adds what it measures.
     asked: EvaluateResult
+    # The archived code of a DataModule that this task was given.
     datamodule_code_uri: str | None
+    # True if the user gave `global_batch_size`. It then also replaces the batch size of the user's own DataLoader.
     resizes: bool = False

@@ -8,20 +8,24 @@ from airflow_provider_rayxla.protocol.statistics import Statistics
 
 @dataclass(frozen=True)
 class Facts:
-    """`arguments` are flat, short and without secrets. `code` has a checksum per file. `aliases` were followed."""
+    """The inputs of one task."""
 
+    # Flattened and shortened, and without secrets.
     arguments: Json
+    # A checksum for each file.
     code: dict[str, str]
+    # The aliases that the task resolved to checkpoints.
     aliases: list[str]
     bundle_version: str | None
 
 
 @dataclass(frozen=True)
 class DataFacts:
-    """The dataset that a task made or read. `source_version` is text, since a browser rounds a 64-bit id."""
+    """The dataset that a task made or read."""
 
     uri: str
     rows_by_split: dict[str, int]
     files: int
+    # Text, because a browser would round a 64-bit snapshot id.
     source_version: str | None
     statistics: dict[str, Statistics] | None

@@ -8,5 +8,5 @@ SPELLINGS = "true or false (also yes or no, on or off, 1 or 0)"
 
 
 def read_flag(text: str) -> bool | None:
-    """None if the text is not a flag."""
+    """The boolean that the text spells, or None if it spells neither."""
     return _MEANINGS.get(text.strip().lower())

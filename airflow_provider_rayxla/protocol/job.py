@@ -1,4 +1,4 @@
-"""What every job is told and answers, whatever its kind."""
+"""The messages that all kinds of job share."""
 
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol
@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Protocol
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.task import TaskRef
 
-# How a job says why it ended when it cannot use the store. The values are those of sysexits.h and timeout(1).
+# A job that cannot write to the store reports why it ended through its exit code. The values are those of sysexits.h
+# and timeout(1).
 EXIT_CONFIGURATION = 78
 EXIT_DEADLINE = 124
 
@@ -19,10 +20,11 @@ class Spec(Protocol):
 
 @dataclass(frozen=True)
 class JobSpec:
-    """One job. `params` is the JSON form of its `Spec`. Times are in seconds."""
+    """Everything that a job needs to start. Timeouts are in seconds."""
 
     kind: str
     job_id: str
+    # The JSON form of the `Spec` for this kind of job.
     params: Json
     task: TaskRef
     imports: list[str] = field(default_factory=list)
@@ -35,14 +37,18 @@ class JobSpec:
 
 @dataclass(frozen=True)
 class Lease:
-    """A task still watches. The job looks for a change in `renewed_at`, so the two clocks need not agree."""
+    """Tells a job that its task is still watching it."""
 
+    # The job only checks that this value changes, so Airflow's clock and the cluster's need not agree.
     renewed_at: float
+    # When the task's `execution_timeout` ends, in epoch seconds.
     deadline: float | None
 
 
 @dataclass(frozen=True)
 class JobResult:
-    """`value` is the JSON form of the kind's result. For `@task.ray` it is what the function returned, even null."""
+    """What a job writes when it succeeds."""
 
+    # The JSON form of the result for this kind of job. For `@task.ray` it is what the function returned, which may be
+    # None.
     value: Any

@@ -10,17 +10,19 @@ from airflow_provider_rayxla.protocol.shape import Shape
 
 
 class ObjectArgument(TypedDict):
-    """A file or folder for the model. `version` changes with its content. The job that reads it adds `sha256`."""
+    """A file or folder that is passed to the model through `object_args`."""
 
     uri: str
     size: int
+    # Changes whenever the content does.
     version: str
+    # Added by the job that reads it.
     sha256: NotRequired[str]
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """Checkpoints record it, so that it outlives the DAG that wrote it."""
+    """How to build a model. Checkpoints record it, so that a model can be loaded without the DAG that trained it."""
 
     model: str
     model_kwargs: Json = field(default_factory=dict)
@@ -29,24 +31,26 @@ class ModelSpec:
     collate_kwargs: Json = field(default_factory=dict)
     datamodule: str | None = None
     datamodule_kwargs: Json = field(default_factory=dict)
-    # A file and its arguments. It builds the model, and `model` is then only the file's name.
+    # A training script and its arguments. If it is set, the script builds the model and `model` is only the script's
+    # name.
     script: list[str] | None = None
-    # True for a checkpoint of a release before 0.3, whose keywords are read by the rules that it was trained under.
+    # True for a checkpoint of a release before 0.3, whose keyword arguments are read by that release's rules.
     lenient_arguments: bool = False
 
     @property
     def reads_dataset(self) -> bool:
-        """Whether the user's code reads the dataset's files itself, where otherwise we feed it batches."""
+        """Whether the user's code reads the dataset's files itself, instead of getting batches from our data loader."""
         return bool(self.datamodule) or DATASET in named_in(self.script or [])
 
 
 @dataclass(frozen=True)
 class TrainedModelSpec:
-    """A checkpoint to run. `rows` is the URI of a dataset that is ready; else the job makes one from `request`."""
+    """What the jobs that run a trained model, evaluation and prediction, have in common."""
 
     checkpoint_uri: str
     model: ModelSpec
     shape: Shape
     global_batch_size: int
+    # The URI of a dataset that is already prepared for the model. If it is None, the job makes one from `request`.
     rows: str | None
     request: Request | None

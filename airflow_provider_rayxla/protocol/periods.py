@@ -1,4 +1,4 @@
-"""Splits by time. An instant is in microseconds since 1970, and whatever has no zone counts as UTC."""
+"""Splits by time. An instant is in microseconds since 1970, and a time without a time zone is taken as UTC."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -18,7 +18,7 @@ def as_text(instant: int) -> str:
 
 @dataclass(frozen=True)
 class Times:
-    """What a file has in a column of times: its first and last, unless it has none, and a count of nulls."""
+    """The range of a file's time column, and its number of nulls. `first` and `last` are None if it has no times."""
 
     first: int | None = None
     last: int | None = None
@@ -31,11 +31,12 @@ class Times:
 
 @dataclass(frozen=True)
 class Period:
-    """The rows whose `column` is from `start` until before `end`. None is open. With `nulls`, also those without."""
+    """The rows with `start <= column < end`. A bound of None means no limit on that side."""
 
     column: str
     start: int | None = None
     end: int | None = None
+    # Whether the rows with a null in `column` are included too.
     nulls: bool = False
 
     def overlaps(self, other: "Period") -> bool:
@@ -45,7 +46,11 @@ class Period:
         return (self.nulls and other.nulls) or not (starts and ends) or max(starts) < min(ends)
 
     def within(self, times: Times) -> "Period | None":
-        """With only the bounds that cut such a file, so that others can move. None if it has no row in this period."""
+        """This period as it applies to a file with these `times`, or None if the file has no row in it.
+
+        A bound that excludes none of the file's rows is dropped. The file then keeps its cache key when that bound
+        moves.
+        """
         nulls = self.nulls and times.nulls > 0
         if times.first is None or times.last is None or not self.overlaps(Period("", times.first, times.last + 1)):
             return Period(self.column, 0, 0, True) if nulls else None
@@ -61,19 +66,19 @@ class Period:
         bounds = [
             f"{word} {as_text(at)}" for word, at in (("from", self.start), ("before", self.end)) if at is not None
         ]
-        return f"{self.column!r} {' and '.join(bounds) or 'at any time'}{' or null' * self.nulls}"
+        text = f"{self.column!r} {' and '.join(bounds) or 'at any time'}"
+        return f"{text} or null" if self.nulls else text
 
 
 @dataclass(frozen=True)
 class TimeSplit:
-    """Each split runs from its start to the next one's, and the last until `end`, if there is one.
-
-    `nulls` is a split's name or `DROP`, or None if rows without a time are an error.
-    """
+    """Splits by a time column. Each split runs from its own start to the start of the next one."""
 
     column: str
     starts: dict[str, int | None]
+    # Where rows without a time go: to the split of this name, or `DROP`. With None, such a row is an error.
     nulls: str | None = None
+    # Where the last split ends. None means no limit.
     end: int | None = None
 
     def period(self, split: str) -> Period:

@@ -9,12 +9,14 @@ from airflow_provider_rayxla.protocol.tables import SourceVersion
 
 @dataclass(frozen=True)
 class PreprocessSpec:
-    """`reason` says why the cache missed, and `earlier_state` is the state of the task's last dataset."""
+    """The arguments of a preprocessing job."""
 
     kind: ClassVar[str] = "preprocess"
 
     request: Request
+    # Why the cache did not have the dataset.
     reason: str
+    # The URI of the state of the last dataset that this task made.
     earlier_state: str | None
 
 

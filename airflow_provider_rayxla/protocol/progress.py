@@ -1,4 +1,4 @@
-"""A job's report on itself, which the UI shows."""
+"""The progress that a job reports, which the UI shows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,13 +13,13 @@ WAITING = "waiting for resources"
 
 
 def slowdown(age: float) -> float:
-    """How many times less often a job of this age reports: from 1 in its first six minutes to 10 after an hour."""
+    """The factor by which a job of this age reports less often: 1 in its first six minutes, up to 10 after an hour."""
     return min(10, max(1, age / 360))
 
 
 @dataclass(frozen=True)
 class Restart:
-    """The workers were lost `at` a time and a `step`, and started again."""
+    """One loss and restart of the workers, with the time (in epoch seconds) and the step at which it happened."""
 
     at: float
     step: int | None
@@ -28,22 +28,25 @@ class Restart:
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
-    """None where a field does not apply, or is not known yet. Times are epoch seconds."""
+    """A job's latest report. A field is None if it does not apply or is not known yet. Times are epoch seconds."""
 
     job_id: str | None = None
     kind: str | None = None
     phase: str = "starting"
     detail: str | None = None
+    # The phase that the job was in when it failed.
     failed_in: str | None = None
     started_at: float | None = None
+    # When the job last wrote this report.
     updated_at: float | None = None
+    # When the job last made progress, which is what `stall_timeout` is measured from.
     advanced_at: float | None = None
     ended_at: float | None = None
     done: int | None = None
     total: int | None = None
     unit: str | None = None
     versions: dict[str, str | None] | None = None
-    # Preprocessing. Pruning spares the objects that a running job `uses`.
+    # Preprocessing. `uses` lists the objects that the job needs, and pruning keeps them while the job runs.
     reused: int | None = None
     cache_reason: str | None = None
     uses: list[str | None] | None = None
@@ -54,7 +57,7 @@ class Progress:
     dataset_uri: str | None = None
     checkpoint: str | None = None
     restarts: list[Restart] | None = None
-    # Training. `checkpoint_uri` is the best so far, and `seconds` says where the whole run's time went.
+    # Training. `checkpoint_uri` is the best checkpoint so far, and `seconds` divides the whole run's time by activity.
     run_uri: str | None = None
     artifacts_uri: str | None = None
     strategy: str | None = None
@@ -69,17 +72,19 @@ class Progress:
     seconds: dict[str, float] | None = None
     xla: Json | None = None
     curves: Json | None = None
+    # How many metrics have no curve, because there are too many.
     curves_omitted: int | None = None
+    # The steps to mark on the curves, under "checkpoints" and "resumes".
     marks: dict[str, list[int]] | None = None
     checkpoint_uri: str | None = None
     checkpoints: list[Saved] | None = None
 
     @property
     def headline(self) -> object:
-        """What is passed on at once, however long the job has run."""
+        """The fields whose changes are published at once, even when an old job's other updates are slowed down."""
         return self.phase, self.checkpoint_uri, self.artifacts_uri, self.uses
 
 
 def takes_fields_of(kind: Callable[P, object]) -> Callable[[Callable[..., None]], Callable[Concatenate[Any, P], None]]:
-    """Has mypy check a method's `**fields` as it checks a call of `kind`."""
+    """A decorator that makes mypy check a method's `**fields` against the signature of `kind`."""
     return lambda method: method

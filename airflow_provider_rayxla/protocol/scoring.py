@@ -2,23 +2,22 @@
 
 from dataclasses import dataclass, field
 
-# For each metric, who says that "min" or "max" is better: {"val_auc": {"torchmetrics": "max"}}.
+# For each metric, the sources that say whether "min" or "max" is better, as in {"val_auc": {"torchmetrics": "max"}}.
 Directions = dict[str, dict[str, str]]
 
 
 @dataclass(frozen=True)
 class Batches:
-    """The batches of one pass over the rows, on all workers together.
-
-    `size` is the rows of one worker's largest batch, and `sharing` says how several workers divided the rows. Where no
-    dataset identifies the rows, `checksum` does: it covers the tensors of every batch.
-    """
+    """The batches of one pass over the rows, on all workers together."""
 
     rows: int
     count: int
+    # The number of rows in the largest batch of any one worker.
     size: int
     workers: int = 1
+    # Describes how the rows were divided, if there were several workers.
     sharing: str | None = None
+    # A checksum of the tensors of every batch. It identifies the rows when no dataset does.
     checksum: str | None = None
 
     def __str__(self) -> str:
@@ -28,13 +27,12 @@ class Batches:
 
 @dataclass(frozen=True)
 class Scoring:
-    """`batches` is None if no validation measured a checkpoint.
+    """How a set of metrics was measured."""
 
-    The metrics in `batch_independent` are computed over all rows at once. Those in `of_training` were logged on the
-    training rows.
-    """
-
+    # None for a checkpoint that was not validated.
     batches: Batches | None = None
     directions: Directions = field(default_factory=dict)
+    # The metrics that are computed over all rows at once, and so do not depend on the batches.
     batch_independent: list[str] = field(default_factory=list)
+    # The metrics that were logged on the training rows.
     of_training: list[str] = field(default_factory=list)

@@ -1,11 +1,11 @@
-"""The `{name}`s in a script's arguments, which stand for local paths."""
+"""The `{name}` placeholders in a training script's arguments, which are replaced by local paths."""
 
 import re
 from collections.abc import Mapping, Sequence
 
 DATASET = "dataset"
 
-# Not Hydra's `${name}`.
+# Does not match `${name}`, which is Hydra's syntax.
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([^{}]+)\}")
 
 
@@ -14,5 +14,5 @@ def named_in(script: Sequence[str]) -> set[str]:
 
 
 def filled(script: Sequence[str], paths: Mapping[str, str]) -> list[str]:
-    """Other braces are the script's own, as in a checkpoint's `filename`."""
+    """Replace the placeholders that are in `paths`. Other braces stay, such as `{epoch}` in a checkpoint's name."""
     return [script[0], *(_PLACEHOLDER.sub(lambda found: paths.get(found[1], found[0]), one) for one in script[1:])]

@@ -1,12 +1,13 @@
-"""What the name of a variable or an argument says about its value.
+"""Whether the name of a variable or an argument shows that its value is a secret.
 
-Airflow takes every name that contains `token` or `secret` for a secret. That is right for a log, where hiding too much
-costs nothing. A cache that ignores `MAX_TOKENS` returns stale rows, so the rules here read whole words.
+Airflow treats every name that contains `token` or `secret` as a secret. That is right for a log, where hiding too much
+costs nothing. But secrets are left out of cache keys, and a cache that ignores `MAX_TOKENS` returns stale rows. So the
+rules here match whole words.
 """
 
 import re
 
-# A bare `TOKEN` may be a tokenizer's. It is a credential after one of these words.
+# `TOKEN` alone may refer to a tokenizer. It counts as a credential only after one of these words.
 _TOKEN_KINDS = (
     "access|api|app|auth|bearer|bot|job|oauth|private|refresh|sas|secret|security|service|session|tracking"
     "|databricks|gh|github|gitlab|hf|hub|huggingface|hugging_face|npm|pypi|ray|slack|vault"
@@ -26,7 +27,8 @@ _SETTING = re.compile(
     |.*_(col|column|count|dim|dropout|len|length|level|limit|mode|model|name|pattern|rate|size|type|version)""",
     re.VERBOSE,
 )
-# These say how a machine reaches the network and the clouds. By their nature, a service has others than a cluster.
+# These variables say how a machine reaches the network and the clouds. They naturally differ between the cluster that
+# trained a model and a service that runs it.
 _OF_THE_MACHINE = re.compile(
     r"""(all|http|https|no)_proxy|ssl_cert_(dir|file)|(curl|requests)_ca_bundle|hf_(home|.*_cache|.*_offline)
     |google_(application_credentials|cloud_project)|no_gce_check|storage_emulator_host
@@ -37,12 +39,12 @@ _OF_THE_MACHINE = re.compile(
 
 
 def in_words(name: str) -> str:
-    """`apiKey`, `API-KEY` and `api.key` all as `api_key`."""
+    """Normalize a name, so that `apiKey`, `API-KEY` and `api.key` all become `api_key`."""
     return "_".join(re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
 
 
 def names_a_secret(name: str) -> bool:
-    """Whether the name leaves no doubt, as `HF_TOKEN` and `DB_PASSWORD` do."""
+    """Whether the name is certainly that of a secret, as `HF_TOKEN` and `DB_PASSWORD` are."""
     words = in_words(name)
     return bool(_SECRET.fullmatch(words)) and not re.match(r"(drop|enable|has|hide|is|keep|mask|use|with)_", words)
 
@@ -55,5 +57,8 @@ def names_a_setting(name: str) -> bool:
 
 
 def describes_the_machine(name: str) -> bool:
-    """Such a variable counts in the cache's key, but a model does not need the value that it had in training."""
+    """Whether the variable configures the machine, as a proxy or a region does.
+
+    Such a variable is part of the cache key, but a model may run with a different value than it was trained with.
+    """
     return bool(_OF_THE_MACHINE.fullmatch(in_words(name)))

@@ -16,24 +16,25 @@ from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.secret_names import describes_the_machine, names_a_secret, names_a_setting
 
 HIDDEN = "***"
-# In place of a checksum: the task has this variable, but the model's transform was trained without it.
+# Takes the place of a checksum when the task sets a variable that the model's transform did not have in training.
 UNSET = "unset"
 
-# A job has no Airflow to ask, so these two variables tell it what is secret. The first has the names of the
-# variables that may be secret, with `=` between them, which no name can hold. The second has a JSON list of the known
-# secrets that are anywhere in the job's request, and which Ray therefore has anyway.
+# A job cannot ask Airflow what is secret, so these two variables tell it. The first lists the names of the variables
+# that may be secret, separated by `=`, which no name can contain. The second is a JSON list of the known secrets that
+# appear anywhere in the job's request, so it reveals nothing that Ray does not have already.
 SECRET_NAMES_VARIABLE = "RAYXLA_SECRET_NAMES"
 SECRET_VALUES_VARIABLE = "RAYXLA_SECRET_VALUES"
 
 _SLOW_PREFIX = "scrypt-"
-# No checksum could hide a value of this length, such as `1` or `128`, so no time is spent on trying.
+# A value this short, such as `1` or `128`, can be guessed from any checksum, so it gets a fast one instead of scrypt.
 LONGEST_TRIVIAL_VALUE = 3
 _FLAGS = ("", "0", "1", "true", "false", "yes", "no", "on", "off", "none")
 _COMMON_WORD = re.compile(r"[A-Z]?[a-z]{1,12}|[A-Z]{1,12}|[\d.]{1,8}|.{1,4}")
-# A shorter secret is hidden only where it stands as a word of its own.
+# A secret that is shorter than this is hidden only where it appears as a whole word.
 _SHORTEST_ANYWHERE = 6
 
-# The keys of our own messages whose texts only people read, and those that name something for a later task.
+# Keys in this package's messages. The first pattern matches text that only people read. The second matches references,
+# such as URIs, that a later task needs unchanged.
 _PROSE_KEY = re.compile(r"message|traceback|detail|cause|warnings?|(\w+_)?reason")
 _REFERENCE_KEY = re.compile(r"(\w+_)?(uri|url|id|cursor)|uses|checkpoint|alias|aliases|model_name")
 _BUCKET = re.compile(r"\b(s3|gs)://[\w.-]+(?=/|$)")
@@ -45,13 +46,14 @@ _URL = re.compile(
     re.VERBOSE,
 )
 _PLACEHOLDER = re.compile(r"\$\{\w+\}|\$[A-Z_]+")
-# anaconda.org's form. Under source/t/, PyPI has the projects that start with that letter.
+# anaconda.org puts a token in the path, as /t/<token>. PyPI's /source/t/ is different: it holds the projects whose
+# names start with t.
 _PATH_TOKEN = re.compile(r"(?<!/source)/t/[\w-]{20,}(?![^/])")
 _PARAMETER = re.compile(r"([^?&=]+)=([^&]*)")
 _SECRET_PARAMETER = re.compile(
     r".*(token|secret|password|passwd|signature|credentials?|(api|access)[-_]?key(id)?)|auth|jwt|key|pwd|sig", re.I
 )
-# What a signed URL gets anew with each signature.
+# The parameters of a signed URL that change each time that it is signed.
 _SIGNING_PARAMETER = re.compile(r"x-(amz|goog)-.*|expires|policy|key-pair-id|s[et]|sk[a-z]+", re.I)
 
 
@@ -63,7 +65,7 @@ def _hide_login(scheme: str, login: str) -> str:
     user, _, password = login.partition(":")
     if password not in ("", "x-oauth-basic"):
         return HIDDEN if _is_literal(password) else login
-    # Over HTTP a user alone is a token. In `ssh://git@host` it is only a name.
+    # In an HTTP URL, a user name without a password is a token. In `ssh://git@host` it is only a name.
     return HIDDEN if scheme.lower() in ("http", "https") and _is_literal(user) else login
 
 
@@ -82,7 +84,7 @@ def _hide_url(url: re.Match[str]) -> str:
 
 
 def hide_in_urls(value: Any) -> Any:
-    """A JSON value whose URLs have `HIDDEN` for their credentials. A `${VARIABLE}` in their place stays."""
+    """Replace the credentials in every URL of a JSON value by `HIDDEN`. A `${VARIABLE}` placeholder is kept."""
     if isinstance(value, dict):
         return {key: hide_in_urls(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -96,16 +98,17 @@ def is_flag(value: str) -> bool:
 
 
 def distinctive(secrets: Iterable[str], public: str = "") -> list[str]:
-    """The secrets that no text holds by chance.
+    """The secrets that are unlikely to appear in a text by coincidence.
 
-    A weak password such as `mlops` may also be the name of a bucket or a column. So may one that is part of `public`.
+    A weak password such as `mlops` may also be the name of a bucket or a column, so it is left out. So is a secret that
+    is part of the text `public`.
     """
     return [secret for secret in secrets if not _COMMON_WORD.fullmatch(secret) and secret not in public]
 
 
 @lru_cache(maxsize=1024)
 def written_forms(secret: str) -> frozenset[str]:
-    """A secret as it is, and as `repr`, JSON and a URL write it."""
+    """The forms in which a secret can appear: as it is, and escaped by `repr`, by JSON or for a URL."""
     raw = secret.encode(errors="replace")
     quoted = quote(raw), quote(raw, safe=""), quote_plus(raw)
     return frozenset({secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], *quoted})
@@ -116,7 +119,7 @@ def known_secrets_of_job(variables: Mapping[str, str]) -> list[str]:
 
 
 def secrets_of_job(variables: Mapping[str, str]) -> list[str]:
-    """All that a job with these environment variables keeps out of texts for people, doubtful values included."""
+    """The values that a job with these environment variables hides in its messages, even if they only may be secret."""
     named = [variables.get(name, "").strip() for name in variables.get(SECRET_NAMES_VARIABLE, "").split("=")]
     return [value for value in (*named, *known_secrets_of_job(variables)) if not is_flag(value)]
 
@@ -133,15 +136,15 @@ def hide_values(text: str, secrets: Iterable[str]) -> str:
 
 
 def hide_in_text(text: str, secrets: Iterable[str] = ()) -> str:
-    """Text for people, without the `secrets`, the credentials of URLs and, in a job, the job's own secrets."""
+    """Hide the `secrets` and the credentials of URLs in a text. Inside a job, that job's secrets are hidden too."""
     return _URL.sub(_hide_url, hide_values(text, [*secrets, *secrets_of_job(os.environ)]))
 
 
 def hide_in_message(message: Any, secrets: Collection[str], *, prose_only: bool = False) -> Any:
-    """One of our messages, as JSON, without secrets and still fit for a program to read.
+    """Hide secrets in the JSON form of one of this package's messages, so that a program can still use it.
 
-    Prose loses every secret. URIs and ids stay whole. Other texts, such as the names of metrics and columns, lose the
-    `distinctive` secrets, unless `prose_only`.
+    In text for people, every secret is hidden. URIs and ids are not changed. In other strings, such as the names of
+    metrics and columns, only the `distinctive` secrets are hidden, or none with `prose_only`.
     """
     unmistakable = [] if prose_only else distinctive(secrets)
 
@@ -160,7 +163,10 @@ def hide_in_message(message: Any, secrets: Collection[str], *, prose_only: bool 
 
 
 def texts_in(value: Any, place: str) -> Iterator[tuple[str, str]]:
-    """Each text in nested dicts and lists, the keys too, after its place, such as `op_kwargs['login']`."""
+    """Yield the location and the text of each string in nested dicts and lists, including the keys.
+
+    A location reads like `op_kwargs['login']`.
+    """
     if isinstance(value, str):
         yield place, value
     elif isinstance(value, Mapping):
@@ -186,7 +192,7 @@ def find_secret(value: Any, place: str, secrets: Iterable[str]) -> str | None:
 
 
 def refuse_secret_result(result: Any, secrets: Iterable[str], public: str = "") -> None:
-    """A later task uses a result, and must not get `***` in place of a value. So the task fails instead."""
+    """Fail the task if its result contains a secret. Masking it would give later tasks `***` instead of a value."""
     if place := find_secret(result, "result", distinctive(secrets, public)):
         raise ConfigurationError(
             f"The task's result holds a secret, in {place}. XCom and the store would keep it in plain text, and "
@@ -196,44 +202,56 @@ def refuse_secret_result(result: Any, secrets: Iterable[str], public: str = "") 
 
 
 def without_secrets_or_refused(result: Json, secrets: Collection[str]) -> Json:
-    """One of our results, with its prose masked. Its URIs and ids come from arguments, which planning has checked."""
+    """Mask the text for people in an operator's result, and refuse the result if a secret is anywhere else.
+
+    URIs and ids are not searched. They come from the task's arguments, which were checked during planning.
+    """
     masked: Json = hide_in_message(result, secrets, prose_only=True)
     refuse_secret_result({key: item for key, item in masked.items() if not _REFERENCE_KEY.fullmatch(key)}, secrets)
     return masked
 
 
 @lru_cache(maxsize=256)
-def _slowed(name: str, plain_checksum: str) -> str:
-    """scrypt, with 64 MB for each guess. It starts from the plain checksum, so that one of those can be compared."""
+def _slow_checksum(name: str, plain_checksum: str) -> str:
+    """A scrypt checksum, which costs 64 MB of memory for each guess.
+
+    It is computed from the plain checksum instead of the value, so that a stored plain checksum can be compared with
+    it.
+    """
     salt = f"rayxla variable {name}".encode()
     key = hashlib.scrypt(plain_checksum.encode(), salt=salt, n=2**16, r=8, p=1, maxmem=2**27, dklen=16)
     return _SLOW_PREFIX + key.hex()
 
 
 def variable_checksum(name: str, value: str) -> str:
-    """What the store keeps of a variable that counts. The value may be a secret that nobody has declared as one.
+    """The checksum that the store keeps in place of an environment variable's value.
 
-    Checking one value is cheap, and trying a list of guesses is not. It needs no key, so a service can do it too.
+    The value may be a secret that nobody has declared as one, so the checksum is slow: checking one value is cheap, but
+    trying a list of guesses is not. It needs no key, so a service that loads the model can check it too.
     """
-    return digest(value) if len(value) <= LONGEST_TRIVIAL_VALUE else _slowed(name, digest(value))
+    return digest(value) if len(value) <= LONGEST_TRIVIAL_VALUE else _slow_checksum(name, digest(value))
 
 
 def same_checksum(name: str, one: str, other: str) -> bool:
-    """Whether two checksums stand for one value. Formats 1 and 2 have the plain checksums of all values."""
+    """Whether two checksums are of the same value. Formats 1 and 2 stored plain checksums, never scrypt ones."""
     if one.startswith(_SLOW_PREFIX) == other.startswith(_SLOW_PREFIX):
         return one == other
     slow, plain = (one, other) if one.startswith(_SLOW_PREFIX) else (other, one)
-    return slow == _slowed(name, plain)
+    return slow == _slow_checksum(name, plain)
 
 
 def is_checksum_of(name: str, checksum: str, value: str) -> bool:
-    """Credentials in a URL are no part of a checksum, except in format 1."""
+    """Whether `checksum` is of `value`. Only format 1 included the credentials of a URL in the checksum."""
     return checksum == digest(value) or same_checksum(name, checksum, digest(hide_in_urls(value)))
 
 
 @contextmanager
 def without_untrained_variables(checksums: Mapping[str, str]) -> Iterator[None]:
-    """For a job's worker, while it runs a model's transform. The model itself may need these variables afterwards."""
+    """Temporarily unset the environment variables that a model's transform did not have in training.
+
+    A worker uses this while it runs the transform. They are restored afterwards, because the model itself may need
+    them.
+    """
     removed = {name: os.environ.pop(name) for name in checksums if checksums[name] == UNSET and name in os.environ}
     try:
         yield
@@ -242,7 +260,7 @@ def without_untrained_variables(checksums: Mapping[str, str]) -> Iterator[None]:
 
 
 def check_variables(checksums: Mapping[str, str]) -> None:
-    """Refuse to run a model's transform in this process with other variables than it had in training."""
+    """Raise if this process's environment variables differ from those that a model's transform had in training."""
     declared = os.environ.get(SECRET_NAMES_VARIABLE, "").split("=")
     for name, checksum in checksums.items():
         if describes_the_machine(name) or name in declared or checksum == UNSET:

@@ -7,7 +7,7 @@ from airflow_provider_rayxla.protocol.codec import Json
 
 
 def describe_resources(resources: Mapping[str, float]) -> str:
-    """Ray resources for people, without the entries that Ray keeps for itself."""
+    """Format Ray resources for a message, without Ray's internal entries."""
     shown = {
         name: f"{amount / 1e9:.1f} GB" if name == "memory" else f"{amount:g}"
         for name, amount in sorted(resources.items())
@@ -18,10 +18,11 @@ def describe_resources(resources: Mapping[str, float]) -> str:
 
 @dataclass(frozen=True)
 class Shape:
-    """The workers that a job asks for. `devices_per_worker=None` leaves the number to the device."""
+    """The workers that a job asks for."""
 
     device: str
     num_workers: int = 1
+    # With None, the kind of device decides the number.
     devices_per_worker: int | None = None
     strategy: str = "ddp"
     resources_per_worker: dict[str, float] = field(default_factory=dict)

@@ -7,17 +7,19 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Statistics:
-    """Of all `values`, `nulls` are missing or not finite. The other fields describe the rest, if they are numbers.
+    """The statistics of one column."""
 
-    `null_items` are the nulls within lists of different lengths, where `nulls` also counts the lists that are null.
-    """
-
+    # The number of values, including the nulls.
     values: int
+    # How many of them are missing or not finite.
     nulls: int
+    # These four describe the remaining values. They are None unless the column is numeric.
     low: float | None = None
     high: float | None = None
     mean: float | None = None
     deviation: float | None = None
+    # For a column of variable-length lists, the nulls inside the lists. `nulls` also counts the lists that are
+    # themselves null.
     null_items: int = 0
 
 
@@ -36,7 +38,7 @@ def _merged(parts: Sequence[Statistics]) -> Statistics:
     ]
     mean = deviation = None
     if moments and len(moments) == len(filled):
-        # From the first mean, so that a constant column keeps its very value.
+        # The means are summed as offsets from the first one, so that a constant column keeps its exact value.
         first = moments[0][1]
         mean = first + sum(share * (own - first) for share, own, _ in moments)
         deviation = math.hypot(*(math.sqrt(share) * math.hypot(spread, own - mean) for share, own, spread in moments))
@@ -45,7 +47,7 @@ def _merged(parts: Sequence[Statistics]) -> Statistics:
 
 
 def merge(shards: Iterable[Mapping[str, Statistics] | None]) -> dict[str, Statistics] | None:
-    """By column. None if a shard has none, as those of format 1."""
+    """Merge the statistics of shards, column by column. Returns None if any shard has none, as in format 1."""
     columns: dict[str, list[Statistics]] = {}
     for shard in shards:
         if shard is None:

@@ -1,4 +1,4 @@
-"""What Airflow's database keeps about a task's job. Workers and triggerers of different releases share it."""
+"""What Airflow's database keeps about a task's job. Workers and triggerers of different releases may both read it."""
 
 import re
 import secrets
@@ -9,7 +9,7 @@ from airflow_provider_rayxla.protocol.codec import Json, digest
 
 @dataclass(frozen=True)
 class TaskRef:
-    """One try of a task instance. `bundle_version` is that of its DAG bundle: for a Git bundle, the commit."""
+    """One try of a task instance."""
 
     dag_id: str
     run_id: str
@@ -17,6 +17,7 @@ class TaskRef:
     map_index: int = -1
     try_number: int = 1
     logical_date: str | None = None
+    # The version of the DAG bundle. For a Git bundle, it is the commit.
     bundle_version: str | None = None
 
     @property
@@ -24,7 +25,7 @@ class TaskRef:
         return digest([self.dag_id, self.run_id, self.task_id, self.map_index])
 
     def new_name(self) -> str:
-        """A name for a job or a run that no other task instance, try or Airflow makes. Short and plain, for Ray."""
+        """A name for a job or a run that is unique across tasks, tries and Airflow installations, and valid in Ray."""
         readable = [re.sub(r"[^A-Za-z0-9_]+", "-", name)[:24].strip("-") for name in (self.dag_id, self.task_id)]
         instance = self.instance_digest[:8]
         return "-".join(filter(None, [*readable, instance, f"try{self.try_number}", secrets.token_hex(4)]))
@@ -32,17 +33,21 @@ class TaskRef:
 
 @dataclass(frozen=True)
 class ClusterRef:
-    """A run's cluster on Kubernetes, and the result of the task that creates it. It holds no secret.
+    """Identifies a DAG run's cluster on Kubernetes.
 
-    `name` is the RayJob's. `owner` labels all that the task instance made. The last three are set once it answers.
-    `connection_found`: the connection existed, so the machine's own settings must not stand in if a look-up fails.
+    The task that creates the cluster returns it. It holds no secret.
     """
 
+    # The name of the RayJob that owns the cluster.
     name: str
     namespace: str
     kubernetes_conn_id: str
+    # A random label on every object that this task instance created.
     owner: str
+    # True if the connection existed. If a later look-up of it fails, the machine's own Kubernetes settings must not be
+    # used instead.
     connection_found: bool = False
+    # These three are set once the cluster's dashboard answers.
     cluster_name: str | None = None
     dashboard_url: str | None = None
     expires_at: float | None = None
@@ -58,11 +63,12 @@ class ClusterRef:
 
 @dataclass(frozen=True)
 class ClusterStart:
-    """All that is needed to wait for a cluster from any process. `limit` says in words what set the `deadline`."""
+    """Everything that is needed to wait for a cluster to start, in a task or in a trigger."""
 
     ref: ClusterRef
     task: TaskRef
     deadline: float
+    # Names the timeout that set `deadline`, for the error message.
     limit: str
     dashboard_url: str | None = None
 
@@ -77,17 +83,13 @@ class ClusterEvent:
 
 @dataclass(frozen=True)
 class Watch:
-    """All that is needed to watch a job from any process. It holds no secret.
-
-    `submitted_at` and `deadline` are epoch seconds. A job that is not `owned` is never stopped.
-    `forwarded`: the job was given Airflow's keys. A watch of 0.1 does not say, so Ray is asked.
-    `aws_conn_found`: the connection existed, so ambient credentials must not stand in if a look-up fails.
-    With a `cluster`, `ray_conn_id` is empty.
-    """
+    """Everything that is needed to watch a job, in a task or in a trigger. It holds no secret."""
 
     job_id: str
+    # Empty if `cluster` is set.
     ray_conn_id: str
     task: TaskRef
+    # In epoch seconds, as is `deadline`.
     submitted_at: float
     store: str | None = None
     aws_conn_id: str | None = None
@@ -95,9 +97,15 @@ class Watch:
     poll_interval: float | None = None
     startup_timeout: float | None = None
     orphan_timeout: float = 3600
+    # False for a job that something else submitted. Such a job is never stopped.
     owned: bool = True
+    # The resources that the job's entrypoint asks for.
     wants: dict[str, float] = field(default_factory=dict)
+    # Whether the job was given Airflow's credentials. Release 0.1 did not record this, so for None, Ray's record of the
+    # job is checked.
     forwarded: bool | None = None
+    # True if the AWS connection existed. If a later look-up of it fails, the machine's own credentials must not be used
+    # instead.
     aws_conn_found: bool = False
     gcp_conn_id: str | None = None
     cluster: ClusterRef | None = None
@@ -105,9 +113,11 @@ class Watch:
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a watch ended. A failure with no `error` has the job's own in the store, so that it is logged once."""
+    """How a watched job ended."""
 
     succeeded: bool
+    # None after a failure means that the job wrote its error to the store. The task reads it from there, so that it is
+    # logged only once.
     error: Json | None = None
 
 
@@ -121,18 +131,24 @@ class Event:
 
 @dataclass
 class Record:
-    """What a task instance remembers across tries and clears.
+    """What a task instance remembers across retries and Clears."""
 
-    `memo` belongs to the kind of job. `pins` holds resolved aliases, and is forgotten on a Clear. `reads` is
-    for OpenLineage, which a deferred task tells from another process than the one that planned.
-    """
-
+    # Airflow's `max_tries` when a try last acted on this record. A Clear raises it, which is how a Clear is detected.
     max_tries: int
+    # The latest job.
     watch: Watch | None = None
+    # A hash of the arguments that this job was submitted with.
     fingerprint: str = ""
+    # Whether a try has returned this job's result to Airflow.
     returned: bool = False
+    # Whether a try began to stop this job when it ran past `execution_timeout`.
     stopping: bool = False
+    # Whatever the planner of this kind of job wants to remember.
     memo: Json = field(default_factory=dict)
+    # What each alias and each table resolved to, so that a retry uses the same versions. A Clear empties it.
     pins: dict[str, str | None] = field(default_factory=dict)
+    # The value of `max_tries` for which `pins` is valid.
     pinned_at: int | None = None
+    # The task's inputs, for OpenLineage. They are stored because a deferred task reports them from a different process
+    # than the one that planned the job.
     reads: list[str] = field(default_factory=list)

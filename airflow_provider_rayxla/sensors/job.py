@@ -73,7 +73,7 @@ class RayJobSensor(UsesRay, BaseSensorOperator):
 
     def execute_complete(self, context: Any, event: Json) -> None:
         fired = from_json(Event, event)
-        # With no store to hold it, a failure's error is in the outcome.
+        # A sensor has no store, so the error of a failed job is always in the outcome.
         if fired.outcome.error is None:
             return
         error = RayXLAError.from_json(fired.outcome.error)

@@ -10,6 +10,7 @@ from airflow_provider_rayxla.store.backends.base import Entry
 from airflow_provider_rayxla.store.backends.storage import Storage, in_parallel
 
 INDEX = "_index.gz"
+# The index is rewritten once this many files are missing from it.
 _MOST_OUTSIDE = 8
 
 
@@ -20,10 +21,10 @@ def _copies(storage: Storage, uri: str) -> dict[str, list[str]]:
 
 
 def read_folder(storage: Storage, folder: str, *, may_write: bool) -> dict[str, bytes]:
-    """Its JSON files, by URI.
+    """The content of the folder's JSON files, by URI.
 
-    The index is only a copy, of each file with its ETag. The listing says what counts, so an index that is behind,
-    damaged or gone costs requests and nothing else.
+    An index object holds a copy of each file with its ETag. A copy is used only if the folder's listing shows the same
+    ETag, so an index that is outdated, damaged or missing only costs extra requests.
     """
     listed = {entry.uri.removeprefix(f"{folder}/"): entry for entry in storage.list(f"{folder}/")}
     copies = _copies(storage, f"{folder}/{INDEX}") if INDEX in listed else {}

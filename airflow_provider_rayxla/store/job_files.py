@@ -49,7 +49,10 @@ class JobFiles:
         return self._message("lease", Lease)
 
     def request_stop(self, reason: str) -> None:
-        """Tell the job to end. Unlike Ray's stop, this reaches a job that is yet to start or lost its head."""
+        """Tell the job to end.
+
+        Unlike Ray's stop, this also reaches a job that has not started or has lost its head node.
+        """
         self._write("stop", {"reason": hide_in_text(reason)})
 
     def stop_reason(self) -> str | None:
@@ -69,7 +72,7 @@ class JobFiles:
         return self._message("result", JobResult)
 
     def write_error(self, error: RayXLAError) -> None:
-        """Without the secrets that it quotes, as the errors of HTTP clients and installers do."""
+        """Write the error with its secrets hidden. The errors of HTTP clients and installers often quote some."""
         body = error.to_json()
         self._write("error", body | {key: hide_in_text(body[key]) for key in ("message", "traceback") if body[key]})
 

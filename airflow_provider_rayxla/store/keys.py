@@ -1,7 +1,7 @@
 """What is hashed into the keys of cached data, finished runs and running jobs.
 
-It is written out here, so that renaming or adding a dataclass field empties nobody's cache. Never change a name on
-the left of a colon, and add an entry only where its value is not the default. tests/released pins the keys.
+The entries are written out here, so that renaming or adding a dataclass field does not invalidate anyone's cache. Never
+change the name of an entry, and hash a new entry only when its value is not the default. tests/released pins the keys.
 """
 
 from dataclasses import replace

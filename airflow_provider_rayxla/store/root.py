@@ -14,7 +14,8 @@ from airflow_provider_rayxla.store.backends.storage import Storage, check_uri
 from airflow_provider_rayxla.store.usage import Usage
 
 FORMAT_VERSION = 3
-# Other documents are as they were, and say 1, so that a job of the release before can still read its lease and stop.
+# The format version that is written for each kind of document. The other kinds have not changed and are written as
+# version 1, so that a job of the previous release can still read its lease and its stop request.
 _VERSIONS = {"checkpoint": 3, "dataset": 3, "part": 3, "request": 3}
 
 # Documents name other objects of their store relative to its root, so a store can be copied or mounted elsewhere.
@@ -89,11 +90,14 @@ class Store:
         return dict(document)
 
     def mark_used(self, uri: str) -> None:
-        """Keep something of this store from being pruned for a while. Mark first, and only then check it is there."""
+        """Protect an object from pruning for a while. Call this before checking that the object exists."""
         self.usage.mark(uri)
 
     def prove_conditional_writes(self) -> None:
-        """Once for each store and server. One that ignores them would lose promotions, and run a training twice."""
+        """Check that the server honors conditional writes. This is done once for each store and server.
+
+        A server that ignores them would lose promotions, and could run a training twice.
+        """
         if (server := self.storage.backend(self.root).server) is None:
             return
         proof = self.uri("index", "proofs", digest([server, self.root]))

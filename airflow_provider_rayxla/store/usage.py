@@ -1,7 +1,8 @@
-"""How tasks and a pruning keep out of each other's way, on a store that has no locks.
+"""How tasks and pruning avoid conflicts on a store that has no locks.
 
-A task marks what it is about to use, and then looks for notices. A pruning posts a notice of what it may delete, and
-then looks for marks. So at least one of them sees the other. If it is the task, it waits for the pruning to end.
+A task first marks the objects that it is about to use, and then looks for notices. Pruning first posts a notice of the
+objects that it may delete, and then looks for marks. So at least one of them sees the other. If the task sees a notice,
+it waits for the pruning to end.
 """
 
 import json
@@ -18,23 +19,24 @@ from airflow_provider_rayxla.store.backends.storage import Storage
 
 MARKS, NOTICES = "used", "pruning"
 _RENEW_SECONDS = 60
-# A pruning that could not renew its notice stops well before tasks take it for dead.
-_LAPSE_SECONDS, _DEAD_SECONDS = 300, 900
+# A pruning that cannot renew its notice stops after the first time. Tasks ignore a notice only after the second, much
+# longer one.
+_LAPSE_SECONDS, _EXPIRY_SECONDS = 300, 900
 _POLL_SECONDS = 2.0
 
 
 def unit_of(path: str) -> str:
-    """What a store-relative path is kept or pruned with: a run, a job or an upload as a whole, else the object."""
+    """The unit in which a store-relative path is kept or pruned: a whole run, job or upload, or else the one object."""
     parts = path.rstrip("/").split("/")
     return "/".join(parts[:2] if parts[0] in ("runs", "jobs", "uploads") else parts)
 
 
 class Usage:
-    """`prefix` is the store's root and a slash. URIs outside it are passed over."""
+    """Marks and notices in one store. `prefix` is the store's root with a slash, and URIs outside it are ignored."""
 
     def __init__(self, storage: Storage, prefix: str) -> None:
         self.storage, self.prefix = storage, prefix
-        self._doomed_by: dict[str, set[str]] = {}
+        self._units_by_notice: dict[str, set[str]] = {}
 
     def _units(self, uris: Iterable[str]) -> set[str]:
         return {unit_of(uri.removeprefix(self.prefix)) for uri in uris if uri.startswith(self.prefix)}
@@ -45,9 +47,12 @@ class Usage:
             self.await_pruning([uri])
 
     def await_pruning(self, uris: Iterable[str]) -> None:
-        """After a mark on them, or a new manifest that names them. What is still there afterwards will stay."""
+        """Wait until no pruning may delete these objects. Those that still exist afterwards are safe to use.
+
+        Call this after marking them, or after writing a manifest that names them.
+        """
         units, said = self._units(uris), False
-        while any(units & self._doomed(notice) for notice in self._notices() if not self._is_dead(notice)):
+        while any(units & self._units_in_notice(notice) for notice in self._notices() if not self._has_expired(notice)):
             if not said:
                 logging.getLogger(__name__).warning("[rayxla] Waiting for a pruning of %s to end.", self.prefix)
             said = True
@@ -56,18 +61,21 @@ class Usage:
     def _notices(self) -> list[Entry]:
         return [entry for entry in self.storage.list(f"{self.prefix}{NOTICES}/") if entry.uri.endswith(".notice")]
 
-    def _is_dead(self, notice: Entry) -> bool:
-        return notice.modified < time.time() - _DEAD_SECONDS
+    def _has_expired(self, notice: Entry) -> bool:
+        return notice.modified < time.time() - _EXPIRY_SECONDS
 
-    def _doomed(self, notice: Entry) -> set[str]:
+    def _units_in_notice(self, notice: Entry) -> set[str]:
         with suppress(FileNotFoundError):
-            if notice.uri not in self._doomed_by:
-                self._doomed_by[notice.uri] = set(json.loads(self.storage.read(notice.uri)))
-        return self._doomed_by.get(notice.uri, set())
+            if notice.uri not in self._units_by_notice:
+                self._units_by_notice[notice.uri] = set(json.loads(self.storage.read(notice.uri)))
+        return self._units_by_notice.get(notice.uri, set())
 
     @contextmanager
     def announcing(self, uris: Iterable[str]) -> Iterator[Callable[[], None]]:
-        """Gives a function to call before each delete, which raises once tasks may no longer heed the notice."""
+        """Post a notice that `uris` may be deleted, and keep renewing it.
+
+        Yields a function to call before each delete. It raises if the notice is so old that tasks may soon ignore it.
+        """
         uri, data = f"{self.prefix}{NOTICES}/{secrets.token_hex(8)}.notice", json.dumps([*self._units(uris)]).encode()
         renewed, done = time.monotonic(), threading.Event()
 
@@ -85,8 +93,9 @@ class Usage:
                     check()
                     renewed = now
 
-        # First, so that no notice is left by a connection that may not delete.
-        self.storage.delete([uri, *(notice.uri for notice in self._notices() if self._is_dead(notice))])
+        # Delete before writing. A connection that has no right to delete then fails here, instead of leaving a notice
+        # behind.
+        self.storage.delete([uri, *(notice.uri for notice in self._notices() if self._has_expired(notice))])
         self.storage.write(uri, data)
         renewing = threading.Thread(target=renew, daemon=True)
         renewing.start()

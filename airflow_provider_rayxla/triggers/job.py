@@ -43,7 +43,8 @@ class RayJobTrigger(BaseTrigger):
         while (outcome := await POLLS.run(watcher.poll)) is None:
             await asyncio.sleep(watcher.delay())
         self._fired = True
-        # The triggerer drops the lines that it has not yet written when a trigger ends, and does not say when it has.
+        # When a trigger ends, the triggerer drops the log lines that it has not written yet. There is no way to ask
+        # whether it has finished, so wait in proportion to the number of lines.
         writing = watcher.last_line_count / _LINES_PER_SECOND
         await asyncio.sleep(max(writing, seconds_until(self.not_before)))
         yield TriggerEvent({"watch": self.watch, "outcome": xcom.masked(to_json(outcome))})

@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 
 T = TypeVar("T")
 
-# The loop waits its turn at the interpreter's lock behind every busy thread, so only a few calls may be new at a time.
+# The event loop competes with every busy thread for the GIL, so only this many calls may start at a time.
 _NEW_CALLS = 3
-# A call that is older than this most likely waits for a server, and must not hold up the others.
+# A call that has taken longer than this is probably waiting for a server, so it stops counting against that limit.
 _NEW_SECONDS = 0.5
 
 
@@ -20,7 +20,7 @@ class Threads:
 
     def __init__(self, name: str) -> None:
         self._pool = ThreadPoolExecutor(32, thread_name_prefix=name)
-        # By loop, since `dag.test()` makes one for each trigger.
+        # One semaphore for each event loop, because `dag.test()` makes a new loop for each trigger.
         self._turns: WeakKeyDictionary[object, asyncio.Semaphore] = WeakKeyDictionary()
 
     async def run(self, function: Callable[..., T], *args: Any) -> T:
@@ -36,5 +36,5 @@ class Threads:
         return await call
 
 
-# Apart, so that polls which hang cannot keep a job from being stopped.
+# Two pools, so that polls that hang cannot keep a job from being stopped.
 POLLS, STOPS = Threads("rayxla-poll"), Threads("rayxla-stop")

@@ -1,4 +1,4 @@
-"""What every trigger must mind of Airflow's timing, when it fires and when it is killed."""
+"""Workarounds for Airflow's timing when a trigger fires and when it is killed."""
 
 import asyncio
 import time
@@ -13,8 +13,11 @@ _KILL_SECONDS = 25
 
 
 def earliest_firing() -> float:
-    """A worker can take one heartbeat to report that the deferring process has exited. If the task is queued again by
-    then, the scheduler takes that report for the new process's, and fails the task."""
+    """The earliest time at which a trigger that is created now may fire.
+
+    A worker can take one heartbeat to report that the process that deferred has exited. If the task is queued again
+    before then, the scheduler applies that report to the new process, and fails the task.
+    """
     return float(time.time() + conf.getfloat("workers", "min_heartbeat_interval") + _SETTLE_SECONDS)
 
 
@@ -23,7 +26,10 @@ def seconds_until(not_before: float) -> float:
 
 
 async def despite_cancelling(work: Awaitable[object]) -> None:
-    """The triggerer cancels `on_kill` every second. A thread would go on, but its last lines would miss the log."""
+    """Wait for `work` even though the triggerer cancels `on_kill` every second.
+
+    The work's thread would continue anyway, but its last lines would be missing from the task's log.
+    """
     working, until = asyncio.ensure_future(work), time.monotonic() + _KILL_SECONDS
     while not working.done() and time.monotonic() < until:
         with suppress(asyncio.CancelledError):

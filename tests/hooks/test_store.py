@@ -10,7 +10,7 @@ from moto.server import ThreadedMotoServer
 
 from airflow_provider_rayxla.errors import ConfigurationError, StoreAccessError
 from airflow_provider_rayxla.hooks.store import StoreConnection, has_forwarded_keys
-from airflow_provider_rayxla.store.backends.storage import Storage, backend_module
+from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.aliases import Alias
 from airflow_provider_rayxla.store.root import Store
 from tests.support.proxy import Proxy
@@ -187,6 +187,9 @@ def test_a_google_connections_key_signs_its_requests(connect, gcs):
 
 def test_gcs_without_googles_client_names_the_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "airflow_provider_rayxla.store.backends.gcs", None)
+    monkeypatch.delattr("airflow_provider_rayxla.store.backends.gcs", raising=False)
 
     with pytest.raises(ConfigurationError, match="needs the package google-cloud-storage"):
-        backend_module("gs")
+        Storage().backend("gs://in-gcs/object")
+    with pytest.raises(ConfigurationError, match="needs the package google-cloud-storage"):
+        StoreConnection(None)._gcp.client()

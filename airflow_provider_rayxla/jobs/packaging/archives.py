@@ -21,9 +21,7 @@ _CLUSTER_SIDE = (
     "devices",
     "distributed",
     "models",
-    "prediction",
     "protocol",
-    "rows",
     "store",
     "strategies",
     "upstream",
@@ -56,7 +54,7 @@ class Archive:
         return Archive(buffer.getvalue())
 
     def compressed(self) -> bytes:
-        """For the way to the cluster alone. Its name stays that of `data`."""
+        """The archive compressed for the upload to the cluster. Its name is still the checksum of `data`."""
         buffer = io.BytesIO()
         with zipfile.ZipFile(io.BytesIO(self.data)) as own, zipfile.ZipFile(buffer, "w") as archive:
             for info in own.infolist():

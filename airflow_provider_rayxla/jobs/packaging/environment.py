@@ -7,7 +7,6 @@ import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +37,8 @@ from airflow_provider_rayxla.store.root import Store
 # Linux limits one argument and one variable to 128 KiB, and Ray passes the entrypoint and runtime_env as such.
 _MOST_REQUEST_BYTES = 120_000
 
-# In a stored runtime_env: the files that were kept from the store, with checksums that leave their tokens out.
+# A key in the stored runtime_env. It lists the files that were not stored because they contain tokens, each with a
+# checksum that ignores those tokens.
 FILES_WITH_TOKENS = "rayxla_files_with_tokens"
 
 _RUN = "exec python -m airflow_provider_rayxla.cluster"
@@ -58,7 +58,7 @@ class Submission:
 
 
 def _named_file(value: str, folders: list[Path]) -> str:
-    """Ray's own client reads a file that `runtime_env` names. Its REST API would look for it on the head."""
+    """Read a file that `runtime_env` names, as Ray's own client does. The REST API would look for it on the head."""
     for path in (folder / value for folder in folders):
         if path.is_file():
             return path.read_text("utf-8-sig")
@@ -72,7 +72,8 @@ def _requirements(text: str) -> list[str]:
 def _conda(given: Any, folders: list[Path]) -> Any:
     if not (isinstance(given, str) and given.endswith((".yml", ".yaml"))):
         return given
-    yaml = import_module("yaml")
+    import yaml
+
     try:
         return yaml.safe_load(_named_file(given, folders))
     except yaml.YAMLError as error:
@@ -108,25 +109,31 @@ def _resource_fields(wants: Mapping[str, float]) -> Json:
 
 @dataclass(frozen=True)
 class Secrets:
-    """What Airflow knows of secrets: the names that are certainly a secret's, those that may be, and the values."""
+    """What Airflow knows about secrets."""
 
+    # Whether a name is certainly that of a secret.
     is_name: Callable[[str], bool] = lambda name: False
+    # Whether a name may be that of a secret.
     may_be_name: Callable[[str], bool] = lambda name: False
+    # The values that are known to be secret.
     values: frozenset[str] = field(default=frozenset(), repr=False)
 
 
 @dataclass(frozen=True)
 class Environment:
-    """`base` is where relative paths start. `files` is `working_dir` by relative name; `stored` can stand in for it.
+    """The user's code and `runtime_env` for one job."""
 
-    `runtime_env` and the files `with_tokens` are for Ray alone.
-    """
-
+    # The folder from which relative paths start.
     base: Path
+    # May contain secrets, so it is sent only to Ray. The store gets `for_store`.
     runtime_env: Json = field(default_factory=dict)
+    # The files of `working_dir`, by relative name.
     files: Mapping[str, Path] = field(default_factory=dict)
+    # An archive from the store, which is sent instead of `files`.
     stored: Archive | None = None
+    # Installers' files with credentials in a URL. They may be sent to Ray, but are never stored.
     with_tokens: Mapping[str, Path] = field(default_factory=dict)
+    # The files and folders that were left out because they may hold secrets.
     left_out: list[str] = field(default_factory=list)
     secrets: Secrets = field(default_factory=Secrets)
 
@@ -165,7 +172,10 @@ class Environment:
         return dict(self.runtime_env.get("env_vars", {}))
 
     def is_secret(self, name: str) -> bool:
-        """Whether a variable is known to be a secret, by its name or its value. Only then may it change unnoticed."""
+        """Whether a variable is known to be a secret, by its name or its value.
+
+        Cache keys ignore only such variables.
+        """
         value = self.variables.get(name)
         if self.secrets.is_name(name):
             return not (value and is_flag(value))
@@ -173,7 +183,7 @@ class Environment:
             return False
         return value in self.secrets.values or value.strip() in self.secrets.values
 
-    def _public(self, text: str) -> str:
+    def _hide_secrets(self, text: str) -> str:
         public: str = hide_in_urls(text)
         found = [secret for secret in distinctive(self.secrets.values) if find_secret(public, "text", [secret])]
         return hide_values(public, found)
@@ -183,22 +193,26 @@ class Environment:
         if self.is_secret(name):
             return HIDDEN
         value = hide_in_urls(self.variables[name])
-        # A secret may be one part of a value, as in `host=db password=...`. The other parts still count.
-        rest = value if names_a_setting(name) else self._public(value)
+        # A secret may be only a part of the value, as in `host=db password=...`. The rest still goes into the checksum.
+        rest = value if names_a_setting(name) else self._hide_secrets(value)
         return variable_checksum(name, value) if rest == value else HIDDEN + variable_checksum(name, rest)
 
     @cached_property
     def for_store(self) -> Json:
         """The `runtime_env` as it is written to the store: without variables, and with `HIDDEN` for each secret."""
         others = {key: value for key, value in self.runtime_env.items() if key != "env_vars"}
-        public: Json = map_strings(others, self._public)
+        public: Json = map_strings(others, self._hide_secrets)
         if texts := {name: path.read_text("utf-8", "replace") for name, path in self._for_installers.items()}:
-            public[FILES_WITH_TOKENS] = {name: digest(self._public(text)) for name, text in texts.items()}
+            public[FILES_WITH_TOKENS] = {name: digest(self._hide_secrets(text)) for name, text in texts.items()}
         return public
 
     @cached_property
     def without_secrets(self) -> Json:
-        """The `runtime_env` from which keys are made. A key is a fast checksum, so it must be made of slow ones."""
+        """The `runtime_env` from which cache keys are made.
+
+        A key is a fast hash, from which an undeclared secret could be guessed. So each variable is replaced by its slow
+        checksum first.
+        """
         if "env_vars" not in self.runtime_env:
             return self.for_store
         counted = {}
@@ -208,10 +222,10 @@ class Environment:
         return {**self.for_store, "env_vars": counted}
 
     def notes(self) -> list[str]:
-        """For the log: what is kept from the store."""
+        """Log lines that say which files and variables are not stored."""
         secret = list(filter(self.is_secret, self.variables))
         notes = {
-            "Left out of working_dir, as files for secrets or by the repository's .gitignore: {}. "
+            "Left out of working_dir, by names that suggest secrets or by the repository's .gitignore: {}. "
             "To send and store one, add a line `!name` to a .rayignore file in working_dir.": self.left_out,
             "Not stored with the code, because of credentials in a URL: {}. "
             "To keep such a file, write ${{VARIABLE}} in their place.": list(self.with_tokens),
@@ -224,13 +238,18 @@ class Environment:
         return self.stored or (Archive.of(self.files) if self.files else None)
 
     def locate(self, reference: str, argument: str, was_object: bool) -> str:
-        """Check a `module:attribute`, and name an object's module as the cluster will: from `working_dir`."""
+        """Check a `module:attribute` reference, and return it as the cluster will import it.
+
+        If the user passed an object, its module is named as Airflow imported it. The cluster imports from
+        `working_dir`, so the packages above that folder are removed from the name.
+        """
         module, _, attribute = reference.partition(":")
         parts = module.split(".")
-        for start in range(len(parts)) if was_object else ():
-            if import_graph.module_file(self.files, ".".join(parts[start:])):
-                reference = f"{'.'.join(parts[start:])}:{attribute}"
-                break
+        if was_object:
+            for start in range(len(parts)):
+                if import_graph.module_file(self.files, ".".join(parts[start:])):
+                    reference = f"{'.'.join(parts[start:])}:{attribute}"
+                    break
         import_graph.check_reference(self.files, reference, argument)
         return reference
 
@@ -262,18 +281,18 @@ class Environment:
         if package:
             archives.append(package)
             runtime_env["py_modules"] = [package.package_uri, *runtime_env.get("py_modules", [])]
-        for name in runtime_env.keys() & {"image_uri", "container"} if archives else ():
+        if archives and (images := runtime_env.keys() & {"image_uri", "container"}):
             raise ConfigurationError(
-                f"runtime_env has {name}, beside which Ray takes no code, and this job must bring "
-                f"{'working_dir' if code else 'code of this package'}. Make that image the cluster's own. "
-                "Only a RayJobOperator without working_dir and execution_timeout can choose another."
+                f"runtime_env has {images.pop()}, with which Ray accepts no uploaded code, but this job needs "
+                f"{'working_dir' if code else 'code of this package'}. Run the cluster itself on that image. "
+                "Only a RayJobOperator without working_dir and execution_timeout can choose its own image."
             )
-        # Ray would show only one of the workers' lines that differ just in their numbers.
+        # By default Ray merges log lines of different workers that differ only in their numbers, and shows just one.
         output = {"PYTHONUNBUFFERED": "1", "RAY_DEDUP_LOGS": "0"}
         runtime_env["env_vars"] = {**output, **variables, **self.variables}
         runtime_env["env_vars"] |= self._secrets_for_job(entrypoint, runtime_env["env_vars"])
         if watch.startup_timeout:
-            # Ray's own limit of ten minutes for installing would undercut ours.
+            # Ray allows ten minutes for installing by default, which would end the job before `startup_timeout` does.
             setup = {"setup_timeout_seconds": max(600, int(watch.startup_timeout))}
             runtime_env["config"] = {**setup, **runtime_env.get("config", {})}
         metadata = {f"airflow_{key}": str(value) for key, value in to_json(watch.task).items() if value is not None}

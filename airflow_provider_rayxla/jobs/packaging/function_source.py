@@ -17,11 +17,11 @@ def _global_names(table: symtable.SymbolTable) -> Iterator[str]:
 
 
 def source_of(function: Callable[..., Any]) -> str:
-    """The definition without its decorators. It is refused if it uses a name from around it."""
+    """The function's source without its decorators. A function that uses names from outside itself is refused."""
     name = function.__name__
     try:
         text = inspect.getsource(function)
-        # Not dedented, which would change the strings in it that span lines.
+        # An indented function is wrapped in `if True:`, because dedenting it would change its multi-line strings.
         definition = ast.parse(f"if True:\n{text}").body[0].body[0] if text[0].isspace() else ast.parse(text).body[0]  # type: ignore[attr-defined]
     except (OSError, TypeError, SyntaxError):
         definition = None

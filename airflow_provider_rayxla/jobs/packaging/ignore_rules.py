@@ -1,4 +1,4 @@
-"""The `.gitignore` and `.rayignore` files that have a say about a `working_dir`."""
+"""The `.gitignore` and `.rayignore` files that apply to a `working_dir`."""
 
 from __future__ import annotations
 
@@ -12,16 +12,18 @@ from pathspec import GitIgnoreSpec
 
 IGNORE_FILES = (".gitignore", ".rayignore")
 
-# A name that only a pattern for everything in a folder matches.
+# An unusual file name, used to detect patterns that match everything in a folder.
 _ANY_NAME = "\N{SNOWMAN}"
 
 
 @dataclass(frozen=True)
 class _File:
-    """It lies in the folder `base` of `working_dir`, or above `working_dir`, which it then knows as `prefix`."""
+    """The patterns of one ignore file."""
 
     lines: Sequence[str]
+    # For a file inside `working_dir`, its folder relative to `working_dir`.
     base: str = ""
+    # For a file above `working_dir`, the path from its folder down to `working_dir`.
     prefix: str = ""
 
     @cached_property
@@ -33,7 +35,7 @@ class _File:
 
 
 def _verdict(name: str, files: Sequence[_File]) -> bool | None:
-    """As in git, the deepest file with an opinion decides."""
+    """Whether `name` is ignored, or None if no pattern matches. As in git, the deepest file that matches decides."""
     return next((verdict for file in reversed(files) if (verdict := file.verdict(name)) is not None), None)
 
 
@@ -42,7 +44,10 @@ def _lines(path: Path) -> list[str]:
 
 
 def _git_folder(root: Path) -> Path:
-    """In a submodule `.git` is a file that names the folder, and a worktree's folder names the main one in turn."""
+    """The repository's git folder. In a submodule or a worktree, `.git` is a file that points to it.
+
+    A worktree's folder points in turn to the main one, through its `commondir` file.
+    """
     folder = root / "".join(_lines(root / ".git") or [".git"]).removeprefix("gitdir:").strip()
     return folder / "".join(_lines(folder / "commondir"))
 
@@ -59,7 +64,8 @@ def _repository_files(folder: Path) -> list[_File]:
     ]
     if not (_verdict("", files) or _verdict(f"{_ANY_NAME}.py", files)):
         return files
-    # The folder is itself ignored, as one that is built or installed is. The patterns for single files still hold.
+    # The repository ignores all of `working_dir`, as it would a build folder. Drop the patterns that match everything,
+    # and keep those for particular files.
     return [
         replace(file, lines=[line for line in file.lines if replace(file, lines=[line]).verdict(_ANY_NAME) is None])
         for file in files
@@ -68,11 +74,14 @@ def _repository_files(folder: Path) -> list[_File]:
 
 @dataclass(frozen=True)
 class IgnoreRules:
-    """The rules in one folder. Names start at `working_dir`, and a folder's ends in a slash."""
+    """The ignore rules in effect in one folder. Names are relative to `working_dir`, and a folder's ends in a slash."""
 
     for_store: bool
+    # The repository's ignore files above `working_dir`.
     repository: Sequence[_File]
+    # The `excludes`, and the ignore files inside `working_dir`.
     own: Sequence[_File]
+    # Those of `own` that are `.rayignore` files.
     rayignore: Sequence[_File] = ()
 
     @classmethod
@@ -85,7 +94,7 @@ class IgnoreRules:
         return replace(self, own=[*self.own, *found.values()], rayignore=rayignore)
 
     def ignore(self, name: str) -> bool:
-        """By the rules inside `working_dir`."""
+        """Whether the rules inside `working_dir` exclude `name`."""
         return bool(_verdict(name, self.own))
 
     def repository_ignores(self, name: str) -> bool:
@@ -96,11 +105,17 @@ class IgnoreRules:
         return (base + line[1:].lstrip("/") for base, line in lines if line.startswith("!"))
 
     def reach_into(self, name: str) -> bool:
-        """Whether a `.rayignore` asks for something inside this folder, which git would not allow."""
+        """Whether a `!` line of a `.rayignore` names something inside this folder.
+
+        Unlike in git, such a line works even if the folder itself is ignored.
+        """
         return name.endswith("/") and any(line.startswith(name) and line != name for line in self._exceptions())
 
     def bring_back(self, name: str, naming: Sequence[str] = ()) -> bool:
-        """Whether a `.rayignore` asks for it, and for these parts of its path by more than a star."""
+        """Whether a `!` line of a `.rayignore` includes `name`.
+
+        Each part of the path in `naming` must also be matched by a pattern that is more specific than `*`.
+        """
         if _verdict(name, self.rayignore) is not False:
             return False
         asked = [part for line in self._exceptions() for part in line.split("/") if part.strip("*")]

@@ -36,23 +36,26 @@ _REQUIREMENT = re.compile(r"\s*(--?[a-z-]+[ =]|[\w.,\[\]-]+\s*@\s*[\w+]+://|\w+\
 
 @dataclass(frozen=True)
 class Code:
-    """Files by relative name. Those `with_tokens` are installers' files with credentials in a URL.
-
-    `left_out` names the files and folders that no rule inside `working_dir` excludes, and that may hold secrets.
-    """
+    """The files of a `working_dir`, by relative name."""
 
     files: dict[str, Path] = field(default_factory=dict)
+    # Installers' files with credentials in a URL. They are not in `files`.
     with_tokens: dict[str, Path] = field(default_factory=dict)
+    # The files and folders that were left out because they may hold secrets, although no rule inside `working_dir`
+    # excludes them.
     left_out: list[str] = field(default_factory=list)
 
 
 def _walk(
     folder: Path, base: str, rules: IgnoreRules, above: frozenset[Path], ignored: str | None = None
 ) -> Iterator[tuple[str, Path, str | None]]:
-    """Each file, with the name under which it is left out, if it is. `ignored` is that of `folder`."""
+    """Yield each file's relative name, its path, and the name of the file or folder that excludes it, or None.
+
+    `ignored` is that last value for `folder` itself.
+    """
     rules = rules.entering(folder, base)
     for path in sorted(folder.iterdir()):
-        name = base + path.name + "/" * path.is_dir()
+        name = f"{base}{path.name}/" if path.is_dir() else base + path.name
         if rules.ignore(name) and not rules.reach_into(name):
             continue
         reason = None if rules.bring_back(name) else ignored or (name if rules.repository_ignores(name) else None)
@@ -88,7 +91,7 @@ def _check_size(folder: Path, files: dict[str, Path]) -> None:
 
 
 def list_code(folder: Path, excludes: Sequence[str] = (), *, for_store: bool = True) -> Code:
-    """Code that only goes to Ray, and is not kept `for_store`, is not searched for secrets."""
+    """List the files to send. They are searched for secrets only if they will also be stored (`for_store`)."""
     if not folder.is_dir():
         raise ConfigurationError(f"working_dir {folder} is not a folder. A relative one starts at the DAG file.")
     rules = IgnoreRules.of(folder, [*_NEVER, *excludes], for_store=for_store)

@@ -1,4 +1,4 @@
-"""The folder of a DAG file, also where that file lies in a zip archive."""
+"""The folder of a DAG file. If the file is inside a zip archive, the archive is unpacked first."""
 
 import zipfile
 from pathlib import Path

@@ -22,7 +22,7 @@ class Backend(Protocol):
 
     @property
     def server(self) -> str | None:
-        """The address that answers for the buckets. A directory has none."""
+        """The endpoint of the server, or None for a directory."""
 
     def read(self, uri: str) -> bytes: ...
 
@@ -30,7 +30,7 @@ class Backend(Protocol):
         """The last `count` bytes, or all of a shorter object. `etag` is as for `download`."""
 
     def read_range(self, uri: str, start: int, end: int, etag: str | None = None) -> bytes:
-        """The bytes from `start` until before `end`, which lie within the object. `etag` is as for `download`."""
+        """The bytes from `start` up to but excluding `end`, both within the object. `etag` is as for `download`."""
 
     def write(self, uri: str, data: bytes) -> None: ...
 
@@ -43,7 +43,7 @@ class Backend(Protocol):
         """Every object whose URI starts with `prefix`, at any depth."""
 
     def download(self, uri: str, path: Path, etag: str | None = None) -> None:
-        """Copy to a local file. With `etag`, raise `SourceError` unless that very version was read."""
+        """Copy to a local file. With `etag`, raise `SourceError` unless exactly that version was read."""
 
     def upload(self, path: Path, uri: str) -> None: ...
 

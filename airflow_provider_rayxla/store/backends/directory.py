@@ -15,7 +15,7 @@ PARTIAL_SUFFIX = ".rayxla-partial"
 
 @contextmanager
 def _draft(uri: str) -> Iterator[Path]:
-    """A file beside the object, to be renamed into place once it is whole."""
+    """Yield a temporary path beside the object, to be renamed into place once the file is complete."""
     draft = Path(uri).with_name(f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
     try:
         draft.parent.mkdir(parents=True, exist_ok=True)
@@ -29,8 +29,11 @@ def _draft(uri: str) -> Iterator[Path]:
             draft.unlink()
 
 
-def _unless_missing(error: OSError) -> None:
-    """Raise for what cannot be read. Taking it for absent would drop rows, or a job's result, in silence."""
+def _raise_unless_missing(error: OSError) -> None:
+    """Raise unless the error means that the file is missing.
+
+    Treating an unreadable file as missing would silently drop rows, or a job's result.
+    """
     if not isinstance(error, FileNotFoundError | NotADirectoryError):
         kind = StoreAccessError if isinstance(error, PermissionError) else StoreError
         raise kind(f"Cannot read {error.filename}: {error.strerror}") from None
@@ -48,7 +51,7 @@ class DirectoryBackend:
         try:
             return Path(uri).read_bytes()
         except OSError as error:
-            _unless_missing(error)
+            _raise_unless_missing(error)
             raise FileNotFoundError(uri) from None
 
     def read_end(self, uri: str, count: int, etag: str | None = None) -> bytes:
@@ -84,7 +87,7 @@ class DirectoryBackend:
         try:
             status = path.stat()
         except OSError as error:
-            _unless_missing(error)
+            _raise_unless_missing(error)
             return None
         if path.is_dir():
             return None
@@ -92,7 +95,7 @@ class DirectoryBackend:
 
     def list(self, prefix: str) -> Iterator[Entry]:
         for folder, folders, names in os.walk(
-            prefix.rpartition("/")[0] or "/", onerror=_unless_missing, followlinks=True
+            prefix.rpartition("/")[0] or "/", onerror=_raise_unless_missing, followlinks=True
         ):
             base = folder.rstrip("/")
             folders[:] = sorted(name for name in folders if f"{base}/{name}".startswith(prefix))

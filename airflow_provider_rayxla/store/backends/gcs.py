@@ -35,15 +35,16 @@ _RIGHTS = {
 # The client holds a chunk in memory, and its own default is 100 MiB.
 _CHUNK_BYTES = 16 << 20
 
-# Every upload and retry draws from Python's global generator, which would change what a model draws next, and so its
-# weights. tests/store/backends/test_contract.py fails if these names change.
+# Google's client draws from Python's global RNG in every upload and retry. That would change the random numbers that a
+# model gets next, and so its weights, so the client is given an RNG of its own. tests/store/backends/test_contract.py
+# fails if these private names change.
 _upload.random = retry_base.random = SystemRandom()  # type: ignore[attr-defined,assignment,unused-ignore]
 
 
 def credentials_for(anonymous: bool, key: Json | None) -> Any:
-    """Without a key, the ambient ones."""
+    """The credentials for a service account's key, or the machine's own if there is no key."""
     auth: Any = google.auth
-    with _typed("reach", "gs://"):
+    with _translating_errors("reach", "gs://"):
         if anonymous or (os.environ.get("STORAGE_EMULATOR_HOST") and not key):
             return auth.credentials.AnonymousCredentials()
         return (auth.load_credentials_from_dict(key, scopes=SCOPES) if key else auth.default(SCOPES))[0]
@@ -58,7 +59,8 @@ def client_for(access: Access, credentials: Any = None) -> Any:
 
 
 @contextmanager
-def _typed(action: str, uri: str) -> Iterator[None]:
+def _translating_errors(action: str, uri: str) -> Iterator[None]:
+    """Translate the errors of Google's client into this package's."""
     try:
         yield
     except exceptions.NotFound as error:
@@ -74,12 +76,12 @@ def _typed(action: str, uri: str) -> Iterator[None]:
         kind = StoreError if getattr(error, "retryable", False) else StoreAccessError
         raise kind(f"Cannot {action} {uri}: {error}. Check gcp_conn_id, or the machine's own credentials.") from None
     except (exceptions.GoogleAPIError, GoogleAuthError, RequestException, DataCorruption, InvalidResponse) as error:
-        # Only the type: the text can quote an upload's address, which lets anyone write to it.
+        # Report only the error's type. Its text can quote an upload's URL, which lets anyone write to that upload.
         raise StoreError(f"Cannot {action} {uri}: {type(getattr(error, 'cause', None) or error).__name__}") from None
 
 
 def _version(etag: str | None) -> dict[str, Any]:
-    """An object comes as it is stored, whatever its Content-Encoding, as from S3."""
+    """Download options that check the generation. As with S3, the stored bytes are returned without being decoded."""
     return {"raw_download": True, "if_generation_match": int(etag) if etag else None}
 
 
@@ -100,47 +102,47 @@ class GCSBackend:
         return self.client.bucket(bucket).blob(name, chunk_size)
 
     def read(self, uri: str) -> bytes:
-        with _typed("read", uri):
+        with _translating_errors("read", uri):
             return bytes(self._blob(uri).download_as_bytes(**_version(None)))
 
     def read_end(self, uri: str, count: int, etag: str | None = None) -> bytes:
-        with _typed("read", uri):
+        with _translating_errors("read", uri):
             return bytes(self._blob(uri).download_as_bytes(start=-count, checksum=None, **_version(etag)))
 
     def read_range(self, uri: str, start: int, end: int, etag: str | None = None) -> bytes:
-        with _typed("read", uri):
+        with _translating_errors("read", uri):
             return bytes(self._blob(uri).download_as_bytes(start=start, end=end - 1, checksum=None, **_version(etag)))
 
     def download(self, uri: str, path: Path, etag: str | None = None) -> None:
-        with _typed("read", uri), path.open("wb") as file:
+        with _translating_errors("read", uri), path.open("wb") as file:
             self._blob(uri).download_to_file(file, **_version(etag))
 
     def write(self, uri: str, data: bytes) -> None:
-        with _typed("write", uri):
+        with _translating_errors("write", uri):
             self._blob(uri).upload_from_string(data, "application/octet-stream", retry=DEFAULT_RETRY)
 
     def create(self, uri: str, data: bytes) -> bool:
-        with _typed("write", uri), suppress(exceptions.PreconditionFailed):
+        with _translating_errors("write", uri), suppress(exceptions.PreconditionFailed):
             self._blob(uri).upload_from_string(data, "application/octet-stream", if_generation_match=0)
             return True
         # The object may be our own, if the client repeated a request whose reply was lost.
         return self.read(uri) == data
 
     def upload(self, path: Path, uri: str) -> None:
-        with _typed("write", uri):
+        with _translating_errors("write", uri):
             blob = self._blob(uri, _CHUNK_BYTES)
             blob.upload_from_filename(str(path), "application/octet-stream", retry=DEFAULT_RETRY)
 
     def stat(self, uri: str) -> Entry | None:
         blob = self._blob(uri)
-        with suppress(FileNotFoundError), _typed("read", uri):
+        with suppress(FileNotFoundError), _translating_errors("read", uri):
             blob.reload()
             return _entry(blob)
         return None
 
     def list(self, prefix: str) -> Iterator[Entry]:
         bucket, _, name = prefix.removeprefix("gs://").partition("/")
-        with _typed("list", prefix):
+        with _translating_errors("list", prefix):
             blobs = self.client.list_blobs(
                 bucket, prefix=name, fields="items(name,size,generation,updated),nextPageToken"
             )
@@ -148,15 +150,12 @@ class GCSBackend:
 
     def delete(self, uris: Sequence[str]) -> None:
         for uri in uris:
-            with suppress(FileNotFoundError), _typed("delete", uri):
+            with suppress(FileNotFoundError), _translating_errors("delete", uri):
                 self._blob(uri).delete(retry=DEFAULT_RETRY)
 
     def unfinished(self, prefix: str) -> Iterator[Entry]:
-        """None: Google drops an upload that is not completed within a week."""
+        """There are none to clean up, because GCS itself drops an upload that is not completed within a week."""
         return iter(())
 
     def abort(self, upload: Entry) -> None:
         raise FileNotFoundError(upload.uri)
-
-
-BACKEND = GCSBackend

@@ -42,7 +42,7 @@ _TRANSFER = TransferConfig(multipart_threshold=32 << 20, multipart_chunksize=16 
 _MISSING = {"404", "NoSuchKey", "NotFound"}
 _REFUSED = {"403", "AccessDenied", "InvalidAccessKeyId", "SignatureDoesNotMatch", "NoSuchBucket"}
 _DENIED = {"403", "AccessDenied"}
-# By request, the action that an IAM policy must allow.
+# For each request, the action that an IAM policy must allow.
 _ACTIONS = {
     **dict.fromkeys(("GetObject", "HeadObject"), "s3:GetObject"),
     **dict.fromkeys(("PutObject", "CreateMultipartUpload", "UploadPart", "CompleteMultipartUpload"), "s3:PutObject"),
@@ -61,15 +61,16 @@ def config_of(config_kwargs: Json) -> Config:
 
 
 def client_for(access: Access) -> Any:
-    """What `access` leaves open comes from this process's environment."""
+    """Make a client. Settings that `access` does not give come from this process's environment."""
     verify = access.verify
     if isinstance(verify, str):
         verify = os.environ.get("AWS_CA_BUNDLE") or str(Path(__file__).parents[2] / CA_BUNDLES / verify)
     where = {"endpoint_url": access.endpoint_url, "region_name": access.region, "verify": verify}
     session: Any = Session(**access.keys or {})
     client = session.client("s3", config=config_of(access.config), **where)
-    # botocore draws its pauses from Python's global generator. A retry in the background would then change what a
-    # model draws next, and so its weights. The id is botocore's own; test_s3.py fails if it changes.
+    # botocore draws its retry delays from Python's global RNG. A retry in the background would change the random
+    # numbers that a model gets next, and so its weights, so its retry handler is replaced. The id is internal to
+    # botocore, and test_s3.py fails if it changes.
     client.meta.events.unregister("needs-retry.s3", unique_id="retry-config-s3")
     attempts = client.meta.config.retries.get("total_max_attempts", 9)
     client.meta.events.register("needs-retry.s3", partial(_pause_before_retry, attempts))
@@ -77,7 +78,7 @@ def client_for(access: Access) -> Any:
 
 
 def _pause_before_retry(most_attempts: int, **request: Any) -> float | None:
-    """botocore's standard retries, with a generator of their own."""
+    """botocore's standard retry policy, with an RNG of its own. Returns the delay, or None for no retry."""
     context = standard.RetryEventAdapter().create_retry_context(**request)
     if not standard.StandardRetryConditions(max_attempts=most_attempts).is_retryable(context):
         return None
@@ -85,7 +86,7 @@ def _pause_before_retry(most_attempts: int, **request: Any) -> float | None:
 
 
 def with_extra_args(client: Any, extra_args: Json) -> Any:
-    """Each request gets those of `extra_args` that it takes."""
+    """Make the client add `extra_args` to its requests, each argument to the requests that accept it."""
     known = client.meta.service_model.operation_model("CreateMultipartUpload").input_shape.members.keys() - {
         "Bucket",
         "Key",
@@ -116,13 +117,14 @@ def _denial(error: ClientError) -> str:
     action = _ACTIONS.get(error.operation_name, error.operation_name)
     if of_the_key := re.search(r"kms:\w+", str(error)):
         return f"{of_the_key[0]} is denied, which {action} needs on the KMS key"
-    # S3 gives the same answer for a missing key to those who may not list.
+    # Without the right to list the bucket, S3 also answers "access denied" for a key that does not exist.
     also = ", and s3:ListBucket on the bucket" if action == "s3:GetObject" else ""
     return f"{action} is denied. Allow it{also}, and give the connection the extra_args that the bucket demands"
 
 
 @contextmanager
-def _typed(action: str, uri: str) -> Iterator[None]:
+def _translating_errors(action: str, uri: str) -> Iterator[None]:
+    """Translate boto3's errors into this package's."""
     try:
         yield
     except (NoCredentialsError, ParamValidationError) as error:
@@ -143,7 +145,7 @@ def _typed(action: str, uri: str) -> Iterator[None]:
             raise StoreAccessError(f"Cannot {action} {uri}: {code}. Check the bucket and the credentials.") from None
         if code in ("412", "PreconditionFailed"):
             raise SourceError(f"{uri} changed after it was listed. Run the task again.") from None
-        # Only the code: an S3 error's text can quote the request's signature and access key.
+        # Report only the error's code. Its text can quote the request's signature and access key.
         raise StoreError(f"Cannot {action} {uri}: {code or error}") from None
 
 
@@ -158,9 +160,9 @@ class S3Backend:
     def _get(
         self, uri: str, sink: Callable[[bytes], object], etag: str | None = None, span: range | None = None
     ) -> None:
-        """Stream one version of an object. boto3 does not retry a body that breaks off, so this picks it up again."""
+        """Stream one version of an object. boto3 does not retry an interrupted download, so this resumes it."""
         received, failures = span.start if span else 0, 0
-        with _typed("read", uri):
+        with _translating_errors("read", uri):
             while True:
                 extra = {"IfMatch": f'"{etag}"'} if etag else {}
                 if received or span:
@@ -183,7 +185,7 @@ class S3Backend:
         return b"".join(blocks)
 
     def read_end(self, uri: str, count: int, etag: str | None = None) -> bytes:
-        with _typed("read", uri):
+        with _translating_errors("read", uri):
             version = {"IfMatch": f'"{etag}"'} if etag else {}
             return bytes(self.client.get_object(**_locate(uri), **version, Range=f"bytes=-{count}")["Body"].read())
 
@@ -197,11 +199,11 @@ class S3Backend:
             self._get(uri, file.write, etag)
 
     def write(self, uri: str, data: bytes) -> None:
-        with _typed("write", uri):
+        with _translating_errors("write", uri):
             self.client.put_object(**_locate(uri), Body=data)
 
     def create(self, uri: str, data: bytes) -> bool:
-        with _typed("write", uri):
+        with _translating_errors("write", uri):
             for attempt in range(8):
                 try:
                     self.client.put_object(**_locate(uri), Body=data, IfNoneMatch="*")
@@ -218,12 +220,12 @@ class S3Backend:
         raise StoreError(f"Cannot write {uri}: other writers kept conflicting with this one.")
 
     def upload(self, path: Path, uri: str) -> None:
-        with _typed("write", uri):
+        with _translating_errors("write", uri):
             self.client.upload_file(str(path), **_locate(uri), Config=_TRANSFER)
 
     def stat(self, uri: str) -> Entry | None:
         try:
-            with _typed("read", uri):
+            with _translating_errors("read", uri):
                 head = self.client.head_object(**_locate(uri))
         except FileNotFoundError:
             return None
@@ -231,7 +233,7 @@ class S3Backend:
 
     def list(self, prefix: str) -> Iterator[Entry]:
         bucket, key = _locate(prefix).values()
-        with _typed("list", prefix):
+        with _translating_errors("list", prefix):
             for page in self.client.get_paginator("list_objects_v2").paginate(Bucket=bucket, Prefix=key):
                 for item in page.get("Contents", []):
                     if not item["Key"].endswith("/"):
@@ -240,12 +242,12 @@ class S3Backend:
 
     def delete(self, uris: Sequence[str]) -> None:
         for uri in uris:
-            with _typed("delete", uri):
+            with _translating_errors("delete", uri):
                 self.client.delete_object(**_locate(uri))
 
     def unfinished(self, prefix: str) -> Iterator[Entry]:
         bucket, key = _locate(prefix).values()
-        with _typed("list the unfinished uploads of", prefix):
+        with _translating_errors("list the unfinished uploads of", prefix):
             for page in self.client.get_paginator("list_multipart_uploads").paginate(Bucket=bucket, Prefix=key):
                 for item in page.get("Uploads", []):
                     # Not every server says when an upload began, but each says when its parts arrived.
@@ -260,8 +262,5 @@ class S3Backend:
                         yield Entry(f"s3://{bucket}/{item['Key']}", size, item["UploadId"], max(times).timestamp())
 
     def abort(self, upload: Entry) -> None:
-        with _typed("abort the upload of", upload.uri):
+        with _translating_errors("abort the upload of", upload.uri):
             self.client.abort_multipart_upload(**_locate(upload.uri), UploadId=upload.etag)
-
-
-BACKEND = S3Backend

@@ -1,12 +1,12 @@
-"""Objects by URI, wherever they are."""
+"""Reading and writing objects by URI, in S3, GCS or a directory."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,8 +18,7 @@ from airflow_provider_rayxla.store.backends.directory import DirectoryBackend
 T = TypeVar("T")
 R = TypeVar("R")
 
-# By scheme, the module of the back end. Each is slow to import.
-_MODULES = {"s3": "s3", "gs": "gcs"}
+_SCHEMES = ("s3", "gs")
 
 
 def is_remote(uri: str) -> bool:
@@ -27,7 +26,7 @@ def is_remote(uri: str) -> bool:
 
 
 def check_uri(uri: str, what: str) -> str:
-    """Return `uri` as that of a bucket or as an absolute path, or refuse it."""
+    """Return `uri` without any `file://`. It must be in a bucket or be an absolute path."""
     uri = uri.removeprefix("file://")
     if (is_remote(uri) and uri.split("/")[2]) or uri.startswith("/"):
         return uri
@@ -38,25 +37,39 @@ def check_uri(uri: str, what: str) -> str:
 
 
 def in_parallel(function: Callable[[T], R], items: Iterable[T], threads: int = 16) -> list[R]:
-    """`map` for requests to the store, whose time is mostly latency."""
+    """`map` in threads, for requests to the store, which mostly wait for the network."""
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(function, items))
 
 
-def backend_module(scheme: str) -> Any:
+@contextmanager
+def importing_gcs() -> Iterator[None]:
+    """Wrap an import of the GCS back end, whose client library is optional, so that its absence is explained."""
     try:
-        return import_module(f"{__package__}.{_MODULES[scheme]}")
+        yield
     except ImportError as error:
-        if scheme != "gs":
-            raise
         raise ConfigurationError(
             f"A gs:// URI needs the package google-cloud-storage, in Airflow and on the nodes: {error}. "
             "Install it, or airflow-provider-rayxla[gcs]."
         ) from None
 
 
+def _open_backend(scheme: str, make_client: Callable[[], Any] | None, access: Access) -> Backend:
+    # The back ends are imported on first use, because their client libraries are slow to import.
+    if scheme == "s3":
+        from airflow_provider_rayxla.store.backends import s3
+
+        return s3.S3Backend(make_client() if make_client else s3.client_for(access))
+    with importing_gcs():
+        from airflow_provider_rayxla.store.backends import gcs
+    return gcs.GCSBackend(make_client() if make_client else gcs.client_for(access))
+
+
 class Storage:
-    """A `Backend` for every kind of URI. Clients are made on first use, by default as a job's variables say."""
+    """Passes each request to the `Backend` for its URI.
+
+    A client is made on first use: by `make_s3` or `make_gcs`, or else from the job's environment variables.
+    """
 
     def __init__(
         self,
@@ -71,8 +84,8 @@ class Storage:
 
     @cached_property
     def sources(self) -> Storage:
-        """For the user's source files, which may have a connection of their own."""
-        own = any(given_access(access_name(scheme, of_sources=True)) for scheme in _MODULES)
+        """The storage for the user's source files, which may have a connection of their own."""
+        own = any(given_access(access_name(scheme, of_sources=True)) for scheme in _SCHEMES)
         return Storage(of_sources=True) if own else self
 
     def backend(self, uri: str) -> Backend:
@@ -81,9 +94,8 @@ class Storage:
         scheme = uri.partition(":")[0]
         with self._lock:
             if scheme not in self._backends:
-                module, make = backend_module(scheme), self._makers[scheme]
                 access = given_access(access_name(scheme, of_sources=self._of_sources)) or given_access(scheme)
-                self._backends[scheme] = module.BACKEND(make() if make else module.client_for(access or Access()))
+                self._backends[scheme] = _open_backend(scheme, self._makers[scheme], access or Access())
             return self._backends[scheme]
 
     def read(self, uri: str) -> bytes:

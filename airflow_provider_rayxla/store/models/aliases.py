@@ -19,12 +19,7 @@ _RACES = 100
 
 @dataclass(frozen=True)
 class Version:
-    """One promotion or rollback.
-
-    `dataset_uri` and `split` say where `metrics` were measured, and `logical_date` is the training run's. `parent` is
-    the version that a rollback from here returns to. `token` lets the task that wrote this recognize it on a retry.
-    `airflow` is that task, and the fields that end in `_by` are those that the model comes from, where they are known.
-    """
+    """One promotion or rollback."""
 
     version: int
     action: str
@@ -33,22 +28,30 @@ class Version:
     metric: str
     metric_mode: str
     metrics: dict[str, float | None]
+    # `dataset_uri` and `split` say where `metrics` were measured.
     dataset_uri: str | None
     split: str | None
+    # The logical date of the DAG run that trained the model.
     logical_date: str | None
+    # The version to which a rollback from this one returns.
     parent: int | None
+    # Whether promotions are blocked until a task passes `release_hold=True`.
     hold: bool = False
+    # Lets the task that wrote this version recognize it on a retry.
     token: str = ""
     created_at: float = 0
+    # The task that wrote this version.
     airflow: Json = field(default_factory=dict)
+    # For a rollback, the version that it restored.
     returned_to: int | None = None
+    # The tasks that trained and evaluated the model and prepared its data, where they are known.
     trained_by: Json | None = None
     evaluated_by: Json | None = None
     prepared_by: Json | None = None
     scoring: Scoring | None = None
-    # Why the model was trained on rows of `split`, if it was promoted with `allow_seen_rows`.
+    # If the model was trained on rows of `split` and was promoted with `allow_seen_rows`, this explains the overlap.
     seen_rows: str | None = None
-    # False before release 0.3, where a `metric_mode` of "min" may be only the default.
+    # False in versions written before release 0.3, where a `metric_mode` of "min" may only have been the default.
     direction_known: bool = False
 
 
@@ -107,9 +110,9 @@ class Alias:
         return [self._decoded(version, files.get(self.entry_uri(version))) for version in range(1, _count(files) + 1)]
 
     def append(self, decide: Callable[[Sequence[Version]], Version]) -> Version:
-        """Add the entry that `decide` makes from the history, deciding anew whenever another writer came first.
+        """Append the entry that `decide` makes from the history. If another writer is faster, decide again.
 
-        If `decide` returns an entry of the history, nothing is written.
+        If `decide` returns an entry that is already in the history, nothing is written.
         """
         for _ in range(_RACES):
             history = self.history(may_write=True)

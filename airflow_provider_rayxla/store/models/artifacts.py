@@ -1,4 +1,4 @@
-"""Keeping a folder of the store like a local one, into which loggers and the user's code write."""
+"""Mirroring a local folder, into which loggers and the user's code write, to a folder of the store."""
 
 import filecmp
 import os
@@ -11,13 +11,15 @@ from pathlib import Path
 from airflow_provider_rayxla.store.backends.base import Entry
 from airflow_provider_rayxla.store.backends.storage import Storage, in_parallel
 
+# A file's size and its modification time in nanoseconds.
 Stamp = tuple[int, int]
 
 
 class Mirror:
-    """Only what is written after this object was made goes to `uri`, which ends in a slash.
+    """Uploads the files that are written to `folder` after this object was made.
 
-    `skip` has local folders, and names right below `uri`, that belong to something else.
+    `uri` ends in a slash. `skip` lists what belongs to something else: local folders as paths, and entries directly
+    below `uri` as names.
     """
 
     def __init__(self, storage: Storage, folder: Path, uri: str, skip: Collection[Path | str] = ()) -> None:
@@ -31,13 +33,13 @@ class Mirror:
             folders[:] = [name for name in folders if name != "__pycache__" and Path(parent, name) not in self.skip]
             for path in (Path(parent, name) for name in files):
                 with suppress(OSError):
-                    # A link that leads out of the folder is to data, not to a result.
+                    # A symlink that points outside the folder is taken to be input data, and is not uploaded.
                     if path.is_file() and (not path.is_symlink() or path.resolve().is_relative_to(self.folder)):
                         found[path.relative_to(self.folder).as_posix()] = path.stat().st_size, path.stat().st_mtime_ns
         return found
 
     def take_over(self, outer: "Mirror") -> None:
-        """If this folder lies in `outer`'s, count as written all that was written since that one was made."""
+        """If this folder is inside `outer`'s, also upload the files that were written since `outer` was made."""
         if self.folder.is_relative_to(outer.folder):
             prefix = f"{self.folder.relative_to(outer.folder).as_posix()}/"
             self._known = {
@@ -45,10 +47,14 @@ class Mirror:
             }
 
     def ignore_since(self, before: dict[str, Stamp]) -> None:
+        """Do not upload the changes that were made since the scan `before`."""
         self._known |= {name: stamp for name, stamp in self.scan().items() if before.get(name) != stamp}
 
     def restore(self, suffix: str) -> None:
-        """Fetch what earlier attempts left. A file that this one has already written anew gets `suffix` instead."""
+        """Download the files of earlier attempts.
+
+        If this attempt has already written a file of the same name, the earlier file is saved with `suffix` appended.
+        """
         written = {name for name, stamp in self.scan().items() if self._known.get(name) != stamp}
 
         def fetch(entry: Entry) -> None:
@@ -58,7 +64,8 @@ class Mirror:
                 return
             self._stored.add(name)
             if name not in written and path.exists() and path.stat().st_mtime > entry.modified:
-                # The same disk as before, which has lines that the store never got.
+                # The local file is newer: this attempt runs on the same disk as the last one, which wrote lines that
+                # were never uploaded. Keep the file, and upload it with the next sync.
                 self._known.pop(name, None)
                 return
             target = path.with_name(path.name + suffix) if name in written else path
@@ -79,7 +86,7 @@ class Mirror:
         now = self.scan()
 
         def send(name: str) -> None:
-            # A copy, because a log grows while it is read.
+            # Upload a copy, because a log file can grow while it is being read.
             with tempfile.TemporaryDirectory(prefix="rayxla-") as scratch:
                 try:
                     copy = shutil.copyfile(self.folder / name, Path(scratch, "file"))
@@ -90,7 +97,8 @@ class Mirror:
             self._stored.add(name)
 
         in_parallel(send, [name for name in now if self._known.get(name) != now[name]], threads=4)
-        # A folder that vanished whole was a temporary one, and its files are wanted all the more.
+        # Files that were deleted locally are deleted from the store too. But if the whole folder is gone, it was a
+        # temporary one, and the store has the only copy of its files.
         gone = self._stored - now.keys() if self.folder.exists() else set()
         self.storage.delete([self.uri + name for name in sorted(gone)])
         self._stored -= gone

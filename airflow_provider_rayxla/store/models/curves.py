@@ -1,4 +1,4 @@
-"""Curves of bounded size that keep their spikes."""
+"""Metric curves for the UI, downsampled to a bounded size in a way that keeps their spikes."""
 
 import zlib
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,10 @@ _LONGEST_NAME = 80
 
 
 def thin(points: Sequence[Point], most: int) -> list[Point]:
-    """At most `most` points: both ends, and the lowest and highest in each stretch of steps. None counts as highest."""
+    """Downsample to at most `most` points: both ends, and the lowest and highest point in each range of steps.
+
+    None, which stands for a value that is not finite, counts as the highest.
+    """
     if len(points) <= most:
         return list(points)
     count = (most - 2) // 2
@@ -32,7 +35,7 @@ def thin(points: Sequence[Point], most: int) -> list[Point]:
 
 class Curves:
     def __init__(self, series: Mapping[str, Sequence[Sequence[float | None]]] | None = None, until: int = 0) -> None:
-        """Continue stored curves from step `until`. What came later belongs to work that was lost."""
+        """Continue stored curves from step `until`. Later points are dropped, because those steps will be repeated."""
         self.series: dict[str, list[Point]] = {
             name: [(int(step), value) for step, value in points if step is not None and step <= until]
             for name, points in (series or {}).items()
@@ -41,7 +44,7 @@ class Curves:
 
     def extend(self, name: str, points: Sequence[Point]) -> None:
         if len(name) > _LONGEST_NAME:
-            # Long names tend to share their start, and must not share a curve.
+            # Long names often start alike, so a checksum keeps the shortened names distinct.
             name = f"{name[: _LONGEST_NAME - 10]}… {zlib.crc32(name.encode()):08x}"
         if name in self.series or name == "loss" or len(self.series) < _MOST_CURVES:
             short = [(step, value if value is None else float(f"{value:.5g}")) for step, value in points]

@@ -12,12 +12,13 @@ _LOWER = "loss error err mse rmse mae mape smape wmape msle rmsle nll logloss bc
 _HIGHER = "accuracy acc auc auroc aucroc rocauc auprc aupr f1 f1score fbeta r2 precision recall iou miou jaccard mcc"
 _HIGHER += " ndcg mrr bleu rouge psnr ssim"
 _BY_WORD = {**dict.fromkeys(_LOWER.split(), "min"), **dict.fromkeys(_HIGHER.split(), "max")}
-# Words that say where a metric was measured, or which variant it is, and leave its direction alone.
+# Words that say where a metric was measured or which variant it is. They do not affect its direction.
 _NEUTRAL = re.compile(
     "train|training|val|valid|validation|test|eval|dev|holdout|epoch|step|total|mean|avg|average|macro|micro|weighted"
     "|balanced|binary|multiclass|multilabel|roc|pr|root|squared|absolute|abs|percentage|log|cross|score|rate|metrics?"
 )
-# Any term of a loss may be named before it, as in `kl_loss`, but these make it something else.
+# A name that ends in `loss` is minimized whatever comes before, as in `kl_loss`. These words are the exceptions: they
+# can change the meaning, as in `neg_loss` or `loss_ratio`.
 _CHANGING = re.compile(
     r"neg\w*|minus|inv\w*|reciprocal|delta|diff\w*|gap|drop|gain|change|reduc\w*|decreas\w*|improv\w*|saved|avoided"
     r"|relative|rel|ratio|skill|no|not|non|in|of|over|per|vs|to|from|\d+"
@@ -25,7 +26,7 @@ _CHANGING = re.compile(
 
 
 def by_name(metric: str) -> str | None:
-    """The direction of a name that is beyond doubt, such as `val_loss` or `test/top5_acc`."""
+    """The direction of a metric whose name is unambiguous, such as `val_loss` or `test/top5_acc`, or else None."""
     if re.search(r"(^|[^A-Za-z0-9])-", metric):
         return None
     name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", metric).lower()
@@ -38,7 +39,11 @@ def by_name(metric: str) -> str | None:
 
 
 def recorded(record: CheckpointMetadata | None, metric: str) -> dict[str, str]:
-    """What a checkpoint's training knew. Without `scoring`, "min" may be only the default of an earlier release."""
+    """The directions that a checkpoint's training recorded for the metric, by their source.
+
+    A checkpoint without `scoring` is from an earlier release, where "min" may only have been the default. So only its
+    "max" is trusted.
+    """
     if record and record.scoring:
         return record.scoring.directions.get(metric, {})
     return {"training": "max"} if record and (record.monitor, record.metric_mode) == (metric, "max") else {}
@@ -50,7 +55,7 @@ def with_name(metric: str, known: Mapping[str, str]) -> dict[str, str]:
 
 
 def settle(metric: str, known: Mapping[str, str]) -> str:
-    """The direction on which the name and all that is `known` agree."""
+    """The direction on which the metric's name and all `known` sources agree. Raises if there is none."""
     said = with_name(metric, known)
     if len(modes := set(said.values())) == 1:
         return modes.pop()

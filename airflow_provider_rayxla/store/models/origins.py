@@ -1,4 +1,4 @@
-"""The tasks that a promoted model comes from. A promotion never fails for want of them."""
+"""Finding the tasks that a promoted model comes from. A promotion does not fail if they cannot be found."""
 
 from contextlib import suppress
 
@@ -11,7 +11,7 @@ from airflow_provider_rayxla.store.root import Store
 
 
 def origins(store: Store, record: CheckpointMetadata | None, job_id: str | None) -> Json:
-    """Those of a `Version`'s fields that can be told. `job_id` is the job that measured the model."""
+    """The `_by` fields of a `Version`, as far as they are known. `job_id` is the job that measured the model."""
     found: Json = {"trained_by": to_json(record.airflow)} if record else {}
     with suppress(RayXLAError):
         if job_id and (job := JobFiles(store, job_id).spec()).kind == "evaluate":

@@ -13,12 +13,7 @@ from airflow_provider_rayxla.store.models.aliases import Version
 
 @dataclass(frozen=True)
 class Measured:
-    """A checkpoint's metrics, and where and how they were measured.
-
-    `seen_rows` says why the model was trained on some of these rows. `direction` is what its training and evaluation
-    know of the deciding metric. Earlier releases recorded no `scoring`, and took their batches from training's batch
-    size and workers: those are in `training_batches`, unless the batches are known to be others.
-    """
+    """A checkpoint's metrics, and where and how they were measured."""
 
     checkpoint_uri: str
     metrics: dict[str, float | None]
@@ -26,10 +21,15 @@ class Measured:
     split: str | None
     logical_date: str | None = None
     datamodule: str | None = None
+    # If the model was trained on some of these rows, this explains why.
     seen_rows: str | None = None
     job_id: str | None = None
+    # None if an earlier release measured the metrics.
     scoring: Scoring | None = None
+    # Whether "min" or "max" of the deciding metric is better, by each source in training and evaluation that says so.
     direction: dict[str, str] = field(default_factory=dict)
+    # For metrics without `scoring`: training's batch size and number of workers, from which earlier releases took the
+    # batches for evaluation. It is not set if the batches are known to have been different.
     training_batches: str | None = None
 
     @property
@@ -190,7 +190,11 @@ def as_promoted(champion: Version) -> Measured:
 
 
 def _champions_score(champion: Version, rival: Measured, candidate: Measured, rules: Rules) -> float | None:
-    """None if it is not a number, which only a threshold can make up for."""
+    """The champion's score, after checking that it is comparable with the candidate's.
+
+    A score that is not a number is returned as None if there is a threshold to judge the candidate by, and is otherwise
+    an error.
+    """
     _check_comparable({"the candidate": candidate, "the champion": rival}, rules.metric)
     _check_unseen("the champion", rival, rules)
     _check_not_of_training("the champion", rival, rules)
@@ -213,7 +217,7 @@ def _as_recorded(champion: Version, recorded: Measured, candidate: Measured, met
 
 
 def warnings(candidate: Measured, baseline: Measured | None) -> list[str]:
-    """What `allow_seen_rows` lets pass."""
+    """A warning for each model that was scored on rows that it was trained on, which `allow_seen_rows` permits."""
     pairs = (("candidate", candidate), ("champion", baseline))
     return [f"The {who}'s score may be too good. {one.seen_rows}" for who, one in pairs if one and one.seen_rows]
 
@@ -225,9 +229,10 @@ def promote(
     rules: Rules,
     recall: Callable[[Version], Measured] = as_promoted,
 ) -> tuple[Version, str]:
-    """The next entry and the comparison in words, or `RejectedError` with both numbers.
+    """Return the next entry and a description of the comparison, or raise `RejectedError` with both scores.
 
-    `recall` gives the score that the champion was promoted with. It is used if `baseline` is not the champion's.
+    `recall` gives the score that the champion was promoted with. It is used unless `baseline` is a score of the
+    champion.
     """
     champion, metric, value = history[-1] if history else None, rules.metric, candidate.value(rules.metric)
     rival = baseline if champion and baseline and baseline.checkpoint_uri == champion.checkpoint_uri else None

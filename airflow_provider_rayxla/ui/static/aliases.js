@@ -26,7 +26,7 @@ async function historyOf(asset, most) {
   return known.get(asset.id).history;
 }
 
-/** Of all aliases, or of those whose address starts with `under`. `events(id)` says how far back to read. */
+/** The history of each alias whose asset URI starts with `under`. `events(id)` is how many events to read. */
 export async function histories(events, under = "") {
   const query = { uri_pattern: PREFIX + under, only_active: false, order_by: "name" };
   const assets = (await list("assets", "assets", query)).items.filter(({ uri }) => uri.startsWith(PREFIX + under));

@@ -36,7 +36,7 @@ async function page(where, key, query) {
   return { items: found?.[key] ?? [], total: found?.total_entries ?? 0 };
 }
 
-/** A page in which null stands for each item that Airflow crashes on. It is halved until those stand alone. */
+/** A page with null for each item that makes Airflow fail. A failing page is halved until those items are found. */
 export async function pageWithGaps(where, key, query) {
   const { offset, limit } = query;
   try {

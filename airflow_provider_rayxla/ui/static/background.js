@@ -14,7 +14,7 @@ export function latest(key, seconds, load) {
       Object.assign(entry, { value, loading: false, at: performance.now() });
       if (changed) lookAgain();
     };
-    // The user may lack the right to see it, which is no reason to show nothing else.
+    // The user may lack the permission to read this value. The rest of the page is still shown.
     load().then(settle, () => settle(entry.value ?? null));
   }
   return entry.value;

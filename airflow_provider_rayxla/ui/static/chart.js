@@ -6,7 +6,8 @@ import { count, number } from "./format.js";
 const MARGIN = { left: 52, right: 14, top: 8, bottom: 22 };
 const MOST_DOTS = 40;
 
-// A live chart is replaced under a resting pointer, and its successor gets no event.
+// The pointer's last position. A live chart is replaced on every update, and the new one gets no pointer event
+// until the pointer moves.
 let pointer = null;
 document.addEventListener("pointermove", (event) => (pointer = event));
 document.documentElement.addEventListener("pointerleave", () => (pointer = null));

@@ -8,7 +8,7 @@ import { describeSweep, sweep } from "./sweep.js";
 
 const INDEXES = "indexes";
 
-// By id, where the user has chosen: whether to draw its curves.
+// Whether to draw a task's curves, by task id. It holds only the choices that the user has made.
 const drawing = new Map();
 let beside = null;
 
@@ -55,7 +55,7 @@ export function comparison(task) {
   const peers = candidates(task);
   const all = indexes(task);
   const mapped = all?.tasks.length > 1 ? describeSweep(task, all) : null;
-  // A sweep's own curves are enough to begin with.
+  // A sweep already has several curves, so no other run's are drawn by default.
   const choices = peers.map((one, at) => ({
     ...one,
     tone: `earlier other-${mapped ? 11 - (at % 12) : at % 12}`,

@@ -8,7 +8,7 @@ const FIRST_ROWS = 8;
 const LARGE_SHIFT = 0.5;
 const NONE = "–";
 
-/** What is compared of a task. */
+/** The parts of a task that are compared. */
 export const comparable = ({ facts, data, progress }) => ({ facts, data, versions: progress?.versions });
 
 function changed(before, now) {

@@ -1,4 +1,4 @@
-// Living in a frame of Airflow's page: its theme, its navigation, and keeping the content up to date.
+// Running in an iframe of Airflow's page (the host): following its theme and navigation, and refreshing the content.
 
 import { AIRFLOW, Refused } from "./api.js";
 import { el, muted, notice } from "./dom.js";
@@ -18,7 +18,7 @@ function takeTheme() {
   }
 }
 
-/** A link to a page of Airflow. A frame may not load a page over its host, so the host's own router is told. */
+/** A link to a page of Airflow. The iframe may not navigate its host, so the link goes through the host's router. */
 export function airflowLink(where, text) {
   const href = new URL(where, AIRFLOW).href;
   const click = (event) => {
@@ -37,7 +37,7 @@ export function airflowLink(where, text) {
 export function followHost() {
   if (!host) return "";
   const opened = parent.location.pathname;
-  // Back takes the frame and its host to their earlier addresses one at a time, and the host's router tells nobody.
+  // The Back button moves the iframe and its host separately, and the host's router emits no event, so poll.
   const watch = setInterval(() => {
     if (parent.location.pathname === opened) return;
     clearInterval(watch);
@@ -67,10 +67,10 @@ function draw(sections) {
 const outage = (message) =>
   message && notice("warn", "Airflow does not answer", el("p", {}, `${message}. What is below may be out of date.`));
 
-/** Look now, since something that the page depends on has changed. */
+/** Refresh at once, because something that the page depends on has changed. */
 export let lookAgain;
 
-/** Keep showing what `load` gives: `{sections, seconds}` until the next look. */
+/** Refresh the page repeatedly. `load` returns `{sections, seconds}`: what to show, and when to call it again. */
 export function keepShowing(load) {
   takeTheme();
   if (host) new MutationObserver(takeTheme).observe(host.documentElement, { attributes: true });

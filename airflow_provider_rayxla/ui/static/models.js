@@ -31,7 +31,7 @@ const isRollback = (entry) => entry.action === "rollback";
 
 function plot(versions) {
   const { metric, metric_mode: mode } = versions[0];
-  // A store that was made anew counts from 1 again.
+  // If the store was deleted and created again, its version numbers start again from 1.
   const restart = versions.findIndex((entry, index) => index && entry.version >= versions[index - 1].version);
   const latest = versions.slice(0, restart < 0 ? undefined : restart);
   const measured = latest.filter((entry) => typeof entry.metrics?.[metric] === "number").toReversed();

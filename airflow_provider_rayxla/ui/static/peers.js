@@ -17,7 +17,7 @@ const refOf = ({ dag_id, dag_run_id: run_id, task_id, map_index }) => ({ dag_id,
 
 const peer = (ref, label, more) => ({ id: tabOf(ref), ref, label, ...more });
 
-/** The latest ones, and the latest that succeeded even if it is older than those. */
+/** This task in the latest DAG runs, and in the latest one where it succeeded even if that is older. */
 async function earlierRuns({ dag_id, task_id, map_index, run_after, dag_run_id }) {
   const where = path("dags", dag_id, "dagRuns", "~", "taskInstances");
   const query = { task_id, map_index, run_after_lte: run_after, order_by: "-run_after", limit: EARLIER_RUNS + 1 };
@@ -31,7 +31,7 @@ async function earlierRuns({ dag_id, task_id, map_index, run_after, dag_run_id }
     );
 }
 
-/** Of the aliases that this task has supplied lately, or that it follows. */
+/** The champions of the aliases that this task recently supplied a model to, or that it reads. */
 async function champions(instance, key, followed) {
   const isOurs = (ref) => ref?.dag_id === instance.dag_id && ref.task_id === instance.task_id;
   return (await histories(() => ALIAS_EVENTS))
@@ -43,7 +43,7 @@ async function champions(instance, key, followed) {
     .map(({ model, name, current }) => peer(current[key], `Champion of ${model}@${name}`, { usual: true }));
 }
 
-/** Those that are known so far. The `usual` ones are shown unless the user chooses otherwise. */
+/** The tasks to compare with that are loaded so far. The `usual` ones are shown by default. */
 export function candidates({ instance, kind, facts }) {
   const followed = facts?.aliases ?? [];
   const found = [
@@ -63,7 +63,7 @@ const tasks = new Map();
 
 const load = (ref) => (tasks.get(tabOf(ref)) ?? tasks.set(tabOf(ref), new Task(ref)).get(tabOf(ref))).load();
 
-/** What its own tab would show. Null if it is gone, and undefined until that is known. */
+/** What another task's own tab would show. It is null if that task is gone, and undefined while it loads. */
 export const contentOf = ({ id, ref }) => latest(id, LIST_SECONDS, () => load(ref));
 
 const finished = new Map();

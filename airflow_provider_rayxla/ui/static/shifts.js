@@ -18,7 +18,7 @@ function size(before, now) {
   return Math.max(nulls, mean, range);
 }
 
-/** `[column, before, now, size]` of those that moved, the largest first. */
+/** `[column, before, now, size]` for each column whose statistics moved, the largest shift first. */
 export function shifts(before, now) {
   const [old, own] = [before, now].map((statistics) => new Map(Object.entries(statistics)));
   return [...new Set([...own.keys(), ...old.keys()])]

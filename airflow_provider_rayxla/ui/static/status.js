@@ -7,7 +7,7 @@ import { airflowLink } from "./frame.js";
 
 // A job writes at least every 20 s, and its watcher copies that at least every 40 s.
 const SILENT_SECONDS = 90;
-// A job reports up to ten times less often as it ages, as protocol/progress.py has it.
+// A job reports up to ten times less often as it ages, as `slowdown` in protocol/progress.py defines.
 const slowerBy = (age) => 12 * (Math.min(10, Math.max(1, age / 360)) - 1);
 const STILL_SECONDS = 300;
 const WAITING = "waiting for resources";

@@ -15,7 +15,8 @@ const KEYS = {
   shown: "rayxla_result",
 };
 
-// A kind is told by its operator or, for a subclass and a task that needed no job, by keys of its result.
+// A task's kind is recognized by its operator's name. For a subclass, or a task that needed no job, it is
+// recognized by the keys of its result.
 const KINDS = {
   preprocess: ["RayPreprocessOperator", "rows_by_split", "files_reused"],
   train: ["RayXLATrainOperator", "last_checkpoint_uri", "run_uri"],
@@ -69,7 +70,7 @@ export class Task {
   }
 
   async load() {
-    // The state first: what is read after it is then never older than it.
+    // Read the state before the XCom values, so that they are never older than the state.
     const instance = await get(this.index < 0 ? this.path : `${this.path}/${this.index}`);
     if (!instance) return null;
     const { items } = await list(`${this.path}/xcomEntries`, "xcom_entries", { map_index: this.index }, 300);

@@ -1,5 +1,6 @@
 import io
 import os
+import re
 import zipfile
 from pathlib import Path
 
@@ -69,6 +70,17 @@ def test_a_job_carries_none_of_the_airflow_side():
 
     assert "airflow_provider_rayxla/cluster/__main__.py" in names
     assert not [name for name in names if name.split("/")[1] in ("operators", "hooks", "jobs", "local")]
+
+
+def test_a_job_carries_every_module_of_this_package_that_its_code_imports():
+    archive = zipfile.ZipFile(io.BytesIO(cluster_side().data))
+    carried = {name.split("/")[1].removesuffix(".py") for name in archive.namelist()}
+    # The top-level files are left out, because they import Airflow's side lazily and only when Airflow is there.
+    sources = [archive.read(name).decode() for name in archive.namelist() if name.count("/") > 1]
+    imported = {name for source in sources for name in re.findall(r"from airflow_provider_rayxla\.(\w+)", source)}
+
+    assert "checkpoints" in imported
+    assert imported - carried == set()
 
 
 def test_a_requirements_file_is_read_for_ray(tmp_path):

@@ -45,7 +45,7 @@ def test_a_zipped_dag_sends_its_function_and_the_working_dir_beside_it(task, tmp
 
 @pytest.mark.parametrize("runtime_env", [{"image_uri": "registry/image"}, {"container": {"image": "registry/image"}}])
 def test_an_image_is_refused_with_the_cause_unless_the_job_brings_no_code(task, runtime_env):
-    with pytest.raises(ConfigurationError, match=f"has {next(iter(runtime_env))}, beside which Ray takes no code"):
+    with pytest.raises(ConfigurationError, match=f"has {next(iter(runtime_env))}, with which Ray accepts no upload"):
         task.run(runtime_env=runtime_env)
     assert task.dashboard.jobs == {}
 
