@@ -17,7 +17,7 @@ TENSOR_SUFFIXES = (".pt", ".pth", ".safetensors")
 
 
 def stage(store: Store, base: Path, name: str, uri: str) -> ObjectArgument:
-    """On the Airflow side: pin what an argument is now, and upload it if only this worker can see it."""
+    """On the Airflow side: record an argument's current version, and upload it if only this worker can see it."""
     local = "://" not in uri.removeprefix("file://") and not uri.startswith(f"{store.root}/")
     uri = (
         _upload(store, base / uri.removeprefix("file://"), name) if local else check_uri(uri, f"object_args[{name!r}]")
@@ -34,7 +34,7 @@ def stage(store: Store, base: Path, name: str, uri: str) -> ObjectArgument:
 
 
 def version_of(store: Store, uri: str, entries: dict[str, Entry]) -> str:
-    # What this provider stores is named by its content, and its ETag may change with a second upload.
+    # What this provider stores is named by its content, which is the version. A second upload may change the ETag.
     if uri.startswith((store.uri("uploads", ""), store.uri("states", ""))):
         return digest(store.relative(uri))
     return digest({name: [entry.size, entry.etag] for name, entry in entries.items()})
@@ -53,7 +53,7 @@ def _upload(store: Store, path: Path, name: str) -> str:
 
 
 def file_name(uri: str) -> str:
-    """The name under which an argument lies in its folder on a node. A folder is that folder itself."""
+    """The name of a file argument within its folder on a node. It is empty for an argument that is a folder."""
     return uri.rpartition("/")[2]
 
 
@@ -66,7 +66,9 @@ def list_files(storage: Storage, uri: str) -> dict[str, Entry]:
     if not uri.endswith("/"):
         return {"": entry} if (entry := storage.stat(uri)) else {}
     entries = {entry.uri.removeprefix(uri): entry for entry in storage.list(uri)}
-    for name in entries if is_remote(uri) else ():
+    if not is_remote(uri):
+        return entries
+    for name in entries:
         if name.startswith("/") or ".." in name.split("/"):
             raise DataError(f"{uri}{name} cannot become a file: its key would lead out of the folder.")
     return entries

@@ -1,19 +1,15 @@
 """One copy of an object argument on a node's disk, and for each process a view whose changes no other process sees."""
 
-import atexit
-import fcntl
 import mmap
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 
 from airflow_provider_rayxla.store import node_cache
 
-# Of each buffer's start, as Arrow and vector instructions prefer it.
+# Each buffer starts at a multiple of this many bytes, as Arrow and vector instructions prefer.
 _ALIGNMENT = 64
 
 _Stamps = dict[Path, tuple[int, int]]
@@ -47,7 +43,7 @@ def _stamps(folder: Path) -> _Stamps:
 
 
 def _link_or_copy(source: str, target: str) -> None:
-    """A read-only file is shared. Root can write to any file, so it gets a copy."""
+    """Share a file as a read-only hard link. Root can write even to a read-only file, so root gets a copy."""
     Path(source).chmod(0o444)
     if os.access(source, os.W_OK):
         shutil.copyfile(source, target)
@@ -55,31 +51,12 @@ def _link_or_copy(source: str, target: str) -> None:
         os.link(source, target)
 
 
-def _remove(view: Path, maker: int) -> None:
-    # A forked process, such as a data loader's, inherits the exit handlers.
-    if os.getpid() == maker:
-        shutil.rmtree(view, ignore_errors=True)
-
-
-def _new_view() -> Path:
-    """An empty folder that is locked while this process lives. Those of processes that were killed are removed."""
-    parent = node_cache.cache_folder("views")
-    with node_cache.locked(parent.with_suffix(".lock")):
-        for other in parent.iterdir():
-            with suppress(BlockingIOError, FileNotFoundError), (other / "lock").open("a") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(other, ignore_errors=True)
-        view = Path(tempfile.mkdtemp(dir=parent))
-        fcntl.flock(os.open(view / "lock", os.O_CREAT | os.O_RDWR), fcntl.LOCK_EX)
-    atexit.register(_remove, view, os.getpid())
-    return view
-
-
 def own_folder(key: str, fill: Callable[[Path], object]) -> Path:
     """This process's own folder with the files that `fill` writes, once on each node."""
-    # Not the cache's "folders", which releases before 0.3 let their workers write to.
+    # The cache may also have "folders" from releases before 0.3. Workers could write to those, so they are not used.
     shared = node_cache.made_once("arguments", key, fill)
+    # If earlier code in this process has changed its view, the caller gets a new one.
     if shared not in _views or _stamps(_views[shared][0]) != _views[shared][1]:
-        view = Path(shutil.copytree(shared, _new_view() / key, copy_function=_link_or_copy))
+        view = Path(shutil.copytree(shared, node_cache.private_folder() / key, copy_function=_link_or_copy))
         _views[shared] = view, _stamps(view)
     return _views[shared][0]

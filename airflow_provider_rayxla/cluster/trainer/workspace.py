@@ -1,9 +1,7 @@
-"""The folder in which a job's workers stand: a copy of `working_dir` that no other job shares."""
+"""The current folder of a job's workers: a copy of the job's own `working_dir`, which they are free to write to."""
 
 import contextlib
-import io
 import os
-import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,19 +12,23 @@ from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 
-# Older than anything that a run writes, and the earliest time that a zip file can hold.
+# The modification time of the unpacked files, so that they are older than anything that a run writes. It is in 1980,
+# because the user's code may zip them, and a zip file cannot hold an earlier time.
 _LONG_AGO = 315_619_200
 
 
 @contextlib.contextmanager
 def workspace(storage: Storage, code_uri: str | None, *owner: object) -> Iterator[Path]:
-    """One for each node. Without code it is empty, and relative paths keep their meaning: the workers stay outside."""
+    """Enter the folder that the workers of `owner` share on this node. The last one to leave removes it.
+
+    A job without `working_dir` gets an empty folder and does not enter it, so its relative paths keep their meaning.
+    """
 
     def fill(folder: Path) -> None:
         if code_uri:
-            with zipfile.ZipFile(io.BytesIO(node_cache.read_code(storage, code_uri))) as archive:
-                for member in archive.infolist():
-                    os.utime(archive.extract(member, folder), (_LONG_AGO, _LONG_AGO))
+            node_cache.unpack_code(storage, code_uri, folder)
+            for path in folder.rglob("*"):
+                os.utime(path, (_LONG_AGO, _LONG_AGO))
 
     folder = node_cache.made_once("workspaces", digest(owner), fill)
     try:
