@@ -51,7 +51,7 @@ class Checkpoint(checkpoint.Checkpoint):
         The model gets `batch_size` rows at a time, which is the `global_batch_size` of its training unless it is given.
         `feature_columns` are the raw columns that a prediction needs, in place of those that were recorded.
         """
-        from airflow_provider_rayxla.models.predictor import Predictor  # brings torch and pandas
+        from airflow_provider_rayxla.models.predictor import Predictor  # This imports torch and pandas.
 
         return Predictor(self, batch_size, feature_columns)
 
@@ -87,6 +87,6 @@ def open_checkpoint(
 def _storage(aws_conn_id: str | None, gcp_conn_id: str | None) -> Storage:
     if aws_conn_id is None and gcp_conn_id is None:
         return Storage()
-    from airflow_provider_rayxla.hooks.store import StoreConnection  # needs Airflow, which a notebook may lack
+    from airflow_provider_rayxla.hooks.store import StoreConnection  # This needs Airflow, which a notebook may lack.
 
     return StoreConnection(aws_conn_id, gcp_conn_id).storage

@@ -1,8 +1,12 @@
-"""A checkpoint's model on this process's CPU, called as `Trainer.predict` calls it but with no loop to start."""
+"""A checkpoint's model on this process's CPU.
+
+Its hooks are called as `Trainer.predict` calls them, without the cost of starting Lightning's loop for each request.
+"""
 
 from typing import Any
 
 import torch
+from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
@@ -25,7 +29,7 @@ class CpuModel:
             self.model.on_predict_start()
             self.model.on_predict_epoch_start()
 
-    def _set_up(self, model: Any, datamodule: Any) -> None:
+    def _set_up(self, model: LightningModule, datamodule: LightningDataModule | None) -> None:
         self.trainer = trainer = loading.attach_trainer(model, datamodule, self._precision)
         trainer.state.fn, trainer.predicting = TrainerFn.PREDICTING, True
         trainer.strategy.precision_plugin = rounding_late(trainer.precision_plugin, "cpu")

@@ -1,9 +1,9 @@
-"""A model with its own preparation, for a service."""
+"""What `checkpoint.predictor()` returns: a model that prepares raw rows as in its training, and predicts for them."""
 
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import chdir, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,28 +29,17 @@ from airflow_provider_rayxla.usercode.archived_code import ArchivedCode, archive
 from airflow_provider_rayxla.usercode.batching import Batching, make_collate
 from airflow_provider_rayxla.usercode.transform import load_transform
 
-_WORKING_FOLDER = threading.RLock()
-
 
 def _as_names(names: str | Sequence[str] | None) -> list[str]:
     return [names] if isinstance(names, str) else list(dict.fromkeys(() if names is None else names))
 
 
-class _Archive:
-    """Code that came with data files runs in their folder, as it does in a job, where relative paths find them."""
+def _in_folder_of(code: ArchivedCode | None) -> AbstractContextManager[None]:
+    """Code that came with data files runs in their folder, as it does in a job, so that relative paths find them.
 
-    def __init__(self, checkpoint: Checkpoint, uri: str | None) -> None:
-        self.code: ArchivedCode | None = archived_code(checkpoint.storage, uri) if uri else None
-        paths = self.code.folder.rglob("*") if self.code else ()
-        self._has_data = any(path.is_file() and path.suffix not in (".py", ".pyc") for path in paths)
-
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        if self.code and self._has_data:
-            with _WORKING_FOLDER, chdir(self.code.folder):
-                yield
-        else:
-            yield
+    Other code leaves the service's current folder alone, and so need not wait for other predictors.
+    """
+    return code.entered() if code and code.has_data_files else nullcontext()
 
 
 class Predictor:
@@ -72,17 +61,18 @@ class Predictor:
         self._recipe = recipe = trained.for_prediction(_as_names(feature_columns))
         check_variables(recipe.preparation.variables)
         function = recipe.preparation.transform
-        self._transforms = _Archive(checkpoint, (function and function.code_uri) or record.code_uri)
-        self._models = _Archive(checkpoint, record.code_uri)
-        with self._transforms.entered():
+        transform_uri = (function and function.code_uri) or record.code_uri
+        self._transform_code = archived_code(checkpoint.storage, transform_uri) if transform_uri else None
+        self._model_code = archived_code(checkpoint.storage, record.code_uri) if record.code_uri else None
+        with _in_folder_of(self._transform_code):
             transform = load_transform(
-                checkpoint.storage, recipe.preparation, self._transforms.code, lenient=record.lenient_arguments
+                checkpoint.storage, recipe.preparation, self._transform_code, lenient=record.lenient_arguments
             )
             real_rows = partial(training_rows, checkpoint.storage, record.dataset_uri, contract.raw)
             self._preparer = Preparer(recipe, contract.raw, transform, real_rows)
-        with self._models.entered():
+        with _in_folder_of(self._model_code):
             self._model = CpuModel(checkpoint)
-            self._batching = Batching(record.seed, 0, make_collate(record, self._models.code))
+            self._batching = Batching(record.seed, 0, make_collate(record, self._model_code))
         self._scorer = Scorer(self._step, contract, batch_size or record.global_batch_size or 32, pad=False)
 
     def _step(self, given: dict[str, Any], first: int) -> Any:
@@ -93,15 +83,16 @@ class Predictor:
         then what `predict_step` returns, for each row that the transform returns, in its order."""
         keep = _as_names(keep_columns)
         with self._lock:
-            with self._transforms.entered():
+            with _in_folder_of(self._transform_code):
                 prepared = self._prepared(rows, keep)
             if not len(prepared):
                 return pd.DataFrame(columns=keep)
             inputs = model_inputs(columns.describe(prepared), keep, collated=bool(self._batching.collate))
-            with self._models.entered():
+            with _in_folder_of(self._model_code):
                 return batches.to_frame(self._scorer(prepared, inputs, keep))
 
     def _prepared(self, rows: Any, keep: list[str]) -> pa.Table:
+        # A DataFrame may be able to skip the conversion to Arrow and back, which is much of a small request's time.
         plain = isinstance(rows, pd.DataFrame) and len(rows) and not keep
         plain = plain and "null_values" not in self._recipe.reading.read_options
         if plain and (prepared := self._preparer.of_frame(rows, self._conformed)) is not None:

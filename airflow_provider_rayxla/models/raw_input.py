@@ -1,4 +1,4 @@
-"""The rows that a service is given, as the table that a file of them would be read into."""
+"""Converting the rows of a request to the Arrow table that batch prediction would read from a file of those rows."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -44,7 +44,7 @@ def _array(values: Any) -> Any:
 
 
 def _text(value: Any) -> str | None:
-    """A time, or a value among others of another type, as it is in the JSON file that a batch job makes of records."""
+    """The text for a time, or for a value in a column of mixed types, as batch prediction writes it for such rows."""
     if pd.isna(value) is True:
         return None
     if isinstance(value, str) or hasattr(value, "isoformat"):

@@ -1,4 +1,4 @@
-"""Prepared rows to batches, and what `predict_step` returns to columns."""
+"""Cutting prepared rows into batches for a model, and turning what `predict_step` returns into columns."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from airflow_provider_rayxla.store.datasets.batch_checks import check_tensors
 
 
 def model_inputs(facts: Mapping[str, Column], kept: Sequence[str], *, collated: bool) -> list[str]:
-    """The columns that the model gets. Without `collate`, kept text is left out."""
+    """The columns that the model gets. Without `collate`, those `keep_columns` that cannot be tensors are left out."""
     names = [name for name in facts if not name.startswith(CARRIED)]
     if collated:
         return names

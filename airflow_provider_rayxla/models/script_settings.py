@@ -1,4 +1,8 @@
-"""Noticing that a script, run again, has built another model: with a mean of today's data, say, beside old weights."""
+"""Checking that a script, when it is run again to load a checkpoint, builds the model that it built for training.
+
+A script may compute a number from its data, such as a mean, and keep it outside the weights. If the data has changed,
+the old weights would be used with a new number.
+"""
 
 import math
 import re
@@ -8,29 +12,29 @@ from typing import Any
 from airflow_provider_rayxla.protocol.errors import DataError, name_some
 
 KEY = "rayxla_script_settings"
-# These may follow from the number of workers, and no prediction depends on them.
+# The optimizer's settings may depend on the number of workers, and no prediction depends on them.
 _FOR_THE_OPTIMIZER = re.compile(r"(^|[._])lr($|[._])|learning_rate|optim|schedul|warmup|decay")
-# A time of day, as in `self.started = time.time()`.
+# Anything larger is taken for a timestamp, as in `self.started = time.time()`.
 _TOO_LARGE = 1e9
 
 
-def _fractions(name: str, value: Any) -> Iterator[tuple[str, float]]:
+def _floats(name: str, value: Any) -> Iterator[tuple[str, float]]:
     if isinstance(value, float):
         yield name, float(value)
     elif "float" in str(getattr(value, "dtype", "")) and hasattr(value, "sum") and not getattr(value, "is_meta", False):
         yield name, float(abs(value).sum())
     elif isinstance(value, Mapping) and type(value).__name__ != "DictConfig":
         for key, item in value.items():
-            yield from _fractions(f"{name}.{key}", item)
+            yield from _floats(f"{name}.{key}", item)
     elif isinstance(value, list | tuple) and value and all(isinstance(item, float) for item in value):
         yield name, math.fsum(map(abs, value))
 
 
 def of(model: Any) -> dict[str, float]:
-    """The fractions among the model's hyperparameters and attributes that no weight of that name will replace."""
+    """The floats among the model's hyperparameters and attributes, except those that loading the weights replaces."""
     given = {**{name: value for name, value in vars(model).items() if not name.startswith("_")}, **model.hparams}
     weights = {name.rpartition(".")[2] for name in model.state_dict()}
-    found = (pair for name in given.keys() - weights for pair in _fractions(str(name), given[name]))
+    found = (pair for name in given.keys() - weights for pair in _floats(str(name), given[name]))
     return {name: value for name, value in found if abs(value) < _TOO_LARGE and not _FOR_THE_OPTIMIZER.search(name)}
 
 

@@ -1,1 +1,1 @@
-"""Importing the user's archived code, building their objects, and loading a model."""
+"""Running the user's code: importing it from an archive, building its objects, and running its scripts."""

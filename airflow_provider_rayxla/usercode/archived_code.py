@@ -1,17 +1,29 @@
-"""Importing a code archive beside other archives and the host program, whatever names they share.
+"""Running an archive of the user's code in a process whose own code is something else, which is called the host.
 
-An archive's modules are loaded below a package of their own, as `<this module>.code_<checksum>.models`, and their
-import statements are led there. The host's `sys.modules` and `sys.path` keep their meaning in every thread.
+The host may be a service, or a job whose `working_dir` is another version of the same project. So the host and any
+number of archives may all have a module of one name, and each must get its own. `ArchivedCode` offers:
+
+- `import_module` and `run_as_main`. An archive's modules are loaded below a package of their own, such as
+  `<this module>.code_<checksum>.models`, and their import statements are redirected there. The host's `sys.modules` and
+  `sys.path` keep their meaning in every thread.
+- `entered`, which makes the archive's folder the current one, so that relative paths find its data files.
+- `shadowing_host`, for libraries such as pickle that import by name, where the host has that name too.
 """
 
 from __future__ import annotations
 
 import builtins
 import importlib
+import shutil
 import sys
 import sysconfig
+import tempfile
+import threading
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, chdir, contextmanager
+from contextvars import ContextVar
+from functools import cached_property
 from importlib.abc import Loader
 from importlib.machinery import BuiltinImporter, FrozenImporter, ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import resolve_name
@@ -22,10 +34,17 @@ from typing import Any
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage
 
-# As the archives' parent package, this module lets a spawned process unpickle objects of archived classes.
+# This makes the module a package, the parent of all archives. A spawned process that unpickles an object of an archived
+# class therefore imports this module first, and with it the finder that knows where the class is.
 __path__: list[str] = []
 _PREFIX = f"{__name__}.code_"
 _opened: dict[str, ArchivedCode] = {}
+# The archive that shadows the host's modules in this thread.
+_shadowing: ContextVar[ArchivedCode | None] = ContextVar("shadowing", default=None)
+
+# Held by a thread while it lends the user's code something of which the process has only one: the current folder,
+# `sys.argv`, `__main__` or the global RNGs. One lock serves them all, because they are borrowed in different orders.
+PROCESS_LOCK = threading.RLock()
 
 
 def archived_code(storage: Storage, code_uri: str) -> ArchivedCode:
@@ -41,7 +60,7 @@ class ArchivedCode:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
         self.package = _PREFIX + folder.name
-        # Names that the host can import too, and that are the archive's while its script runs.
+        # During `shadowing_host`, the top-level modules that both the archive and the host have.
         self.shadows: set[str] = set()
         self._host_path = list(sys.path)
         self._views = {
@@ -49,32 +68,69 @@ class ArchivedCode:
             "importlib": _view(importlib, import_module=self.import_module),
         }
         self._builtins = {**vars(builtins), "__import__": self._import}
+        # The answers of `_owns`, with the search path for which they hold.
         self._known: tuple[list[Any], dict[tuple[str, ...], bool]] = ([], {})
 
     def import_module(self, name: str, package: str | None = None) -> ModuleType:
-        """As `importlib.import_module` in a job whose `working_dir` this archive was."""
+        """Import what `importlib.import_module` would in a job with this archive as its `working_dir`."""
         name = resolve_name(name, package)
         if self._owns(name):
             return self._load(name)
         return self._views.get(name) or importlib.import_module(name)
 
     def run_as_main(self, name: str) -> None:
-        """As `python <name>` in such a job. Meanwhile, a library that imports by name gets the archive's modules."""
+        """Run one of the archive's files as `python <name>` would in such a job."""
         file, main = self.folder / name, ModuleType("__main__")
         vars(main).update(__file__=str(file), __builtins__=self._builtins)
         if str(file.parent) not in self._views["sys"].path:
             self._views["sys"].path.insert(0, str(file.parent))
-        tops = {entry.name.removesuffix(".py") for folder in self.search_path() for entry in Path(folder).iterdir()}
-        self.shadows = {top for top in tops if top.isidentifier() and self._owns(top) and _find_elsewhere(top)}
-        hidden = {key: sys.modules.pop(key) for key in self._shadowed()} | {"__main__": sys.modules["__main__"]}
-        sys.modules["__main__"] = main
-        try:
-            exec(compile(file.read_bytes(), file, "exec"), vars(main))
-        finally:
-            for key in self._shadowed():
-                del sys.modules[key]
-            sys.modules.update(hidden)
-            self.shadows = set()
+        with self.shadowing_host():
+            hosts_main, sys.modules["__main__"] = sys.modules["__main__"], main
+            try:
+                exec(compile(file.read_bytes(), file, "exec"), vars(main))
+            finally:
+                sys.modules["__main__"] = hosts_main
+
+    @cached_property
+    def has_data_files(self) -> bool:
+        return any(path.is_file() and path.suffix not in (".py", ".pyc") for path in self.folder.rglob("*"))
+
+    @contextmanager
+    def entered(self, *, copy: bool = False) -> Iterator[None]:
+        """Make the archive's folder the current one. Other threads that enter an archive wait for the block to end.
+
+        The folder is shared by the machine's processes. Code that writes to relative paths gets a temporary `copy`.
+        """
+        with ExitStack() as stack:
+            folder = self.folder
+            if copy:
+                scratch = stack.enter_context(tempfile.TemporaryDirectory())
+                folder = shutil.copytree(folder, Path(scratch, "working_dir"))
+            with PROCESS_LOCK, chdir(folder):
+                yield
+
+    @contextmanager
+    def shadowing_host(self) -> Iterator[None]:
+        """Within the block, a library that imports by name gets the archive's module even if the host has one too.
+
+        The host's modules of those names are out of `sys.modules` meanwhile, so this is not for a service's requests.
+        """
+        with PROCESS_LOCK:
+            entries = (entry for folder in self.search_path() for entry in Path(folder).iterdir())
+            names = {entry.name.removesuffix(".py") for entry in entries}
+            self.shadows = {
+                name for name in names if name.isidentifier() and self._owns(name) and _find_elsewhere(name)
+            }
+            hosts_modules = {name: sys.modules.pop(name) for name in self._shadowed()}
+            token = _shadowing.set(self)
+            try:
+                yield
+            finally:
+                _shadowing.reset(token)
+                for name in self._shadowed():
+                    del sys.modules[name]
+                sys.modules.update(hosts_modules)
+                self.shadows = set()
 
     def _shadowed(self) -> list[str]:
         return [key for key in list(sys.modules) if key.partition(".")[0] in self.shadows]
@@ -82,7 +138,8 @@ class ArchivedCode:
     def _import(
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Sequence[str] | None = (), level: int = 0
     ) -> ModuleType:
-        # C code, such as pickle's, calls like this and then looks the plain name up in sys.modules.
+        # C code, such as pickle's, passes these arguments. It ignores the result and looks the plain name up in
+        # `sys.modules`, so it must go through the ordinary import.
         from_c = fromlist == [] and globals is locals
         if level or from_c or not self._owns(name, fromlist or ()):
             module = builtins.__import__(name, globals, locals, fromlist, level)
@@ -100,6 +157,7 @@ class ArchivedCode:
         return sys.modules[f"{self.package}.{name}"]
 
     def _owns(self, name: str, fromlist: Sequence[str] = ()) -> bool:
+        """Whether the archive's code gets the module `name` from the archive, and not from the host."""
         path, known = self._known
         if path != self._views["sys"].path:
             path, known = list(self._views["sys"].path), {}
@@ -115,7 +173,7 @@ class ArchivedCode:
         return entry not in self._host_path and str(entry) not in sys.path and not self._inside([entry])
 
     def _inside(self, entries: Iterable[Any]) -> list[str]:
-        """The entries of a search path that lead into the archive. Its folder was the job's current directory."""
+        """The entries of a search path that lead into the archive. Relative ones start at its folder, as in a job."""
         added = ((self.folder / entry).resolve() for entry in entries if entry not in self._host_path)
         return [str(folder) for folder in added if folder.is_relative_to(self.folder) and folder.is_dir()]
 
@@ -123,7 +181,7 @@ class ArchivedCode:
         return list(dict.fromkeys([*self._inside(self._views["sys"].path), str(self.folder)]))
 
     def _provides(self, top: str, child: str = "*") -> bool:
-        """Python's own order of precedence, as it was in the job, where the host program's modules did not exist."""
+        """Whether Python found `top.child` in the archive during the job, where only installed packages competed."""
         if top == __name__.partition(".")[0] or BuiltinImporter.find_spec(top) or FrozenImporter.find_spec(top):
             return False
         own = PathFinder.find_spec(top, self.search_path())
@@ -137,7 +195,8 @@ class ArchivedCode:
             first = next((index for index, entry in enumerate(path) if entry in self._host_path), len(path))
             ahead = PathFinder.find_spec(top, [str(self.folder), *self._inside(path[:first])])
             return bool(ahead and ahead.origin) or not _is_installed(other)
-        # A folder without __init__.py yields to an installed package, and shares its name with other such folders.
+        # A folder without __init__.py is a namespace package. An installed regular package takes precedence over it,
+        # and other namespace packages of that name are merged with it.
         folders = list(own.submodule_search_locations or ())
         if other.origin:
             return not _is_installed(other) and any(any(Path(folder).rglob("*.py")) for folder in folders)
@@ -171,20 +230,27 @@ def _view(module: ModuleType, **own: Any) -> Any:
 
 
 def _calling_archive(name: str) -> ArchivedCode | None:
-    """The archive whose code is nearest on this thread's stack, if it has the module `name`."""
-    owners = list(_opened.values())
-    for frame, _ in traceback.walk_stack(sys._getframe()) if owners else ():
-        for code in owners:
+    """The archive for which this thread is running, if it has the module `name`."""
+    code = _nearest_on_stack() or _shadowing.get()
+    return code if code and code._owns(name) else None
+
+
+def _nearest_on_stack() -> ArchivedCode | None:
+    archives = list(_opened.values())
+    if not archives:
+        return None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        for code in archives:
             if frame.f_code.co_filename.startswith(f"{code.folder}/"):
-                return code if code._owns(name) else None
+                return code
     return None
 
 
 class _CallersModule(ModuleType):
     """What a library gets when it imports by name for archived code, as pickle and Hydra do.
 
-    They need an entry in `sys.modules` under the plain name. This one answers each archive with its own module, and
-    is made only for a name that the host program cannot import.
+    Such a library needs an entry in `sys.modules` under the plain name. This proxy forwards to the module of whichever
+    archive is calling. It is made only for a name that the host cannot import, or that is shadowed.
     """
 
     def __getattribute__(self, attribute: str) -> Any:
@@ -217,6 +283,8 @@ class _SourceLoader(SourceFileLoader):
 
 
 class _Finder:
+    """Finds the modules below an archive's package, and provides a `_CallersModule` where one is needed."""
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         if name.startswith(_PREFIX):
             return self._archived(name, path)

@@ -24,7 +24,7 @@ def make_collate(model: ModelSpec, code: ArchivedCode | None = None) -> Callable
 
 @dataclass(frozen=True)
 class Batching:
-    """One rank's."""
+    """Turns columns into the batches of one rank, with the user's `collate` or else as a dict of tensors."""
 
     seed: int
     rank: int
@@ -32,7 +32,7 @@ class Batching:
 
     def __call__(self, columns: dict[str, Any], *, training: bool, epoch: int, step: int) -> Any:
         if self.collate is None:
-            # Only one of a prediction's `keep_columns` can have objects here: long ids beside a null. No tensor holds
-            # those, so a model that reads the column fails instead of getting rounded values.
+            # A column of objects can only be one of a prediction's `keep_columns` with long ids and a null. No tensor
+            # can hold those, so it is left out: a model that reads it then fails instead of getting rounded values.
             return {name: torch.from_numpy(column) for name, column in columns.items() if not column.dtype.hasobject}
         return self.collate(columns, training=training, rng=np.random.default_rng([self.seed, epoch, step, self.rank]))

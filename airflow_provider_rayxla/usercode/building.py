@@ -17,7 +17,7 @@ from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
 _OWN_FOLDER = str(Path(__file__).parent.parent)
 _FRAMEWORKS = tuple(f"/site-packages/{name}/" for name in ("lightning", "lightning_utilities", "ray", "torch"))
 
-# Where working_dir was unpacked. The long path would push the file's own name and line out of sight.
+# The folder into which working_dir was unpacked. It is cut from tracebacks, where it would hide the file's own name.
 _UNPACKED = re.compile(r'File "[^"\n]*/(_ray_pkg_\w+|workspaces/[0-9a-f]+)/')
 
 
@@ -29,7 +29,7 @@ def is_users(filename: str) -> bool:
 
 
 def as_typed(error: BaseException, where: str = "", rank: int | None = None) -> RayXLAError:
-    """Any exception as one of ours. Its traceback starts at the user's first frame, if there is one."""
+    """Convert any exception to a RayXLAError. Its traceback starts at the user's first frame, if there is one."""
     if isinstance(error, RayXLAError):
         error.rank = rank if error.rank is None else error.rank
         return error
@@ -48,7 +48,7 @@ def as_typed(error: BaseException, where: str = "", rank: int | None = None) -> 
 
 
 def import_user_module(name: str, argument: str, code: ArchivedCode | None = None) -> Any:
-    """From `code`, or else from this process's own path."""
+    """Import a module from `code` if that is given, or else from this process's own path."""
     try:
         return code.import_module(name) if code else import_module(name)
     except ModuleNotFoundError as error:
@@ -117,7 +117,7 @@ def keywords_for(
     ready: Mapping[str, Any] | None = None,
     lenient: bool = False,
 ) -> Any:
-    """`given`, converted from text where needed, and the values that are `ready`, if `function` takes them all."""
+    """The keywords for `function`: `given`, converted from text where needed, and `ready` as it is. Refuses others."""
     check_call(function, [*given, *(ready or {})], argument, positional)
     if lenient:
         return {**text_values.converted_leniently(function, given), **(ready or {})}

@@ -31,7 +31,7 @@ class _Names(dict[str, Any]):
 
 
 def _evaluated(annotation: Any, owner: Any) -> Any:
-    """One annotation at a time, because `typing.get_type_hints` gives up on all of them if one name is unknown."""
+    """Evaluate one annotation. `typing.get_type_hints` fails for a whole function if a single name is unknown."""
     module = sys.modules.get(getattr(owner, "__module__", ""))
     names = _Names(getattr(inspect.unwrap(owner), "__globals__", None) or getattr(module, "__dict__", {}))
     try:
@@ -67,7 +67,7 @@ def parameters_of(function: Any) -> dict[str, inspect.Parameter]:
 
 
 def members(hint: Any) -> list[Any]:
-    """The members of a union, or else the hint itself. `Any` stands for each one that says nothing."""
+    """The members of a union, or else the hint itself. A missing or unknown annotation becomes `Any`."""
     origin = typing.get_origin(hint)
     if origin in (typing.Union, types.UnionType):
         return [member for part in typing.get_args(hint) for member in members(part)]

@@ -37,7 +37,7 @@ class Factory(dict[str, Any]):
 
 
 def _options(hint: Any) -> list[Any]:
-    """The members of a union but None, and nothing for a hint that says nothing."""
+    """The types that a hint allows, apart from None. The list is empty if it allows anything."""
     members = hints.members(hint)
     return [] if Any in members else [member for member in members if member is not type(None)]
 
@@ -70,7 +70,7 @@ def _makes(option: Any, function: Any) -> bool:
 
 
 def _refuse_misspelt_entry(value: Json, where: str) -> None:
-    """A dict without `class_path` that was evidently meant to have it."""
+    """Refuse a dict that has no `class_path` but was evidently meant to have one."""
     texts = {str(key).lower(): key for key, item in value.items() if isinstance(item, str)}
     near = difflib.get_close_matches("class_path", texts, n=1, cutoff=0.85)
     if near or "init_args" in value:
@@ -173,12 +173,14 @@ def keywords_for(
     return _Builder(code, lenient).keywords(function, given, argument)
 
 
-def _generators_now() -> Callable[[], object]:
-    """A function that winds the global generators back to here, so that a second try draws the same weights."""
+def _save_rng_state() -> Callable[[], object]:
+    """Return a function that restores the current RNG state, so that a second try draws the same weights."""
     numpy, torch = sys.modules.get("numpy"), sys.modules.get("torch")
     setters = [partial(random.setstate, random.getstate())]
-    setters += [partial(numpy.random.set_state, numpy.random.get_state())] if numpy else []
-    setters += [partial(torch.set_rng_state, torch.get_rng_state())] if torch else []
+    if numpy:
+        setters.append(partial(numpy.random.set_state, numpy.random.get_state()))
+    if torch:
+        setters.append(partial(torch.set_rng_state, torch.get_rng_state()))
     return lambda: [setter() for setter in setters]
 
 
@@ -191,20 +193,21 @@ def build(
     *,
     lenient: bool = False,
 ) -> Any:
-    """Call what the argument `argument` names, with `<argument>_kwargs` and the values that are `ready`.
+    """Call the class or function `reference` with `given`, which are the task's `<argument>_kwargs`, and `ready`.
 
-    `lenient` is for a checkpoint of a release before 0.3. If building failed, those passed the entries as dicts.
+    `lenient` is for a checkpoint of a release before 0.3. When building failed, those releases tried again with the
+    `class_path` entries as plain dicts, so the model may have been trained that way.
     """
     function, builder = building.resolve(reference, argument, code), _Builder(code, lenient)
     where, ready = f"{argument}_kwargs", ready or {}
     building.check_call(function, [*given, *ready], where)
     if lenient:
-        rewind = _generators_now()
+        restore_rng_state = _save_rng_state()
         try:
             return function(**builder.keywords(function, given, where) | ready)
         except Exception:
             if builder.untyped:
-                rewind()
+                restore_rng_state()
                 with suppress(Exception):
                     return function(**text_values.converted_leniently(function, given) | ready)
             raise

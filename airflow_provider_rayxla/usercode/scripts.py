@@ -1,39 +1,43 @@
-"""Running a training script as `python train.py` would, with a say in its Trainers and in their `fit`."""
+"""Running a training script as `python train.py` would, but with control over its Trainers and their `fit`."""
 
-import inspect
+from __future__ import annotations
+
 import io
-import logging
-import os
 import runpy
-import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, redirect_stderr
 from dataclasses import dataclass
-from functools import partial, wraps
-from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar
-from unittest import mock
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, UserCodeError
-from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
+from airflow_provider_rayxla.upstream import standard_library
+from airflow_provider_rayxla.upstream.lightning.scripts import (
+    MakeTrainer,
+    initialize_on_cpu,
+    intercepted,
+    trainer_classes,
+)
+from airflow_provider_rayxla.usercode.archived_code import PROCESS_LOCK, ArchivedCode
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
 
 T = TypeVar("T")
 
-# A script has the process's arguments and `__main__` to itself.
-RUNNING = threading.RLock()
-_LAST_CHARACTERS = 2000
+_STDERR_CHARACTERS = 2000
+# What argparse and others exit with when the command line is wrong.
+_USAGE_EXIT_CODE = 2
 
 
 @dataclass
 class Fit:
-    """A call of `Trainer.fit`."""
+    """A call of `Trainer.fit`, with its arguments. `proceed` is the original method, where that has been replaced."""
 
-    trainer: Any
+    trainer: Trainer
     model: Any
     train_dataloaders: Any = None
     val_dataloaders: Any = None
@@ -43,6 +47,7 @@ class Fit:
     proceed: Callable[..., None] | None = None
 
     def __post_init__(self) -> None:
+        # As Lightning does, accept a DataModule as the second argument.
         if hasattr(self.train_dataloaders, "prepare_data_per_node") and self.datamodule is None:
             self.datamodule, self.train_dataloaders = self.train_dataloaders, None
 
@@ -52,22 +57,22 @@ class Fit:
         )
 
 
-# Gets the Trainer, its own `__init__` and the script's keywords for that.
-MakeTrainer = Callable[[Any, Callable[..., None], Json], None]
+class _EndScript(BaseException):
+    """Ends the script after a failed `fit`. It is no Exception, so that the script cannot catch it and succeed."""
 
 
-class _Leave(BaseException):
-    """Ends the script. Its `except Exception` must not turn a failed fit into a run that succeeded."""
+class _FitReached(BaseException):
+    """Ends a script that is run only as far as its `fit`."""
 
 
-class _Tail(io.TextIOBase):
-    """Passes everything on, and keeps the end: argparse and Hydra say there why they exit."""
+class _StderrTail(io.TextIOBase):
+    """Forwards to a stream and keeps the last of the text, which is where argparse and Hydra say why they exit."""
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: TextIO) -> None:
         self.stream, self.text = stream, ""
 
     def write(self, text: str) -> int:
-        self.text = (self.text + text)[-_LAST_CHARACTERS:]
+        self.text = (self.text + text)[-_STDERR_CHARACTERS:]
         self.stream.write(text)
         return len(text)
 
@@ -75,84 +80,65 @@ class _Tail(io.TextIOBase):
         self.stream.flush()
 
     def fileno(self) -> int:
-        return int(self.stream.fileno())
+        return self.stream.fileno()
 
     def close(self) -> None:
-        """A log handler of the script may still write to it."""
+        """Stay open, because a log handler that the script installed may still write here."""
 
 
-def _intercept(stack: ExitStack, kind: Any, make_trainer: MakeTrainer, on_fit: Callable[[Fit], None]) -> None:
-    stock_init, stock_fit = kind.__init__, kind.fit
-
-    # LightningCLI reads the signatures, which `wraps` keeps.
-    @wraps(stock_init)
-    def init(self: Any, **options: Any) -> None:
-        make_trainer(self, partial(stock_init, self), options)
-
-    @wraps(stock_fit)
-    def fit(*args: Any, **kwargs: Any) -> None:
-        given = inspect.signature(stock_fit).bind(*args, **kwargs).arguments
-        trainer = given.pop("self")
-        # What is built from here on is not the script's.
-        with mock.patch.object(kind, "__init__", stock_init):
-            on_fit(Fit(trainer, **given, proceed=partial(stock_fit, trainer)))
-
-    stack.enter_context(mock.patch.multiple(kind, __init__=init, fit=fit))
-
-
-def _execute(script: Sequence[str], code: ArchivedCode | None) -> None:
+def _execute(name: str, code: ArchivedCode | None) -> None:
     if code:
-        code.run_as_main(script[0])
+        code.run_as_main(name)
         return
-    path = Path(script[0]).absolute()
+    path = Path(name).absolute()
     sys.path[:0] = [str(path.parent), str(Path.cwd())]
     runpy.run_path(str(path), run_name="__main__")
 
 
-def _exit_error(name: str, exit: SystemExit, said: str) -> BaseException:
-    if isinstance(exit.__context__, Exception) and exit.code != 2:
+def _exit_error(name: str, exit: SystemExit, stderr: str) -> BaseException:
+    """The error to report for a script that exited with a failure. If it did so in an `except`, that is the cause."""
+    if isinstance(exit.__context__, Exception) and exit.code != _USAGE_EXIT_CODE:
         return exit.__context__
-    reason = exit.code if isinstance(exit.code, str) else "".join(said.strip().splitlines(keepends=True)[-8:])
-    # 2 is the code for a wrong command line.
-    kind = ConfigurationError if exit.code == 2 else UserCodeError
+    reason = exit.code if isinstance(exit.code, str) else "".join(stderr.strip().splitlines(keepends=True)[-8:])
+    kind = ConfigurationError if exit.code == _USAGE_EXIT_CODE else UserCodeError
     return kind(f"{name} exited with code {exit.code if isinstance(exit.code, int) else 1}.", traceback=reason)
 
 
 def run(
     script: Sequence[str], make_trainer: MakeTrainer, on_fit: Callable[[Fit], None], code: ArchivedCode | None = None
 ) -> None:
-    """Run a file of the current folder, or of `code`, with its arguments. `on_fit` stands in for each `fit`."""
-    ended: list[BaseException] = []
+    """Run a file of the current folder, or of `code`, with its arguments. `on_fit` runs in place of each `fit`."""
+    errors: list[BaseException] = []
 
-    def guarded(fit: Fit) -> None:
+    def fit_or_end(trainer: Trainer, original_fit: Callable[..., None], arguments: dict[str, Any]) -> None:
         try:
-            if not ended:
-                on_fit(fit)
+            if not errors:
+                on_fit(Fit(trainer, **arguments, proceed=original_fit))
                 return
         except BaseException as error:
-            ended.append(error)
-        raise _Leave
+            errors.append(error)
+        raise _EndScript
 
-    tail, packages = _Tail(sys.stderr), ["lightning.pytorch", *filter(find_spec, ["pytorch_lightning"] if code else [])]
-    with RUNNING, ExitStack() as stack:
-        for kind in {import_module(package).Trainer for package in packages}:
-            _intercept(stack, kind, make_trainer, guarded)
-        stack.enter_context(mock.patch.object(sys, "argv", list(script)))
-        # Else Hydra prints the error and exits.
-        stack.enter_context(mock.patch.dict(os.environ, HYDRA_FULL_ERROR="1"))
-        stack.enter_context(redirect_stderr(tail))
+    stderr = _StderrTail(sys.stderr)
+    with PROCESS_LOCK, ExitStack() as stack:
+        # On a worker, `pytorch_lightning` is redirected to Lightning. In the user's own process it is not.
+        for trainer_class in trainer_classes(standalone_too=code is not None):
+            stack.enter_context(intercepted(trainer_class, make_trainer, fit_or_end))
+        stack.enter_context(standard_library.command_line(script))
+        # Without this variable, Hydra prints an error and exits instead of raising it.
+        stack.enter_context(standard_library.environment_variables(HYDRA_FULL_ERROR="1"))
+        stack.enter_context(redirect_stderr(stderr))
         if code or threading.current_thread() is not threading.main_thread():
-            # Ray runs a worker's code off the main thread, where this call raises. A service keeps its own handlers.
-            stack.enter_context(mock.patch.object(signal, "signal", lambda number, handler: signal.getsignal(number)))
+            stack.enter_context(standard_library.no_new_signal_handlers())
         try:
-            _execute(script, code)
+            _execute(script[0], code)
         except SystemExit as exit:
             if exit.code:
-                ended.append(_exit_error(script[0], exit, tail.text))
+                errors.append(_exit_error(script[0], exit, stderr.text))
         except BaseException as error:
-            ended.append(error)
-    if ended:
-        raise ended[0]
+            errors.append(error)
+    if errors:
+        raise errors[0]
 
 
 def never_fitted(name: str) -> ConfigurationError:
@@ -162,45 +148,24 @@ def never_fitted(name: str) -> ConfigurationError:
     )
 
 
-def on_this_cpu(trainer: Any, init: Callable[..., None], options: Json) -> None:
-    """Make a Trainer that asks for no device and joins no other process."""
-    old = any(kind.__module__.startswith("pytorch_lightning.") for kind in type(trainer).__mro__)
-    package = "pytorch_lightning" if old else "lightning.pytorch"
-    environment = import_module(f"{package}.plugins.environments").LightningEnvironment()
-    alone = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto", "plugins": [environment]}
-    # Private: where torch-xla is installed, this banner asks a cloud's metadata host for TPUs.
-    with mock.patch(f"{package}.trainer.setup._log_device_info"):
-        init(**{**options, **alone})
-
-
-@contextmanager
-def _logging_kept() -> Iterator[None]:
-    """Hydra, for one, sets up logging for the whole process."""
-    root = logging.getLogger()
-    handlers, level = list(root.handlers), root.level
-    try:
-        yield
-    finally:
-        root.handlers = handlers
-        root.setLevel(level)
-
-
-class _Reached(BaseException):
-    pass
+def on_this_cpu(trainer: Trainer, init: Callable[..., None], options: Json) -> None:
+    """The `make_trainer` for a Trainer that asks for no device and joins no other process."""
+    initialize_on_cpu(trainer, init, options)
 
 
 def until_fit(script: Sequence[str], use: Callable[[Fit], T], code: ArchivedCode | None = None, *, seed: int) -> T:
-    """Run the script as far as its `fit`, and give that to `use` while all that the script set up is still there."""
+    """Run the script as far as its `fit`, and call `use` there, while all that the script has set up still exists."""
     results: list[T] = []
 
     def on_fit(fit: Fit) -> None:
         results.append(use(fit))
-        raise _Reached
+        raise _FitReached
 
+    # Loading a model must not start a new run in Weights & Biases. `seed_everything()` reads the second variable.
+    variables = standard_library.environment_variables(WANDB_MODE="disabled", PL_GLOBAL_SEED=str(seed))
     try:
-        # A model that is only loaded is no new experiment. `seed_everything()` takes the seed from this variable.
-        with RUNNING, _logging_kept(), mock.patch.dict(os.environ, WANDB_MODE="disabled", PL_GLOBAL_SEED=str(seed)):
+        with PROCESS_LOCK, standard_library.logging_restored(), variables:
             run(script, on_this_cpu, on_fit, code)
-    except _Reached:
+    except _FitReached:
         return results[0]
     raise never_fitted(script[0])

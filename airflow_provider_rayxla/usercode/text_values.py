@@ -109,7 +109,7 @@ def _converted(value: Any, options: list[Any], where: str) -> Any:
 
 
 def _hint_from(default: Any) -> Any:
-    """What a default says in place of an annotation. `dropout=0` takes fractions too."""
+    """The type that a default implies where there is no annotation. An int, as in `dropout=0`, allows floats too."""
     if type(default) in (list, tuple) and len(kinds := set(map(_hint_from, default))) == 1 and kinds != {Any}:
         return list[kinds.pop()]  # type: ignore[misc]
     kinds_by_type: dict[type, Any] = {bool: bool, int: int | float, float: float, str: str}
@@ -167,7 +167,7 @@ def _leniently(value: Any, parameter: inspect.Parameter) -> Any:
 
 
 def converted_leniently(function: Any, given: abc.Mapping[str, Any]) -> dict[str, Any]:
-    """The rules of releases before 0.3. A model that they trained with "no" for true must get true when it loads."""
+    """Convert as releases before 0.3 did, so that a model they trained is loaded with the values that it had."""
     try:
         known = inspect.signature(function).parameters
     except (TypeError, ValueError):

@@ -15,7 +15,10 @@ from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
 def load_transform(
     storage: Storage, preparation: Preparation, code: ArchivedCode | None = None, *, lenient: bool = False
 ) -> Callable[[Any], Any] | None:
-    """`lenient` is for a transform whose model was trained by a release before 0.3."""
+    """The transform with its keywords and its state bound, or None if there is none.
+
+    With `lenient`, keywords are converted as in releases before 0.3, for a model that one of those trained.
+    """
     building.import_all(preparation.imports, code)
     function, uri = preparation.transform, preparation.state_uri
     if function is None:

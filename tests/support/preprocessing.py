@@ -12,7 +12,7 @@ from unittest import mock
 import pyarrow as pa
 
 from airflow_provider_rayxla import RayPreprocessOperator
-from airflow_provider_rayxla.cluster.preprocess import job
+from airflow_provider_rayxla.cluster.preprocess import fitting, job, parts
 from airflow_provider_rayxla.cluster.runtime import tasks
 from airflow_provider_rayxla.protocol.codec import to_json
 from airflow_provider_rayxla.store.backends.storage import Storage
@@ -54,12 +54,12 @@ def in_process_tasks(store):
         return enumerate(map(function, items))
 
     def training_rows(root, recipe, raw, groups):
-        return _Rows([table for files in groups for table in job.read_training_rows(root, recipe, raw, files)])
+        return _Rows([table for files in groups for table in fitting.read_training_rows(root, recipe, raw, files)])
 
-    job._builder.cache_clear()
+    parts._builder.cache_clear()
     stack = ExitStack()
     stack.enter_context(mock.patch.multiple(tasks, each=each, await_cpu=mock.Mock(), worker_store=lambda root: store))
-    stack.enter_context(mock.patch.object(job, "training_rows", training_rows))
+    stack.enter_context(mock.patch.object(fitting, "training_rows", training_rows))
     return stack
 
 

@@ -15,7 +15,7 @@ from airflow_provider_rayxla.protocol.function import FunctionSpec
 from airflow_provider_rayxla.usercode import building
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     raise TypeError(f"it holds a {type(value).__name__}")
@@ -24,7 +24,7 @@ def _plain(value: Any) -> Any:
 def run(driver: Driver) -> Any:
     call = from_json(FunctionSpec, driver.spec.params)
     building.import_all(driver.spec.imports)
-    # As `__main__`, so that Ray pickles what the function defines by value and its workers need not import it.
+    # The module is named `__main__` so that Ray pickles what it defines by value. Workers could not import it.
     module = ModuleType("__main__")
     filename = f"<task {call.name}>.py"
     linecache.cache[filename] = (len(call.source), None, call.source.splitlines(keepends=True), filename)
@@ -34,6 +34,6 @@ def run(driver: Driver) -> Any:
     result = getattr(module, call.name)(*call.args, **call.kwargs)
     result = asyncio.run(result) if inspect.iscoroutine(result) else result
     try:
-        return json.loads(json.dumps(result, allow_nan=False, default=_plain))
+        return json.loads(json.dumps(result, allow_nan=False, default=_as_json))
     except (TypeError, ValueError) as error:
         raise ConfigurationError(f"{call.name} must return JSON, but {error}. Store it, and return its URI.") from None

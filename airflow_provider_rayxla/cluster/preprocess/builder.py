@@ -1,7 +1,5 @@
 """Building one part of the cache, in a Ray Data task."""
 
-import os
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -9,6 +7,7 @@ from functools import cached_property, partial
 import pyarrow as pa
 
 from airflow_provider_rayxla.cluster.preprocess.packages import PackageUse, running_user_code
+from airflow_provider_rayxla.cluster.preprocess.recipe_code import RecipeCode
 from airflow_provider_rayxla.cluster.preprocess.shard_reader import read_shard
 from airflow_provider_rayxla.cluster.preprocess.shard_writer import ShardWriter
 from airflow_provider_rayxla.cluster.runtime.failures import typed
@@ -20,7 +19,6 @@ from airflow_provider_rayxla.data.sources.training_rows import training_rows
 from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import READER_VERSION, Packages, Recipe, SourceFile
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, name_some
-from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.datasets.cache import RecipeCache
 from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartFile, upgrades, with_columns
 from airflow_provider_rayxla.store.root import Store
@@ -33,7 +31,7 @@ def has_optional_columns(recipe: Recipe, files: Sequence[SourceFile]) -> bool:
 
 
 def common_packages(every: Iterable[Packages]) -> Packages:
-    """The packages behind rows that go into one dataset, which must not have two versions of any."""
+    """Merge the packages that made the parts of one dataset. Two versions of one package are refused."""
     merged: Packages = {}
     for packages in every:
         if differing := upgrades(merged, packages):
@@ -46,7 +44,7 @@ def common_packages(every: Iterable[Packages]) -> Packages:
 
 
 def joined(parts: Sequence[Part]) -> Part:
-    """The part of one file, from those of its stretches in their order."""
+    """The part of one large file, joined from the parts that several tasks made of its stretches, in their order."""
     (file,), splits = parts[0].files, dict.fromkeys(split for part in parts for split in part.shards)
     shards = {split: [shard for part in parts for shard in part.shards.get(split, [])] for split in splits}
     schemas = [
@@ -70,27 +68,26 @@ def joined(parts: Sequence[Part]) -> Part:
 
 
 class Builder:
-    """One per worker process, so that a transform class is built once and called for many parts."""
+    """There is one per worker process, so that a transform class is built once and called for many parts.
+
+    Call `build` within `code.entered()`.
+    """
 
     def __init__(
         self, store: Store, recipe: Recipe, raw: list[RawColumn], trained_on: str | None, *, archived: bool
     ) -> None:
         self.store, self.recipe, self.raw = store, recipe, raw
-        self.trained_on, self.archived = trained_on, archived
+        self.trained_on = trained_on
+        self.code = RecipeCode(store.storage, recipe, archived=archived)
         self.cache = RecipeCache(store, recipe)
         self.reader = RawReader(store.storage, recipe)
         self._loaded: dict[str, tuple[str, pa.Table]] = {}
 
     @cached_property
     def preparer(self) -> Preparer:
-        function = self.recipe.preparation.transform
-        if self.archived and function and function.code_uri:
-            folder = node_cache.unpacked_code(self.store.storage, function.code_uri)
-            sys.path.insert(0, str(folder))
-            os.chdir(folder)
         with typed(" while loading the transform"), running_user_code():
             transform = load_transform(
-                self.store.storage, self.recipe.preparation, lenient=self.recipe.lenient_arguments
+                self.store.storage, self.recipe.preparation, self.code.archive, lenient=self.recipe.lenient_arguments
             )
             real_rows = partial(training_rows, self.store.storage, self.trained_on, self.raw)
             return Preparer(self.recipe, self.raw, transform, real_rows)
@@ -101,7 +98,7 @@ class Builder:
         return PackageUse(preparation.transform, preparation.imports, preparation.batch_format)
 
     def _with_origin(self, part: Part, build: Build) -> Part:
-        """With what made its rows: this worker's transform, and that of the parts from which some were copied."""
+        """The part with a record of what made its rows: this worker's transform, and those of any copied rows."""
         packages = [origin.packages for origin in build.origins]
         withheld = {name for origin in build.origins for name in origin.withheld}
         if build.to_process:
@@ -156,6 +153,7 @@ class Builder:
                 yield split, prepared
 
     def _copied(self, origin: Part, file: PartFile) -> Iterator[tuple[str, pa.Table]]:
+        """A file's rows by split, taken from an earlier part so that they need not be transformed again."""
         before = origin.files[: origin.files.index(file)]
         for split, count in file.rows.items():
             start = sum(other.rows.get(split, 0) for other in before)
@@ -165,6 +163,7 @@ class Builder:
                         self._loaded[split] = shard.uri, read_shard(self.store.storage, shard)
                     piece = self._loaded[split][1].slice(start, count)
                     count -= len(piece)
-                    # Back in its own types, or a neighbour that is gone would leave its wider ones behind.
+                    # The shard may have wider types for the sake of another file, which may have left the source.
+                    # So the rows go back to their own file's types.
                     yield split, columns.conform(piece, columns.decode_schema(origin.schemas[file.schemas[split]]))
                 start = max(0, start - shard.rows)

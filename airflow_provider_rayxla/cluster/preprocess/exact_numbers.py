@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from airflow_provider_rayxla.data.prepare import batches
 from airflow_provider_rayxla.protocol.contract import RawColumn
+from airflow_provider_rayxla.upstream import ray_data
 
 _SETTING = "rayxla_exact_columns"
 
@@ -22,25 +23,19 @@ def keep_exact(rows: Any, raw: list[RawColumn]) -> None:
 
 
 class _ExactColumns:
-    """Making one wraps the conversion in this process. Ray sends a Dataset's context to each of its tasks, and so
-    makes one there too."""
+    """Creating this object patches the conversion in the current process.
+
+    Ray pickles a Dataset's context for each of its tasks. With this object in the context, unpickling patches the
+    task's process too.
+    """
 
     def __init__(self, columns: list[RawColumn]) -> None:
-        from ray.data.block import BlockAccessor  # takes seconds, which a job without `fit` saves
-
         self.columns = columns
-        accessor: Any = type(BlockAccessor.for_block(pa.table({})))
-        original = getattr(accessor.to_numpy, "__wrapped__", accessor.to_numpy)
+        ray_data.correct_numpy_batches(self._exact)
 
-        def to_numpy(block: Any, columns: Any = None) -> Any:
-            arrays, table = original(block, columns), block.to_arrow()
-            if not isinstance(arrays, dict):
-                return arrays
-            found = [column.name for column in self.columns if column.name in arrays]
-            return arrays | batches.exact_arrays(table.select(found), self.columns)
-
-        to_numpy.__wrapped__ = original  # type: ignore[attr-defined]
-        accessor.to_numpy = to_numpy
+    def _exact(self, block: pa.Table, batch: dict[str, Any]) -> dict[str, Any]:
+        present = [column.name for column in self.columns if column.name in batch]
+        return batch | batches.exact_arrays(block.select(present), self.columns)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _ExactColumns, (self.columns,)

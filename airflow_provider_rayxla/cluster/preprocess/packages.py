@@ -15,7 +15,7 @@ from pathlib import Path
 from airflow_provider_rayxla.protocol.dataset import Function, Packages
 
 _PYTHON = "python"
-# A batch brings these packages' behaviour with it, whether or not the code imports them.
+# A function uses these packages through the methods of its batch, whether or not it imports them.
 _OF_BATCHES = {"pandas": ["numpy", "pandas"], "numpy": ["numpy"], "pyarrow": ["pyarrow"]}
 
 # The top-level modules that were first imported while the user's code ran in this process.
@@ -24,7 +24,7 @@ _imported_by_user: set[str] = set()
 
 @contextmanager
 def running_user_code() -> Iterator[None]:
-    """Note what is imported meanwhile, which includes dynamic imports and the packages' own."""
+    """Record what is imported during the block, including dynamic imports and what those packages import in turn."""
     before = set(sys.modules)
     try:
         yield
@@ -36,7 +36,7 @@ def running_user_code() -> Iterator[None]:
 
 
 def _named_in(files: Iterable[str]) -> Iterator[str]:
-    """What the files' import statements name. Ray or this package may have imported it before the user's code did."""
+    """The modules in the files' import statements. `running_user_code` misses those that were already imported."""
     for file in files:
         # `working_dir` may hold scripts that nothing imports, and that do not even parse.
         with suppress(OSError, SyntaxError, ValueError):
@@ -61,6 +61,7 @@ class PackageUse:
         self._versions: Packages = {}
 
     def so_far(self) -> Packages:
+        """The versions of the packages that the function has used up to now."""
         if not self._named:
             return {}
         imported = (self._named | _imported_by_user) & set(sys.modules)

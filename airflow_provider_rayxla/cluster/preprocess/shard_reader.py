@@ -21,7 +21,7 @@ def read_shard(storage: Storage, shard: Shard) -> pa.Table:
             raise damaged_shard(shard.uri) from None
         if f"/{hashlib.sha256(data).hexdigest()[:32]}." in shard.uri:
             return shard_files.decode(data)
-    # A listing cannot see damage that kept the size. Once the shard is gone, the cache rebuilds it.
+    # The cache compares only sizes, so it would not notice this damage. Deleting the shard makes it rebuild the rows.
     with suppress(StoreError):
         storage.delete([shard.uri])
     raise damaged_shard(shard.uri)

@@ -1,7 +1,7 @@
 """A checkpoint's model on a worker, built as it was for its training but with no weights loaded yet."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import lightning
 
@@ -19,12 +19,14 @@ T = TypeVar("T")
 def with_model(payload: Payload[Any], use: Callable[[scripts.Fit], T], dataset: Dataset | None = None) -> T:
     """Call `use` with the model, and with the data that a script gave to `fit`.
 
-    A script reads `dataset`, but always with the training rows that it had: it may build the model from those.
+    A script is given `dataset`, but with the training split that it was trained on, since it may build the model from
+    those rows.
     """
     metadata, spec, storage = payload.metadata, payload.spec.model, Storage()
     lightning.seed_everything(metadata.seed, workers=True, verbose=False)
     if not spec.script:
-        return use(scripts.Fit(None, builders.build_model(spec, payload.objects)))
+        # Only a script brings a Trainer. Evaluation and prediction build their own.
+        return use(scripts.Fit(cast(lightning.Trainer, None), builders.build_model(spec, payload.objects)))
     training = Dataset.open(storage, metadata.dataset_uri) if metadata.dataset_uri else None
     builders.quieten()
 

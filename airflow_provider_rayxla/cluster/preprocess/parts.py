@@ -1,0 +1,132 @@
+"""The driver's side of building a dataset's missing parts. Each task runs a `Builder`."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, partial
+
+from airflow_provider_rayxla.cluster.preprocess import shard_writer
+from airflow_provider_rayxla.cluster.preprocess.builder import Builder, has_optional_columns, joined
+from airflow_provider_rayxla.cluster.preprocess.survey import FileColumns
+from airflow_provider_rayxla.cluster.preprocess.workers import Workers
+from airflow_provider_rayxla.cluster.runtime import tasks
+from airflow_provider_rayxla.cluster.runtime.driver import say
+from airflow_provider_rayxla.data.schema import columns
+from airflow_provider_rayxla.protocol.codec import from_json, to_json
+from airflow_provider_rayxla.protocol.contract import RawColumn
+from airflow_provider_rayxla.protocol.dataset import Recipe, Request, count_files
+from airflow_provider_rayxla.protocol.errors import name_some
+from airflow_provider_rayxla.protocol.secrets import without_untrained_variables
+from airflow_provider_rayxla.store.datasets.cache import (
+    Cache,
+    RecipeCache,
+    Shards,
+    shards_by_split,
+)
+from airflow_provider_rayxla.store.datasets.holdings import Planned, parts_of
+from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartShard
+from airflow_provider_rayxla.store.root import Store
+
+_REPORT_SECONDS = 30
+
+
+@cache
+def _builder(root: str, setup: str, archived: bool) -> Builder:
+    """This process's Builder. `setup` is JSON text so that it can be part of the cache's key."""
+    recipe, raw, trained_on = json.loads(setup)
+    columns = [from_json(RawColumn, column) for column in raw]
+    return Builder(tasks.worker_store(root), from_json(Recipe, recipe), columns, trained_on, archived=archived)
+
+
+def _build(root: str, setup: str, archived: bool, refreshed_at: float, build: Build) -> Part:
+    builder = _builder(root, setup, archived)
+    with without_untrained_variables(builder.recipe.preparation.variables), builder.code.entered():
+        return builder.build(build, refreshed_at)
+
+
+def _widen(root: str, recipe: Recipe, schema: str, shard: PartShard) -> PartShard:
+    return shard_writer.widen(RecipeCache(tasks.worker_store(root), recipe), shard, schema)
+
+
+def build_missing(
+    workers: Workers, request: Request, planned: Planned, raw: list[RawColumn], by_file: FileColumns
+) -> int:
+    """Replace every `Build` in `planned` by the part that it describes. Returns how many files were processed."""
+    driver = workers.driver
+    slots = [
+        (items, at, item) for items in planned.values() for at, item in enumerate(items) if isinstance(item, Build)
+    ]
+    builds = [build for _, _, build in slots]
+    total = count_files(file for build in builds for file in build.to_process)
+    reused, done = count_files(request.files) - total, set[str]()
+    for build in builds:
+        build.own = {file.id: by_file[file.id] for file in build.files} if by_file else {}
+    driver.update(phase="preprocessing", done=0, total=total, unit="files", reused=reused)
+    say(f"Processing {total} files, and reusing {reused}.")
+    refreshed_at = time.time() if request.refresh else 0
+    setup = json.dumps([to_json(request.recipe), list(map(to_json, raw)), request.trained_on])
+    make = partial(_build, workers.store.root, setup, workers.archived, refreshed_at)
+    reported_at, rows_read, rows_stored = time.monotonic(), 0, 0
+    for index, part in _run_builds(workers, request.recipe, make, builds):
+        items, at, build = slots[index]
+        items[at] = part
+        processed = [file for file in part.files if file.id not in build.copies]
+        done.update(file.whole_id for file in build.to_process)
+        rows_read += sum(file.rows_read for file in processed)
+        rows_stored += sum(sum(file.rows.values()) for file in processed)
+        driver.update(done=len(done))
+        if time.monotonic() - reported_at > _REPORT_SECONDS:
+            reported_at = time.monotonic()
+            say(f"Processed {len(done)} of {total} files.")
+    if total:
+        say(f"Read {rows_read:,} rows, and stored {rows_stored:,}.")
+    if request.refresh:
+        Cache(workers.store).note_refresh(request.recipe, refreshed_at)
+    return total
+
+
+def _run_builds(
+    workers: Workers, recipe: Recipe, make: Callable[[Build], Part], builds: list[Build]
+) -> Iterator[tuple[int, Part]]:
+    """Each build's index and part, as they finish. A large Parquet file's part is joined from several tasks."""
+    spread = workers.spread(recipe, [[] if build.copies else build.files for build in builds])
+    work = [
+        (index, replace(build, files=files) if len(spread[index]) > 1 else build)
+        for index, build in enumerate(builds)
+        for files in spread[index]
+    ]
+    made: dict[int, dict[int, Part]] = {}
+    for at, part in workers.each(make, [build for _, build in work]):
+        workers.driver.advanced()
+        index = work[at][0]
+        made.setdefault(index, {})[at] = part
+        if len(spread[index]) == 1:
+            yield index, part
+        elif len(made[index]) == len(spread[index]):
+            part = joined([made[index][at] for at in sorted(made[index])])
+            RecipeCache(workers.store, recipe).add_part(part)
+            yield index, part
+
+
+def in_one_schema(store: Store, request: Request, planned: Planned) -> Shards:
+    """The parts' shards by split. A shard with narrower types than the others is replaced by a widened copy."""
+    found = shards_by_split(request, planned)
+    origins: dict[str, str] = {}
+    for part in parts_of(planned):
+        for shard in part.all_shards:
+            origins.setdefault(shard.schema, name_some((file.name for file in part.files), 2))
+    if len(origins) <= 1:
+        return found
+    optional = has_optional_columns(request.recipe, request.files)
+    named = ((name, columns.decode_schema(schema)) for schema, name in origins.items())
+    schema = columns.encode_schema(columns.common_schema(named, optional_columns=optional))
+    cache = RecipeCache(store, request.recipe)
+    narrow = [shard for listed in found.values() for shard in listed if shard.schema != schema]
+    intact = cache.intact()
+    known = shard_writer.find_widened(cache, narrow, schema)
+    wide = {shard.uri: copy for shard, copy in zip(narrow, known, strict=True) if copy and intact(copy)}
+    missing = [shard for shard in narrow if shard.uri not in wide]
+    for index, copy in tasks.each(partial(_widen, store.root, request.recipe, schema), missing):
+        wide[missing[index].uri] = copy
+    return {split: [wide.get(shard.uri, shard) for shard in listed] for split, listed in found.items()}
