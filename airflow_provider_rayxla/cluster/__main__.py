@@ -2,17 +2,39 @@
 
 import signal
 import sys
+from collections.abc import Callable
 from dataclasses import is_dataclass
-from importlib import import_module
+from typing import Any
 
 from airflow_provider_rayxla.cluster.runtime.driver import Driver
 from airflow_provider_rayxla.protocol.codec import to_json
-from airflow_provider_rayxla.protocol.errors import RayXLAError
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError
 from airflow_provider_rayxla.protocol.job import EXIT_CONFIGURATION
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.job_files import JobFiles
 from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.usercode import building
+
+
+def _job_of(kind: str) -> Callable[[Driver], Any]:
+    """The function that runs a job. Only this kind's module is imported, because some take seconds to import."""
+    run: Callable[[Driver], Any]
+    match kind:
+        case "preprocess":
+            from airflow_provider_rayxla.cluster.preprocess.job import run
+        case "train":
+            from airflow_provider_rayxla.cluster.train.job import run
+        case "evaluate":
+            from airflow_provider_rayxla.cluster.evaluate.job import run
+        case "predict":
+            from airflow_provider_rayxla.cluster.predict.job import run
+        case "function":
+            from airflow_provider_rayxla.cluster.function.job import run
+        case "check":
+            from airflow_provider_rayxla.cluster.check.job import run
+        case _:
+            raise ConfigurationError(f"The cluster's airflow-provider-rayxla cannot run a job of the kind {kind!r}.")
+    return run
 
 
 def main(root: str, job_id: str) -> None:
@@ -30,9 +52,9 @@ def main(root: str, job_id: str) -> None:
             import ray
 
             ray.init()
-            # Ray's handler raises SystemExit, which would be reported as the job's own failure.
+            # Ray's handler for SIGTERM raises SystemExit, so a job that is stopped would be reported as failed.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        result = import_module(f"{__package__}.{driver.spec.kind}.job").run(driver)
+        result = _job_of(driver.spec.kind)(driver)
         driver.succeed(to_json(result) if is_dataclass(result) else result)
     except BaseException as error:
         driver.fail(error)

@@ -41,25 +41,25 @@ def _shape(options: argparse.Namespace) -> Shape:
 
 def fail_on_one_rank(jobs: CheckJobs, spec: CheckSpec) -> str:
     """Run the first job, which must end soon after its last rank raises, and with that very error."""
-    rank, not_yet_at = spec.failing_rank, time.monotonic()
+    rank, last_seen_not_raised = spec.failing_rank, time.monotonic()
 
-    def keep_time() -> None:
-        nonlocal not_yet_at
+    def check_deadline() -> None:
+        nonlocal last_seen_not_raised
         with suppress(StoreError):
             if jobs.store.storage.stat(spec.raised_uri) is None:
-                not_yet_at = time.monotonic()
-            elif time.monotonic() - not_yet_at > _ENDING_SECONDS:
+                last_seen_not_raised = time.monotonic()
+            elif time.monotonic() - last_seen_not_raised > _ENDING_SECONDS:
                 raise StallError(f"Rank {rank} raised an error, and {_ENDING_SECONDS} s later its job had not ended.")
 
     try:
-        jobs.run(spec, keep_time)
+        jobs.run(spec, check_deadline)
     except UserCodeError as error:
         if ON_PURPOSE not in error.message or error.rank != rank:
             raise
     else:
         raise JobFailedError(f"Rank {rank} was to raise an error, but its job succeeded.")
     jobs.release_workers()
-    seconds = time.monotonic() - not_yet_at
+    seconds = time.monotonic() - last_seen_not_raised
     return f"An error on rank {rank} alone ended the job as its cause, and freed the workers in {seconds:.0f} s."
 
 

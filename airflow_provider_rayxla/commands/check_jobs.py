@@ -26,7 +26,7 @@ _STOP_SECONDS = 60
 
 
 class _Console:
-    """The watcher's log, and its notes, which only Airflow has a use for."""
+    """Prints the watcher's log. It discards the state that the watcher keeps for a task's next try."""
 
     def __init__(self, report: Report, *, verbose: bool) -> None:
         self.report, self.verbose = report, verbose
@@ -68,7 +68,7 @@ class CheckJobs:
         self.report.secrets += [variables[name] for name in secret]
 
     def run(self, spec: CheckSpec, meanwhile: Callable[[], None] = lambda: None) -> None:
-        """Returns, or raises the job's error, once the job has ended. `meanwhile` is called after each look at it."""
+        """Returns, or raises the job's error, once the job has ended. `meanwhile` is called after each poll."""
         watch = Watch(
             job_id=f"{self._name}-resume" if spec.resumes else self._name,
             ray_conn_id=self.options.conn_id,
@@ -114,7 +114,7 @@ class CheckJobs:
             self._remove_files()
             files = "The check's files are out of the store."
         except (RayXLAError, OSError) as error:
-            # No task but pruning needs Airflow's connection to delete.
+            # This does not fail the check, because only pruning needs Airflow's connection to be allowed to delete.
             files = f"WARNING: {advice} {error}"
         self.report.findings.passed["clean up"] = f"No worker is left. {files}"
 

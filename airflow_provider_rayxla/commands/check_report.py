@@ -14,7 +14,7 @@ from airflow_provider_rayxla.protocol.errors import RayXLAError, name_some
 from airflow_provider_rayxla.protocol.secrets import HIDDEN, hide_in_text
 from airflow_provider_rayxla.protocol.shape import Shape
 
-# A shorter value would be found in text that has nothing to do with it.
+# Shorter secrets are not hidden, because they would also match unrelated text.
 _SHORTEST_SECRET = 6
 
 

@@ -3,9 +3,8 @@
 import argparse
 from collections.abc import Sequence
 from datetime import datetime
-from importlib import import_module
 
-from airflow_provider_rayxla.commands.connections import use_airflow_database
+from airflow_provider_rayxla.upstream.airflow import use_airflow_database
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--logical-date", type=datetime.fromisoformat, metavar="DATE", help="default: now")
     run.add_argument("--store", metavar="FOLDER", help="keeps the cache between runs (default: a new temporary one)")
     run.add_argument("--install", action="store_true", help="install the packages that runtime_env lists")
-    run.set_defaults(run=lambda arguments: import_module("airflow_provider_rayxla.commands.run").main(arguments))
+    run.set_defaults(run=_run)
 
     check = commands.add_parser("check", help="prove a cluster, its devices and its access to the store")
     check.add_argument("--conn-id", default="ray_default", help="the Ray connection (default: %(default)s)")
@@ -50,27 +49,42 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--startup-timeout", type=float, default=600, metavar="SECONDS")
     check.add_argument("--forward-credentials", action="store_true")
     check.add_argument("--verbose", action="store_true", help="show all of the job's output")
-    _add_store(check, "check")
+    _add_store_options(check)
+    check.set_defaults(run=_check)
 
     models = commands.add_parser("models", help="list the aliases of a store and their history")
     models.add_argument("model", nargs="?", help="only this model, or model@alias")
     models.add_argument("--json", action="store_true", help="print JSON, for programs")
-    _add_store(models, "models")
+    _add_store_options(models)
+    models.set_defaults(run=_models)
 
     return parser
 
 
-def _add_store(parser: argparse.ArgumentParser, module: str) -> None:
-    """Options for a subcommand that `module` in `commands` carries out."""
+def _add_store_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--store", metavar="URI", help="default: [rayxla] store in Airflow's configuration")
     parser.add_argument("--aws-conn-id", default="aws_default", help="None for ambient credentials")
     parser.add_argument("--gcp-conn-id", help="for a gs:// store (default: ambient credentials)")
 
-    def run(arguments: argparse.Namespace) -> int:
-        use_airflow_database()
-        return int(import_module(f"airflow_provider_rayxla.commands.{module}").main(arguments))
 
-    parser.set_defaults(run=run)
+def _run(arguments: argparse.Namespace) -> int:
+    from airflow_provider_rayxla.commands import run
+
+    return run.main(arguments)
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    use_airflow_database()
+    from airflow_provider_rayxla.commands import check
+
+    return check.main(arguments)
+
+
+def _models(arguments: argparse.Namespace) -> int:
+    use_airflow_database()
+    from airflow_provider_rayxla.commands import models
+
+    return models.main(arguments)
 
 
 def _demo(arguments: argparse.Namespace) -> int:

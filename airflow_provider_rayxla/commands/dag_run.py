@@ -8,10 +8,8 @@ from collections.abc import Callable, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
-from unittest import mock
 
 from airflow.dag_processing.dagbag import DagBag
-from airflow.sdk import BaseOperator
 
 from airflow_provider_rayxla.checkpoints import pins
 from airflow_provider_rayxla.commands.overrides import Overrides
@@ -24,6 +22,8 @@ from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError, did_you_mean
 from airflow_provider_rayxla.sensors.job import RayJobSensor
 from airflow_provider_rayxla.store.models.aliases import Alias, Version
+from airflow_provider_rayxla.upstream.airflow import around_rendering, logging_to
+from airflow_provider_rayxla.upstream.patching import replaced
 from airflow_provider_rayxla.usercode.building import is_users
 
 _OURS = (BaseRayOperator, BaseStoreOperator, RayJobSensor)
@@ -57,7 +57,7 @@ def check_task_ids(dag: Any, task_ids: Sequence[str]) -> None:
 
 
 class _Console:
-    """A task's log, without the folds that are for Airflow's UI."""
+    """Prints a task's log, without the `::group::` lines that only Airflow's UI uses."""
 
     def info(self, message: str, /, *args: Any, **_: Any) -> None:
         text = message % args if args else message
@@ -86,24 +86,26 @@ def _described(error: BaseException | None) -> str:
     return f"{type(error).__name__}: {error}\n{''.join(traceback.format_list(own or frames[-3:]))}".rstrip()
 
 
+def _instance_name(instance: Any) -> str:
+    return f"{instance.task_id}[{instance.map_index}]" if instance.map_index >= 0 else str(instance.task_id)
+
+
 class DagRun:
     def __init__(self, dag: Any, overrides: Overrides, say: Callable[[str], None]) -> None:
         self.dag, self.overrides, self.say = dag, overrides, say
         self.errors: dict[str, BaseException | None] = {}
 
-    def _rendering(self, render: Any) -> Any:
-        def localized(task: Any, *args: Any, **kwargs: Any) -> None:
-            self.say(f"Task {task.task_id}")
-            if isinstance(task, _OURS):
-                self.overrides.before_rendering(task)
-            render(task, *args, **kwargs)
-            if isinstance(task, _OURS):
-                self.overrides.after_rendering(task)
+    def _before_rendering(self, task: Any) -> None:
+        self.say(f"Task {task.task_id}")
+        if isinstance(task, _OURS):
+            self.overrides.before_rendering(task)
 
-        return localized
+    def _after_rendering(self, task: Any) -> None:
+        if isinstance(task, _OURS):
+            self.overrides.after_rendering(task)
 
     def _pin(self, alias: Alias, entry: Version) -> None:
-        """A promotion marks its checkpoint where that lies, which may be the DAG's real store."""
+        """A promotion writes a pin beside its checkpoint. A trial run must not do that in the DAG's real store."""
         if entry.checkpoint_uri.startswith(f"{self.overrides.store}/"):
             pins.pin(alias, entry, only_here=True)
 
@@ -111,7 +113,7 @@ class DagRun:
         self.errors[context["ti"].task_id] = context.get("exception")
 
     def run(self, conf: Json, logical_date: datetime | None, skip: Sequence[str]) -> dict[str, str]:
-        """Each task instance's state. Nothing is retried, and nobody is notified."""
+        """Run the DAG, and return each task instance's state. Nothing is retried, and nobody is notified."""
         self.dag.on_success_callback = self.dag.on_failure_callback = None
         for task in self.dag.tasks:
             quiet = {
@@ -121,15 +123,12 @@ class DagRun:
                 "email": None,
             }
             getattr(task, "partial_kwargs", vars(task)).update(quiet)
-        # Private, but the one method that runs just before both a plain and a mapped task.
-        rendering = self._rendering(BaseOperator._do_render_template_fields)
         with (
-            mock.patch.object(BaseOperator, "_do_render_template_fields", rendering),
-            mock.patch.object(promote, "pin", self._pin),
+            around_rendering(self._before_rendering, self._after_rendering),
+            logging_to(_Console(), _OURS),
+            replaced(promote, "pin", self._pin),
+            replaced(StoreConnection, "_client", _no_bucket),
         ):
-            for base in _OURS:
-                base.log = _Console()  # type: ignore[method-assign,assignment]
-            StoreConnection._client = _no_bucket  # type: ignore[method-assign]
             run = self.dag.test(
                 run_conf=conf,
                 mark_success_pattern="|".join(map(re.escape, skip)) or None,
@@ -138,7 +137,7 @@ class DagRun:
         instances = sorted(
             run.get_task_instances(), key=lambda one: one.end_date.timestamp() if one.end_date else time.time()
         )
-        return {one.task_id + f"[{one.map_index}]" * (one.map_index >= 0): str(one.state) for one in instances}
+        return {_instance_name(one): str(one.state) for one in instances}
 
     def causes(self) -> list[str]:
         return [f"{name} failed with {_described(error)}" for name, error in self.errors.items()]

@@ -40,7 +40,8 @@ def main(options: argparse.Namespace) -> int:
         print(json.dumps([_as_json(*pair) for pair in found], indent=2))
         return 0
     for alias, history in found:
-        print(f"{alias}: version {len(history)}{', on hold' * history[-1].hold}", *map(_line, history[::-1]), sep="\n")
+        hold = ", on hold" if history[-1].hold else ""
+        print(f"{alias}: version {len(history)}{hold}", *map(_line, history[::-1]), sep="\n")
     if not found:
         print(f"No model has been promoted in {store.root}.")
     return 0

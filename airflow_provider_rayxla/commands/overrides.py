@@ -9,16 +9,17 @@ from airflow_provider_rayxla.planning import arguments
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 
 RAY_CONN_ID = "ray_default"
+# A callback reaches the worker as JSON, like the user's own, so it is named by its class path.
 _LAST_VALIDATION = {"class_path": "airflow_provider_rayxla.cluster.train.last_validation.LastValidation"}
 _LOCAL_DEVICES = ("cpu", "xla-cpu")
 _INSTALLERS = ("pip", "uv", "conda")
-# The rest names an image, an interpreter or archives that belong to the cluster.
+# The other keys of `runtime_env` name an image, an interpreter or archives that exist only on the real cluster.
 _KEPT_OF_RUNTIME_ENV = ("env_vars", "excludes")
 
 
 @dataclass(frozen=True)
 class Overrides:
-    """`sources` has samples by task id, and under None the one for all other tasks."""
+    """`sources` maps a task id to a local sample. The key None has the sample for all other tasks."""
 
     store: Path
     fallback_device: str
@@ -29,7 +30,7 @@ class Overrides:
     install: bool = False
 
     def before_rendering(self, task: Any) -> None:
-        """So that no template needs a variable or a connection for a value that is not used."""
+        """Replace these arguments before their templates run, which might need a variable or a connection."""
         fixed = {
             **dict.fromkeys(("aws_conn_id", "gcp_conn_id", "source_conn_id")),
             **dict.fromkeys(("output_prefix", "scaling_kwargs", "resources_per_worker")),
@@ -48,7 +49,7 @@ class Overrides:
             task.set_ray(RAY_CONN_ID, None)
         sample = self.sources.get(task.task_id) or self.sources.get(None)
         if sample and getattr(task, "source", None) is not None:
-            task.source = _standing_in(sample, task.source)
+            task.source = _sample_for(sample, task.source)
 
     def after_rendering(self, task: Any) -> None:
         if hasattr(task, "device") and task.device not in _LOCAL_DEVICES and not self.device:
@@ -66,7 +67,7 @@ class Overrides:
             task.trainer_kwargs = {**given, **limits, "callbacks": callbacks}
 
 
-def _standing_in(sample: Path, source: Any) -> Any:
+def _sample_for(sample: Path, source: Any) -> Any:
     if not isinstance(source, Mapping):
         return str(sample)
     found = {split: next(iter(sorted([*sample.glob(split), *sample.glob(f"{split}.*")])), None) for split in source}

@@ -9,7 +9,6 @@ import tempfile
 import time
 from contextlib import ExitStack
 from datetime import UTC
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -94,7 +93,7 @@ def _run(options: argparse.Namespace, stack: ExitStack) -> bool:
         print(f"[{time.monotonic() - began:4.0f} s] {text}", flush=True)
 
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="rayxla-run-", ignore_cleanup_errors=True)))
-    # The user's own modules, and models that were downloaded before.
+    # These variables survive the isolation, so that the user's own modules and earlier downloads are still found.
     kept = {"XDG_CACHE_HOME": str(Path.home() / ".cache")} | {
         name: os.environ[name] for name in ("XDG_CACHE_HOME", "PYTHONPATH") if name in os.environ
     }
@@ -105,9 +104,11 @@ def _run(options: argparse.Namespace, stack: ExitStack) -> bool:
     ray.launch()
     say(f"Starting Ray and Airflow on this machine. The store is {overrides.store}")
     _isolate(folder / "airflow", file, ray, {**kept, "AIRFLOW__RAYXLA__STORE": str(overrides.store)})
-    # Airflow reads its settings when it is first imported.
-    dag_run = import_module("airflow_provider_rayxla.commands.dag_run")
-    import_module("airflow.utils.db").initdb()
+    # Airflow reads its settings when it is first imported, so these imports must follow `_isolate`.
+    from airflow_provider_rayxla.commands import dag_run  # isort: skip
+    from airflow.utils.db import initdb
+
+    initdb()
     dag = dag_run.load(file, options.dag_id)
     dag_run.check_task_ids(dag, [*options.skip, *filter(None, overrides.sources)])
     ray.wait_until_ready()
@@ -126,7 +127,7 @@ def main(options: argparse.Namespace) -> int:
     stack = ExitStack()
 
     def stop(number: int, _frame: object) -> None:
-        # Not by an exception, which Airflow would take for one task's failure, and go on with the next.
+        # Exit directly. Airflow would treat an exception as the failure of one task, and go on with the next.
         for other in _STOP_SIGNALS:
             signal.signal(other, signal.SIG_IGN)
         stack.close()
