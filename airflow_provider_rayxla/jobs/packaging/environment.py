@@ -77,7 +77,9 @@ def _conda(given: Any, folders: list[Path]) -> Any:
     try:
         return yaml.safe_load(_named_file(given, folders))
     except yaml.YAMLError as error:
-        raise ConfigurationError(f"runtime_env['conda'] is {given}, which is not YAML: {error.problem}.") from None
+        # Only the problem is reported, because the error's full text quotes the file, which may hold a token.
+        problem = error.problem if isinstance(error, yaml.MarkedYAMLError) else type(error).__name__
+        raise ConfigurationError(f"runtime_env['conda'] is {given}, which is not YAML: {problem}.") from None
 
 
 def _checked(runtime_env: Json, folders: list[Path]) -> Json:
