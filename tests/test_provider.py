@@ -17,7 +17,10 @@ def test_importing_every_operator_imports_no_ml_library():
 
 
 def test_every_lazy_export_is_public():
-    assert sorted(airflow_provider_rayxla._EXPORTS) == sorted(airflow_provider_rayxla.__all__)
+    names = airflow_provider_rayxla.__all__
+
+    assert [getattr(airflow_provider_rayxla, name).__name__ for name in names] == names
+    assert not hasattr(airflow_provider_rayxla, "nope")
 
 
 def test_every_argument_that_can_be_a_dict_renders_as_json():
