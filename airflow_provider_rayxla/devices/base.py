@@ -22,12 +22,12 @@ _SWITCHES = {"GPU": "use_gpu", "TPU": "use_tpu"}
 
 
 def unless_set(variables: dict[str, str]) -> dict[str, str]:
-    """Defaults: those of `variables` that the node's image and the job's `runtime_env` have left open."""
+    """Defaults: those of `variables` that the node's image and the job's `runtime_env` do not set."""
     return {name: value for name, value in variables.items() if not os.environ.get(name)}
 
 
 class GradientPath(Enum):
-    """Where the workers' gradients meet."""
+    """Where the workers' gradients are averaged."""
 
     HOST = "on the host, over gloo"
     COLLECTIVE = "in an XLA all-reduce"

@@ -1,8 +1,9 @@
 """Freeing the locks that killed jobs leave in Neuron's compile cache.
 
 A process that compiles a graph holds `<graph>.lock`, and all others wait for it without limit. The file is empty, so it
-does not say whose it is, and a live one must stay: in a directory, its holder fails if it finds it gone. So workers
-renew a mark in the cache while their node runs the compiler, and a lock is dead if it outlasts a quiet time.
+does not name its holder. A lock that is in use must stay, because in a directory its holder fails if it is gone. So
+workers keep rewriting a marker file while their node runs the compiler. A lock is stale if the marker has not changed
+between two sweeps that both saw the lock.
 """
 
 from __future__ import annotations
@@ -54,7 +55,8 @@ class CompileLocks:
         """Remove the locks that the last sweep saw too, unless a worker of any job has compiled since."""
         locks = {entry for entry in self.storage.list(f"{self.cache}/") if entry.uri.endswith(".lock")}
         marked = self.storage.stat(self.mark)
-        for lock in locks & self._locks if marked == self._marked else ():
+        stale = locks & self._locks if marked == self._marked else set()
+        for lock in stale:
             # Another node may have freed it just now, and a waiting worker taken it.
             if (now := self.storage.stat(lock.uri)) and int(now.modified) == int(lock.modified):
                 self.storage.delete([lock.uri])
@@ -68,6 +70,6 @@ class CompileLocks:
                 if sweeping and turn % _MARKS_PER_SWEEP == 0:
                     self.sweep()
             except (StoreError, OSError):
-                # While the store is away nobody can mark it, so that time does not count as quiet.
+                # While the store is down no worker can write the marker, so an unchanged one proves nothing.
                 self._locks = set()
             time.sleep(_MARK_SECONDS)

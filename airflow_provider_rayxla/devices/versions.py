@@ -11,7 +11,7 @@ from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_som
 Versions = Mapping[str, str | None]
 
 # The versions whose private names, which `upstream/private_names.py` lists, have been tested.
-TESTED = {"lightning": "2.6.6", "ray": "2.61.0", "torch-xla": "2.9.0"}
+TESTED = {"lightning": "2.6.6", "ray": "2.61.0", "torch": "2.9.1", "torch-xla": "2.9.0"}
 
 
 def installed(packages: Iterable[str]) -> dict[str, str | None]:
@@ -25,7 +25,7 @@ def installed(packages: Iterable[str]) -> dict[str, str | None]:
 
 
 def imported() -> dict[str, str | None]:
-    """Of the packages that this process has imported, those that say their version."""
+    """The versions of the packages that this process has imported, where they have a `__version__`."""
     names = [name for name in list(sys.modules) if name.isidentifier() and name not in sys.stdlib_module_names]
     found = {name: getattr(sys.modules.get(name), "__dict__", {}).get("__version__") for name in names}
     said = {name.replace("_", "-"): str(version)[:40] for name, version in found.items() if isinstance(version, str)}
@@ -66,7 +66,9 @@ def check_versions(device: Device, nodes: Mapping[str, Versions]) -> None:
         if len(hosts) > 1:
             found = "; ".join(f"{version} on {name_some(names)}" for version, names in hosts.items())
             raise ConfigurationError(f"The nodes have different versions of {package}: {found}. Use one image.")
-    for host, versions in nodes.items() if device.xla else ():
+    if not device.xla:
+        return
+    for host, versions in nodes.items():
         torch, xla = versions["torch"], versions["torch-xla"]
         if torch and xla and _series(torch) != _series(xla):
             raise ConfigurationError(

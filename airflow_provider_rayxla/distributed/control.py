@@ -1,7 +1,7 @@
-"""Traffic between the ranks' hosts, over gloo and in Ray's rank order.
+"""Exchanges between the ranks' hosts, over gloo and in Ray's rank order.
 
-Every exchange carries a label. Ranks that have fallen out of step meet with different labels and get an error,
-where bare collectives would hang or mix unrelated values.
+Every exchange carries a label. Ranks that have fallen out of step send different labels and get an error,
+where bare collectives would hang or mix unrelated values. No exchange waits for the device.
 """
 
 import pickle
@@ -12,23 +12,20 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from airflow_provider_rayxla.distributed.process import COLLECTIVE_TIMEOUT
+from airflow_provider_rayxla.distributed import process
 from airflow_provider_rayxla.protocol.errors import ReplicaError, name_some
 
 T = TypeVar("T")
 
-# Most messages fit in the first round, with their length.
+# The first all-gather has each message's length and this many of its bytes. Only longer messages need a second one.
 _INLINE = 504
-
-# How many exchanges this rank has entered. In a hung run, the rank with the fewest is the one that is waited for.
-entered = 0
 
 
 @cache
 def group() -> Any:
     if dist.get_backend() == "gloo":
         return dist.group.WORLD
-    return dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+    return dist.new_group(backend="gloo", timeout=process.COLLECTIVE_TIMEOUT)
 
 
 def _gather_bytes(data: bytes, width: int) -> list[bytes]:
@@ -40,10 +37,9 @@ def _gather_bytes(data: bytes, width: int) -> list[bytes]:
 
 def gather(label: str, value: T) -> list[T]:
     """Every rank's value. Tensors in it must be on the host."""
-    global entered
     if dist.get_world_size() == 1:
         return [value]
-    entered += 1
+    process.exchanges_entered += 1
     data = pickle.dumps((label, value))
     first = _gather_bytes(len(data).to_bytes(8, "little") + data[:_INLINE], 8 + _INLINE)
     messages = [row[8:] for row in first]

@@ -10,23 +10,23 @@ from torch import Tensor, nn
 from airflow_provider_rayxla.distributed import control, shards
 from airflow_provider_rayxla.protocol.errors import ReplicaError, name_some
 
-# Of a tensor's norm. Machines of different makes round differently, and that adds up over a long run.
+# Relative to a tensor's norm. Different processors round differently, and that adds up over a long run.
 _TOLERANCE = 1e-4
 _MOST_VALUES = 1 << 20
 
 
 def _sums(tensor: Tensor) -> list[float]:
-    # Off XLA, which would compile a graph for each shape.
+    # An XLA tensor is summed on the CPU, because XLA would compile a graph for each shape.
     tensor = shards.whole(tensor) if tensor.device.type == "xla" else tensor.detach()
     tensor = tensor.to_dense()
     flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
-    # An odd stride, which meets every column of a layer.
+    # The stride is odd so that the sample has every column of a layer whose width is a power of two.
     sample = flat[:: len(flat) // _MOST_VALUES | 1].double()
     return torch.stack([sample.sum(), sample.abs().sum(), sample.square().sum()]).tolist()
 
 
 def digest(tensors: Iterable[Tensor]) -> NDArray[np.float64]:
-    """Each tensor's sum, sum of magnitudes and norm. Of a large one, those of an even sample."""
+    """Each tensor's sum, sum of magnitudes and norm. A large tensor is sampled at even intervals."""
     sums = np.array([_sums(tensor) for tensor in tensors]).reshape(-1, 3)
     sums[:, 2] **= 0.5
     return sums

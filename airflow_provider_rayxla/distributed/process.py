@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from importlib import import_module
 from pathlib import Path
 
 from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.devices.base import Device, GradientPath, Group
 from airflow_provider_rayxla.devices.versions import check_versions
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError, ReplicaError
+from airflow_provider_rayxla.upstream import private_names
 
 # A rank may wait long for another that compiles or prepares data. Hangs are for `stall_timeout` to end.
 COLLECTIVE_TIMEOUT = timedelta(hours=24)
@@ -22,6 +22,8 @@ COLLECTIVE_TIMEOUT = timedelta(hours=24)
 
 @dataclass
 class Place:
+    """A worker's position in its group. `problem` is an error from its set-up, which `start` raises."""
+
     device: Device
     group: Group
     rank: int
@@ -48,11 +50,17 @@ class Place:
 
 _place: Place | None = None
 
+# How many of the exchanges in `control` this rank has entered. In a hung run, the others wait for the rank with the
+# fewest. The count is kept here so that the heartbeat can read it without importing torch.
+exchanges_entered = 0
+
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Around large imports. The garbage collector would walk their objects again and again, for a quarter of the
-    time that they take, and later in pauses between steps."""
+    """Pause the garbage collector during large imports, and exempt their objects from later collections.
+
+    It would otherwise scan them repeatedly, which takes a quarter of the import time and causes pauses between steps.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -92,12 +100,13 @@ def current() -> Place:
 
 
 def start() -> Place:
-    """Join the process group and start the device. Later calls do nothing."""
+    """Check the libraries' private names, join the process group and start the device. Later calls do nothing."""
     place = current()
     if place.problem:
         raise place.problem
     if not place.started:
         with importing():
+            private_names.require(["torch", "lightning"], place.device)
             _join_process_group(place)
             if place.device.xla:
                 _start_xla(place)
@@ -112,7 +121,7 @@ def _join_process_group(place: Place) -> None:
         import ray.train.torch
         import torch
 
-        # At once, or a `.cuda()` in the user's constructor would land on the node's first GPU for every rank.
+        # This comes first, or a `.cuda()` in the user's constructor would use the node's first GPU on every rank.
         torch.cuda.set_device(ray.train.torch.get_device())
     group, first = place.group, place.group.workers[0]
     store: dist.Store
@@ -137,26 +146,24 @@ def _start_xla(place: Place) -> None:
     import torch_xla
     import torch_xla.runtime as xr
 
-    if place.device.released_late:
-        # Private, but Ray's own backend does the same: after a restart the kernel frees the chips later than Ray does.
-        from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
+    from airflow_provider_rayxla.upstream import pytorch_xla_fixes
 
-        wait_for_tpu_vfio_ready()
+    private_names.require(["torch-xla"], place.device)
+    if place.device.released_late:
+        from airflow_provider_rayxla.upstream.ray import wait_for_tpu_chips
+
+        wait_for_tpu_chips()
     if place.spmd:
         xr.use_spmd()
     elif place.gradient_path is GradientPath.COLLECTIVE and place.world_size > 1:
-        # Private, but the only way to set up replication in a process that torch-xla did not spawn. It must come
-        # before the first `world_size()`, which caches its answer.
-        from torch_xla._internal import pjrt
+        from airflow_provider_rayxla.upstream.pytorch_xla import start_replication
 
-        pjrt.initialize_multiprocess(
-            place.group.workers[place.rank].local_rank, len(place.group.on_node_of(place.rank))
-        )
+        start_replication(place.group.workers[place.rank].local_rank, len(place.group.on_node_of(place.rank)))
         if xr.world_size() != place.world_size:
             raise ReplicaError(f"XLA sees {xr.world_size()} replicas, but there are {place.world_size} workers.")
-    # Touched at once: autograd sizes its device queues at the first backward pass, even one on the CPU.
+    # The device must exist before any backward pass, even one on the CPU, because autograd counts devices only once.
     torch_xla.device()
-    import_module("airflow_provider_rayxla.strategies.xla.compatibility").install()
+    pytorch_xla_fixes.install()
     if place.spans_hosts and xr.process_count() != place.world_size:
         raise ReplicaError(
             f"XLA sees {xr.process_count()} hosts, but there are {place.world_size} workers. "

@@ -1,7 +1,9 @@
-"""Tensors that are split over devices, be it by PyTorch's FSDP or on an XLA mesh, and this worker's pieces of them."""
+"""Tensors that are split over devices, be it by PyTorch's FSDP or on an XLA mesh, and this worker's pieces of them.
+
+torch-xla and `DTensor` are imported only once a tensor of their kind turns up.
+"""
 
 import sys
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from airflow_provider_rayxla.distributed import control, process
+from airflow_provider_rayxla.upstream import pytorch
 
 # Where a piece lies in the whole: its first index and its size, in each dimension.
 Region = tuple[tuple[int, ...], tuple[int, ...]]
@@ -22,14 +25,14 @@ def is_dtensor(tensor: Any) -> bool:
     return isinstance(tensor, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
 
 
-def _mesh() -> Any:
-    return import_module("airflow_provider_rayxla.upstream.pytorch_xla")
-
-
 def is_split(tensor: Tensor) -> bool:
     if is_dtensor(tensor):
         return any(placement.is_shard() for placement in tensor.placements)  # type: ignore[attr-defined]
-    return tensor.device.type == "xla" and process.current().spmd and _mesh().is_split(tensor)
+    if tensor.device.type != "xla" or not process.current().spmd:
+        return False
+    from airflow_provider_rayxla.upstream import pytorch_xla
+
+    return pytorch_xla.is_split(tensor)
 
 
 def is_shared(tensor: Tensor) -> bool:
@@ -40,23 +43,27 @@ def is_shared(tensor: Tensor) -> bool:
 
 
 def regions(tensor: Any) -> list[Region]:
-    """Of this worker's pieces, without empty ones. A tensor that is not split is one piece."""
+    """The regions of this worker's pieces, without empty ones. A tensor that is not split is one piece."""
     if not is_split(tensor):
         found = [((0,) * tensor.dim(), tuple(tensor.shape))]
     elif is_dtensor(tensor):
-        found = [(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in tensor.__create_chunk_list__()]
+        found = pytorch.local_chunks(tensor)
     else:
-        found = _mesh().regions(tensor)
+        from airflow_provider_rayxla.upstream import pytorch_xla
+
+        found = pytorch_xla.regions(tensor)
     return [region for region in dict.fromkeys(found) if all(size > 0 for size in region[1])]
 
 
 def pieces(tensor: Any) -> dict[Region, Tensor]:
-    """On the host, but not always copies."""
+    """This worker's pieces on the CPU. They may share memory with the tensor."""
     if is_dtensor(tensor):
         return dict.fromkeys(regions(tensor), tensor.detach().to_local().cpu())
     if not is_split(tensor):
         return dict.fromkeys(regions(tensor), tensor.detach().cpu())
-    found = _mesh().pieces(tensor)
+    from airflow_provider_rayxla.upstream import pytorch_xla
+
+    found = pytorch_xla.pieces(tensor)
     return {region: found[region] for region in regions(tensor)}
 
 
@@ -68,20 +75,22 @@ def whole(tensor: Any) -> Tensor:
         return tensor.detach().full_tensor().to("cpu", copy=True)  # type: ignore[no-any-return]
     if not is_split(tensor):
         return tensor.detach().clone() if tensor.device.type == "cpu" else tensor.detach().cpu()  # type: ignore[no-any-return]
-    # Not `.cpu()`, which compiles a program for each tensor, every time.
+    # The pieces are joined by hand, because `.cpu()` would compile a program for each tensor on every call.
     joined = torch.zeros(tensor.shape, dtype=tensor.dtype)
     for region, piece in pieces(tensor).items():
         joined[slices(region)] = piece
     if is_shared(tensor):
-        # Byte by byte the other hosts have zero or the same, so this is exact for every type.
+        # For each byte, every host has either zero or the true value. So the maximum is exact for every dtype.
         dist.all_reduce(joined.view(-1).view(torch.uint8), dist.ReduceOp.MAX, group=control.group())
     return joined
 
 
 def whole_result(tensor: Tensor) -> Tensor:
-    """`whole` for what may still have to be computed. XLA decides only then whether to split it."""
+    """`whole` for a tensor that may still be pending. XLA decides whether to split it only when it computes it."""
     if tensor.device.type == "xla" and tensor.numel() > 1 and process.current().spmd:
-        _mesh().compute(tensor)
+        from airflow_provider_rayxla.upstream import pytorch_xla
+
+        pytorch_xla.compute(tensor)
     return whole(tensor)
 
 
@@ -99,10 +108,13 @@ def like(target: Any, source: Tensor) -> Tensor:
     if not is_split(target) or target.shape != source.shape:
         return source[...].clone()
     if not is_dtensor(target):
-        return _mesh().like(target, source, regions(target))  # type: ignore[no-any-return]
+        from airflow_provider_rayxla.upstream import pytorch_xla
+
+        return pytorch_xla.like(target, source, regions(target))
+    from torch.distributed.tensor import DTensor
+
     mesh = target.device_mesh
     local = torch.empty(target.to_local().shape, dtype=source.dtype, device=mesh.device_type)
     for region in regions(target):
         local.copy_(source[slices(region)])
-    layout = {"shape": target.shape, "stride": target.stride()}
-    return import_module("torch.distributed.tensor").DTensor.from_local(local, mesh, target.placements, **layout)  # type: ignore[no-any-return]
+    return DTensor.from_local(local, mesh, target.placements, shape=target.shape, stride=target.stride())

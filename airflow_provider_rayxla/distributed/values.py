@@ -12,7 +12,7 @@ from airflow_provider_rayxla.protocol.errors import ConfigurationError
 
 
 def _gather(label: str, tensor: Tensor) -> list[Tensor]:
-    # As bytes: a pickled tensor drags its whole storage along, and NumPy has no bfloat16.
+    # The tensor is sent as bytes, because pickling a view would send its whole storage and NumPy has no bfloat16.
     host = tensor.detach().cpu().contiguous()
     data = host.reshape(-1).view(torch.uint8).numpy().tobytes() if host.numel() else b""
     return [
@@ -22,7 +22,10 @@ def _gather(label: str, tensor: Tensor) -> list[Tensor]:
 
 
 def reduce(label: str, tensor: Tensor, operation: Any) -> Tensor:
-    """The mean of integers is not rounded. Lightning divides by the mean row count, so that would skew every metric."""
+    """All-reduce through the hosts.
+
+    The mean of integers is a float. Lightning divides by the mean row count, so rounding it would skew every metric.
+    """
     name = "sum" if operation is None else str(getattr(operation, "name", operation)).lower().rpartition(".")[2]
     values = torch.stack(_gather(label, tensor))
     if name in ("mean", "avg"):

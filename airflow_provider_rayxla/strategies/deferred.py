@@ -1,22 +1,29 @@
-"""Building a model that does not fit the host, with the very weights that it would get if it did.
+"""Building a model that does not fit the host, with the same weights that it would get if it did.
 
-Every operation runs as usual, and is noted with the state of the generator. Past a budget the oldest weights are
-dropped. They are computed again if something touches them, and one at a time when the model is split.
+The initial weights come from ordinary PyTorch code: the layers' constructors in `configure_model`, or, for a model
+that was made on the meta device, their `reset_parameters`. A `ModelBuilder` runs either under one recorder.
+
+Every operation runs as usual, and is recorded with its RNG state. Past a memory budget the oldest weights are dropped.
+They are computed again if something uses them, and one at a time when the model is split over the devices.
 """
 
+import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
 from typing import Any
-from unittest import mock
 
 import torch
+from lightning.pytorch.strategies import Strategy
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
 from airflow_provider_rayxla.upstream import pytorch
+from airflow_provider_rayxla.upstream.lightning import trainers
+from airflow_provider_rayxla.upstream.pytorch import TorchDispatchMode, tree_leaves, tree_map_only
 
 _BUDGET_BYTES = 64 << 20
 _SMALL_BYTES = 1 << 20
@@ -29,6 +36,8 @@ def _is_plain(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class _Step:
+    """One recorded operation, with all that is needed to run it again."""
+
     operation: Any
     arguments: tuple[Any, Any]
     generators: list[tuple[torch.Generator, Tensor]]
@@ -49,7 +58,7 @@ class _Step:
 
 
 def _replay(steps: tuple[_Step, ...]) -> torch.UntypedStorage:
-    """The first step makes the memory, and the others write to it."""
+    """Compute a storage again. The first step allocates it, and the others write to it."""
     with torch.no_grad():
         storage: torch.UntypedStorage = steps[0].run(None).untyped_storage()
         for step in steps[1:]:
@@ -58,7 +67,7 @@ def _replay(steps: tuple[_Step, ...]) -> torch.UntypedStorage:
 
 
 class _View:
-    """A tensor as it was at one moment. Without `steps`, it is part of the memory that its own step writes to."""
+    """A tensor as it was at one moment. Without `steps`, it is a view of the storage that is being replayed."""
 
     def __init__(self, tensor: Tensor, steps: tuple[_Step, ...]) -> None:
         self.steps, self.dtype = steps, tensor.dtype
@@ -70,12 +79,14 @@ class _View:
 
 @dataclass
 class _Memory:
+    """The steps that gave a storage its content, and whether that content has been freed."""
+
     steps: tuple[_Step, ...]
     dropped: bool = False
 
 
-class Deferred(TorchDispatchMode):
-    """Enter `recording` as often as needed, and call `finish` before anything else touches the model."""
+class _Recorder(TorchDispatchMode):
+    """Records the operations that make large tensors, and frees parameters to stay within the budget."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -86,20 +97,10 @@ class Deferred(TorchDispatchMode):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A strategy may be made in a driver. What was recorded there is of no use in another process.
-        return Deferred, ()
+        return _Recorder, ()
 
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        make = nn.Parameter.__new__
-
-        def noted(*args: Any, **kwargs: Any) -> Tensor:
-            parameter: Tensor = make(*args, **kwargs)
-            self._parameters[id(parameter)] = parameter
-            return parameter
-
-        # Not PyTorch's hook for the registration of parameters, which a copy of a layer passes by.
-        with mock.patch.object(nn.Parameter, "__new__", noted), self:
-            yield
+    def note_parameter(self, parameter: Tensor) -> None:
+        self._parameters[id(parameter)] = parameter
 
     def _memory(self, value: Any) -> _Memory | None:
         return self._memories.get(value.untyped_storage()) if _is_plain(value) else None
@@ -115,7 +116,7 @@ class Deferred(TorchDispatchMode):
         held = [storage for storage, memory in self._memories.items() if not memory.dropped]
         if sum(storage.nbytes() for storage in held) <= _BUDGET_BYTES:
             return
-        # Only a parameter's. Other tensors are copied in a way that no dispatch mode sees.
+        # Only parameters are dropped. Other tensors can be copied in a way that no dispatch mode sees.
         of_parameters = {one.untyped_storage() for one in self._parameters.values() if _is_plain(one)}
         held = [storage for storage in held if storage in of_parameters]
         size = sum(storage.nbytes() for storage in held)
@@ -130,7 +131,7 @@ class Deferred(TorchDispatchMode):
             del self._memories[storage]
 
     def _step(self, operation: Any, arguments: tuple[Any, Any], own: torch.UntypedStorage | None) -> _Step | None:
-        """None if it reads a large tensor that cannot be computed again."""
+        """The record of an operation, or None if it reads a large tensor that cannot be computed again."""
         leaves = tree_leaves(arguments)
         unknown = [leaf for leaf in leaves if isinstance(leaf, Tensor) and not self._memory(leaf)]
         if not all(_is_plain(leaf) and leaf.nbytes < _SMALL_BYTES for leaf in unknown):
@@ -176,7 +177,6 @@ class Deferred(TorchDispatchMode):
         return not any(storage is result.untyped_storage() for storage in read)
 
     def finish(self, module: nn.Module) -> dict[Tensor, Callable[[], Tensor]]:
-        """Put the module's dropped parameters on the meta device, and give the function that computes each."""
         waiting: dict[Tensor, Callable[[], Tensor]] = {}
         for parameter in module.parameters():
             if (memory := self._memory(parameter)) and memory.dropped:
@@ -187,3 +187,131 @@ class Deferred(TorchDispatchMode):
             self._bring_back(storage)
         self._memories.clear()
         return waiting
+
+
+def _own_tensors(layer: nn.Module) -> dict[str, Any]:
+    options: dict[str, Any] = {"recurse": False, "remove_duplicate": False}
+    return dict(chain(layer.named_parameters(**options), layer.named_buffers(**options)))
+
+
+def _marked(blank: Any) -> Any:
+    """A tensor like `blank` on the CPU, filled with a marker value that no initialization would leave there."""
+    plain = blank.is_floating_point() or blank.is_complex() or blank.dtype is torch.bool
+    content = torch.full(blank.shape, math.nan if plain else torch.iinfo(blank.dtype).max, dtype=blank.dtype)
+    return torch.nn.Parameter(content, blank.requires_grad) if isinstance(blank, torch.nn.Parameter) else content
+
+
+def _is_marked(tensor: Any) -> bool:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return bool(tensor.isnan().any())
+    return bool((tensor == (True if tensor.dtype is torch.bool else torch.iinfo(tensor.dtype).max)).all())
+
+
+def _innermost_first(layer: nn.Module, seen: dict[Any, None]) -> dict[Any, None]:
+    for child in layer.children():
+        if child not in seen:
+            _innermost_first(child, seen)
+    return seen.setdefault(layer) or seen
+
+
+def _initialize_meta_tensors(model: nn.Module) -> list[list[str]]:
+    """Run each layer's `reset_parameters`, in the order in which the constructors would have run them.
+
+    Returns the names of each tensor that none of them has set.
+    """
+    made: dict[Any, Any] = {}
+    doubtful, holding = [], set[Any]()
+    for layer in _innermost_first(model, {}):
+        own = _own_tensors(layer)
+        blanks = {name: tensor for name, tensor in own.items() if tensor.is_meta}
+        if not blanks and holding.isdisjoint(layer.children()):
+            continue
+        holding.add(layer)
+        # A weight that is tied to an earlier layer's, or was never on the meta device, keeps its values.
+        fresh = {name: _marked(tensor) for name, tensor in own.items()}
+        for name, tensor in fresh.items():
+            setattr(layer, name, tensor)
+        if reset := pytorch.initializer_of(layer):
+            with torch.no_grad():
+                reset()
+        for name, tensor in own.items():
+            if name in blanks and tensor not in made:
+                made[tensor] = getattr(layer, name)
+                vars(made[tensor]).update(vars(tensor))
+                if _is_marked(made[tensor]):
+                    doubtful.append(made[tensor])
+            setattr(layer, name, made.get(tensor, tensor))
+    names = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    return [[name for name, other in names if other is one] for one in doubtful if _is_marked(one)]
+
+
+class ModelBuilder:
+    """Gives a model its initial weights. With `saves_memory`, they are never all on the host at once."""
+
+    def __init__(self, *, saves_memory: bool = False) -> None:
+        self._saves_memory = saves_memory
+        self._recorder = _Recorder()
+        # The tensors from the meta device that have no values yet. A tied one has several names.
+        self._unset: list[list[str]] = []
+
+    @property
+    def has_dropped(self) -> bool:
+        """Whether the model has been too large for the budget."""
+        return self._recorder.has_dropped
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        """Make layers within this block, as often as needed. Call `finish` before anything else uses the model."""
+        if self._saves_memory:
+            with pytorch.on_new_parameter(self._recorder.note_parameter), self._recorder:
+                yield
+        else:
+            yield
+
+    def fill(self, model: nn.Module) -> None:
+        """Give memory and initial values to the tensors that were made on the meta device."""
+        if any(tensor.is_meta for tensor in chain(model.parameters(), model.buffers())):
+            with self.building():
+                self._unset = _initialize_meta_tensors(model)
+
+    def loaded(self, names: Container[str]) -> None:
+        """Note that a checkpoint gives values to the tensors with these names."""
+        self._unset = [tied for tied in self._unset if not any(name in names for name in tied)]
+
+    def check(self) -> None:
+        """Raise if a tensor from the meta device got its values neither from `fill` nor from a checkpoint."""
+        if self._unset:
+            raise ConfigurationError(
+                f"{name_some([tied[0] for tied in self._unset])} were built on the meta device, and nothing gave them "
+                "values. Set them in a reset_parameters method of their layer, or build the model in configure_model."
+            )
+
+    def finish(self, module: nn.Module) -> dict[Tensor, Callable[[], Tensor]]:
+        """Put the module's dropped parameters on the meta device, and return a function that computes each."""
+        return self._recorder.finish(module)
+
+
+class SplitsModel:
+    """A base of the strategies that split the model, and so can take its weights one at a time."""
+
+    @cached_property
+    def builder(self) -> ModelBuilder:
+        return ModelBuilder(saves_memory=True)
+
+
+def accept_meta_models(strategy: Strategy) -> None:
+    """Let a Trainer, whatever its strategy, take a model that was made on the meta device."""
+    plain = ModelBuilder()
+
+    def builder() -> ModelBuilder:
+        return strategy.builder if isinstance(strategy, SplitsModel) else plain
+
+    def fill() -> None:
+        assert strategy.lightning_module is not None
+        builder().fill(strategy.lightning_module)
+
+    def load(weights: Container[str]) -> None:
+        fill()
+        builder().loaded(weights)
+
+    trainers.before_weights_are_used(strategy, setup=fill, load=load, start=lambda: builder().check())

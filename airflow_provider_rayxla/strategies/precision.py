@@ -1,7 +1,7 @@
 """`bf16-true` and `16-true` that leave labels and ids as they are.
 
-Lightning rounds every float in a batch, so a label or an id of 1001.0 becomes 1000. Here a value is rounded only where
-it meets the weights.
+Lightning rounds every float in a batch, so a label or an id of 1001.0 becomes 1000. Here a value is rounded only when
+it enters an operation with the weights.
 """
 
 from collections.abc import Generator
@@ -19,7 +19,7 @@ _NOT_LAYERS = {nn.Module.__module__, nn.Sequential.__module__, nn.MSELoss.__modu
 
 
 def _is_layer_with_weights(module: nn.Module) -> bool:
-    """One of PyTorch's own. A module of the user's may be handed the labels too."""
+    """Whether it is one of PyTorch's own layers, with weights. A user's module may get labels among its inputs."""
     origins = {kind.__module__ for kind in type(module).__mro__ if kind.__module__.startswith("torch.nn.")}
     return bool(origins - _NOT_LAYERS) and bool([*module.parameters(recurse=False), *module.buffers(recurse=False)])
 

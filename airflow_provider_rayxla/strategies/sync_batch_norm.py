@@ -2,17 +2,17 @@
 
 from contextlib import ExitStack
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from airflow_provider_rayxla.distributed.values import AllGather
+from airflow_provider_rayxla.upstream import pytorch
 
-_OWN_ROWS = nn.functional.batch_norm
+_STOCK_BATCH_NORM = nn.functional.batch_norm
 
 
-def _all_rows(
+def _global_batch_norm(
     input: Tensor,
     running_mean: Any,
     running_var: Any,
@@ -23,12 +23,12 @@ def _all_rows(
     eps: float = 1e-5,
 ) -> Tensor:
     if not training:
-        return _OWN_ROWS(input, running_mean, running_var, weight, bias, training, momentum, eps)
+        return _STOCK_BATCH_NORM(input, running_mean, running_var, weight, bias, training, momentum, eps)
     channels_last = input.movedim(1, -1).float()
     rows = channels_last.reshape(-1, input.shape[1])
     own = rows.mean(0)
-    facts = torch.stack([own, (rows - own).square().mean(0), torch.full_like(own, len(rows))])
-    means, variances, counts = AllGather.apply(facts, "sync_batchnorm").unbind(1)  # type: ignore[no-untyped-call]
+    statistics = torch.stack([own, (rows - own).square().mean(0), torch.full_like(own, len(rows))])
+    means, variances, counts = AllGather.apply(statistics, "sync_batchnorm").unbind(1)  # type: ignore[no-untyped-call]
     count = counts.detach().sum(0)
     shares = counts.detach() / count
     mean = (shares * means).sum(0)
@@ -43,4 +43,5 @@ def _all_rows(
 
 
 def synchronize(undo: ExitStack) -> None:
-    undo.enter_context(mock.patch.object(nn.functional, "batch_norm", _all_rows))
+    """Until `undo` is closed, batch norm in training uses the statistics of all ranks' rows."""
+    pytorch.replace_batch_norm(_global_batch_norm, undo)

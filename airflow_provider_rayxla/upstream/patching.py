@@ -31,11 +31,11 @@ def around(undo: ExitStack, owner: object, name: str, wrapper: Callable[..., Any
     undo.enter_context(replaced(owner, name, partial(wrapper, getattr(owner, name))))
 
 
-def run_after(owner: Any, method: str, action: Callable[[], None]) -> None:
-    original = getattr(owner, method)
+def run_before(owner: object, name: str, action: Callable[..., None]) -> None:
+    """For as long as `owner` lives, each call of its method `name` first calls `action` with the same arguments."""
 
-    def followed(*args: Any) -> None:
-        original(*args)
-        action()
+    def preceded(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        action(*args, **kwargs)
+        return original(*args, **kwargs)
 
-    setattr(owner, method, followed)
+    setattr(owner, name, partial(preceded, getattr(owner, name)))

@@ -1,26 +1,24 @@
-"""The private names of Lightning, Ray and torch-xla that this package relies on, and whether they are still there.
+"""The private names of Lightning, PyTorch, torch-xla and Ray that this package relies on, and a check for them.
 
-To assign to a name that is gone, or to override it, raises nothing, and training would go wrong in silence.
-Importing this module imports none of the libraries.
+Assigning to a name that is gone, or overriding it, raises no error, and training would go wrong silently. So every
+worker checks the names in `process.start`. Importing this module imports none of the libraries.
 """
 
 import dis
 import inspect
 import pkgutil
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from airflow_provider_rayxla.devices.base import Device, GradientPath
 from airflow_provider_rayxla.devices.versions import TESTED, installed
-from airflow_provider_rayxla.distributed import process
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
 
 
 @dataclass(frozen=True)
 class Owner:
-    """A module, class or function, with the names that it has or that its code sets. `names` has spaces between."""
+    """A module, class or function, with the names that it has or that its code sets, separated by spaces."""
 
     path: str
     names: str
@@ -31,6 +29,11 @@ def _on_xla(device: Device) -> bool:
     return device.xla
 
 
+def _without_xla(device: Device) -> bool:
+    return not device.xla
+
+
+_FSDP = "torch.distributed.fsdp._fully_shard"
 _PL = "lightning.pytorch"
 _LOGGING = f"{_PL}.trainer.connectors.logger_connector"
 
@@ -53,19 +56,19 @@ OWNERS = {
         Owner(
             f"{_PL}.loops:_FitLoop",
             "_can_stop_early _combined_loader _load_combined_loader_states _restarting _resuming_from_checkpoint "
-            "combined_loader epoch_loop on_advance_end on_run_end on_run_start reset reset_restart_stage run "
-            "setup_data skip",
+            "combined_loader epoch_loop on_advance_end on_advance_start on_run_end on_run_start reset "
+            "reset_restart_stage run setup_data skip",
         ),
         Owner(
             f"{_PL}.loops:_TrainingEpochLoop",
             "_broadcast_sigterm_tensor _get_monitor_value _on_after_fetch _on_before_fetch _results "
             "_should_check_val_fx batch_progress on_advance_end reset reset_restart_stage restarting val_loop",
         ),
-        Owner(f"{_PL}.loops:_EvaluationLoop", "_results inference_mode reset_restart_stage restarting run"),
+        Owner(f"{_PL}.loops:_EvaluationLoop", "_results inference_mode reset_restart_stage restarting"),
         Owner(f"{_PL}.loops:_PredictionLoop", "inference_mode"),
         Owner(f"{_PL}.loops.progress:_BatchProgress", "current"),
         Owner(f"{_PL}.loops.progress:_ProcessedTracker", "ready"),
-        Owner(f"{_PL}.strategies:ParallelStrategy", "_layer_sync _precision_plugin"),
+        Owner(f"{_PL}.strategies:ParallelStrategy", "_layer_sync"),
         Owner(f"{_PL}.trainer.connectors.checkpoint_connector:_CheckpointConnector", "dump_checkpoint"),
         Owner(f"{_PL}.trainer.connectors.data_connector:_DataConnector", "prepare_data"),
         Owner(f"{_LOGGING}.logger_connector:_LoggerConnector", "_progress_bar_metrics progress_bar_metrics", _on_xla),
@@ -83,6 +86,24 @@ OWNERS = {
         Owner("ray._private.accelerators.tpu", "wait_for_tpu_vfio_ready", lambda device: device.released_late),
         Owner("ray.dashboard.modules.job.common", "JOB_ACTOR_NAME_TEMPLATE SUPERVISOR_ACTOR_RAY_NAMESPACE"),
         Owner("ray.train.v2.api.data_parallel_trainer:DataParallelTrainer", "_create_default_callbacks"),
+    ],
+    "torch": [
+        Owner("torch", "_C _VF _register_device_module"),
+        Owner("torch:Tensor", "_backward_hooks _post_accumulate_grad_hooks _version"),
+        Owner("torch._C", "_swap_tensor_impl"),
+        Owner("torch._C:_VariableFunctions", "_pack_padded_sequence", _on_xla),
+        Owner("torch._dynamo:OptimizedModule", "_orig_mod"),
+        Owner("torch._ops:OpOverload", "_schema"),
+        Owner(f"{_FSDP}._fsdp_param:FSDPParam", "_param_fqn", _without_xla),
+        Owner(f"{_FSDP}._fsdp_param_group", "foreach_reduce", _without_xla),
+        Owner("torch.distributed.tensor:DTensor", "__create_chunk_list__", _without_xla),
+        Owner("torch.nn:Module", "_forward_pre_hooks"),
+        Owner("torch.nn:MultiheadAttention", "_reset_parameters"),
+        Owner("torch.nn.utils.prune:BasePruningMethod", "_tensor_name"),
+        Owner("torch.utils._python_dispatch", "TorchDispatchMode"),
+        Owner("torch.utils._pytree", "tree_leaves tree_map_only"),
+        Owner("torch.utils.checkpoint", "CheckpointFunction"),
+        Owner("torch.utils.checkpoint", "_CheckpointFrame detach_variable", _on_xla),
     ],
     "torch-xla": [
         Owner(
@@ -109,7 +130,10 @@ def _functions(owner: Any) -> Iterator[Any]:
 
 
 def _sets(function: Any, name: str) -> bool:
-    """As an attribute, or by its name as text. No instance is made to find out, since a Trainer is not free to make."""
+    """Whether the function assigns to an attribute `name`, or has that name as a string.
+
+    This reads the bytecode, because making an instance such as a Trainer is slow and has side effects.
+    """
     code = function.__code__
     return name in code.co_consts or (
         name in code.co_names
@@ -128,7 +152,7 @@ def _gone_from(owner: Owner) -> list[str]:
             raise
         return [path]
     functions = list(_functions(found))
-    has = {*dir(found), *getattr(found, "__dataclass_fields__", ())}
+    has = {*dir(found), *getattr(found, "__dataclass_fields__", ()), *getattr(found, "__annotations__", ())}
     absent = (name for name in owner.names.split() if name not in has)
     return [f"{path}.{name}" for name in absent if not any(_sets(function, name) for function in functions)]
 
@@ -140,19 +164,10 @@ def gone(library: str, device: Device | None = None) -> list[str]:
 
 
 def require(libraries: Iterable[str], device: Device | None = None) -> None:
+    """Raise `ConfigurationError` if one of the libraries lacks a name that `device` needs."""
     for library in libraries:
         if names := gone(library, device):
             raise ConfigurationError(
                 f"{library} {installed([library])[library]} has no {name_some(names, 10)}, which "
                 f"airflow-provider-rayxla relies on. Install {library}=={TESTED[library]}, the version that is tested."
             )
-
-
-def require_for_trainers() -> None:
-    """The names of Lightning and, on a worker that has started it, those of torch-xla."""
-    try:
-        device = process.current().device
-    except ConfigurationError:
-        require(["lightning"])
-    else:
-        require(["lightning", "torch-xla"] if device.xla and "torch_xla" in sys.modules else ["lightning"], device)

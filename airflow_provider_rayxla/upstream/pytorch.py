@@ -1,30 +1,35 @@
 """Private names and patches of PyTorch."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
-from importlib import import_module
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 import torch
+from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from airflow_provider_rayxla.upstream.patching import around
+from airflow_provider_rayxla.upstream.patching import around, replaced
+
+# PyTorch documents dispatch modes, but exports them and the helpers for nested arguments only from private modules.
+__all__ = ["TorchDispatchMode", "tree_leaves", "tree_map_only"]
 
 
-def hooks_of(parameter: Any) -> dict[str, Any]:
-    """By the attribute that holds them."""
+def hooks_of(parameter: Tensor) -> dict[str, Any]:
+    """A parameter's gradient hooks, by the name of the attribute that holds them."""
     hooks = {name: getattr(parameter, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
     return {name: registered for name, registered in hooks.items() if registered is not None}
 
 
-def replace_content(parameter: Any, content: torch.Tensor) -> None:
+def replace_content(parameter: Tensor, content: Tensor) -> None:
     """`parameter.data = content`, which PyTorch refuses between the CPU and XLA.
 
-    `torch.utils.swap_tensors` refuses a parameter that anything else refers to, and swaps its attributes away.
+    `torch.utils.swap_tensors` will not do: it refuses a parameter that has other references, and swaps its attributes.
     """
     hooks = hooks_of(parameter)
     torch._C._swap_tensor_impl(parameter, content.detach().requires_grad_(parameter.requires_grad))
@@ -41,18 +46,62 @@ def written_by(operation: Any, args: Any, kwargs: Any) -> list[Any]:
     ]
 
 
+def on_new_parameter(action: Callable[[Tensor], None]) -> AbstractContextManager[None]:
+    """Within the block, `action` gets every parameter that is made.
+
+    PyTorch has a hook for the registration of parameters, but a deep copy of a layer does not call it.
+    """
+    make = nn.Parameter.__new__
+
+    def noted(*args: Any, **kwargs: Any) -> Tensor:
+        parameter: Tensor = make(*args, **kwargs)
+        action(parameter)
+        return parameter
+
+    return replaced(nn.Parameter, "__new__", noted)
+
+
+def initializer_of(layer: nn.Module) -> Callable[[], None] | None:
+    """The method that sets a layer's initial weights. PyTorch's attention and transformer make it private."""
+    return getattr(layer, "reset_parameters", None) or getattr(layer, "_reset_parameters", None)
+
+
+def filter_plateau_metrics(change: Callable[[Any], Any], undo: ExitStack) -> None:
+    """Pass the value that any `ReduceLROnPlateau` gets through `change`.
+
+    The class is patched, because under manual optimization the user makes the scheduler and steps it.
+    """
+    original = ReduceLROnPlateau.step
+
+    def step(scheduler: ReduceLROnPlateau, metrics: Any, *args: Any, **kwargs: Any) -> None:
+        original(scheduler, change(metrics), *args, **kwargs)
+
+    undo.enter_context(replaced(ReduceLROnPlateau, "step", step))
+
+
+def replace_batch_norm(function: Callable[..., Tensor], undo: ExitStack) -> None:
+    """Replace `F.batch_norm`, which every batch norm layer calls. The layers and their state dicts stay as they are."""
+    undo.enter_context(replaced(nn.functional, "batch_norm", function))
+
+
+def local_chunks(tensor: Any) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """The offsets and sizes of this rank's pieces of a `DTensor`, as PyTorch's own checkpoints ask for them."""
+    return [(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in tensor.__create_chunk_list__()]
+
+
 def before_reducing(action: Callable[[list[str]], None], undo: ExitStack) -> None:
     """`action` gets the names of the parameters whose gradients FSDP is about to average."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_param_group  # slow to import, and needed only for FSDP
 
     def preceded(original: Any, parameters: list[Any], *args: Any) -> Any:
         action([parameter._param_fqn.removeprefix("model.") for parameter in parameters])
         return original(parameters, *args)
 
-    around(undo, import_module("torch.distributed.fsdp._fully_shard._fsdp_param_group"), "foreach_reduce", preceded)
+    around(undo, _fsdp_param_group, "foreach_reduce", preceded)
 
 
 def restore_stock_gru() -> None:
-    """torch-xla puts its own class in `nn.GRU`, which refuses packed sequences and drops a bidirectional subclass."""
+    """torch-xla replaces `nn.GRU` by a class that refuses packed sequences and loses a bidirectional subclass."""
     torch.nn.GRU = getattr(torch.nn.GRU, "_orig", torch.nn.GRU)  # type: ignore[misc]
 
 
@@ -75,22 +124,23 @@ def before_recomputing(change: Callable[[Any], Any]) -> None:
         make(self, lambda *inputs: recompute(*change(inputs)), *args)
 
     frame.__init__ = make_frame
-    # With use_reentrant=True.
+    # A checkpoint with use_reentrant=True has no frame, and passes its inputs through this function.
     checkpoint.detach_variable = lambda inputs: detach(change(inputs))
 
 
 def recompute_without_reentering(undo: ExitStack) -> None:
-    """Under DDP, a reentrant activation checkpoint reports a gradient twice. The other kind does the same job."""
+    """Under DDP, a reentrant activation checkpoint marks a gradient as ready twice. Use the non-reentrant kind."""
     reentrant: Any = checkpoint.CheckpointFunction.apply
 
     def apply(function: Any, preserve: bool, *inputs: Any) -> Any:
         if not any(getattr(one, "requires_grad", False) for one in inputs):
-            # The one difference: here the reentrant kind gives no gradient at all.
+            # Only here do the two kinds differ: the reentrant one gives no gradient at all. That must stay so.
             return reentrant(function, preserve, *inputs)
         return checkpoint.checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=preserve)
 
-    undo.enter_context(mock.patch.object(checkpoint.CheckpointFunction, "apply", apply))
+    undo.enter_context(replaced(checkpoint.CheckpointFunction, "apply", apply))
 
 
-def pruned_tensors(layer: Any) -> list[str]:
+def pruned_tensors(layer: nn.Module) -> list[str]:
+    """The names of the layer's tensors that `torch.nn.utils.prune` has masked."""
     return [hook._tensor_name for hook in layer._forward_pre_hooks.values() if isinstance(hook, BasePruningMethod)]

@@ -1,4 +1,7 @@
-"""The pieces of a tensor on an XLA mesh, which torch-xla gives only under private names. `shards` is the way in."""
+"""Private names of torch-xla: setting up replication, and the pieces of a tensor on a mesh.
+
+Other code gets those pieces from `distributed/shards.py`, which serves PyTorch's own FSDP too.
+"""
 
 from typing import Any
 
@@ -15,7 +18,18 @@ _Region = tuple[tuple[int, ...], tuple[int, ...]]
 _runtime: Any = torch_xla._XLAC
 
 
+def start_replication(local_rank: int, local_world_size: int) -> None:
+    """The only way to set up collectives in a process that torch-xla did not spawn itself.
+
+    It must come before the first call of `world_size()`, which caches its answer.
+    """
+    from torch_xla._internal import pjrt
+
+    pjrt.initialize_multiprocess(local_rank, local_world_size)
+
+
 def all_devices() -> Any:
+    """A mesh of one dimension over the devices of all hosts."""
     count = xr.global_runtime_device_count()
     return xs.Mesh(np.arange(count), (count,), (AXIS,))
 
@@ -32,14 +46,15 @@ def is_split(tensor: Tensor) -> bool:
 
 
 def compute(tensor: Tensor) -> None:
+    """Run the recorded graph, if the tensor's value is still pending."""
     if _runtime._check_tensor_need_materialization([tensor])[0]:
         torch_xla.sync()
 
 
 def regions(tensor: Tensor) -> list[_Region]:
-    """One for each of this host's devices."""
+    """The offsets and sizes of the tensor's piece on each of this host's devices."""
     compute(tensor)
-    # torch-xla refuses the pieces of what is still being computed.
+    # torch-xla raises an error if it is asked for the pieces while the device is still computing them.
     xm.wait_device_ops()
     (indices,) = _runtime._get_local_shard_replica_and_indices([tensor])
     return [(tuple(s.start for s in own), tuple(s.stop - s.start for s in own)) for _, own in indices]
@@ -52,7 +67,7 @@ def pieces(tensor: Tensor) -> dict[_Region, Tensor]:
 
 
 def send(host: Tensor) -> Tensor:
-    """Straight to the devices, each of which gets only its piece."""
+    """Copy a host tensor to the devices, so that each gets only its piece and none holds the whole."""
     mesh = all_devices()
     spec = xs.ShardingSpec(mesh, partition(host.shape, mesh.size())) if host.dim() else None
     sent: Any = xm.send_cpu_data_to_device(host, torch_xla.device(), spec)
@@ -60,7 +75,8 @@ def send(host: Tensor) -> Tensor:
 
 
 def like(target: Tensor, source: Tensor, own: list[_Region]) -> Tensor:
-    # What other hosts hold stays unwritten, and is not sent.
+    """`source` on the devices, of which only the regions in `own` are read."""
+    # The regions of other hosts stay uninitialized here, and are not sent.
     host = torch.empty(target.shape, dtype=source.dtype)
     for starts, sizes in own:
         where = tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))

@@ -56,6 +56,8 @@ def test_nodes_that_do_not_fit_are_named(device, nodes, message):
         ("tpu", GOOD | {"ray": "2.61.0", "torch-xla": "2.9.0+git1234"}, {}),
         ("tpu", GOOD | {"ray": "2.61.1", "torch-xla": "2.10.0"}, {"ray": "2.61.1", "torch-xla": "2.10.0"}),
         ("gpu", GOOD | {"lightning": "2.7.0rc1", "torch-xla": "2.10.0"}, {"lightning": "2.7.0rc1"}),
+        ("gpu", GOOD | {"torch": "2.9.1+cu128"}, {}),
+        ("cpu", GOOD | {"torch": "2.10.0"}, {"torch": "2.10.0"}),
         ("tpu", {"lightning": None}, {}),
     ],
 )

@@ -60,6 +60,15 @@ def stop_early(strategy):
     return run.current_epoch
 
 
+def stop_on_the_last_rank(hook):
+    """The flag is set from outside the classes of the model and of the callbacks."""
+    model = build("ddp", modules.Measured)
+    run = trainer("ddp", val_check_interval=2)
+    setattr(model, hook, lambda *_: setattr(run, "should_stop", run.should_stop or run.global_rank == 1))
+    run.fit(model, modules.Data())
+    return run.global_step
+
+
 def save_and_resume(strategy, path):
     first = trainer(strategy, max_epochs=1)
     first.fit(build(strategy, modules.Scheduled), modules.Data())

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from airflow_provider_rayxla.errors import ConfigurationError
 from airflow_provider_rayxla.strategies import deferred
 
 SIZE = 730
@@ -64,10 +65,10 @@ def test_the_weights_are_those_of_a_plain_build(monkeypatch, name):
     expected, drawn = BUILDS[name](), torch.rand(1)
     torch.manual_seed(0)
 
-    building = deferred.Deferred()
-    with building.recording():
+    builder = deferred.ModelBuilder(saves_memory=True)
+    with builder.building():
         model = BUILDS[name]()
-    waiting = building.finish(model)
+    waiting = builder.finish(model)
 
     found = [waiting[one]() if one.is_meta else one for one in model.parameters()]
     torch.testing.assert_close(found, list(expected.parameters()), atol=0, rtol=0)
@@ -75,3 +76,34 @@ def test_the_weights_are_those_of_a_plain_build(monkeypatch, name):
     assert len(waiting) >= 2 or name in ("orthogonal", "through numpy", "from numpy")
     for ours, theirs in zip(getattr(model, "teacher", []), getattr(expected, "teacher", []), strict=True):
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("saves_memory", [False, True])
+def test_a_model_from_the_meta_device_gets_the_weights_of_a_plain_build(monkeypatch, saves_memory):
+    monkeypatch.setattr(deferred, "_BUDGET_BYTES", 1)
+    torch.manual_seed(0)
+    expected = stack()
+    with torch.device("meta"):
+        model = stack()
+    torch.manual_seed(0)
+
+    builder = deferred.ModelBuilder(saves_memory=saves_memory)
+    builder.fill(model)
+    builder.check()
+    waiting = builder.finish(model)
+
+    found = [waiting[one]() if one.is_meta else one for one in model.parameters()]
+    torch.testing.assert_close(found, list(expected.parameters()), atol=0, rtol=0)
+    assert bool(waiting) == saves_memory
+
+
+def test_a_tensor_that_nothing_initializes_is_named_unless_a_checkpoint_has_it():
+    with torch.device("meta"):
+        model = nn.ParameterDict({"scale": torch.ones(2)})
+    builder = deferred.ModelBuilder()
+    builder.fill(model)
+
+    with pytest.raises(ConfigurationError, match="scale were built on the meta device"):
+        builder.check()
+    builder.loaded({"scale"})
+    builder.check()

@@ -180,10 +180,10 @@ def failures(ranks, *arguments, **options):
     return f"{errors[0]['type']}: {errors[0]['text']}"
 
 
-def test_a_run_whose_gradients_do_not_meet_stops_before_its_first_step(groups):
+def test_a_run_whose_all_reduce_fails_stops_before_its_first_step(groups):
     error = failures(groups("ddp-2-workers")[1], scenarios.fit_without_exchange)
 
-    assert error.startswith("ReplicaError: Gradients do not meet")
+    assert error.startswith("ReplicaError: The all-reduce of gradients failed")
     assert "should sum to 3, but gave rank 0: 1.0; rank 1: 2.0" in error
 
 
@@ -212,6 +212,14 @@ def test_a_rank_that_leaves_the_epoch_early_gives_an_error_and_no_hang(groups):
     error = failures(groups("ddp-2-workers")[1], scenarios.fit, "ddp", Skipping)
 
     assert error.startswith("ReplicaError: The workers are out of step: rank 0: averaging the gradients of epoch 0,")
+
+
+@pytest.mark.parametrize(
+    ("hook", "steps"),
+    [("on_train_start", 0), ("on_train_epoch_start", 0), ("on_train_batch_end", 1), ("on_validation_end", 2)],
+)
+def test_a_stop_that_one_rank_asks_for_ends_all_ranks_as_in_one_process(groups, hook, steps):
+    assert groups("ddp-2-workers")[1].run(scenarios.stop_on_the_last_rank, hook) == [steps, steps]
 
 
 def test_an_exception_in_a_dataset_fails_the_run(groups):

@@ -2,7 +2,6 @@
 
 import ast
 import re
-import runpy
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,13 +22,15 @@ PACKAGE = Path(airflow_provider_rayxla.__file__).parent
 # Python's and PyTorch's, which Lightning happens to have too.
 NAMESAKES = {"_exit", "_version"}
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
+OWNERS = [owner for owners in private_names.OWNERS.values() for owner in owners]
+LISTED = {name for owner in OWNERS for name in re.findall(r"\w+", f"{owner.path} {owner.names}")}
 
 
 def gone_from_torch_xla():
     return private_names.gone("torch-xla")
 
 
-@pytest.mark.parametrize("library", ["lightning", "ray"])
+@pytest.mark.parametrize("library", ["lightning", "ray", "torch"])
 def test_the_tested_versions_have_every_name(library):
     assert private_names.gone(library) == []
 
@@ -42,6 +43,13 @@ def test_the_tested_versions_are_those_that_the_tests_install():
     pins = (PACKAGE.parent / "constraints.txt").read_text().splitlines()
 
     assert {f"{name}=={version}" for name, version in TESTED.items()} <= set(pins)
+
+
+def overridden_in(tree):
+    """The methods that the subclasses of Lightning's loops define."""
+    classes = [node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)]
+    subclasses = [node for node in classes if any(getattr(base, "id", "").endswith("Loop") for base in node.bases)]
+    return {member.name for node in subclasses for member in node.body if isinstance(member, ast.FunctionDef)}
 
 
 def names_in(tree):
@@ -58,7 +66,7 @@ def names_in(tree):
             used.update(alias.name for alias in node.names)
         elif isinstance(node, ast.FunctionDef):
             own.add(node.name)
-    return set(filter(PRIVATE.fullmatch, used - own))
+    return set(filter(PRIVATE.fullmatch, (used - own) | overridden_in(tree)))
 
 
 def defined_in(*folders):
@@ -69,11 +77,8 @@ def defined_in(*folders):
 def test_every_private_name_that_the_package_uses_is_listed():
     lightning, ray, xla = (Path(find_spec(name).origin).parent for name in ("lightning", "ray", "torch_xla"))
     upstream = defined_in(lightning, ray / "train" / "v2", xla / "_internal")
-    owners = [owner for owners in private_names.OWNERS.values() for owner in owners]
-    listed = {name for owner in owners for name in re.findall(r"\w+", f"{owner.path} {owner.names}")}
-    files = [
-        path for folder in ("cluster", "prediction", "usercode", "xla") for path in (PACKAGE / folder).rglob("*.py")
-    ]
+    folders = ("checkpoints", "cluster", "distributed", "models", "strategies", "upstream", "usercode")
+    files = [path for folder in folders for path in (PACKAGE / folder).rglob("*.py") if path.stem != "private_names"]
 
     used = {name: path.name for path in files for name in names_in(ast.parse(path.read_text()))}
     # torch-xla's compiled module has no source to search, so all that its users take counts as its own.
@@ -82,7 +87,19 @@ def test_every_private_name_that_the_package_uses_is_listed():
     }
 
     assert {"_layer_sync", "_log_device_info", "_on_before_fetch"} <= used.keys() & upstream
-    assert {name: file for name, file in used.items() if name in upstream - listed - NAMESAKES} == {}
+    assert {name: file for name, file in used.items() if name in upstream - LISTED - NAMESAKES} == {}
+
+
+@pytest.mark.parametrize("module", ["pytorch", "pytorch_xla", "pytorch_xla_fixes"])
+def test_every_private_name_of_pytorch_is_listed(module):
+    assert names_in(ast.parse((PACKAGE / "upstream" / f"{module}.py").read_text())) - LISTED == set()
+
+
+def test_the_strategies_and_the_exchanges_use_no_private_name():
+    files = [path for folder in ("distributed", "strategies") for path in (PACKAGE / folder).rglob("*.py")]
+    used = {name for path in files for name in names_in(ast.parse(path.read_text()))}
+
+    assert used & LISTED == set()
 
 
 def test_a_method_that_is_only_replaced_is_named_when_it_is_gone(monkeypatch):
@@ -118,11 +135,17 @@ def test_a_class_or_module_that_is_gone_is_named(monkeypatch):
     assert private_names.gone("ray", get_device("gpu")) == []
 
 
-def test_no_job_gets_a_trainer_without_a_name(monkeypatch):
-    monkeypatch.delattr("lightning.fabric.utilities.data._set_sampler_epoch")
+@pytest.mark.parametrize(
+    ("name", "library"),
+    [("lightning.fabric.utilities.data._set_sampler_epoch", "lightning"), ("torch._C._swap_tensor_impl", "torch")],
+)
+def test_no_worker_starts_without_a_name(monkeypatch, name, library):
+    monkeypatch.setattr(process, "_place", process.Place(get_device("cpu"), Group((Worker(0),)), 0))
+    monkeypatch.setattr(process.gc, "freeze", lambda: None)
+    monkeypatch.delattr(name)
 
-    with pytest.raises(ConfigurationError, match=r"has no lightning\.fabric\.utilities\.data\._set_sampler_epoch"):
-        runpy.run_path(PACKAGE / "upstream" / "lightning" / "hyperparameters.py")
+    with pytest.raises(ConfigurationError, match=rf"has no {re.escape(name)}, .* {library}=={TESTED[library]}"):
+        process.start()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The driver of a job: it reports to the store, and ends the job when nobody should be paying for it."""
+"""The driver of a job: it reports to the store, and ends the job at a timeout or when no task watches it."""
 
 import math
 import os
@@ -55,11 +55,11 @@ class Driver:
         self._ending = threading.Lock()
         self._changed = True
         self._written = self._progress
-        # By what failed: the store's latest error, and when the log last had it.
-        self._troubles: dict[str, tuple[str, float]] = {}
+        # For each store operation that is failing: its latest error, and when that was last logged.
+        self._store_errors: dict[str, tuple[str, float]] = {}
         self._wanted: Mapping[str, float] = {}
-        # What a wait is called while there is no reason for concern, and until when.
-        self._calm = "starting", -math.inf
+        # While the cluster has room for the workers, the wait for them is shown under this phase, until this time.
+        self._expected_wait = "starting", -math.inf
         self._lease: Lease | None = None
         self._warned_of: set[tuple[str, str]] = set()
         self._phase_at = self._advanced_at = self._leased_at = self._noticed_at = self._counted_at = clock.monotonic()
@@ -67,9 +67,9 @@ class Driver:
     def start(self) -> None:
         """Prove that the store can be written before anything costly begins, then keep watch in the background."""
         self._write_progress()
-        self._read_orders()
+        self._read_lease_and_stop_request()
         # Two threads, so that a store that hangs cannot keep the job alive past its limits.
-        for loop in (self._keep_in_touch, self._keep_time):
+        for loop in (self._sync_with_store, self._enforce_timeouts):
             threading.Thread(target=loop, daemon=True).start()
 
     @property
@@ -86,24 +86,25 @@ class Driver:
             self._changed = True
 
     def advanced(self) -> None:
-        """Something moved; the time until `stall_timeout` starts again."""
+        """Note that the job has made progress, which restarts `stall_timeout`."""
         self._advanced_at = self._clock.monotonic()
 
     def wait_for(self, resources: Mapping[str, float], called: str = "starting", *, held: bool = False) -> None:
         """Enter the phase that `startup_timeout` limits. Any other phase ends it.
 
-        While the cluster has room, it is `called` something else. The job may have `held` the resources itself.
+        While the cluster has room, the phase is shown as `called`. With `held`, the job may hold the resources
+        already, so the cluster's total counts and not only what is free.
         """
         now = self._clock.monotonic()
         self._wanted, self._counted_at, self._noticed_at = resources, now, now - _NOTICE_SECONDS / 2
         text, total, free = self._count()
         has_room = all((total if held else free).get(name, 0) >= amount for name, amount in resources.items())
-        self._calm = called, now + _START_SECONDS if has_room else -math.inf
+        self._expected_wait = called, now + _START_SECONDS if has_room else -math.inf
         self.update(phase=WAITING, detail=text)
         self.warn_if_untested(versions.installed(versions.TESTED))
 
     def _count(self) -> tuple[str, Mapping[str, float], Mapping[str, float]]:
-        """What is wanted and what the cluster has, in words. Then its resources: all, and those that are free."""
+        """A sentence on what the job needs and the cluster has, then the cluster's total and free resources."""
         text = f"The job asks for {describe_resources(self._wanted)}"
         with suppress(Exception):
             import ray
@@ -117,12 +118,12 @@ class Driver:
 
     @property
     def _shown(self) -> Progress:
-        progress, (called, until) = self._progress, self._calm
+        progress, (called, until) = self._progress, self._expected_wait
         calm = progress.phase == WAITING and self._clock.monotonic() < until
         return replace(progress, phase=called, detail=None) if calm else progress
 
     def warn_if_untested(self, installed: versions.Versions) -> None:
-        """Once for each version in a job that runs a model, however many nodes have it and however often they start."""
+        """In a job that runs a model, warn once of each untested version, however many nodes have it."""
         with self._lock:
             device = self._progress.device
             found = versions.untested(get_device(device), installed) if device else {}
@@ -149,7 +150,7 @@ class Driver:
         self._end("failed", report, 1, unreported=error)
 
     def _end(self, phase: str, report: Callable[[], None], code: int, unreported: object = "") -> NoReturn:
-        # The first to come ends the process, and with it Ray ends every actor and task of the job.
+        # The lock is never released: the first thread here ends the process, and Ray then ends the job's actors.
         self._ending.acquire()
         if code:
             threading.Thread(target=self._end_regardless, daemon=True).start()
@@ -158,7 +159,7 @@ class Driver:
         last = self._shown
         failed_in, detail = (last.phase, last.detail) if code else (None, None)
         self.update(phase=phase, ended_at=self._clock.time(), failed_in=failed_in, detail=detail)
-        # A result is worth waiting out an outage for. A failure is not worth holding the workers for.
+        # If the store is down, a result is retried for a while. A failure is not, so that the workers are freed.
         deadline = self._clock.monotonic() + (0 if code else _FINAL_WRITE_SECONDS)
         while True:
             try:
@@ -189,20 +190,20 @@ class Driver:
             self.files.write_progress(progress)
             self._written = progress
 
-    def _read_orders(self) -> None:
+    def _read_lease_and_stop_request(self) -> None:
         if reason := self.files.stop_reason():
             self.fail(errors.JobStoppedError(f"Job {self.spec.job_id} was stopped: {reason}."))
         lease = self.files.lease()
         if lease and lease != self._lease:
             self._lease, self._leased_at = lease, self._clock.monotonic()
 
-    def _keep_in_touch(self) -> None:
+    def _sync_with_store(self) -> None:
         written = read = self._clock.monotonic()
         while True:
             now = self._clock.monotonic()
             if now - read >= min(_LEASE_SECONDS, self.spec.orphan_timeout / 8):
                 read = now
-                self._try("read its lease", self._read_orders)
+                self._try("read its lease", self._read_lease_and_stop_request)
             if now - written >= self._pause_between_reports():
                 written = now
                 self._try("write its progress", self._write_progress)
@@ -217,17 +218,17 @@ class Driver:
         try:
             action()
         except Exception as error:
-            now, (_, said_at) = self._clock.monotonic(), self._troubles.get(what, ("", -math.inf))
+            now, (_, said_at) = self._clock.monotonic(), self._store_errors.get(what, ("", -math.inf))
             text = hide_in_text(f"The job cannot {what}: {error}").rstrip(".")
             if now - said_at >= _NOTICE_SECONDS:
                 said_at = now
-                say(f"WARNING: {text}. It works on.")
-            self._troubles[what] = text, said_at
+                say(f"WARNING: {text}. The job continues.")
+            self._store_errors[what] = text, said_at
         else:
-            if self._troubles.pop(what, None):
+            if self._store_errors.pop(what, None):
                 say(f"The job can {what} again.")
 
-    def _keep_time(self) -> None:
+    def _enforce_timeouts(self) -> None:
         while True:
             self._clock.sleep(_TICK)
             if error := self._overdue(self._clock.monotonic()):
@@ -238,7 +239,7 @@ class Driver:
         if self._lease and self._lease.deadline and self._clock.time() > self._lease.deadline:
             return errors.DeadlineError(f"Job {spec.job_id} ended itself at the task's execution_timeout.")
         if now - self._leased_at > spec.orphan_timeout:
-            causes = "".join(f" {text}." for text, _ in list(self._troubles.values()))
+            causes = "".join(f" {text}." for text, _ in list(self._store_errors.values()))
             return errors.OrphanedError(
                 f"Job {spec.job_id} ended itself, unwatched for {spec.orphan_timeout:g} s (orphan_timeout).{causes}"
             )
@@ -258,7 +259,7 @@ class Driver:
             if self.phase == WAITING and self._progress.detail != text:
                 self._progress, self._changed = replace(self._progress, detail=text), True
         if timed_out:
-            self._calm = WAITING, now
+            self._expected_wait = WAITING, now
             return errors.StartupTimeoutError(
                 f"No workers after {self.spec.startup_timeout:g} s (startup_timeout). {text}"
             )

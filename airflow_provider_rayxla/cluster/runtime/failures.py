@@ -16,14 +16,14 @@ _LOST = ("RayActorError", "WorkerCrashedError", "NodeDiedError", "ObjectLostErro
 
 
 def is_peer_gone(error: BaseException) -> bool:
-    """Whether a collective failed because another rank died. That rank's fate is the cause, not this error."""
+    """Whether a collective failed because another rank died. That death is then the root cause."""
     kinds = {kind.__name__ for kind in type(error).__mro__}
     return "DistError" in kinds or ("RuntimeError" in kinds and bool(_PEER_GONE.search(str(error))))
 
 
 @contextmanager
 def typed(where: str) -> Iterator[None]:
-    """In a Ray task: make any error one of ours before Ray wraps it, while its traceback is still whole."""
+    """In a Ray task, turn any error into a `RayXLAError` before Ray wraps it and shortens its traceback."""
     try:
         yield
     except Exception as error:

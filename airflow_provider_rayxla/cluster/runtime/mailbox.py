@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 import ray
 
+from airflow_provider_rayxla.distributed import process
 from airflow_provider_rayxla.protocol.errors import RayXLAError
 from airflow_provider_rayxla.protocol.progress import Progress, takes_fields_of
 from airflow_provider_rayxla.usercode.building import is_users
@@ -30,14 +31,14 @@ class Mailbox:
         self._unsaved: dict[int, float] = {}
 
     def post(self, rank: int, kind: str, content: Any) -> bool:
-        """True once the job is about to fail."""
+        """Keep a message for the driver. Returns True once the job is about to fail."""
         self._messages.append((rank, kind, content))
         if kind == "position":
             self._unsaved[rank] = time.monotonic() if content.get("unsaved") else -math.inf
         return self._ending
 
     def wind_up(self) -> bool:
-        """Tell the workers that the job fails. True when none that still answers has files left to save."""
+        """Tell the workers that the job is failing. Returns True once no live worker has files left to save."""
         self._ending = True
         return all(time.monotonic() - seen > _SILENT_SECONDS for seen in self._unsaved.values())
 
@@ -46,14 +47,14 @@ class Mailbox:
         return self._payload
 
     def collect(self, payload: list[Any]) -> list[Message]:
-        """The driver brings the payload every time, in case this actor was restarted."""
+        """Take the messages. The driver passes the payload on every call, in case this actor was restarted."""
         self._payload = payload
         messages, self._messages = self._messages, []
         return messages
 
 
 class Link:
-    """One worker's end. Nothing here waits for the device, and no report but the last waits for the driver."""
+    """A worker's connection to the mailbox. Its reports wait neither for the device nor, but the last, for Ray."""
 
     def __init__(self, mailbox: Any, rank: int) -> None:
         self.mailbox, self.rank = mailbox, rank
@@ -64,7 +65,7 @@ class Link:
         self._ticks = 0
         self._thread = threading.get_ident()
         self.post("started", None)
-        threading.Thread(target=self._beat, daemon=True).start()
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
 
     def post(self, kind: str, content: Any) -> Any:
         return self.mailbox.post.remote(self.rank, kind, content)
@@ -75,7 +76,7 @@ class Link:
         return ray.get(references[0])
 
     def say(self, text: str) -> None:
-        """Rank 0 speaks for all."""
+        """Write a line to the task's log. Only rank 0's lines are written."""
         if self.rank == 0:
             self.post("say", text)
 
@@ -85,7 +86,7 @@ class Link:
             self.post("update", fields)
 
     def tick(self) -> None:
-        """This rank has passed a point that every rank passes."""
+        """Count a point that every rank passes. The counts show progress, and which rank is behind in a stall."""
         self._ticks += 1
 
     def preempted(self) -> bool:
@@ -98,7 +99,7 @@ class Link:
         return notice is not None
 
     def report_last(self) -> None:
-        """Once, and for a bounded time: it reads from a device that may never answer."""
+        """Call `last_report` at most once. The wait is limited, because it reads from a device that may hang."""
         report, self.last_report = self.last_report, None
         if report:
             reporting = threading.Thread(target=report, daemon=True)
@@ -109,18 +110,17 @@ class Link:
         ray.get(self.post("result", result))
 
     def fail(self, error: RayXLAError) -> NoReturn:
-        """Report the cause and stay, so that other ranks neither fail for want of this one nor get restarted."""
+        """Report the error and block. If this rank exited, the others would fail too and Ray would restart them."""
         ray.get(self.post("error", error.to_json()))
         while True:
             time.sleep(60)
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         saving: threading.Thread | None = None
         while True:
-            control = sys.modules.get("airflow_provider_rayxla.distributed.control")
             unsaved = saving.is_alive() if saving else self.last_words is not None
             unsaved = unsaved or self.last_report is not None
-            position = {"ticks": self._ticks, "exchanges": getattr(control, "entered", 0), "unsaved": unsaved}
+            position = {"ticks": self._ticks, "exchanges": process.exchanges_entered, "unsaved": unsaved}
             with suppress(ray.exceptions.RayError):
                 if ray.get(self.post("position", {**position, **self._where()})):
                     if self.last_words and not saving:

@@ -8,7 +8,7 @@ from airflow_provider_rayxla.protocol.check import Node
 
 
 def this_node() -> Node:
-    """With the versions of every device's packages."""
+    """This node's id and address, with the installed versions of every device's packages."""
     packages = dict.fromkeys(package for device in DEVICES.values() for package in device.packages)
     versions = installed((*packages, "libtpu", "torchmetrics", "boto3", "pyarrow", "pandas"))
     return Node(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), versions)

@@ -27,7 +27,7 @@ _PIECE_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class _Tensor:
-    """Pickle keeps NumPy's memory apart but would copy a tensor's, so a tensor travels as its bytes."""
+    """A tensor as a NumPy array of its bytes. Pickle passes an array's buffer without a copy, but not a tensor's."""
 
     data: Any
     dtype: str

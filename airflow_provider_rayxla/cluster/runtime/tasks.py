@@ -23,7 +23,7 @@ def worker_store(root: str) -> Store:
 def numbered(count: int, *, ready: bool = False) -> Any:
     """A Ray Dataset of the ids 0 to count - 1, each in a block, and so a task, of its own.
 
-    If they are `ready`, no task has to make the blocks. It would never start once actors hold all the CPUs.
+    With `ready`, the driver makes the blocks. A task that made them could not start once actors hold all the CPUs.
     """
     import ray.data  # takes seconds, which a job with one unit of work saves
 

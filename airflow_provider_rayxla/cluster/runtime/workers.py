@@ -10,7 +10,6 @@ from typing import Any
 
 import ray
 import ray.train
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
 from airflow_provider_rayxla.cluster.runtime.failures import is_peer_gone, root_cause
@@ -24,6 +23,7 @@ from airflow_provider_rayxla.protocol.progress import WAITING, Restart
 from airflow_provider_rayxla.protocol.secrets import hide_in_text
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.strategies.xla.config import WorkerConfig
+from airflow_provider_rayxla.upstream.ray import TrainerWithoutHelpers
 from airflow_provider_rayxla.usercode import building, old_imports
 
 _COLLECT_SECONDS = 0.5
@@ -63,17 +63,6 @@ class _LossReporter(ray.train.UserCallback):
         self.mailbox.post.remote(-1, "lost", cause.to_json())
 
 
-class _Trainer(DataParallelTrainer):
-    """Without two helper actors, each a process to start. One serves Ray Data, which the feed does not use. The other
-    frees the workers' resources should the controller die, which here ends the job and so frees them anyway."""
-
-    # Private, since no setting leaves them out. If the names change, the helpers start again and nothing else does.
-    def _create_default_callbacks(self) -> list[Any]:
-        # The preemption watcher stays: Ray uses it to tell a preempted node from a failure.
-        needless = ("DatasetsCallback", "PlacementGroupCleanerCallback")
-        return [hook for hook in super()._create_default_callbacks() if type(hook).__name__ not in needless]
-
-
 def scaling_config(shape: Shape) -> ray.train.ScalingConfig:
     try:
         return ray.train.ScalingConfig(**get_device(shape.device).scaling(shape))
@@ -82,7 +71,7 @@ def scaling_config(shape: Shape) -> ray.train.ScalingConfig:
 
 
 def describe_stall(positions: dict[int, Json]) -> str:
-    """Ranks that wait in a collective have come further than the one they wait for."""
+    """Name the rank that is furthest behind, since the others are waiting for it in a collective."""
     if not positions:
         return ""
     reached = {rank: (at["ticks"], at["exchanges"]) for rank, at in positions.items()}
@@ -139,7 +128,7 @@ class Workers:
         threading.Thread(target=self._provide, args=(make_payload,), daemon=True).start()
         # Ray Train wants a folder of its own. Checkpoints do not go through it.
         with tempfile.TemporaryDirectory(prefix="rayxla-") as folder:
-            _Trainer(
+            TrainerWithoutHelpers(
                 _work,
                 train_loop_config=config,
                 backend_config=backend,
@@ -161,7 +150,7 @@ class Workers:
             payload = ray.put(make_payload())
             with self._collecting:
                 self._payload = [payload]
-                # Loading has a phase of its own, under stall_timeout.
+                # Making the payload may have entered a loading phase, under stall_timeout. That phase ends here.
                 if self._started:
                     self.driver.update(phase="starting workers")
                 elif self.driver.phase != WAITING:
@@ -174,7 +163,7 @@ class Workers:
         deadline = time.monotonic() + _WIND_UP_SECONDS
         while not ray.get(self.mailbox.wind_up.remote(), timeout=10) and time.monotonic() < deadline:
             time.sleep(0.1)
-        # The relay may be the very thread that fails the job.
+        # Collect the last updates here, because the relay thread may be the one that is failing the job.
         for rank, kind, content in ray.get(self.mailbox.collect.remote(self._payload), timeout=10):
             if kind == "update":
                 self._on_update(rank, content)

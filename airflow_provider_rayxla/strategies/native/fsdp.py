@@ -5,29 +5,72 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Trainer, callbacks
 from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from airflow_provider_rayxla.distributed import shards
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
 from airflow_provider_rayxla.strategies import split_state
-from airflow_provider_rayxla.strategies.deferred import Deferred
-from airflow_provider_rayxla.strategies.native import fsdp_refusals
-from airflow_provider_rayxla.strategies.native.ddp import Safeguarded
+from airflow_provider_rayxla.strategies.deferred import SplitsModel
+from airflow_provider_rayxla.strategies.native.base import NativeStrategy
 from airflow_provider_rayxla.strategies.native.fully_sharded import FullySharded
+from airflow_provider_rayxla.upstream import pytorch
 from airflow_provider_rayxla.upstream.lightning import loops, trainers
 
-# On the model, which stays split after `fit`, and may meet another Trainer.
+# The attribute that holds a model's `FullySharded`. The model stays split after `fit`, and another Trainer may get it.
 _SPLIT = "_rayxla_split"
 _M_MMAP_THRESHOLD = -3
+_WAY_OUT = "Use strategy='ddp', or FSDP on an XLA device."
+_NEED_WHOLE_WEIGHTS = (callbacks.StochasticWeightAveraging, callbacks.WeightAveraging, callbacks.ModelPruning)
+
+
+def _check_model(trainer: Trainer, model: nn.Module) -> None:
+    """Refuse what PyTorch's FSDP cannot train, or would train wrongly with no error."""
+    reasons = {
+        "These callbacks need whole weights": [
+            type(one).__name__ for one in trainers.callbacks_of(trainer, *_NEED_WHOLE_WEIGHTS)
+        ],
+        "These layers have sparse gradients": [
+            name
+            for name, layer in model.named_modules()
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse and layer.weight.requires_grad
+        ],
+        "These parameters have hooks, which would never run": [
+            name for name, parameter in model.named_parameters() if parameter.dim() and pytorch.hooks_of(parameter)
+        ],
+    }
+    for reason, names in reasons.items():
+        if names:
+            raise ConfigurationError(f"FSDP cannot train this model. {reason}: {name_some(names)}. {_WAY_OUT}")
+
+
+def _check_optimizers(trainer: Trainer) -> None:
+    if any(one.is_meta for each in trainer.optimizers for group in each.param_groups for one in group["params"]):
+        raise ConfigurationError(
+            "An optimizer has parameters that were collected before FSDP replaced them. "
+            "Take them from the layers in configure_optimizers."
+        )
+
+
+def _explain(error: BaseException) -> None:
+    if "DTensor" in str(error) or "its data is not allocated yet" in str(error):
+        error.add_note(
+            "Under FSDP, weights and gradients outside a step are DTensors. "
+            f"Call .full_tensor() on all ranks to read one. {_WAY_OUT}"
+        )
+    if "storage that is not resizable" in str(error):
+        error.add_note("FSDP frees the weights after a step. Give NumPy or a logger a .clone() of one.")
 
 
 def _return_freed_memory() -> None:
-    """glibc keeps freed blocks of up to 32 MB, and cannot reuse those of gathered layers: they add up to the model."""
+    """Make glibc return large freed blocks to the system.
+
+    By default it keeps those of up to 32 MB. It fails to reuse those of gathered layers, so they add up to the model.
+    """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
@@ -35,12 +78,12 @@ def _return_freed_memory() -> None:
 def _state_like(parameter: Any, value: Tensor) -> Tensor:
     fitted = shards.like(parameter, value)
     if shards.is_dtensor(parameter) and not shards.is_dtensor(fitted) and fitted.dim():
-        # Of another shape, as Adafactor's is. PyTorch computes with no mix of the two kinds.
+        # This state has another shape than its parameter, as in Adafactor. PyTorch cannot mix DTensors and tensors.
         return DTensor.from_local(fitted, parameter.device_mesh)
     return fitted
 
 
-class FSDP(Safeguarded):
+class FSDP(SplitsModel, NativeStrategy):
     """Each worker holds a piece of every weight, of its gradient and of its optimizer's state."""
 
     shards_parameters = True
@@ -48,15 +91,11 @@ class FSDP(Safeguarded):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._deferred = Deferred()
         _return_freed_memory()
 
     @property
     def _split(self) -> FullySharded:
         return getattr(self.lightning_module, _SPLIT)  # type: ignore[no-any-return]
-
-    def building(self) -> Any:
-        return self._deferred.recording()
 
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
@@ -65,43 +104,37 @@ class FSDP(Safeguarded):
             yield
 
     def model_sharded_context(self) -> Any:
-        return self.building()
+        return self.builder.building()
 
     def _place_model(self, trainer: Trainer) -> None:
         module, fits = self.lightning_module, trainer.state.fn == "fit"
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
-        waiting = self._deferred.finish(module)
-        if fits and self._layer_sync:
-            self._layer_sync.apply(module)
+        waiting = self.builder.finish(module)
+        if fits:
+            trainers.apply_batch_norm_sync(self, module)
         self.precision_plugin.convert_module(module)
         if fits:
-            fsdp_refusals.check_model(trainer, module)
+            _check_model(trainer, module)
         if not hasattr(module, _SPLIT):
             setattr(module, _SPLIT, FullySharded(module, self.root_device, waiting))
         module.to(self.root_device)
         if fits:
             self.setup_optimizers(trainer)
-            fsdp_refusals.check_optimizers(trainer)
+            _check_optimizers(trainer)
         self.setup_precision_plugin()
         self._split.guard(self._undo)
-        for name in ("toggle_optimizer", "untoggle_optimizer"):
-            toggle = partial(self._toggle, getattr(module, name))
-            self._undo.enter_context(mock.patch.object(module, name, toggle))
-        self.precision_plugin.clip_grad_by_norm = self._split.clip_by_norm
+        trainers.after_toggling_optimizers(module, self._split.mirror, self._undo)
+        trainers.replace_clipping_by_norm(self.precision_plugin, self._split.clip_by_norm)
         loops.evaluate_without_inference_mode(trainer)
         trainers.abandon_on_error(trainer, self._undo)
 
-    def _toggle(self, toggle: Any, optimizer: Any) -> None:
-        toggle(optimizer)
-        self._split.mirror()
-
     def on_train_start(self) -> None:
         super().on_train_start()
-        fsdp_refusals.check_model(self.lightning_module.trainer, self.lightning_module)
+        _check_model(self.lightning_module.trainer, self.lightning_module)
 
     def on_exception(self, exception: BaseException) -> None:
-        fsdp_refusals.explain(exception)
+        _explain(exception)
         super().on_exception(exception)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -109,7 +142,7 @@ class FSDP(Safeguarded):
         step = partial(super().training_step, *args, **kwargs)
         if self.lightning_module.automatic_optimization:
             return self._split.run(step)
-        # Its backward passes and updates come within the step, where FSDP expects none.
+        # Under manual optimization the backward passes and updates run within the step, where FSDP expects none.
         self._split.gather_rest()
         try:
             return step()
@@ -164,6 +197,6 @@ class FSDP(Safeguarded):
         split_state.load_optimizers(self.optimizers, checkpoint["optimizer_states"], _state_like)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        """The user's own files are whole and ordinary."""
+        """Gather the weights, so that a checkpoint which the user saves is an ordinary file."""
         whole = apply_to_collection(checkpoint, torch.Tensor, shards.on_first_worker)
         super().save_checkpoint(whole, filepath, storage_options)

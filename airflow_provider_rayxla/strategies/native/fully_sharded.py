@@ -1,4 +1,4 @@
-"""A model under PyTorch's `fully_shard`: which layers are gathered together, and what that leaves to us."""
+"""A model under PyTorch's `fully_shard`: which layers are gathered together, and how the rest is handled."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -14,10 +14,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from airflow_provider_rayxla.distributed import control, shards
-from airflow_provider_rayxla.strategies import host_gradients
+from airflow_provider_rayxla.strategies import gradient_averaging
 from airflow_provider_rayxla.upstream import pytorch
 
-# In parameters: a block in a stack of them, and any other layer.
+# How many parameters a layer needs to be gathered on its own: if it is a block in a stack, and otherwise.
 _BLOCK, _LAYER = 10**6, 10**8
 _STACKS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _SAME_LAYERS = "Under FSDP every rank must use the same layers in a step. Use strategy='ddp' for this model."
@@ -51,7 +51,7 @@ def units(model: nn.Module) -> dict[str, nn.Module]:
 
 
 class _Root(nn.Module):
-    """Holds what no unit does. It is not the model itself, whose steps may or may not call its `forward`."""
+    """FSDP's root, for the weights in no unit. The model cannot be the root, as a step may not call its `forward`."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -67,7 +67,7 @@ def _in_step(name: str, *_: Any) -> None:
 
 @dataclass
 class _Twin:
-    """The parameter that the optimizer holds, for a whole one that stands in its place during a step."""
+    """The split parameter that the optimizer holds. During a step, FSDP puts a gathered one in its place."""
 
     split: Tensor
     trained: bool
@@ -82,7 +82,7 @@ class FullySharded:
         self._probe: str | None = None
         self._gathered_for_a_call = False
         before = dict(model.named_parameters())
-        # FSDP refuses them, so every worker has its own.
+        # FSDP refuses scalar parameters, so every worker keeps a copy of them.
         self._scalars: list[Any] = [parameter for parameter in before.values() if parameter.dim() == 0]
         for tensor in (*self._scalars, *model.buffers()):
             tensor.data = tensor.data.to(device)
@@ -106,13 +106,15 @@ class FullySharded:
                 pytorch.replace_content(old, torch.empty(old.shape, dtype=old.dtype, device="meta"))
 
     def _share(self, tensors: list[Tensor]) -> None:
-        for tensor in tensors if dist.get_world_size() > 1 else ():
+        if dist.get_world_size() == 1:
+            return
+        for tensor in tensors:
             first = tensor.detach().clone(memory_format=torch.contiguous_format)
             dist.broadcast(first.view(-1).view(torch.uint8), 0)
             tensor.data = first
 
     def share_buffers(self) -> None:
-        """Rank 0's, as under DDP."""
+        """Give every rank the buffers of rank 0, as DDP does."""
         self._share(list(self.model.buffers()))
 
     def guard(self, undo: ExitStack) -> None:
@@ -136,7 +138,7 @@ class FullySharded:
         return self._probe is not None and shards.is_dtensor(self.model.get_parameter(self._probe))
 
     def run(self, step: Callable[[], Any]) -> Any:
-        """With what no unit holds made whole."""
+        """Run `step` with the weights that are in no unit gathered."""
         self.mirror()
         split = dict(self.model.named_parameters()) if self._twins is None else {}
 
@@ -152,13 +154,13 @@ class FullySharded:
         return self.root(gathered)
 
     def mirror(self) -> None:
-        """Freezing or thawing either of two twins counts for both."""
+        """Copy a change of `requires_grad` from a gathered parameter to its split twin, or the other way."""
         for whole, twin in (self._twins or {}).items():
             if whole.requires_grad != twin.trained or twin.split.requires_grad != twin.trained:
                 twin.trained = whole.requires_grad = twin.split.requires_grad = not twin.trained
 
     def adopt(self, optimizer: torch.optim.Optimizer) -> None:
-        """A group that was added during a step has the whole parameters, which never keep a gradient."""
+        """Put the split parameters into groups added during a step. The gathered ones never keep a gradient."""
         twins = self._twins or {}
         for group in optimizer.param_groups:
             group["params"][:] = [twins[one].split if one in twins else one for one in group["params"]]
@@ -168,12 +170,14 @@ class FullySharded:
         self.root.reshard()
 
     def gather_rest(self) -> None:
-        """Make whole what no unit holds, from the weights as they are now."""
+        """Gather the weights that are in no unit again, with their current values."""
         self.release_rest()
         self.run(lambda: None)
 
     def average_scalars(self) -> None:
-        for scalar in host_gradients.used_anywhere(self._scalars, "scalars") if self._scalars else ():
+        if not self._scalars:
+            return
+        for scalar in gradient_averaging.used_anywhere(self._scalars, "scalars"):
             assert scalar.grad is not None
             dist.all_reduce(scalar.grad)
             scalar.grad /= dist.get_world_size()

@@ -29,7 +29,7 @@ class Activations:
                 undo.enter_context(layer.register_forward_hook(_Hook(self)))
 
     def split(self, output: Tensor) -> Tensor:
-        """Left free, the compiler splits it as the weights are, and then exchanges it around every layer."""
+        """Shard an output by its rows. The compiler would shard it like the weights, and reshard it at each layer."""
         leading = output.shape[:-1] if self.rows > 1 else ()
         # Time may come before the rows, or be flattened into them.
         fitting = [index for index, size in enumerate(leading) if size == self.rows]
@@ -41,7 +41,7 @@ class Activations:
 
 
 class _Hook:
-    """A copy of the model, such as an average, gets one that does nothing: nothing would take it off again."""
+    """A forward hook whose copy does nothing. On a copy of the model, such as an average, it is never removed."""
 
     def __init__(self, activations: Activations | None = None) -> None:
         self.activations = activations
@@ -58,5 +58,5 @@ class _Hook:
 
 
 def _barrier(layer: nn.Module, gradient: Tensor) -> None:
-    """Else the compiler may put off a layer's own gradients, and keep every layer's whole weights until the end."""
+    """Make XLA compute a layer's gradients now. It might put them off, and keep all gathered weights until then."""
     xm.optimization_barrier_([gradient, *(one.grad for one in layer.parameters() if one.grad is not None)])

@@ -39,8 +39,11 @@ def _assign(device: str, group: Group) -> None:
 
 
 class _Backend(Backend):
-    """Only tells each worker its place. Ray retries a failing backend without limit, so all that can fail is left to
-    `process.start`, which runs as part of the training function."""
+    """Tells each worker its place in the group, and does nothing else.
+
+    Ray retries a failing backend without limit, so all that can fail is left to `process.start`, which runs as part of
+    the training function.
+    """
 
     share_cuda_visible_devices = True
 
@@ -65,7 +68,7 @@ def _untested_here() -> dict[str, str]:
 
 @contextmanager
 def _names_checked() -> Iterator[None]:
-    """Before `process.start`, which needs some of the names, and which raises the problem."""
+    """Check the private names of every untested library, Ray included. `process.start` raises what is found."""
     place = process.current()
     if not place.problem and (libraries := _untested_here()):
         # A library that cannot be imported at all fails again in the training function, which reports it.

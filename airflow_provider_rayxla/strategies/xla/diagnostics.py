@@ -40,7 +40,7 @@ def recorded_operations() -> int:
 
 
 def _compilations() -> int:
-    # Not the counter UncachedCompile, which leaves out the programs that gather a split tensor.
+    # The counter UncachedCompile will not do, because it leaves out the programs that gather a split tensor.
     data = met.metric_data("CompileTime")
     return int(data[0]) if data else 0
 
@@ -77,8 +77,9 @@ class Diagnostics:
 
     def step_starts(self, batch: Any) -> None:
         self._at_step_start = _compilations()
-        for path, shape in _shapes(batch, "batch") if self.warning is None else ():
-            self._seen.setdefault(path, set()).add(shape)
+        if self.warning is None:
+            for path, shape in _shapes(batch, "batch"):
+                self._seen.setdefault(path, set()).add(shape)
 
     def step_ends(self) -> None:
         self._steps += 1

@@ -1,4 +1,4 @@
-"""The paths by which the workers' gradients and buffers meet, and the proof that they do."""
+"""Averaging gradients and sharing buffers between XLA workers, and a test that the averaging works."""
 
 import math
 
@@ -9,9 +9,12 @@ from torch import Tensor
 
 from airflow_provider_rayxla.devices.base import GradientPath
 from airflow_provider_rayxla.distributed import control, values
-from airflow_provider_rayxla.strategies import host_gradients
-from airflow_provider_rayxla.strategies.gradient_check import check_sum
-from airflow_provider_rayxla.strategies.host_gradients import gradients_of, used_anywhere
+from airflow_provider_rayxla.strategies.gradient_averaging import (
+    average_on_hosts,
+    check_sum,
+    gradients_of,
+    used_anywhere,
+)
 from airflow_provider_rayxla.strategies.xla.placement import Placement
 
 _BUCKET_MB = 50
@@ -27,7 +30,7 @@ def average(placement: Placement, parameters: list[Tensor], of: str) -> None:
     ):
         if place.gradient_path is GradientPath.HOST:
             torch_xla.sync()
-            host_gradients.average(used, place.world_size)
+            average_on_hosts(used, place.world_size)
         else:
             # Last layers first and in buckets, as torch-xla's own reduction does on Neuron.
             xm.all_reduce_bucketized_gradients(gradients_of(used)[::-1], 1 / place.world_size, None, False, _BUCKET_MB)

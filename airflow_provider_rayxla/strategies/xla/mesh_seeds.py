@@ -1,17 +1,17 @@
 """Python's, NumPy's and PyTorch's generators on the hosts of one mesh.
 
-What the model draws there becomes part of the graph, or chooses it, and must be the same on all hosts. What a loader
-draws for its rows must not.
+Random numbers that the model draws on the host become part of the graph, or choose its branches, so they must be the
+same on all hosts. Those that a loader draws for its rows must differ.
 """
 
 import hashlib
 import random
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch import Trainer
 
 from airflow_provider_rayxla.upstream.lightning import loops
 
@@ -26,11 +26,11 @@ def seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-def share(trainer: Any, shared_seed: int, undo: ExitStack) -> None:
-    """By position, so that a resumed run draws the same."""
+def share(trainer: Trainer, shared_seed: int, undo: ExitStack) -> None:
+    """Seed by rank while a batch is fetched, and alike otherwise. The seeds follow the position, as a resume needs."""
 
     def seed(owner: object) -> None:
         seed_host(seed_from(shared_seed, owner, trainer.current_epoch, loops.batches_taken(trainer)))
 
     seed_host(seed_from(shared_seed))
-    loops.around_fetching(trainer, partial(seed, trainer.global_rank), partial(seed, "all"), undo)
+    loops.around_each_fetch(trainer, partial(seed, trainer.global_rank), partial(seed, "all"), undo)

@@ -58,7 +58,9 @@ class Placement:
 
     def lay_out(self, tensors: Iterable[Tensor]) -> None:
         """Give parameters, their gradients or their optimizer state their layout. Equal shapes get equal layouts."""
-        for tensor in tensors if self.size > 1 else ():
+        if self.size == 1:
+            return
+        for tensor in tensors:
             if tensor.dim():
                 xs.mark_sharding(tensor, self.mesh, self._partition(tensor))
 
@@ -94,7 +96,10 @@ class Placement:
         return sent[0]  # type: ignore[no-any-return]
 
     def send_ahead(self, batch: Any) -> Any:
-        """From another thread, on one host. Not by `.to()`, whose operations a sync could come between."""
+        """Copy a batch to the devices from a background thread. This is for a mesh on one host only.
+
+        It avoids `.to()`, which records operations that a sync in the main thread could interrupt.
+        """
 
         def send(tensor: Tensor) -> Tensor:
             if tensor.device.type != "cpu" or tensor.layout is not torch.strided or tensor.requires_grad:
@@ -106,7 +111,7 @@ class Placement:
             sharding = xs.ShardingSpec(self.mesh, (AXIS, *[None] * (tensor.dim() - 1)))
             return xm.send_cpu_data_to_device(tensor, self.device, sharding)[0]  # type: ignore[no-any-return,index]
 
-        # Only plain containers: a packed sequence, for one, keeps some of its tensors on the host.
+        # Only plain containers are entered. Others, such as a packed sequence, keep some tensors on the host.
         if type(batch) is dict:
             return {key: self.send_ahead(value) for key, value in batch.items()}
         if type(batch) in (list, tuple):

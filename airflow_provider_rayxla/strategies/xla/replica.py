@@ -1,8 +1,11 @@
-"""One worker's copy of a model on its XLA devices. The strategies say when; this says how."""
+"""One worker's copy of a model on its XLA devices.
+
+The strategies must be importable without torch-xla, so they do all that needs it through a `Replica`.
+"""
 
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 import torch_xla
@@ -12,11 +15,13 @@ from airflow_provider_rayxla.distributed import control, values
 from airflow_provider_rayxla.distributed.process import Place
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.strategies import sync_batch_norm
-from airflow_provider_rayxla.strategies.xla import batch_norm, compatibility, gradients
+from airflow_provider_rayxla.strategies.xla import gradients
 from airflow_provider_rayxla.strategies.xla.activations import Activations
 from airflow_provider_rayxla.strategies.xla.diagnostics import Diagnostics, recorded_operations
 from airflow_provider_rayxla.strategies.xla.placement import Placement, move
-from airflow_provider_rayxla.upstream import pytorch, pytorch_xla
+from airflow_provider_rayxla.upstream import pytorch, pytorch_xla, pytorch_xla_fixes
+
+_USE_ANOTHER_DEVICE = "or train with device='cpu' or 'gpu'"
 
 
 class Replica:
@@ -35,7 +40,7 @@ class Replica:
         self._recorded = recorded_operations()
 
     def sync_if_recorded(self) -> None:
-        """Even with nothing to run, a sync waits for the last step, and the next could not be traced meanwhile."""
+        """Sync only if there is something to run. A sync waits for the last step, which delays tracing the next."""
         if recorded_operations() != self._recorded:
             self.sync()
 
@@ -46,8 +51,23 @@ class Replica:
                 stacklevel=1,
             )
 
-    check_optimizers = staticmethod(compatibility.check_optimizers)
-    explaining = staticmethod(compatibility.explaining)
+    def check_optimizers(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+        if any(isinstance(optimizer, torch.optim.SparseAdam) for optimizer in optimizers):
+            raise ConfigurationError(
+                f"SparseAdam needs sparse tensors, which XLA lacks. Use Adagrad, Adam or SGD, {_USE_ANOTHER_DEVICE}."
+            )
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Add the way out to an error which says that an operation cannot run on XLA."""
+        try:
+            yield
+        except NotImplementedError as error:
+            if "XLA' backend" not in str(error):
+                raise
+            raise ConfigurationError(
+                f"{str(error).partition('. ')[0]}. Use dense tensors or another operation, {_USE_ANOTHER_DEVICE}."
+            ) from error
 
     def prove_gradient_path(self) -> None:
         gradients.prove(self.placement)
@@ -75,19 +95,19 @@ class Replica:
                     tensor.data = first.to(tensor.device)
         move(module, self.placement.device)
         self.placement.lay_out(module.parameters())
-        compatibility.adapt(module, undo)
+        pytorch_xla_fixes.adapt(module, undo)
         if self.placement.shard:
             self.activations.constrain(module, undo)
         # On one mesh, a batch's statistics are those of all workers already.
         if sync_norms and self.place.world_size > 1 and not self.place.spans_hosts:
             sync_batch_norm.synchronize(undo)
         else:
-            batch_norm.correct(module, undo)
+            pytorch_xla_fixes.correct_running_variances(module, undo)
         self._has_buffers = next(module.buffers(), None) is not None
         values.route_metrics(module, already_global=self.place.spans_hosts)
 
     def begin(self, module: nn.Module, seed: int, stage: str) -> None:
-        """Before a training batch, or a whole pass of another stage."""
+        """Share the buffers and seed the device, before a training batch or a whole pass of another stage."""
         if stage != "train":
             self.sync()
             values.route_metrics(module, already_global=self.place.spans_hosts)
@@ -111,7 +131,7 @@ class Replica:
         return gradients.mean_loss(self.placement, loss)
 
     def release(self, module: nn.Module) -> None:
-        """Bring the model back to the CPU, whole and with its ties."""
+        """Bring the model back to the CPU, unsplit and with its tied weights still tied."""
         self.sync()
         module.zero_grad()
         move(module, torch.device("cpu"))

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Generator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
-from importlib import import_module
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -21,9 +21,10 @@ from torch import Tensor
 
 from airflow_provider_rayxla.distributed import control, process, shards, values
 from airflow_provider_rayxla.strategies import decisions, loaders, split_state
-from airflow_provider_rayxla.strategies.deferred import Deferred
-from airflow_provider_rayxla.strategies.plugins import WorkerAccelerator, WorkerEnvironment, for_xla
+from airflow_provider_rayxla.strategies.deferred import ModelBuilder, SplitsModel
+from airflow_provider_rayxla.strategies.environment import WorkerEnvironment
 from airflow_provider_rayxla.strategies.xla import mesh_seeds
+from airflow_provider_rayxla.strategies.xla.plugins import WorkerAccelerator, for_xla
 from airflow_provider_rayxla.upstream.lightning import logged_values, loops, trainers
 
 if TYPE_CHECKING:
@@ -59,8 +60,10 @@ class RayDDPXLAStrategy(ParallelStrategy):
     def replica(self) -> Replica:
         if self._replica is None:
             place = process.start()
-            replica = import_module("airflow_provider_rayxla.strategies.xla.replica").Replica
-            self._replica = replica(place, shard=self.shards_parameters)
+            # This imports torch-xla, which must wait until the worker has its variables.
+            from airflow_provider_rayxla.strategies.xla.replica import Replica
+
+            self._replica = Replica(place, shard=self.shards_parameters)
         return self._replica
 
     @property
@@ -69,11 +72,11 @@ class RayDDPXLAStrategy(ParallelStrategy):
 
     @property
     def precision_plugin(self) -> Precision:
-        return self._precision_plugin or Precision()
+        return super().precision_plugin
 
     @precision_plugin.setter
     def precision_plugin(self, plugin: Precision | None) -> None:
-        self._precision_plugin = for_xla(plugin)
+        ParallelStrategy.precision_plugin.fset(self, for_xla(plugin))  # type: ignore[attr-defined]
 
     @property
     def _trainer(self) -> Trainer:
@@ -100,7 +103,7 @@ class RayDDPXLAStrategy(ParallelStrategy):
         self._syncs_norms = trainers.take_batch_norm_sync(self) or self._syncs_norms
         if self.shards_parameters:
             self.replica.check_can_shard()
-        loops.skip_sigterm_broadcast(trainer)
+        loops.install(trainer)
         logged_values.read_bar_values_late(trainer, self._undo)
         super().setup(trainer)
         if process.current().spans_hosts:
@@ -142,7 +145,7 @@ class RayDDPXLAStrategy(ParallelStrategy):
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         placement = self.replica.placement
-        # What logging left pending runs as its own small graph, or each mix of hooks would recompile the whole step.
+        # Run what logging left pending as a graph of its own. As part of the step, each variant would recompile it.
         self.replica.sync_if_recorded()
         if self._trainer.training and placement.place.spans_hosts:
             batch = super().batch_to_device(placement.send_own_rows(batch), device, dataloader_idx)
@@ -236,7 +239,7 @@ class RayDDPXLAStrategy(ParallelStrategy):
     # Between the ranks
 
     def _label(self, what: str) -> str:
-        # Not the hook's name: a progress bar makes rank 0 compute the same values from an earlier hook.
+        # The label has the stage and not the hook, because a progress bar makes rank 0 reduce in an earlier hook.
         stage = self._trainer.state.stage if self.lightning_module else None
         return f"{what} in the {stage.value} stage" if stage else what
 
@@ -272,8 +275,8 @@ class RayDDPXLAStrategy(ParallelStrategy):
         return apply_to_collection(data, Tensor, lambda one: shards.whole(one) if one.is_xla else one.detach())
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        # A copy of a weight that is read before it was computed, as an average's may be, would share the weight's
-        # memory, which the next step reuses.
+        # A pending copy of a weight, as in weight averaging, must be computed before it is read. Otherwise it would
+        # share the weight's memory, which the next step reuses.
         if self._replica is not None:
             self.replica.sync()
         return super().lightning_module_state_dict()
@@ -286,7 +289,7 @@ class RayDDPXLAStrategy(ParallelStrategy):
             super().save_checkpoint(self.to_host(checkpoint), filepath, storage_options)
 
 
-class RayFSDPXLAStrategy(RayDDPXLAStrategy):
+class RayFSDPXLAStrategy(SplitsModel, RayDDPXLAStrategy):
     """Fully sharded training by SPMD: parameters, gradients and optimizer state are split over the devices.
 
     The model is not wrapped, so its key names stay its own, and `save_checkpoint` writes whole ordinary files.
@@ -297,12 +300,15 @@ class RayFSDPXLAStrategy(RayDDPXLAStrategy):
 
     def __init__(self) -> None:
         super().__init__()
-        self._deferred = Deferred()
         self._large = False
+
+    @cached_property
+    def builder(self) -> ModelBuilder:
+        return ModelBuilder(saves_memory=self.replica.placement.shard)
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:
-        """If the model was built so as never to be whole on the host. It is then not brought back there either."""
+        """True for a model that was never whole on the host. Such a model also stays on the devices after `fit`."""
         return self._large
 
     def connect(self, model: Any) -> None:
@@ -311,21 +317,18 @@ class RayFSDPXLAStrategy(RayDDPXLAStrategy):
 
     def _note_size(self) -> None:
         parameters = self.lightning_module.parameters() if self.lightning_module else ()
-        elsewhere = self._deferred.has_dropped or any(one.device.type in ("meta", "xla") for one in parameters)
+        elsewhere = self.builder.has_dropped or any(one.device.type in ("meta", "xla") for one in parameters)
         self._large = elsewhere and self.replica.placement.shard
-
-    def building(self) -> Any:
-        return self._deferred.recording() if self.replica.placement.shard else nullcontext()
 
     @contextmanager
     def model_sharded_context(self) -> Generator[None, None, None]:
-        with self.building():
+        with self.builder.building():
             yield
         self._note_size()
 
     def setup(self, trainer: Trainer) -> None:
         assert self.lightning_module is not None
-        self._waiting = self._deferred.finish(self.lightning_module)
+        self._waiting = self.builder.finish(self.lightning_module)
         super().setup(trainer)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:

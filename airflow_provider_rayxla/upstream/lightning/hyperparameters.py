@@ -7,13 +7,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from lightning.fabric.utilities.data import AttributeDict
+from lightning.pytorch import LightningModule
 from lightning.pytorch.core.mixins import hparams_mixin
 from lightning.pytorch.utilities import parsing
 
-from airflow_provider_rayxla.upstream import private_names
-
-# Every process that builds a Trainer for a job imports this module first.
-private_names.require_for_trainers()
+from airflow_provider_rayxla.upstream.patching import replaced
 
 
 @contextmanager
@@ -21,14 +19,11 @@ def never_copying(values: Iterable[Any]) -> Iterator[None]:
     """`save_hyperparameters` deep-copies every constructor argument, which would give each worker its own gigabytes."""
     shared = {id(value): value for value in values}
     patched = SimpleNamespace(copy=copy.copy, deepcopy=lambda value: copy.deepcopy(value, dict(shared)))
-    parsing.copy = hparams_mixin.copy = patched  # type: ignore[assignment]
-    try:
+    with replaced(parsing, "copy", patched), replaced(hparams_mixin, "copy", patched):
         yield
-    finally:
-        parsing.copy = hparams_mixin.copy = copy
 
 
-def hide_hyperparameters(module: Any, values: Iterable[Any]) -> None:
+def hide_hyperparameters(module: LightningModule, values: Iterable[Any]) -> None:
     """Keep values readable as `self.hparams.name`, but out of what Lightning pickles, logs and saves."""
     ids = {id(value) for value in values}
     hidden = {name: value for name, value in module.hparams.items() if id(value) in ids}
@@ -42,4 +37,4 @@ def hide_hyperparameters(module: Any, values: Iterable[Any]) -> None:
 
     if hidden:
         module._hparams = WithHidden({name: value for name, value in module.hparams.items() if name not in hidden})
-        module._hparams_initial = AttributeDict(module._hparams)
+        module._hparams_initial = AttributeDict(module._hparams)  # type: ignore[assignment]

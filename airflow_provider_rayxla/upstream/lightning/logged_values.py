@@ -4,17 +4,19 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
+from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.trainer.connectors.logger_connector import logger_connector, result
+from torchmetrics import Metric
 
-from airflow_provider_rayxla.upstream.patching import around
+from airflow_provider_rayxla.upstream.lightning import loops, trainers
+from airflow_provider_rayxla.upstream.patching import around, replaced
 
 
-def read_bar_values_late(trainer: Any, undo: ExitStack) -> None:
-    """Lightning reads a value with `prog_bar=True` from the device in every step, even if no bar ever shows it."""
+def read_bar_values_late(trainer: Trainer, undo: ExitStack) -> None:
+    """Read a value with `prog_bar=True` only when a bar asks for it. Lightning waits for the device in every step."""
     connector: Any = logger_connector._LoggerConnector
     read, stock = result.convert_tensors_to_scalars, connector.progress_bar_metrics.fget
 
@@ -23,34 +25,35 @@ def read_bar_values_late(trainer: Any, undo: ExitStack) -> None:
         values.update(read(values))
         return values
 
-    undo.enter_context(mock.patch.object(result, "convert_tensors_to_scalars", lambda value: value))
-    undo.enter_context(mock.patch.object(connector, "progress_bar_metrics", property(when_asked)))
+    undo.enter_context(replaced(result, "convert_tensors_to_scalars", lambda value: value))
+    undo.enter_context(replaced(connector, "progress_bar_metrics", property(when_asked)))
     kept = trainer._logger_connector
     undo.callback(lambda: kept._progress_bar_metrics.update(read(kept._progress_bar_metrics)))
 
 
-def filter_monitored_values(trainer: Any, change: Callable[[Any], Any], undo: ExitStack) -> None:
+def filter_monitored_values(trainer: Trainer, change: Callable[[Any], Any], undo: ExitStack) -> None:
     """Pass each logged value through `change` before a scheduler or one of Lightning's callbacks decides by it."""
 
-    def candidates(monitor: str, original: Any, trainer: Any) -> Any:
+    def candidates(monitor: str, original: Any, trainer: Trainer) -> Any:
         values = original(trainer)
         return {**values, monitor: change(values[monitor])} if monitor in values else values
 
-    around(undo, trainer.fit_loop.epoch_loop, "_get_monitor_value", lambda original, key: change(original(key)))
-    for callback in trainer.callbacks:
-        if isinstance(callback, EarlyStopping):
-            around(undo, callback, "_evaluate_stopping_criteria", lambda original, value: original(change(value)))
-        elif isinstance(callback, ModelCheckpoint) and callback.monitor:
-            around(undo, callback, "_monitor_candidates", partial(candidates, callback.monitor))
+    loops.add_hook(loops.install(trainer).hooks.monitored_value_filters, change, undo)
+    # The user makes these callbacks, so they cannot be subclasses of ours.
+    for stopping in trainers.callbacks_of(trainer, EarlyStopping):
+        around(undo, stopping, "_evaluate_stopping_criteria", lambda original, value: original(change(value)))
+    for saving in trainers.callbacks_of(trainer, ModelCheckpoint):
+        if saving.monitor:
+            around(undo, saving, "_monitor_candidates", partial(candidates, saving.monitor))
 
 
-def _running_totals(trainer: Any) -> dict[str, Any]:
+def _running_totals(trainer: Trainer) -> dict[str, Any]:
     return {
         key: item for key, item in trainer.fit_loop.epoch_loop._results.items() if item.is_tensor and item.meta.on_epoch
     }
 
 
-def save_running_totals(trainer: Any) -> dict[str, Any]:
+def save_running_totals(trainer: Trainer) -> dict[str, Any]:
     """What `self.log(..., on_epoch=True)` has summed in this epoch. Schedulers and early stopping may depend on it."""
     return {
         key: (item.value.item(), int(getattr(item, "cumulated_batch_size", 0)))
@@ -58,7 +61,7 @@ def save_running_totals(trainer: Any) -> dict[str, Any]:
     }
 
 
-def add_running_totals(trainer: Any, saved: dict[str, Any]) -> None:
+def add_running_totals(trainer: Trainer, saved: dict[str, Any]) -> None:
     """Add saved totals to those that exist by now, and take them out of `saved`."""
     for key, item in _running_totals(trainer).items():
         if key in saved:
@@ -71,13 +74,13 @@ def add_running_totals(trainer: Any, saved: dict[str, Any]) -> None:
                 item.cumulated_batch_size = item.cumulated_batch_size + rows
 
 
-def forget_how_values_were_logged(trainer: Any) -> None:
-    """Lightning refuses a name that is logged with other options than before, in a pass that we had no part in."""
+def forget_how_values_were_logged(trainer: Trainer) -> None:
+    """Lightning refuses a name that is logged with other options than in an earlier pass. Clear what it remembers."""
     for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
         loop._results.clear()
 
 
-def logged_objects(trainer: Any) -> dict[str, Any]:
+def logged_objects(trainer: Trainer) -> dict[str, Any]:
     """The torchmetrics objects that were given to `self.log`, under each name that their values get."""
     training, found = trainer.fit_loop.epoch_loop, dict[str, Any]()
     for loop in (training, training.val_loop, trainer.validate_loop, trainer.test_loop):
@@ -87,13 +90,13 @@ def logged_objects(trainer: Any) -> dict[str, Any]:
     return found
 
 
-def save_metric(metric: Any) -> dict[str, Any]:
+def save_metric(metric: Metric) -> dict[str, Any]:
     """A torchmetrics object's whole state, which its `state_dict` leaves out."""
     states = {name: list(s) if isinstance(s, list) else s.clone() for name, s in metric.metric_state.items()}
     return {**states, "_update_count": metric._update_count}
 
 
-def restore_metric(metric: Any, saved: dict[str, Any]) -> None:
+def restore_metric(metric: Metric, saved: dict[str, Any]) -> None:
     for name, state in saved.items():
         setattr(metric, name, state)
     metric._computed = None

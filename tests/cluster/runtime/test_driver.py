@@ -254,7 +254,8 @@ def test_the_stores_errors_are_shown_once_a_minute_and_explain_an_orphans_end(pr
     process.store_is_away(99.9)
 
     process.clock.sleep(95)
-    assert capsys.readouterr().out.count("WARNING: The job cannot read its lease: The store is away. It works on.") == 2
+    warning = "WARNING: The job cannot read its lease: The store is away. The job continues."
+    assert capsys.readouterr().out.count(warning) == 2
     assert "The job cannot write its progress: The store is away." in process.ends_with(errors.OrphanedError, at=100)
 
 

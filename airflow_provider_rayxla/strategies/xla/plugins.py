@@ -1,11 +1,10 @@
-"""The accelerator, cluster environment and precision that the XLA strategies bring along."""
+"""The accelerator and the precision plugin that the XLA strategies bring along."""
 
 from typing import Any
 
 import torch
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.plugins import MixedPrecision, Precision
-from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from airflow_provider_rayxla.distributed import process
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
@@ -45,29 +44,6 @@ class WorkerAccelerator(Accelerator):
     @staticmethod
     def name() -> str:
         return "ray-xla"
-
-
-class WorkerEnvironment(LightningEnvironment):
-    """Ranks as Ray Train assigned them. XLA's own ordinals may be in another order."""
-
-    @property
-    def creates_processes_externally(self) -> bool:
-        return True
-
-    def world_size(self) -> int:
-        return process.current().world_size
-
-    def global_rank(self) -> int:
-        return process.current().rank
-
-    def local_rank(self) -> int:
-        return process.current().group.workers[self.global_rank()].local_rank
-
-    def node_rank(self) -> int:
-        return process.current().group.workers[self.global_rank()].node_rank
-
-    def teardown(self) -> None:
-        """Lightning's own would unset `WORLD_SIZE`, which the worker still needs."""
 
 
 def for_xla(plugin: Precision | None) -> Precision | None:

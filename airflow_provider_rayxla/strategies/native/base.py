@@ -1,0 +1,72 @@
+"""What DDP and FSDP share on `cpu` and `gpu`: Ray's strategy, with the same safeguards as the XLA strategies."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from ray.train.lightning import RayDDPStrategy
+
+from airflow_provider_rayxla.distributed import control, process, values
+from airflow_provider_rayxla.strategies import decisions, loaders, sync_batch_norm
+from airflow_provider_rayxla.strategies.gradient_averaging import check_sum
+from airflow_provider_rayxla.upstream import pytorch
+from airflow_provider_rayxla.upstream.lightning import loops, trainers
+
+
+def _check_all_reduce(device: torch.device) -> None:
+    """Send a known gradient per rank through DDP, and check the sum."""
+    place = process.current()
+    layer = torch.nn.Linear(1, 1, bias=False).to(device)
+    wrapped = torch.nn.parallel.DistributedDataParallel(layer)
+    wrapped(torch.full((1, 1), place.rank + 1.0, device=device)).sum().backward()
+    assert layer.weight.grad is not None
+    check_sum(place, [layer.weight.grad.item()])
+
+
+class NativeStrategy(RayDDPStrategy):
+    lightning_module: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self._undo = ExitStack()
+        self._syncs_norms = False
+
+    def _place_model(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+
+    def setup(self, trainer: Trainer) -> None:
+        # Making the gloo group is a collective itself, so it is done here, where all ranks are in step.
+        control.group()
+        loops.install(trainer)
+        if self.root_device.type == "cpu":
+            self._syncs_norms = trainers.take_batch_norm_sync(self) or self._syncs_norms
+        self._place_model(trainer)
+        values.route_metrics(self.lightning_module)
+        pytorch.recompute_without_reentering(self._undo)
+        if trainer.state.fn == "fit":
+            with torch.random.fork_rng(devices=[]):
+                _check_all_reduce(self.root_device)
+            if self.world_size > 1:
+                decisions.share(trainer, self._undo)
+            if self.world_size > 1 and self._syncs_norms:
+                sync_batch_norm.synchronize(self._undo)
+
+    def teardown(self) -> None:
+        self._undo.close()
+        super().teardown()
+
+    def optimizer_step(self, optimizer: Any, closure: Any, model: Any = None, **kwargs: Any) -> Any:
+        if self.world_size > 1:
+            closure = decisions.with_shared_loss(optimizer, closure, lambda loss: self.reduce(loss.clone()))
+        return super().optimizer_step(optimizer, closure, model, **kwargs)
+
+    def process_dataloader(self, dataloader: object) -> object:
+        several = process.current().world_size > 1
+        return loaders.in_step(dataloader) if several and self.lightning_module.trainer.training else dataloader
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        if isinstance(tensor, torch.Tensor) and not tensor.is_floating_point() and reduce_op in ("mean", "avg"):
+            # Lightning rounds the mean of integers, and divides logged sums by such a mean of row counts.
+            tensor = tensor.float()
+        return super().reduce(tensor, group, reduce_op)
