@@ -1,4 +1,7 @@
-"""The formats of source files and their `read_options`, checked before a job starts."""
+"""The formats of source files and their `read_options`.
+
+Airflow checks these before a job starts, so this module must not import pyarrow or pandas.
+"""
 
 import codecs
 import io
@@ -14,7 +17,8 @@ from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_
 FILE_FORMATS = ("parquet", "csv", "tsv", "jsonl", "text", "bytes")
 TABLE_FORMATS = ("delta", "iceberg")
 FORMATS = (*FILE_FORMATS, *TABLE_FORMATS)
-# These choose a table's files. They are no part of how a file is read, and a catalog may hold secrets.
+# These options choose a table's files. They are kept out of the recipe, because they do not affect how a file is read,
+# and a catalog's properties may hold secrets.
 TABLE_OPTIONS = ("version", "filter", "catalog")
 WHITESPACE = r"\s+"
 COLUMN_TYPES = (
@@ -22,7 +26,7 @@ COLUMN_TYPES = (
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 )
 TIMESTAMP_TYPE = re.compile(r"timestamp\[(?P<unit>s|ms|us|ns)(, tz=(?P<zone>[+-]\d\d:\d\d|\w[\w/+-]*))?\]")
-"""As Arrow writes it."""
+"""A timestamp type, spelled as Arrow prints it."""
 _TYPE_ALIASES = {"str": "string", "int": "int64", "float": "float64", "double": "float64", "boolean": "bool"}
 
 # What other libraries call these options.
@@ -38,11 +42,11 @@ _FOREIGN_NAMES = {
 
 
 class _Wanted(Exception):
-    """Holds what the value should have been."""
+    """Raised for an invalid value of an option. Its message describes a valid one."""
 
 
 def _flag(value: Any) -> bool:
-    # Not 0 and 1: pandas' header=0 means the opposite of header=False.
+    # 0 and 1 are not accepted, because header=0 in pandas means the opposite of header=False.
     if (word := str(value).strip().lower()) not in ("true", "false"):
         raise _Wanted("true or false")
     return word == "true"
@@ -184,7 +188,7 @@ def _checked(format: str | None, key: str, value: Any) -> Any:
 
 
 def check_read_options(format: str | None, options: Json) -> Json:
-    """The options in the one form that the readers take and the cache key holds. None leaves an option unset."""
+    """Validate the options, and normalize them for the readers and the cache key. Options set to None are dropped."""
     if format is not None and format not in FORMATS:
         near = did_you_mean(str(format), FORMATS)
         raise ConfigurationError(f"format is {format!r}, but must be one of {', '.join(FORMATS)}.{near}")
@@ -195,7 +199,7 @@ def check_read_options(format: str | None, options: Json) -> Json:
     checked = {
         key: _checked(format, key, value)
         for key, value in sorted(options.items())
-        # A template renders None as this word, which only null_values could mean as it stands.
+        # A template renders None as the text "None". Only in null_values can that text be meant literally.
         if value is not None and (value != "None" or key == "null_values")
     }
     marks = {"quote": '"', **checked}

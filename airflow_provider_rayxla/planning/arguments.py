@@ -23,7 +23,7 @@ _DURATION = re.compile(r"(?:(\d+) days?, )?(\d+):(\d\d):(\d\d(?:\.\d+)?)")
 
 
 class Arguments:
-    """The attributes of an operator, or of a command's options, converted under their own names."""
+    """Reads the attributes of an operator or a command's options. Errors name the argument that was read."""
 
     def __init__(self, holder: object) -> None:
         self._holder = holder
@@ -46,7 +46,7 @@ def _refuse(name: str, value: Any, wanted: str) -> ConfigurationError:
 
 
 def unset(value: Any) -> bool:
-    """True for None, and for what a template makes of it."""
+    """Whether the value is None, or the empty text or "None" that a template renders for it."""
     return value is None or (isinstance(value, str) and value.strip() in ("", "None"))
 
 
@@ -107,7 +107,7 @@ def as_names(name: str, value: Any) -> list[str]:
 
 
 def as_json(name: str, value: Any) -> Any:
-    """`value` as strict JSON, or an error that names the part that is not."""
+    """Convert a value to strict JSON, or raise an error that names the part which cannot be converted."""
     if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if isinstance(value, numbers.Real) and math.isfinite(value):

@@ -10,7 +10,7 @@ from airflow_provider_rayxla.planning.arguments import Arguments, as_bool, as_di
 from airflow_provider_rayxla.planning.plan import Inputs, Plan
 from airflow_provider_rayxla.planning.references import resolve_checkpoint, resolve_dataset
 from airflow_provider_rayxla.planning.resources import worker_shape
-from airflow_provider_rayxla.planning.trained_model import Rows, TrainedModel
+from airflow_provider_rayxla.planning.trained_model import DatasetOrRequest, TrainedModel
 from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError
 from airflow_provider_rayxla.protocol.evaluate import EvaluateResult, EvaluateSpec
@@ -20,7 +20,8 @@ from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.datasets.batch_checks import check_tensors
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 
-# The same for every model, since a metric that is logged for each batch depends on the batches.
+# The default does not depend on the model. A metric that is averaged over batches depends on their size, and two
+# models' scores must be comparable.
 DEFAULT_BATCH_SIZE = 256
 
 
@@ -55,7 +56,8 @@ def plan(inputs: Inputs) -> Plan:
         code_uri = inputs.store.content_uri("code", code.data, ".zip")
         uploads[code_uri] = code.data
     spec = EvaluateSpec(checkpoint.uri, model, shape, size, rows.uri, rows.request, asked, code_uri, resizes)
-    # Without a size of its own, the identity has training's, so that a retry finds a job of an earlier release.
+    # If the task gives no batch size, the identity holds training's and not the default. Jobs that an earlier release
+    # submitted have that identity, and a retry must still find them.
     identity = {"asked": named, **keys.of_model(model, shape, trained.batch_size(shape))}
     return Plan(identity, trained.environment, spec, imports=trained.record.imports, uploads=uploads, notes=notes)
 
@@ -74,19 +76,21 @@ def _model(inputs: Inputs, model: ModelSpec) -> ModelSpec:
 
 
 def _shape(given: Arguments, trained_on: Shape) -> Shape:
-    """A model that needed FSDP to train is sharded here too, where these workers can do that."""
+    """Return the workers to use. A model that was trained with FSDP is sharded here too, if these workers allow it."""
     shape = worker_shape(given)
     sharded = trained_on.strategy == "fsdp" and get_device(shape.device).xla
     return worker_shape(given, "fsdp") if sharded and (shape.devices_per_worker or 1) > 1 else shape
 
 
-def _rows(inputs: Inputs, trained: TrainedModel, model: ModelSpec, dataset: Dataset | None, split: str) -> Rows:
+def _rows(
+    inputs: Inputs, trained: TrainedModel, model: ModelSpec, dataset: Dataset | None, split: str
+) -> DatasetOrRequest:
     if (model.reads_dataset or dataset is None) and split not in ("test", "val"):
         raise ConfigurationError(f"split is {split!r}, but a DataModule has loaders for 'test' and 'val' only.")
     if dataset is None:
         if trained.record.recipe and not inputs.given.has("datamodule"):
             raise ConfigurationError("dataset is needed: the model was trained on one, and has no data of its own.")
-        return Rows()
+        return DatasetOrRequest()
     if not dataset.rows(split):
         raise DataError(f"The split {split!r} of {dataset.uri} has no rows to evaluate.")
     rows = trained.rows_of(dataset, dataset.splits if model.reads_dataset else [split])

@@ -1,4 +1,4 @@
-"""A task's arguments, code and data, in a form that is fit for XCom."""
+"""Summarizing a task's arguments, code and data for XCom, where the UI reads them."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from airflow_provider_rayxla.protocol.secrets import HIDDEN, hide_in_urls, hide_
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.models.aliases import Alias
 
-# These keep each value under the 100 KB from which an XCom backend may take it out of the database.
+# These limits keep each XCom value below 100 KB. An XCom backend may move a larger one out of Airflow's database.
 _MOST_ARGUMENTS = 250
 _MOST_CHARACTERS = 200
 _MOST_FILES = 500
@@ -30,7 +30,7 @@ def _checksum(text: str) -> str:
 
 
 def _named(value: Any) -> str:
-    """For what JSON cannot hold. The default `repr` has an address, which differs in every run."""
+    """Describe a value that JSON cannot hold. Avoid the default `repr`, whose memory address differs every time."""
     if hasattr(value, "__qualname__"):
         return f"{value.__module__}:{value.__qualname__}"
     if hasattr(value, "shape") or isinstance(value, bytes) or " at 0x" in str(value):
@@ -46,7 +46,8 @@ def _plain(value: Any, is_secret: Callable[[str], bool]) -> Any:
     if isinstance(value, list | tuple):
         return [_plain(item, is_secret) for item in value]
     if isinstance(value, numbers.Real):
-        exact = value < 2**53 and not value <= -(2**53)  # in a browser, and false for NaN
+        # JavaScript rounds larger numbers, and JSON has no NaN, which fails the first comparison. Both become text.
+        exact = value < 2**53 and not value <= -(2**53)
         return as_json("", value) if exact else str(value)
     return value if value is None or isinstance(value, str) else _named(value)
 
@@ -67,7 +68,7 @@ def _flat(name: str, value: Any, secrets: frozenset[str]) -> Iterator[tuple[str,
 
 
 def _without_rows(source: Any) -> Any:
-    """Rows are data, which stays out of XCom. `Seen.contents` has their checksums."""
+    """Replace records by their number, since data must stay out of XCom. `Seen.contents` has their checksums."""
     if isinstance(source, Mapping):
         return {split: _without_rows(literal(one)) for split, one in source.items()}
     is_records = isinstance(source, list | tuple) and source and isinstance(source[0], Mapping)
@@ -77,19 +78,24 @@ def _without_rows(source: Any) -> Any:
 def _argument(inputs: Inputs, name: str) -> Any:
     value = literal(inputs.given[name])
     if name in _TAKE_RESULTS and isinstance(value, Mapping):
-        keys = ["checkpoint_uri"] * (name != "dataset") + ["dataset_uri", "state_uri"]
+        keys = ["dataset_uri", "state_uri"]
+        if name != "dataset":
+            keys.insert(0, "checkpoint_uri")
         return next(filter(None, map(value.get, keys)), None)
     return _without_rows(value) if name == "source" else value
 
 
 def _at_most(most: int, entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """A checksum stands for the rest, so that a change among them still shows."""
+    """Keep the first `most` entries. The others are replaced by one checksum, so that a change to them still shows."""
     listed = list(entries)
     return dict(listed[:most]) | ({"(all others)": digest(listed[most:])[:12]} if listed[most:] else {})
 
 
 def of_task(inputs: Inputs, names: Iterable[str]) -> Facts:
-    """After planning. Secrets are masked here, because a long value is cut, and part of a secret is not recognized."""
+    """Summarize a task that has been planned.
+
+    Secrets are masked here, before long values are shortened, because a part of a secret would not be recognized later.
+    """
     seen, secrets = inputs.seen, inputs.environment.secrets
     given = {name: _plain(_argument(inputs, name), secrets.may_be_name) for name in names}
     flat = dict(pair for name, value in given.items() for pair in _flat(name, value, secrets.values))

@@ -1,4 +1,4 @@
-"""`object_args`, and the arrays among `model_kwargs`, as records of files that the cluster can read."""
+"""Staging `object_args`, and the NumPy arrays among `model_kwargs`, as files that the cluster can read."""
 
 import io
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ def _store_array(store: Store, array: Any) -> str:
 
 
 def stage_arguments(inputs: Inputs) -> tuple[Json, dict[str, ObjectArgument]]:
-    """The keywords that travel as JSON, and the records of those that travel through the object store."""
+    """Return the model's keywords in two groups: those sent as JSON, and those sent as files through the store."""
     store, model_kwargs = inputs.store, arguments.literal(inputs.given["model_kwargs"])
     arrays = {k: v for k, v in model_kwargs.items() if _is_array(v)} if isinstance(model_kwargs, Mapping) else {}
     plain = arguments.as_dict(

@@ -17,9 +17,10 @@ from airflow_provider_rayxla.store.root import Store
 
 @dataclass
 class Seen:
-    """What planning came across, for the UI and for lineage. It decides nothing.
+    """What planning came across. It is recorded for the UI and for lineage, and affects no decision.
 
-    `reads` has URIs, paths and aliases. `contents` stands for arguments whose value says too little, by their names.
+    `reads` lists the URIs, paths and aliases that the task reads. `contents` describes, by argument name, what an
+    argument stood for where its value alone does not show it, such as the checkpoint behind an alias.
     """
 
     reads: list[str] = field(default_factory=list)
@@ -30,9 +31,10 @@ class Seen:
 
 @dataclass(frozen=True)
 class Inputs:
-    """One try's view of the world. Planning changes `record.pins` and `seen`. `earlier_error` ended the last job.
+    """Everything that planning needs for one try. Planning adds to `record.pins` and to `seen`.
 
-    `interval_end` is where the DAG run's data interval ends, if its logical date is that interval's start.
+    `earlier_error` is the error that ended the task's previous job. `interval_end` is the end of the DAG run's data
+    interval, and is set only if the logical date is that interval's start.
     """
 
     given: Arguments
@@ -57,7 +59,8 @@ class Plan:
 
     identity: Json
     environment: Environment
-    # One of the three: a job that talks through the store, a shell command, or a result that needs no job.
+    # Exactly one of these three is set: the spec of a job that reports through the store, a shell command, or a result
+    # that needs no job.
     spec: Spec | None = None
     command: str | None = None
     ready: object | None = None
@@ -67,7 +70,8 @@ class Plan:
     wants: dict[str, float] = field(default_factory=dict)
     imports: list[str] = field(default_factory=list)
     stall_timeout: float | None = None
-    # Only if a job is submitted: contents to store by URI, lines for the log, and the record's new memo.
+    # These apply only if a job is submitted: files to upload by URI, lines to log, and what the task's record should
+    # remember for later tries.
     uploads: dict[str, bytes | Path] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     memo: Json = field(default_factory=dict)

@@ -19,7 +19,8 @@ from airflow_provider_rayxla.store.backends.storage import check_uri
 
 
 def _shape(given: Arguments) -> Shape:
-    # First, since training's rules would answer a wrong number of workers with advice that prediction refuses.
+    # This check comes first. For a wrong number of workers, `worker_shape` would give advice that is meant for training
+    # and that prediction refuses.
     name, workers = given.read("device", as_text), given.read("num_workers", as_int)
     get_device(name).validate_independent(Shape(name, workers, scaling_kwargs=given.read("scaling_kwargs", as_dict)))
     return worker_shape(given)
@@ -40,7 +41,8 @@ def plan(inputs: Inputs) -> Plan:
     sources = Sources(inputs, recipe.reading.format)
     files = sources.files(given["source"]) if given.has("source") else []
     if dataset := resolve_dataset(inputs):
-        # A transform may have changed a kept column's values, so only untransformed ones are taken as they are.
+        # A transform may have changed the values of a column in `keep_columns`. So the dataset's own columns are used
+        # only if no transform was involved.
         raw = not any(one.preparation.transform for one in (recipe, dataset.record.recipe))
         as_is = raw and set(keep) <= set(dataset.columns) and trained.is_as_trained(dataset)
         rows = trained.rows_of(dataset, dataset.splits, () if as_is else keep, predicting=True)

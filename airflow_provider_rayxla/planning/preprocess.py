@@ -62,10 +62,12 @@ def plan(inputs: Inputs) -> Plan:
     uploads = dict(sources.uploads)
     if transform and transform.code_uri:
         uploads[transform.code_uri] = Archive.of({name: environment.files[name] for name in transform.code}).data
-    # The job gets only the files that the cache key covers. Code that reaches for more fails, and is never stale.
+    # The job gets only the files that the cache key covers. Code that uses any other file then fails, instead of
+    # leaving cached rows that an edit of that file would not invalidate.
     covered = {name: environment.files[name] for name in inputs.seen.code}
     shipped = replace(environment, files={**covered, **_imported_files(inputs)})
-    # Archived now and compared after, so that a deploy in the meantime cannot run under the old key.
+    # Reading `archive` packs the files, and their checksums are compared afterwards. So code that was deployed since
+    # the key was computed cannot run under that key.
     if shipped.archive and not all(function.code.items() <= checksums(covered).items() for function in functions):
         raise SourceError("The code in working_dir changed while the task was starting. Run it again.")
     return Plan(
@@ -100,7 +102,7 @@ def _request(inputs: Inputs, sources: Sources, options: Json) -> Request:
         raise ConfigurationError("source is a dict, which gives the splits itself. Leave `splits` out.")
     else:
         listed = sources.by_split(source)
-    if splitting.splits and any(_lies_in_hash(file, reading, splitting) for file in listed[WHOLE]):
+    if splitting.splits and any(_hash_depends_on_path(file, reading, splitting) for file in listed[WHOLE]):
         splitting = replace(splitting, by_content=True)
     recipe = Recipe(
         replace(reading, tables=sources.tables),
@@ -112,13 +114,13 @@ def _request(inputs: Inputs, sources: Sources, options: Json) -> Request:
     request = Request(recipe, listed, None if state_uri else fit, refresh, fitted_on, extends, previous)
     if not request.files or (not request.training_files and (request.fit or "train" in listed)):
         wanted = source.get("train", source) if isinstance(source, Mapping) else source
-        lacking = "no rows, or none that pass the filter, are" if sources.tables else "no file matches"
-        raise SourceError(f"There is nothing to train on: {lacking} {'in ' * bool(sources.tables)}{wanted}.")
+        lacking = "no rows, or none that pass the filter, are in" if sources.tables else "no file matches"
+        raise SourceError(f"There is nothing to train on: {lacking} {wanted}.")
     return request
 
 
-def _lies_in_hash(file: SourceFile, reading: Reading, splitting: Splitting) -> bool:
-    """Whether a hash of the rows as they are read would depend on where the file lies."""
+def _hash_depends_on_path(file: SourceFile, reading: Reading, splitting: Splitting) -> bool:
+    """Whether the hash that splits the file's rows would change if the file were moved."""
     if file.table:
         return True
     if reading.format == "bytes":
@@ -129,7 +131,8 @@ def _lies_in_hash(file: SourceFile, reading: Reading, splitting: Splitting) -> b
 
 def _cache_version(inputs: Inputs, transform: Function | None) -> str | None:
     version = str(inputs.given["cache_version"]) if inputs.given.has("cache_version") else None
-    # With a transform, the files behind `imports` count as its code. Without one they can still change the reading.
+    # With a transform, the modules in `imports` count as its code and are in the key already. Without one, they can
+    # still change how files are read, so their checksums go into the version.
     imported = {} if transform else checksums(_imported_files(inputs))
     return f"{version}+{digest(imported)}" if imported else version
 

@@ -19,7 +19,7 @@ from airflow_provider_rayxla.store.models.promotion import Measured, as_promoted
 
 
 def read_metric_mode(value: Any, metric: str | None) -> str | None:
-    """The direction that `metric_mode` gives for `metric`. It is one for any metric, or a dict by metric."""
+    """Return the direction that `metric_mode` gives for `metric`. It may be a single one, or a dict by metric."""
     given = literal(value)
     if isinstance(given, Mapping):
         modes = {name: as_choice(f"metric_mode[{name!r}]", mode, directions.MODES) for name, mode in given.items()}
@@ -35,7 +35,7 @@ class Scores:
         self._manifest = cache(partial(seen_rows.find_manifest, storage))
 
     def of_result(self, name: str, value: Any, *, may_be_empty: bool = False) -> Measured:
-        """A training result has no `split`: its metrics are those of its own training and validation."""
+        """Read a task's result. A training's result has no `split`, and counts as scored on its validation split."""
         result = literal(value)
         is_result = isinstance(result, Mapping) and "metrics" in result
         if not is_result or not (may_be_empty or result.get("checkpoint_uri")):
@@ -58,6 +58,7 @@ class Scores:
         return self._completed(as_promoted(champion), evaluated=bool(champion.evaluated_by) or champion.split != "val")
 
     def _completed(self, measured: Measured, *, evaluated: bool) -> Measured:
+        """Add what the checkpoint's metadata says about the model and about how it was scored."""
         checkpoint = Checkpoint.find(self.storage, measured.checkpoint_uri) if measured.checkpoint_uri else None
         record = checkpoint.record if checkpoint else None
         if record is None:
@@ -75,7 +76,11 @@ class Scores:
         )
 
     def _why_seen(self, measured: Measured, record: CheckpointMetadata) -> str | None:
-        """Evaluation has asked this too, but training has not, and an earlier release left out warm starts."""
+        """Say why the model may have been trained on the rows that it was scored on, if it may.
+
+        An evaluation checks this too. But a training's result has no such check, and the evaluations of an earlier
+        release did not consider warm starts.
+        """
         uri, split = measured.dataset_uri, measured.split
         manifest = self._manifest(uri)
         return seen_rows.why_seen(self.storage, record, uri, manifest, split) if manifest and uri and split else None

@@ -1,4 +1,4 @@
-"""Reading the arguments that describe a run's cluster, and those that name one."""
+"""Reading the arguments that describe a RayCluster to create, and those that refer to an existing one."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
 
 def as_manifest(name: str, value: Any, base: Path, render: Callable[[str], Any]) -> Json:
-    """A dict, or a YAML file from `base` on, which is rendered like an argument."""
+    """Read a RayCluster manifest from a dict, or from a YAML file relative to `base` that is rendered as a template."""
     value = literal(value)
     if isinstance(value, str | os.PathLike):
         path = base / value

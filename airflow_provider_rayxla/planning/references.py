@@ -16,7 +16,7 @@ from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.models.aliases import Alias
 
 _TYPE_OPTIONS = ("column_types", "date_formats")
-_WITHOUT = {
+_IF_ALIAS_IS_MISSING = {
     "warm_start": "does not exist yet, so this is a cold start",
     "state_from": "does not exist yet, so `fit` runs",
     "extend_from": "does not exist yet, so `fit` gets previous=None",
@@ -35,7 +35,7 @@ def resolve_dataset(inputs: Inputs) -> Dataset | None:
 
 
 def _follow(inputs: Inputs, alias: Alias, name: str, *, missing_ok: bool) -> str | None:
-    """Resolved once, so that an automatic retry is the same job even if the alias has moved."""
+    """Resolve an alias, and remember the answer, so that a retry is the same job even if the alias has moved since."""
     pins = inputs.record.pins
     if str(alias) not in pins or (pins[str(alias)] is None and not missing_ok):
         current = alias.current()
@@ -44,12 +44,12 @@ def _follow(inputs: Inputs, alias: Alias, name: str, *, missing_ok: bool) -> str
     if uri is None and not missing_ok:
         near = did_you_mean(str(alias), map(str, Alias.all(alias.store)))
         raise ConfigurationError(f"{name} is {alias}, but nothing was promoted to it in {alias.store.root}.{near}")
-    inputs.log.info("[rayxla] %s is %s, which %s.", name, alias, f"names {uri}" if uri else _WITHOUT[name])
+    inputs.log.info("[rayxla] %s is %s, which %s.", name, alias, f"names {uri}" if uri else _IF_ALIAS_IS_MISSING[name])
     return uri
 
 
 def resolve_checkpoint(inputs: Inputs, name: str, value: Any, *, missing_ok: bool) -> Checkpoint | None:
-    """None only with `missing_ok`, for an alias that does not exist yet."""
+    """Open the checkpoint that an argument names. With `missing_ok`, return None for an alias that does not exist."""
     text = arguments.as_uri(name, value, "checkpoint_uri")
     alias = Alias.parse(inputs.store, text)
     uri = _follow(inputs, alias, name, missing_ok=missing_ok) if alias else check_uri(text, name)
@@ -65,7 +65,10 @@ def resolve_checkpoint(inputs: Inputs, name: str, value: Any, *, missing_ok: boo
 def resolve_state(
     inputs: Inputs, argument: str, reading: Reading, *, can_fit: bool
 ) -> tuple[str | None, list[RawColumn]]:
-    """The state that `argument` names, copied here if it is in another store, and the raw columns that go with it."""
+    """Return the URI of the state that `argument` names, and the raw columns that it was fitted on.
+
+    A state from another store is copied into this one.
+    """
     store, value = inputs.store, arguments.literal(inputs.given[argument])
     if arguments.unset(value):
         return None, []
@@ -93,7 +96,10 @@ def resolve_state(
 
 
 def _fitted_on(record: Manifest | CheckpointMetadata, reading: Reading) -> list[RawColumn]:
-    """A column whose type the task sets anew keeps only its place."""
+    """Return the raw columns of an earlier dataset or model.
+
+    If this task declares another type or date format for a column, that column keeps its position but not its type.
+    """
     if record.contract is None or record.recipe is None:
         return []
     old, new = record.recipe.reading.read_options, reading.read_options

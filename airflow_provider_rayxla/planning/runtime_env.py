@@ -1,4 +1,4 @@
-"""A runtime environment as part of a recipe, and a checkpoint's as part of a later task's."""
+"""Recording a runtime environment in a recipe, and restoring a checkpoint's environment for a later task."""
 
 import json
 from dataclasses import replace
@@ -12,18 +12,19 @@ from airflow_provider_rayxla.protocol.secrets import HIDDEN, UNSET, hide_in_urls
 
 
 def _is_aws_credential(name: str) -> bool:
-    """One task may have these where another has a role, so not even their names are recorded."""
+    """Whether a variable is an AWS credential. Even its name is not recorded, as another task may use a role."""
     return name.startswith("AWS_") and names_a_secret(name)
 
 
 def _agree(name: str, trained: str, today: str | None) -> bool:
-    """Whether a model's transform gets the value of its training, as far as that was recorded."""
+    """Whether a variable has the same value as in training, as far as their checksums can tell."""
     if today is None:
         return False
     if trained == HIDDEN:
         return True
     if today == HIDDEN:
-        # Format 1 has checksums of secrets. Format 2 has none for any name that looks secret, such as `MAX_TOKENS`.
+        # Training recorded a checksum and today's value is hidden. Format 1 stored checksums even of secrets, so this
+        # is accepted for a name that looks secret. Format 2 stored none for any such name, even `MAX_TOKENS`.
         return names_a_secret(name)
     return same_checksum(name, trained, today)
 
@@ -33,14 +34,14 @@ def _needed(variables: dict[str, str]) -> dict[str, str]:
 
 
 def in_environment(preparation: Preparation, environment: Environment) -> Preparation:
-    """With the fields that stand for a job's runtime environment."""
+    """Return the preparation with the job's runtime environment and the checksums of its variables filled in."""
     runtime_env = {key: value for key, value in environment.for_store.items() if key != "config"}
     variables = {name: environment.checksum(name) for name in environment.variables if not _is_aws_credential(name)}
     return replace(preparation, runtime_env=runtime_env, variables=variables)
 
 
 def without_secrets(preparation: Preparation, environment: Environment) -> Preparation:
-    """A stored preparation as it may be stored again. One of format 1 has tokens, and checksums of secrets."""
+    """Make a stored preparation safe to store again. In format 1, it may hold tokens and checksums of secrets."""
     variables, given = dict(preparation.variables), environment.variables
     for name, checksum in preparation.variables.items():
         if environment.is_secret(name):
@@ -51,7 +52,7 @@ def without_secrets(preparation: Preparation, environment: Environment) -> Prepa
 
 
 def as_trained(preparation: Preparation, environment: Environment) -> Preparation:
-    """A model's preparation in today's environment, which must still hold the transform's variables."""
+    """Return a model's preparation for today's environment. Refuse if a variable that it ran with has changed."""
     trained, today = without_secrets(preparation, environment), in_environment(preparation, environment)
     needed = _needed(trained.variables)
     if differing := [name for name in needed if not _agree(name, needed[name], today.variables.get(name))]:
@@ -60,7 +61,8 @@ def as_trained(preparation: Preparation, environment: Environment) -> Preparatio
             "stored. Give this task the same values, so that the rows are prepared the same way. A secret may have "
             "a new value, if it comes from a connection or its name is in [core] sensitive_var_conn_names."
         )
-    # A variable that was added since must not reach the transform. Formats 1 and 2 recorded none of AWS.
+    # A variable that was added since training must not reach the transform. AWS variables are exempt, because formats 1
+    # and 2 did not record whether they were set.
     added = [name for name in _needed(today.variables) if name not in needed and not name.startswith("AWS_")]
     unset = {name: UNSET for name in added if not environment.is_secret(name)}
     return replace(today, variables=today.variables | unset)
@@ -80,7 +82,7 @@ def alike(trained: Preparation, other: Preparation) -> bool:
 
 
 def over_stored(environment: Environment, stored: Json) -> Environment:
-    """The task's environment, with the `runtime_env` of a checkpoint for what the task leaves open."""
+    """Return the task's environment, taking from a checkpoint's `runtime_env` whatever the task does not set."""
     taken = {key: value for key, value in stored.items() if key not in (*environment.runtime_env, FILES_WITH_TOKENS)}
     if hidden := {key: value for key, value in taken.items() if HIDDEN in json.dumps(value)}:
         raise ConfigurationError(
@@ -94,6 +96,7 @@ def over_stored(environment: Environment, stored: Json) -> Environment:
             f"The model's packages are installed from {name_some(missing)}, which had credentials in a URL and is not "
             "stored. Give this task the working_dir that has it, or the packages in a runtime_env of its own."
         )
-    # Today's file may have a placeholder for the token, and is then an ordinary one.
+    # Today's version of such a file may have a placeholder instead of the token. It is then among the ordinary files,
+    # and must be shipped too.
     today = {name: environment.files[name] for name in needed if name in environment.files}
     return replace(merged, with_tokens={**environment.with_tokens, **today})

@@ -12,7 +12,7 @@ from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_
 from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.protocol.script_arguments import DATASET, named_in
 
-# What a script does for itself.
+# A script builds its own model and data loaders, so these arguments would have no effect.
 _NOT_WITH_A_SCRIPT = (
     *("model", "model_kwargs", "datamodule", "datamodule_kwargs"),
     *("collate", "collate_kwargs", "global_batch_size"),
@@ -37,8 +37,12 @@ def _words(value: Any) -> list[str]:
 def _file(inputs: Inputs, name: str) -> str:
     files, file = inputs.environment.files, posixpath.normpath(name)
     if file not in files:
-        launcher = " Leave out the launcher, and start with the file." * name.startswith(("python", "torchrun", "-m"))
-        hint = launcher or did_you_mean(file, files) if files else " Set working_dir to the folder of your project."
+        if not files:
+            hint = " Set working_dir to the folder of your project."
+        elif name.startswith(("python", "torchrun", "-m")):
+            hint = " Leave out the launcher, and start with the file."
+        else:
+            hint = did_you_mean(file, files)
         raise ConfigurationError(f"script starts with {name!r}, which is no file in working_dir.{hint}")
     if (
         not file.endswith(".py")

@@ -1,4 +1,4 @@
-"""Refusing a task that would write a secret to the store, where its arguments and its code are kept for good."""
+"""Refusing a task whose arguments or code hold a secret, since the store keeps both in plain text."""
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -18,7 +18,7 @@ _WAY_OUT = "Pass it in runtime_env['env_vars'], whose values are not stored, and
 
 
 def _without_settings(value: Any, secrets: frozenset[str]) -> Any:
-    """Airflow also masks the value of a Variable such as `tokenizer_name`. Under such a key it is no secret."""
+    """Drop the entries that Airflow masks but that are no secrets, such as the value of a Variable `tokenizer_name`."""
     if not isinstance(value, Mapping):
         return value
     return {
@@ -29,7 +29,7 @@ def _without_settings(value: Any, secrets: frozenset[str]) -> Any:
 
 
 def _under_secret_name(value: Any, place: str, secrets: frozenset[str]) -> str | None:
-    """Even a password that is a common word is no coincidence under a key such as `password`."""
+    """Find a secret under a key such as `password`. There, even a match with a common word is no coincidence."""
     if not isinstance(value, Mapping):
         return None
     for key, item in value.items():

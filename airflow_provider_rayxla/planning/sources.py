@@ -27,9 +27,10 @@ def _json_default(value: Any) -> Any:
 
 
 class Sources:
-    """Lists sources. `uploads` gathers those that only this worker has, by the URI where a job will read them.
+    """Lists the files of the `source` argument. `table_options` are the `read_options` that apply to tables.
 
-    `table_options` are those of `read_options`. `tables` gathers the tables that were read.
+    It collects two things along the way. `uploads` has the data that only this Airflow worker can read, by the URI from
+    which the job will read it. `tables` has the Delta and Iceberg tables that were listed.
     """
 
     def __init__(
@@ -45,12 +46,12 @@ class Sources:
         if hasattr(source, "to_parquet") or hasattr(source, "write_parquet"):
             buffer = io.BytesIO()
             (source.to_parquet if hasattr(source, "to_parquet") else source.write_parquet)(buffer)
-            return [self._hold(buffer.getvalue(), "dataframe", "parquet")]
+            return [self._as_upload(buffer.getvalue(), "dataframe", "parquet")]
         source = arguments.literal(source)
         items: Any = [source] if isinstance(source, str | os.PathLike) else source
         if isinstance(items, Sequence) and items and all(isinstance(item, Mapping) for item in items):
             lines = (json.dumps({**item}, default=_json_default) + "\n" for item in items)
-            return [self._hold("".join(lines).encode(), "records", "jsonl")]
+            return [self._as_upload("".join(lines).encode(), "records", "jsonl")]
         if not isinstance(items, Sequence) or not all(isinstance(item, str | os.PathLike) and item for item in items):
             raise ConfigurationError(
                 f"source is {repr(source)[:200]}, but must be a URI, path or glob, a list of them, "
@@ -91,7 +92,7 @@ class Sources:
                 )
         return listed
 
-    def _hold(self, data: bytes, name: str, format: str) -> SourceFile:
+    def _as_upload(self, data: bytes, name: str, format: str) -> SourceFile:
         checksum = hashlib.sha256(data).hexdigest()
         file_name = f"{name}-{checksum[:8]}.{format}"
         uri = self.store.upload_uri(checksum, file_name)

@@ -85,6 +85,7 @@ def _note_what_goes_in(inputs: Inputs, spec: TrainSpec) -> None:
 
 
 def _finished(inputs: Inputs, spec: TrainSpec, key: str) -> TrainResult | None:
+    """With `skip_if_unchanged`, return the result of an earlier run that had the same data, code and arguments."""
     if not inputs.given.read("skip_if_unchanged", as_bool):
         return None
     if spec.dataset_uri is None:
@@ -92,26 +93,31 @@ def _finished(inputs: Inputs, spec: TrainSpec, key: str) -> TrainResult | None:
     result = FinishedRuns(inputs.store).find(key)
     if result is None:
         return None
-    if not _picked_rightly(spec, Checkpoint.open(inputs.store.storage, result.checkpoint_uri).own_record()):
+    if not _used_right_direction(spec, Checkpoint.open(inputs.store.storage, result.checkpoint_uri).own_record()):
         inputs.log.info("[rayxla] %s is not reused: it may have picked its best checkpoint wrongly.", result.run_uri)
         return None
     inputs.log.info("[rayxla] Data, code and arguments are those of %s, so no job is needed.", result.run_uri)
     return result
 
 
-def _picked_rightly(spec: TrainSpec, record: CheckpointMetadata) -> bool:
-    """A run's key does not tell "min" from no `metric_mode`, which earlier releases took for "min"."""
+def _used_right_direction(spec: TrainSpec, record: CheckpointMetadata) -> bool:
+    """Whether a finished run chose its best checkpoint in the direction that this task would.
+
+    The run's key cannot tell, because it is the same for "min" and for no `metric_mode`, which earlier releases treated
+    as "min".
+    """
     if record.monitor is None:
         return True
     if spec.monitor and spec.metric_mode:
         return spec.metric_mode == record.metric_mode
     modes = set(directions.with_name(record.monitor, directions.recorded(record, record.monitor)).values())
-    # A monitor that the task does not name is a ModelCheckpoint's, whose mode stands unless something contradicts it.
+    # If the task names no monitor, it is that of a ModelCheckpoint, whose mode is trusted unless something contradicts
+    # it.
     return modes == {record.metric_mode} or not (modes or spec.monitor)
 
 
 def _why_new_run(inputs: Inputs, spec: TrainSpec) -> str | None:
-    """None if the job resumes from the checkpoints of the task instance's run."""
+    """Say why a new run begins, or return None if the job resumes this task instance's run from its checkpoints."""
     memo, resumes = inputs.record.memo, inputs.given.read("resume_on_retry", as_bool)
     if not memo.get("run_uri", "").startswith(inputs.store.uri("")):
         return "this task has not trained in this DAG run before"
@@ -201,7 +207,7 @@ def _with_starting_point(inputs: Inputs, spec: TrainSpec, dataset: Dataset | Non
         return spec
     spec = replace(spec, warm_start=checkpoint.uri) if warm else replace(spec, resume_from=checkpoint.uri)
     if checkpoint.record is None:
-        # Unlike ours, a stock checkpoint may be overwritten.
+        # A plain Lightning checkpoint, unlike ours, may be overwritten. Its ETag records which version was used.
         entry = inputs.store.storage.stat(checkpoint.uri)
         return replace(spec, start_etag=entry.etag if entry else None)
     if dataset is None or (theirs := checkpoint.record.state_uri) is None:
@@ -213,10 +219,11 @@ def _with_starting_point(inputs: Inputs, spec: TrainSpec, dataset: Dataset | Non
     if warm and dataset.record.extended:
         return replace(spec, grows=True, allow_state_change=allowed)
     if not allowed:
+        or_extend = " or extend_from=" if warm else ""
         raise ConfigurationError(
             f"{name} was trained under another fitted state than the dataset's ({theirs}, not {ours}), so the "
             "same weights would stand for other values. Give the preprocessing task state_from= that "
-            f"checkpoint{' or extend_from=' * warm}, or pass allow_state_change=True."
+            f"checkpoint{or_extend}, or pass allow_state_change=True."
         )
     return spec
 

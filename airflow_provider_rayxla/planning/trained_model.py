@@ -23,7 +23,7 @@ from airflow_provider_rayxla.store.node_cache import read_code
 
 
 @dataclass(frozen=True)
-class Rows:
+class DatasetOrRequest:
     """A dataset that is ready, or the request from which the job makes one first."""
 
     dataset: Dataset | None = None
@@ -35,7 +35,7 @@ class Rows:
 
 
 class TrainedModel:
-    """`feature_columns` are those that a prediction was given, if any."""
+    """The checkpoint that a task evaluates or predicts with. `feature_columns` is the prediction's own argument."""
 
     def __init__(self, inputs: Inputs, checkpoint: Checkpoint, feature_columns: Sequence[str] = ()) -> None:
         self.feature_columns = list(feature_columns)
@@ -54,6 +54,7 @@ class TrainedModel:
         return size or math.ceil((self.record.global_batch_size or 32) / workers) * workers
 
     def is_as_trained(self, dataset: Dataset) -> bool:
+        """Whether the dataset was prepared exactly as the model's training rows were."""
         if self.recipe is None or dataset.uri == self.record.dataset_uri:
             return True
         ours, theirs = self.record.contract, dataset.record.contract
@@ -65,13 +66,13 @@ class TrainedModel:
 
     @property
     def _lenient_arguments(self) -> bool:
-        """Whether the model's transform may have read a text among its keywords otherwise than today's would."""
+        """Whether the model's release may have converted a text argument of the transform differently from this one."""
         transform = self.recipe.preparation.transform if self.recipe else None
         texts = (text for _, text in texts_in(list(transform.kwargs.values()), "")) if transform else ()
         return self.record.lenient_arguments and any(texts)
 
     def _more_null_values(self, theirs: Recipe) -> list[str]:
-        """What stood for a null in the model's training, and does not in `theirs`."""
+        """Return the `null_values` that the model was trained with and that the recipe `theirs` lacks."""
         ours, others = (
             set(recipe.reading.read_options.get("null_values", ())) for recipe in (self.recipe or theirs, theirs)
         )
@@ -79,14 +80,15 @@ class TrainedModel:
 
     def rows_of(
         self, dataset: Dataset, splits: Sequence[str], carried: Sequence[str] = (), *, predicting: bool = False
-    ) -> Rows:
-        """The dataset itself if the model was trained on such rows, else its rows prepared the model's way."""
+    ) -> DatasetOrRequest:
+        """Return the dataset itself if it was prepared the model's way, and otherwise its sources prepared that way."""
         theirs = dataset.record.recipe
-        # Nulls may be labels that are not known yet, which `feature_columns` keep from the model.
+        # A null may be a label that is not known yet. The rows are then prepared again from `feature_columns` alone, so
+        # that the model does not get it.
         features = predicting and (self.feature_columns or (self.recipe and self.recipe.feature_columns))
         unlabelled = features and any(column["nulls"] for column in dataset.columns.values())
         if not carried and not unlabelled and self.is_as_trained(dataset):
-            return Rows(dataset)
+            return DatasetOrRequest(dataset)
         sources = {group: files for group, files in dataset.record.sources.items() if group in (WHOLE, *splits)}
         mixed = mixed_in(dataset.record.raw or [], theirs.splitting)
         theirs = replace(theirs, splitting=replace(theirs.splitting, mixed=mixed))
@@ -94,24 +96,25 @@ class TrainedModel:
         lost = self._lost(rows.request) if rows.request else []
         if not lost:
             return rows
-        said = f"its sources are not what they were: {name_some(lost)}"
+        reason = f"its sources are not what they were: {name_some(lost)}"
         unrecorded = self.record.contract is None or dataset.record.contract is None
         if unrecorded and not carried and self.recipe and alike(self.recipe.preparation, theirs.preparation):
             self.log.warning(
-                "[rayxla] The order and types of the dataset's raw columns cannot be checked, as %s.", said
+                "[rayxla] The order and types of the dataset's raw columns cannot be checked, as %s.", reason
             )
-            return Rows(dataset)
+            return DatasetOrRequest(dataset)
         raise DataError(
-            f"The dataset's rows must be prepared again as the model's were, but {said}. "
+            f"The dataset's rows must be prepared again as the model's were, but {reason}. "
             "Run the preprocessing task again, and then this one."
         )
 
     def prepare(
         self, theirs: Recipe, sources: Mapping[str, list[SourceFile]], carried: Sequence[str], *, predicting: bool
-    ) -> Rows:
-        """Read and split as `theirs` says, and prepared as the model's training rows were."""
+    ) -> DatasetOrRequest:
+        """Look up or request `sources`, read and split by the recipe `theirs` and transformed as in training."""
         if predicting and theirs.reading.format == "bytes":
-            # A prediction may be kept beside its file's path, which must be today's.
+            # The output may include each file's path, which must be its current one. Without `place`, the cache
+            # identifies a file by its full path.
             sources = {group: [replace(file, place=None) for file in files] for group, files in sources.items()}
         recipe = Recipe(
             theirs.reading,
@@ -131,15 +134,15 @@ class TrainedModel:
             # The model's own preprocessing task may have made these very rows.
             made = cache.lookup(replace(request, recipe=replace(recipe, contract=None)))
             dataset = made if made and self.is_as_trained(made) else None
-        return Rows(dataset) if dataset else Rows(request=request)
+        return DatasetOrRequest(dataset) if dataset else DatasetOrRequest(request=request)
 
     def _lost(self, request: Request) -> list[str]:
-        """The files that the job would have to read, and cannot."""
+        """Name the files that the job would have to read, but that have changed or are gone."""
 
-        def fate(file: SourceFile) -> str | None:
+        def problem_with(file: SourceFile) -> str | None:
             entry = storage_of(self.store.storage, file).stat(file.uri)
             same = entry and entry.size == file.size and file.etag in (None, entry.etag)
             return None if same else f"{file.name} ({'changed' if entry else 'gone'})"
 
         held = {file.id for part in Cache(self.store).holdings(request).parts for file in part.files}
-        return list(filter(None, in_parallel(fate, [file for file in request.files if file.id not in held])))
+        return list(filter(None, in_parallel(problem_with, [file for file in request.files if file.id not in held])))

@@ -1,4 +1,4 @@
-"""Removing what has not been used for a while, and nothing that is still needed or that this package did not write."""
+"""Deleting what has not been used for a while. What is still needed, and what this package did not write, stays."""
 
 import logging
 import time
@@ -14,23 +14,25 @@ def prune(store: Store, older_than: float, *, list_only: bool = False) -> list[E
     """Remove what has not been used for `older_than` seconds, and return it."""
     cutoff = time.time() - older_than
     first = Survey(store, cutoff).doomed()
-    doomed = [entry for stage in first.stages for entry in stage]
-    if doomed and not list_only:
-        with store.usage.announcing(entry.uri for entry in doomed) as check_notice:
+    to_delete = [entry for stage in first.stages for entry in stage]
+    if to_delete and not list_only:
+        with store.usage.announcing(entry.uri for entry in to_delete) as check_notice:
 
             def delete(entry: Entry) -> None:
                 check_notice()
                 store.storage.delete([entry.uri])
 
-            # Once more, for what was used before tasks could see the notice.
-            announced, doomed = set(doomed), []
+            # A task may have started to use something between the first survey and the notice that announces this
+            # pruning. So survey again, and delete only what both surveys found unused.
+            announced, to_delete = set(to_delete), []
             for stage in Survey(store, cutoff, first.kept).doomed().stages:
                 in_parallel(delete, going := [entry for entry in stage if entry in announced])
-                doomed += going
-    return [*doomed, *_abandoned_uploads(store, min(cutoff, time.time() - ALIVE_SECONDS), abort=not list_only)]
+                to_delete += going
+    return [*to_delete, *_abandoned_uploads(store, min(cutoff, time.time() - ALIVE_SECONDS), abort=not list_only)]
 
 
 def _abandoned_uploads(store: Store, cutoff: float, *, abort: bool) -> list[Entry]:
+    """Return the unfinished uploads that are older than `cutoff`, and with `abort` remove them."""
     backend, prefix, found = store.storage.backend(store.root), store.uri(""), []
     try:
         for upload in list(backend.unfinished(prefix)):

@@ -1,4 +1,8 @@
-"""One look at a store: what this package wrote there, and which of it is still needed."""
+"""Deciding what pruning may delete, from one listing of the store.
+
+This is mark and sweep. Promoted models, recently used objects and running jobs are kept, along with everything that
+their documents refer to. Any other object may be deleted if its path matches a pattern that this package writes.
+"""
 
 import re
 import time
@@ -19,7 +23,8 @@ from airflow_provider_rayxla.store.usage import MARKS, unit_of
 
 _HASH = "[0-9a-f]{32}"
 _CHECKPOINT = rf"{CHECKPOINT_STEM}\.(ckpt|sharded)"
-# By pattern, the kind of document, if it is ever read. They are deleted in this order, each before what it names.
+# The paths of JSON documents, each with its kind, or None if pruning never reads it. They are deleted in this order and
+# before all data files, so that an interrupted pruning leaves no document that refers to something deleted.
 _MANIFESTS = {
     rf"index/(datasets|makers|states)/{_HASH}\.json": "pointer",
     rf"index/runs/{_HASH}\.json": "finished",
@@ -33,6 +38,7 @@ _MANIFESTS = {
     rf"cache/{_HASH}/parts/{_HASH}\.json": "part",
     rf"cache/{_HASH}/widened/{_HASH}\.json": "shard",
 }
+# The paths of all other files that this package writes. Pruning does not read them.
 DATA = re.compile(
     rf"cache/{_HASH}/(shards/{_HASH}\.parquet|(parts|widened)/{INDEX})|states/{_HASH}\.state|code/{_HASH}\.zip"
     rf"|uploads/{_HASH}(\.npy|/.+)|{_CHECKPOINT}|{CHECKPOINT_STEM}\.shards/\d+-\w+\.bin"
@@ -41,22 +47,27 @@ DATA = re.compile(
 )
 _PATTERNS = [(re.compile(pattern), kind) for pattern, kind in _MANIFESTS.items()]
 _FOLDERS = ("index", "datasets", "cache", "states", "code", "uploads", "runs", "jobs", "pins")
-# A job writes at least every minute, and Ray installs its environment for at most about this long before that.
+# A job counts as running if it wrote to the store within this time. A running job writes every minute, but before it
+# starts, Ray may take about this long to install its environment.
 ALIVE_SECONDS = 1800
 
 
 @dataclass(frozen=True)
-class Doomed:
-    """`stages` are deleted one after another. `kept` has paths."""
+class Deletions:
+    """`stages` lists what to delete, one stage after another. `kept` has the paths that are still needed."""
 
     stages: list[list[Entry]]
     kept: set[str]
 
 
 class Survey:
-    """Paths are relative to the store's root. No document is kept once it has been read.
+    """The objects of a store at one moment. Whatever was last used before `cutoff` is a candidate for deletion.
 
-    What an earlier survey has `kept` is not read again.
+    Paths are relative to the store's root. `members` groups them into the units whose use is tracked together, such as
+    a run or a job, and `marks` has the marker files that say when a unit was last used.
+
+    To save memory, no document is held after it has been read. To save time, the paths that an earlier survey has
+    `kept` are not read again.
     """
 
     def __init__(self, store: Store, cutoff: float, kept: Iterable[str] = ()) -> None:
@@ -85,37 +96,39 @@ class Survey:
     def _paths_in(self, value: Any) -> set[str]:
         return {self._relative(text) for text in strings_in(value) if text.startswith(self.store.uri(""))}
 
-    def _units(self, value: Any) -> set[str]:
+    def _referenced_paths(self, value: Any) -> set[str]:
+        """Return all paths of every unit that a URI anywhere in `value` points into."""
         return {member for unit in set(map(unit_of, self._paths_in(value))) for member in self.members.get(unit, [])}
 
-    def _of_kind(self, *kinds: str) -> list[str]:
+    def _undecided(self, *kinds: str) -> list[str]:
+        """Return the documents of these kinds that are not kept so far."""
         return [path for path, kind in self.kinds.items() if kind in kinds and path not in self.kept]
 
     def _keep(self, paths: Iterable[str]) -> None:
-        """Keep these objects and all that they need."""
+        """Keep these objects, and everything that they need, directly or indirectly."""
         waiting = set(paths)
         while new := [path for path in waiting if path in self.entries and path not in self.kept]:
             self.kept.update(new)
             waiting.clear()
             small = [path for path in new if self.kinds.get(path) in ("checkpoint", "part", "shard")]
             in_parallel(lambda path: waiting.update(self._needs(path)), small)
-            # A dataset's manifest lists all its sources, so these are read one at a time.
+            # A dataset's manifest lists all its source files and can be large, so these are read one at a time.
             for path in (path for path in new if self.kinds.get(path) == "dataset"):
                 waiting.update(self._needs(path))
 
     def _needs(self, path: str) -> set[str]:
         document = self._read(path)
         if self.kinds[path] != "checkpoint":
-            return self._units(document)
+            return self._referenced_paths(document)
         file = path.removesuffix(METADATA_SUFFIX)
         shards = (shard_uri(file, name) for name in document.get("shards", ()))
-        return {file, run_pin_uri(file), *shards, *self._units(model_needs(document))}
+        return {file, run_pin_uri(file), *shards, *self._referenced_paths(model_needs(document))}
 
     def _keep_models(self, uris: Any) -> None:
-        """A checkpoint without the rest of its run."""
+        """Keep these URIs and what they need. For a checkpoint, that does not include the rest of its run."""
         paths = self._paths_in(uris)
         self._keep(path + end for path in paths if path.startswith("runs/") for end in ("", METADATA_SUFFIX))
-        self._keep(self._units([self.store.uri(path) for path in paths if not path.startswith("runs/")]))
+        self._keep(self._referenced_paths([self.store.uri(path) for path in paths if not path.startswith("runs/")]))
 
     def _keep_recent(self) -> None:
         def used_at(unit: str) -> float:
@@ -125,33 +138,44 @@ class Survey:
         self._keep(path for unit, members in self.members.items() if used_at(unit) >= self.cutoff for path in members)
 
     def _keep_promoted(self) -> None:
+        """Keep every version of this store's aliases, and whatever a pin protects for an alias in another store."""
         for alias in Alias.all(self.store):
             self._keep_models([entry.checkpoint_uri for entry in alias.history()])
 
         def held_by(path: str) -> list[str]:
             body = self._read(path)
             if path.startswith("runs/"):
-                # One of format 1 names no alias, and may speak for another store's.
+                # A pin of format 1 is empty. It does not say which alias it is for, and that alias may be in another
+                # store, so its checkpoint is always kept.
                 checkpoint = path.replace("/pins/", "/checkpoints/").removesuffix(".json")
                 return [] if body else [self.store.uri(checkpoint)]
             pin = from_json(Pin, body) if body else None
             return [self.store.uri(path), *pin.needs] if pin and not pin.is_void(self.store.storage) else []
 
-        self._keep_models(in_parallel(held_by, self._of_kind("pin")))
+        self._keep_models(in_parallel(held_by, self._undecided("pin")))
 
     def _keep_running(self) -> None:
+        """Keep the files of running jobs, what those refer to, and the cache folders that the jobs are writing to."""
         for unit, members in self.members.items():
             if not unit.startswith("jobs/") or {f"{unit}/result.json", f"{unit}/error.json"} & set(members):
                 continue
             if max(self.entries[path].modified for path in members) > time.time() - ALIVE_SECONDS:
-                said = [self._read(path) for path in members if self.kinds.get(path)]
-                folders = tuple(f"{path}/" for path in self._paths_in(said) if re.fullmatch(f"cache/{_HASH}", path))
-                self._keep([*members, *self._units(said), *(path for path in self.entries if path.startswith(folders))])
+                documents = [self._read(path) for path in members if self.kinds.get(path)]
+                folders = tuple(
+                    f"{path}/" for path in self._paths_in(documents) if re.fullmatch(f"cache/{_HASH}", path)
+                )
+                self._keep(
+                    [
+                        *members,
+                        *self._referenced_paths(documents),
+                        *(path for path in self.entries if path.startswith(folders)),
+                    ]
+                )
 
-    def _keep_what_serves_the_kept(self) -> None:
-        """Parts let tomorrow's run reuse a kept dataset's shards, and pointers let it find them."""
+    def _keep_cache_entries(self) -> None:
+        """Keep the parts and pointers of what is kept, so that later tasks can still find and reuse it."""
 
-        def serves(path: str) -> bool:
+        def refers_to_kept(path: str) -> bool:
             document = self._read(path)
             if self.kinds[path] == "part":
                 return not self.kept.isdisjoint(self._paths_in(document))
@@ -159,11 +183,16 @@ class Survey:
             return bool(targets) and targets <= self.kept
 
         for kinds in (["shard"], ["part"], ["pointer", "finished"]):
-            paths = self._of_kind(*kinds)
-            self._keep([path for path, wanted in zip(paths, in_parallel(serves, paths), strict=True) if wanted])
+            paths = self._undecided(*kinds)
+            self._keep([path for path, wanted in zip(paths, in_parallel(refers_to_kept, paths), strict=True) if wanted])
 
-    def _refresh_witnesses(self) -> set[str]:
-        """Only a refreshed part says that older parts are outdated. It stays, without its shards, while they do."""
+    def _records_of_refreshes(self) -> set[str]:
+        """Return the part documents that must stay because they record a refresh.
+
+        The only evidence that a part is outdated is a newer part with a later `refreshed_at` for the same file. If that
+        were deleted first, the cache would reuse the outdated rows. So its document stays, without its shards, for as
+        long as an outdated part exists.
+        """
         latest: dict[tuple[str, str], tuple[float, str]] = {}
 
         def stamps(path: str) -> dict[tuple[str, str], float]:
@@ -173,7 +202,7 @@ class Survey:
         def refreshed(path: str) -> list[tuple[tuple[str, str], tuple[float, str]]]:
             return [(key, (at, path)) for key, at in stamps(path).items() if at]
 
-        for key, found in (pair for pairs in in_parallel(refreshed, self._of_kind("part")) for pair in pairs):
+        for key, found in (pair for pairs in in_parallel(refreshed, self._undecided("part")) for pair in pairs):
             latest[key] = max(found, latest.get(key, found))
         folders = tuple({folder for folder, _ in latest})
 
@@ -183,13 +212,15 @@ class Survey:
         parts = [path for path, kind in self.kinds.items() if kind == "part" and path.startswith(folders)]
         return set[str]().union(*in_parallel(outdating, parts))
 
-    def doomed(self) -> Doomed:
-        # First, since a pin that is kept already is not read.
+    def doomed(self) -> Deletions:
+        """Mark everything that must be kept, and return the rest in the order in which to delete it."""
+        # This must come first. A recent pin would otherwise be kept without being read, and what it protects would be
+        # missed.
         self._keep_promoted()
         self._keep_recent()
         self._keep_running()
-        self._keep_what_serves_the_kept()
-        staying = self.kept | self._refresh_witnesses()
+        self._keep_cache_entries()
+        staying = self.kept | self._records_of_refreshes()
         staying |= {f"{path.rpartition('/')[0]}/{INDEX}" for path in staying if path.startswith("cache/")}
         going = [path for path in sorted(self.entries) if path not in staying]
         alive = set(map(unit_of, staying))
@@ -198,4 +229,4 @@ class Survey:
             [self.entries[path] for path in going if self.kinds.get(path, "data") == kind]
             for kind in dict.fromkeys([*_MANIFESTS.values(), "data"])
         ]
-        return Doomed([*stages, [mark for mark in marks if not mark.size]], self.kept)
+        return Deletions([*stages, [mark for mark in marks if not mark.size]], self.kept)

@@ -1,4 +1,8 @@
-"""Raw rows in the form that a transform gets. A column has one form, whether or not this batch holds its nulls."""
+"""Raw rows in the `batch_format` that a transform gets.
+
+In pandas and NumPy, a null changes the dtype of an integer or boolean column. The dtype is therefore chosen for the
+whole dataset (`RawColumn.null_form`), so that it does not depend on whether this batch happens to hold a null.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,14 +12,15 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_rayxla.data.readers.conversions import EXACT_IN_FLOAT, magnitude
 from airflow_provider_rayxla.data.schema.arrays import is_number, to_numpy
+from airflow_provider_rayxla.data.schema.conversions import magnitude
 from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.errors import DataError
+from airflow_provider_rayxla.protocol.null_forms import EXACT_IN_FLOAT
 
 
 def with_floats(table: pa.Table, raw: Sequence[RawColumn]) -> pa.Table:
-    """Whole numbers with nulls among them, and a column with no values at all, as pandas would read them."""
+    """Convert integer columns that have nulls, and columns of nulls alone, to float64, as pandas would read them."""
     floats = {column.name for column in raw if column.null_form == "float"}
     for index, field in enumerate(table.schema):
         if pa.types.is_null(field.type) or (field.name in floats and pa.types.is_integer(field.type)):
@@ -30,7 +35,7 @@ def with_floats(table: pa.Table, raw: Sequence[RawColumn]) -> pa.Table:
 
 
 def first_nulls(table: pa.Table, raw: Sequence[RawColumn]) -> list[str]:
-    """The columns of whole numbers that have a null here and had none in training, and that floats would hold."""
+    """Name the integer columns that have a null here but had none in training, and that float64 can hold exactly."""
     whole = {column.name for column in raw if column.type.startswith(("int", "uint")) and not column.nulls}
     pairs = zip(table.column_names, table.columns, strict=True)
     gaps = ((name, values) for name, values in pairs if values.null_count and name in whole)
@@ -38,14 +43,14 @@ def first_nulls(table: pa.Table, raw: Sequence[RawColumn]) -> list[str]:
 
 
 def _holds_long_numbers(values: pa.ChunkedArray) -> bool:
-    """Whether a null stands in lists of whole numbers that a float would round."""
+    """Whether the column has lists of integers that include both a null and a value which a float would round."""
     while pa.types.is_list(values.type) or pa.types.is_large_list(values.type):
         values = pc.list_flatten(values)
     return bool(pa.types.is_integer(values.type) and values.null_count and magnitude(values) > EXACT_IN_FLOAT)
 
 
-def _needs_care(values: pa.ChunkedArray, form: str | None) -> bool:
-    """Arrow would make floats of whole numbers with nulls, and give a form that depends on the batch."""
+def _needs_own_conversion(values: pa.ChunkedArray, form: str | None) -> bool:
+    """Whether Arrow's default conversion would turn integers into floats, or give a dtype that varies by batch."""
     plain = pa.types.is_integer(values.type) or pa.types.is_boolean(values.type)
     has_keys = "struct<" in str(values.type) or "map<" in str(values.type)
     return bool(values.null_count or form) if plain else has_keys or _holds_long_numbers(values)
@@ -61,24 +66,24 @@ def _series(values: pa.ChunkedArray) -> Any:
 
 
 def to_frame(table: pa.Table, raw: Sequence[RawColumn] = ()) -> pd.DataFrame:
-    """With every digit of every whole number."""
+    """Convert a table to a DataFrame without rounding any integer."""
     if not raw and all(is_number(values.type) and not values.null_count for values in table.columns):
-        # A service's usual answer, for which Arrow's general way takes as long as a small model.
+        # This is the usual output of online prediction, where `to_pandas` would take as long as a small model.
         return pd.DataFrame(dict(zip(table.column_names, map(np.array, table.columns), strict=True)), copy=False)
     forms, frame = {column.name: column.null_form for column in raw}, table.to_pandas(use_threads=False)
     for name, values in zip(table.column_names, table.columns, strict=True):
-        if _needs_care(values, forms.get(name)):
+        if _needs_own_conversion(values, forms.get(name)):
             frame[name] = _series(values)
     return frame
 
 
 def exact_arrays(table: pa.Table, raw: Sequence[RawColumn]) -> dict[str, Any]:
-    """Those columns that NumPy's own types would not hold as they are, as arrays of Python's values."""
+    """Return the columns that no NumPy dtype can hold exactly, as arrays of Python objects."""
     forms = {column.name: column.null_form for column in raw}
     return {
         name: _series(values).to_numpy(object, copy=True, na_value=None)
         for name, values in zip(table.column_names, table.columns, strict=True)
-        if _needs_care(values, forms.get(name))
+        if _needs_own_conversion(values, forms.get(name))
     }
 
 

@@ -7,25 +7,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from airflow_provider_rayxla.data.schema.arrays import is_tensor_type, to_numpy
+from airflow_provider_rayxla.data.schema.arrays import is_list, is_tensor_type, to_numpy
 from airflow_provider_rayxla.protocol.errors import DataError
 from airflow_provider_rayxla.protocol.null_forms import EXACT, EXACT_IN_FLOAT, FLOAT
 
 
-def _is_list(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
-
-
 def has_nulls(column: pa.Array) -> bool:
-    """As rows, or within lists."""
-    return bool(column.null_count) or (_is_list(column.type) and has_nulls(column.flatten()))
+    """Whether any row is null, or any item within a row's lists."""
+    return bool(column.null_count) or (is_list(column.type) and has_nulls(column.flatten()))
 
 
 def _innermost(column: pa.Array) -> pa.Array:
-    return _innermost(column.flatten()) if _is_list(column.type) else column
+    return _innermost(column.flatten()) if is_list(column.type) else column
 
 
 def _is_long(items: pa.Array) -> bool:
+    """Whether there is an integer that float64 would round."""
     if not pa.types.is_integer(items.type) or items.type.bit_width < 64:
         return False
     return any(abs(end or 0) > EXACT_IN_FLOAT for end in pc.min_max(items).as_py().values())
@@ -42,8 +39,8 @@ def _items(items: pa.Array, form: str) -> NDArray[Any]:
 
 
 def _tensor(column: pa.Array, form: str) -> NDArray[Any]:
-    """A row that is null as a whole gets a null in each of its places."""
-    if not _is_list(column.type):
+    """Convert fixed-size lists to one array. A row that is null as a whole gets a null for each of its elements."""
+    if not is_list(column.type):
         return _items(column, form)
     items = _tensor(column.flatten(), form)
     shape = (column.type.list_size, *items.shape[1:])
@@ -53,7 +50,7 @@ def _tensor(column: pa.Array, form: str) -> NDArray[Any]:
 
 
 def _ragged(column: pa.Array, form: str) -> NDArray[Any]:
-    if not _is_list(column.type):
+    if not is_list(column.type):
         return _items(column, form)
     items, rows, start = np.array(_ragged(column.flatten(), form)), [], 0
     for length in pc.list_value_length(column).to_pylist():
@@ -63,10 +60,14 @@ def _ragged(column: pa.Array, form: str) -> NDArray[Any]:
 
 
 def for_collate(name: str, column: pa.Array, form: str | None) -> NDArray[Any]:
-    """Without a `form`, the column keeps its own type, unless it has a null that this type cannot hold."""
+    """Convert a column, representing its nulls as `form` says.
+
+    Without a `form`, the column keeps its own type, unless it has a null that this type cannot hold.
+    """
     items, is_tensor = _innermost(column), is_tensor_type(column.type)
     if pa.types.is_nested(items.type):
-        # Structs and maps. Arrow would make floats of a field's whole numbers in each batch in which it has a null.
+        # These are structs or maps. By default, Arrow would turn an integer field into floats in just those batches
+        # where it has a null.
         return np.asarray(column.to_pandas(integer_object_nulls=True), dtype=object)
     if form is None and (has_nulls(column) if is_tensor else items.null_count and pa.types.is_integer(items.type)):
         form = EXACT if _is_long(items) else FLOAT

@@ -28,26 +28,29 @@ def check_names(features: Sequence[str], known: Sequence[str]) -> None:
 
 
 def lacking(absent: Sequence[str], needed: Sequence[str], *, declared: bool) -> DataError:
-    """For rows to predict on that lack some of the `needed` columns, which are `declared` or all those of training."""
-    said = f"The rows lack {name_some(map(repr, absent), 20)}"
+    """Return the error for rows to predict on that lack some of the `needed` columns.
+
+    If `declared`, those are the user's `feature_columns`. Otherwise they are all the columns of training.
+    """
+    problem = f"The rows lack {name_some(map(repr, absent), 20)}"
     if declared:
-        return DataError(f"{said}, which a prediction needs, by feature_columns. Add what is missing to the rows.")
+        return DataError(f"{problem}, which a prediction needs, by feature_columns. Add what is missing to the rows.")
     rest = sorted(set(needed) - set(absent), key=list(needed).index)
     if not rest:
-        return DataError(f"{said}: they have none of the columns that the model was trained with.")
+        return DataError(f"{problem}: they have none of the columns that the model was trained with.")
     return DataError(
-        f"{said}, which the model was trained with. Add what is missing to the rows. If a prediction does not need it, "
-        f"as with a label, pass feature_columns={rest!r} to this prediction, or to RayPreprocessOperator for the "
-        "models to come."
+        f"{problem}, which the model was trained with. Add what is missing to the rows. If a prediction does not "
+        f"need it, as with a label, pass feature_columns={rest!r} to this prediction, or to RayPreprocessOperator "
+        "for the models to come."
     )
 
 
 @dataclass(frozen=True)
 class Effect:
-    """What becomes of the prepared columns when the raw ones in `left_out` are taken from real rows.
+    """What happens to the prepared columns when the raw columns in `left_out` are removed from real rows.
 
-    Those that are `gone` are not returned at all. Those that `changed` have other values, and `constant` says whether
-    each of them then has one value in all rows. `intact` ones are as before.
+    The columns in `gone` are not returned at all, those in `changed` have other values, and those in `intact` are as
+    before. `constant` says whether every changed column then has the same value in all rows.
     """
 
     left_out: list[str]
@@ -61,9 +64,9 @@ class Effect:
         return [*self.gone, *self.changed]
 
     def refuse_unless_label(self) -> None:
-        """Only the label may suffer: the transform leaves it out, or puts a constant such as 0 in its place.
+        """Raise unless only the label is affected: the transform omits it, or fills it with a constant.
 
-        A feature that is taken for the label does no harm, since the model gets no withheld column.
+        Mistaking a feature for the label gives no wrong prediction, because the model never gets a withheld column.
         """
         stands_in_for_label = self.constant and not self.gone
         if self.intact and (not self.changed or stands_in_for_label):
@@ -76,7 +79,10 @@ class Effect:
 
 
 def sample_of(rows: pa.Table, left_out: Sequence[str]) -> pa.Table:
-    """Rows from all over the table, and for each column that is left out, those in which it is likeliest to matter."""
+    """Pick evenly spaced rows, and add those where a column that is left out is most likely to matter.
+
+    These are the rows with its first value that is not null, its extremes, and its first few distinct values.
+    """
     if len(rows) <= _SAMPLE_ROWS:
         return rows
     chosen = set(np.linspace(0, len(rows) - 1, _SAMPLE_ROWS).astype(np.int64).tolist())
@@ -84,29 +90,29 @@ def sample_of(rows: pa.Table, left_out: Sequence[str]) -> pa.Table:
         values = rows[name].combine_chunks()
         values = values.indices if pa.types.is_dictionary(values.type) else values
         chosen.add(pc.index(values.is_valid(), True).as_py())
-        # Nested values have no order.
+        # Arrow cannot find the extremes of lists or structs.
         with suppress(pa.ArrowNotImplementedError):
-            telling = [*pc.min_max(values).values(), *values.unique()[:16]]
-            chosen.update(pc.index(values, value).as_py() for value in telling)
+            notable = [*pc.min_max(values).values(), *values.unique()[:16]]
+            chosen.update(pc.index(values, value).as_py() for value in notable)
     return rows.take(sorted(chosen - {-1}))
 
 
 def effect_of(transform: Transform, rows: pa.Table, kept: Sequence[str]) -> Effect | None:
-    """Run the transform on a sample of real rows, whole and with only the `kept` columns.
+    """Call the transform on a sample of real rows, with all columns and with only the `kept` ones, and compare.
 
-    None if there is nothing to compare: no column is left out, or the transform drops every row.
+    Return None if there is nothing to compare, because no column is left out or the transform drops every row.
     """
     wanted = set(kept)
     left_out = [name for name in rows.column_names if name not in wanted]
     if not left_out:
         return None
-    run, sample = _with_same_draws(transform), sample_of(rows, left_out)
-    if not len(whole := run(sample)) and len(sample) < len(rows):
-        sample, whole = rows, run(rows)
+    apply, sample = _with_same_rng_state(transform), sample_of(rows, left_out)
+    if not len(whole := apply(sample)) and len(sample) < len(rows):
+        sample, whole = rows, apply(rows)
     if not len(whole):
         return None
     try:
-        without = run(sample.drop_columns(left_out))
+        without = apply(sample.drop_columns(left_out))
     except Exception as error:
         cause = as_typed(error)
         raise ConfigurationError(
@@ -117,8 +123,9 @@ def effect_of(transform: Transform, rows: pa.Table, kept: Sequence[str]) -> Effe
     common = [name for name in whole.column_names if name in without.column_names]
     changed = _changed(whole.select(common), without.select(common))
     if changed:
-        # What differs between two runs on the very same rows, as with a generator of the code's own, shows nothing.
-        again = run(sample)
+        # A column may differ even between two calls on the same rows, for example if the transform has a random
+        # generator of its own. Such a column says nothing about the columns that were left out.
+        again = apply(sample)
         unstable = _changed(whole, again) if again.column_names == whole.column_names else common
         changed = [name for name in changed if name not in unstable]
     gone = [name for name in whole.column_names if name not in common] if len(without) else []
@@ -126,16 +133,16 @@ def effect_of(transform: Transform, rows: pa.Table, kept: Sequence[str]) -> Effe
     return Effect(left_out, gone, changed, [name for name in common if name not in changed], constant)
 
 
-def _with_same_draws(transform: Transform) -> Transform:
-    """Every run gets the same numbers from Python's and NumPy's generators, so random augmentation repeats itself."""
+def _with_same_rng_state(transform: Transform) -> Transform:
+    """Start every call from the same RNG state of Python and NumPy, so that random augmentation is repeatable."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
 
-    def run(rows: pa.Table) -> pa.Table:
+    def apply(rows: pa.Table) -> pa.Table:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         return transform(rows)
 
-    return run
+    return apply
 
 
 def _as_text(table: pa.Table, name: str) -> list[str]:
@@ -146,7 +153,8 @@ def _changed(whole: pa.Table, without: pa.Table) -> list[str]:
     names = whole.column_names
     if len(whole) == len(without):
         return [name for name in names if not same_values(whole[name], without[name])]
-    # A transform that drops rows by their label keeps more of them without it. The others must still be among those.
+    # A transform that filters rows by their label keeps more rows when the label is absent. That is fine as long as the
+    # rows that it kept before are still among them.
     first, second = ({name: _as_text(table, name) for name in names} for table in (whole, without))
     if Counter(zip(*first.values(), strict=True)) <= Counter(zip(*second.values(), strict=True)):
         return []

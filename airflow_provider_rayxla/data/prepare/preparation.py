@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from airflow_provider_rayxla.data.prepare import batches, feature_columns
 from airflow_provider_rayxla.data.prepare.keep_columns import kept_columns
-from airflow_provider_rayxla.data.prepare.origins import Run
+from airflow_provider_rayxla.data.prepare.origins import TransformCall
 from airflow_provider_rayxla.data.schema import columns, raw_types
 from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import CARRIED, Recipe
@@ -19,10 +19,12 @@ from airflow_provider_rayxla.protocol.errors import DataError, name_some
 
 
 class Preparer:
-    """`raw` has the dataset's columns, or those of the recipe's contract. Rows come in its order and types.
+    """Applies a recipe's transform to batches of raw rows.
 
-    `training_rows` gives raw rows that the model was trained on, as far as they still exist. `withheld` has the
-    prepared columns that cannot be made from the recipe's `feature_columns` alone.
+    `raw` lists the dataset's raw columns, or those of the recipe's contract. The rows must already have that order and
+    those types. `training_rows` yields raw rows that the model was trained on, as far as their files still exist.
+
+    The attribute `withheld` collects the prepared columns that cannot be made from `feature_columns` alone.
     """
 
     def __init__(
@@ -47,11 +49,11 @@ class Preparer:
             self._check_late_feature_columns()
 
     def _check_late_feature_columns(self) -> None:
-        """For `feature_columns` that were given at prediction, and so were never checked in preprocessing."""
+        """Check `feature_columns` that were given at prediction, and so were never checked in preprocessing."""
         if self.contract and self.contract.complete:
             feature_columns.check_names(self.recipe.feature_columns, self._schema.names)
         for effect in self._effects_in_training(self.recipe.feature_columns):
-            # The model's code can no longer be changed, so whatever the transform puts in the label's place will do.
+            # The user cannot edit a trained model's transform, so any filler in place of the label is accepted.
             if not effect.intact or effect.gone:
                 effect.refuse_unless_label()
             self.withheld.update(effect.withheld)
@@ -61,27 +63,28 @@ class Preparer:
         given = self._with_first_nulls_as_nan(given) if self.contract and self.transform else given
         result = self.transform(self._batch(given)) if self.transform else given
         prepared = columns.from_batch(result)
-        # After the ordinary run, so that the check does not show in a transform that keeps a state.
+        # The check calls the transform again. It comes after the real call, so that it cannot affect the result of a
+        # transform that keeps state between calls.
         features = [] if self.contract or self.recipe.predicting else self.recipe.feature_columns
         if features and (effect := feature_columns.effect_of(self._trial, given, features)):
             effect.refuse_unless_label()
             self.withheld.update(effect.withheld)
-        run = Run(given, self._batch, self.transform, result, prepared) if self.transform else None
-        return self._finished(prepared, kept_columns(keep, rows, prepared, run) if len(prepared) else {})
+        call = TransformCall(given, self._batch, self.transform, result, prepared) if self.transform else None
+        return self._finished(prepared, kept_columns(keep, rows, prepared, call) if len(prepared) else {})
 
     def _as_in_training(self, rows: pa.Table) -> pa.Table:
-        """The columns for the transform. A prediction gets only its `feature_columns`, whatever else the rows have."""
-        there, declared = set(rows.column_names), bool(self.recipe.predicting and self.recipe.feature_columns)
-        if absent := [name for name in self._names if name not in there]:
+        """Select the columns for the transform. A prediction gets only its `feature_columns`, if it has any."""
+        present, declared = set(rows.column_names), bool(self.recipe.predicting and self.recipe.feature_columns)
+        if absent := [name for name in self._names if name not in present]:
             if self.recipe.predicting:
                 raise feature_columns.lacking(absent, self._names, declared=declared)
             self._check_dispensable(absent)
         if not (declared or (self.contract and self.contract.complete)):
             return rows
-        return rows.select([name for name in self._names if name in there])
+        return rows.select([name for name in self._names if name in present])
 
     def _check_dispensable(self, absent: list[str]) -> None:
-        """A model can be evaluated without a column that has since been dropped, if it made no use of it."""
+        """Allow evaluation on rows without the `absent` columns only if none of the model's inputs depends on them."""
         if tuple(absent) in self._dispensable:
             return
         effects = list(self._effects_in_training([name for name in self._names if name not in absent]))
@@ -100,21 +103,25 @@ class Preparer:
                 yield effect
 
     def of_frame(self, frame: pd.DataFrame, conformed: Callable[[Any], pa.Table]) -> pa.Table | None:
-        """The same, but only the columns that need it go through Arrow. None if this shorter way is not safe."""
+        """Prepare a DataFrame quickly, converting through Arrow only the columns whose dtype differs from training's.
+
+        Return None if this shortcut might give another result than calling the preparer.
+        """
         dtypes, names = dict(zip(frame.columns.tolist(), frame.dtypes.tolist(), strict=True)), tuple(self._names)
         plain = frame.index.names == [None] and len(dtypes) == frame.shape[1]
         usable = self._dtypes and self.contract and self.contract.complete
         if not (self.transform and usable and plain and all(name in dtypes for name in names)):
             return None
-        # Floats that lie row by row in memory would be summed in another order than Arrow's, and round differently.
+        # If a frame's floats are stored row by row in memory, NumPy sums them in another order than it does columns
+        # that come from Arrow, and the results differ in their last digits.
         floats = [name for name in names if dtypes[name].kind == "f"]
         if len(floats) > 1 and not frame[floats[len(floats) // 2]].to_numpy().flags.c_contiguous:
             return None
         frame = (frame if tuple(dtypes) == names else frame[list(names)]).reset_index(drop=True)
-        if odd := {
+        if to_convert := {
             name: frame[name] for name in names if name not in self._dtypes or dtypes[name] != self._dtypes[name]
         }:
-            if batches.first_nulls(table := conformed(odd), self.raw):
+            if batches.first_nulls(table := conformed(to_convert), self.raw):
                 return None
             for name, values in self._batch(table).items():
                 frame[name] = values
@@ -122,7 +129,7 @@ class Preparer:
 
     @cached_property
     def _dtypes(self) -> dict[str, Any]:
-        """Those that say all about a column's values."""
+        """The dtypes that the transform gets, without object and category, which do not tell what the values are."""
         empty = self._batch(self._schema.empty_table())
         dtypes = dict(empty.dtypes) if isinstance(empty, pd.DataFrame) else {}
         return {name: dtype for name, dtype in dtypes.items() if dtype.name not in ("object", "category")}
@@ -134,7 +141,11 @@ class Preparer:
         return self._as_trained(columns.from_batch(self.transform(self._batch(rows)) if self.transform else rows))
 
     def _with_first_nulls_as_nan(self, given: pa.Table) -> pa.Table:
-        """Most code expects floats around a null. They are withheld where 7.0 would not give what 7 gives."""
+        """Convert integer columns to floats if they have a null here and had none in training.
+
+        Most code expects NaN for a missing number. But the transform may treat 7.0 differently from 7, for example as a
+        key of a vocabulary, so both are tried first, and the columns stay integers if the results differ.
+        """
         names = batches.first_nulls(given, self.raw)
 
         def changed(table: pa.Table, change: Callable[[Any], Any]) -> pa.Table:

@@ -1,4 +1,4 @@
-"""Source files as Arrow tables. A change to the rows that any file gives needs a new `READER_VERSION`."""
+"""Reading one source file as Arrow tables. Any change to the rows that a file gives needs a new `READER_VERSION`."""
 
 import math
 import re
@@ -13,12 +13,14 @@ from airflow_provider_rayxla.data.readers.delimited import read_delimited
 from airflow_provider_rayxla.data.readers.json_lines import read_json
 from airflow_provider_rayxla.data.readers.parquet import outline, read_parquet
 from airflow_provider_rayxla.data.readers.plain import read_bytes, read_text
-from airflow_provider_rayxla.data.readers.selection import FROM_FOLDER, nulled, parse_text, select, with_nulls
-from airflow_provider_rayxla.data.readers.source import Refusal, Source, View
+from airflow_provider_rayxla.data.readers.selection import FROM_FOLDER, select
+from airflow_provider_rayxla.data.readers.source import Source, View
+from airflow_provider_rayxla.data.refusals import Refusal
+from airflow_provider_rayxla.data.schema.declared import with_nulls
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import DataError
 
-__all__ = ["FROM_FOLDER", "View", "format_of", "nulled", "outline_parquet", "parse_text", "read_file", "with_nulls"]
+__all__ = ["FROM_FOLDER", "View", "format_of", "outline_parquet", "read_file", "with_nulls"]
 
 _READERS: dict[str, Callable[[Source], Iterator[pa.Table]]] = {
     "parquet": read_parquet,
@@ -40,7 +42,7 @@ _EXTENSIONS = {
 
 
 def format_of(name: str) -> str:
-    """The format that a file's extension stands for."""
+    """Return the format that a file's extension stands for."""
     found = re.search(r"\.(\w+?)(\.gz|\.gzip)?$", name.lower())
     if not found or found[1] not in _EXTENSIONS:
         known = ", ".join(FILE_FORMATS)
@@ -58,7 +60,7 @@ def read_file(
     absent_ok: bool = False,
     view: View | None = None,
 ) -> Iterator[pa.Table]:
-    """The rows of the local file `path`, in tables of bounded size that share one schema. None of them is empty.
+    """Yield the rows of the local file `path`, in tables of bounded size that share one schema. None of them is empty.
 
     `name` is the source's own name, for the format, Hive columns and messages. `options` are as `check_read_options`
     returns them. Cells of the `text` columns stay text whatever they look like. With `absent_ok`, the options may name
@@ -77,7 +79,10 @@ def read_file(
 
 
 def outline_parquet(name: str, options: Json, read_end: Callable[[int], bytes], view: View) -> pa.Table | None:
-    """Made-up rows with the columns that `read_file` would give, or None if the file must be read for that."""
+    """Return a few stand-in rows with the columns that `read_file` would give, from the Parquet footer alone.
+
+    Return None if the footer does not tell enough. `read_end(n)` returns the file's last n bytes.
+    """
     source = Source(Path(), name, options, view=view)
     try:
         return next(select(source, "parquet", [outline(source, read_end)]))

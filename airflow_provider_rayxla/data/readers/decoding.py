@@ -5,9 +5,10 @@ import json
 from collections.abc import Iterator
 from itertools import chain, islice, pairwise
 
-from airflow_provider_rayxla.data.readers.source import Refusal, Source, setting
+from airflow_provider_rayxla.data.readers.source import Source
+from airflow_provider_rayxla.data.refusals import Refusal, setting
 
-# The first piece is small, so that a reader can look at it closely and then take the rest at speed.
+# The first piece is small, because readers examine it slowly to learn the column types, and then parse the rest faster.
 _FIRST_BYTES = 16 << 10
 # The codecs that a byte order mark stands for. Nothing else in a file tells its encoding for certain.
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")
@@ -26,7 +27,7 @@ _ZERO_BYTES = (
 
 
 class Text:
-    """Can be read many times."""
+    """The decoded content of a source file. Each call of `pieces` or `blocks` reads it from the start."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -36,7 +37,8 @@ class Text:
         for magic, what in _NOT_TEXT.items():
             if head.startswith(magic):
                 raise Refusal(f"this is not text, but {what}.")
-        # A byte order mark wins over `encoding`, which serves many files.
+        # A byte order mark overrides the option `encoding`, which applies to all files of a source and may not suit
+        # this one.
         marked = json.detect_encoding(head)
         self._codec: str = marked if marked in _MARKED else source.options.get("encoding", "utf-8")
 
@@ -71,7 +73,7 @@ class Text:
         )
 
     def pieces(self) -> Iterator[bytes]:
-        """Pieces that end between characters, but maybe within a line."""
+        """Yield the text in pieces that never end within a character, but may end within a line."""
         returns = b""
         for piece in self._decoded():
             if b"\0" in piece:
@@ -86,7 +88,7 @@ class Text:
                 yield data
 
     def blocks(self, skip_lines: int = 0) -> Iterator[bytes]:
-        """Whole lines, less those that `skip_footer` leaves out. The last may lack its line end."""
+        """Yield blocks of whole lines, without those that `skip_footer` leaves out. The last may lack its line end."""
         rest = b""
         for piece, following in pairwise(chain(self.pieces(), [b""])):
             data = rest + piece
@@ -99,7 +101,8 @@ class Text:
                 *skipped, block = block.split(b"\n", skip_lines)
                 block = block if len(skipped) == skip_lines else b""
                 skip_lines -= len(skipped)
-            if b"\xef" in block:  # Files that were joined keep their byte order marks.
+            # Concatenating files leaves their byte order marks at the starts of lines.
+            if b"\xef" in block:
                 block = block.removeprefix(codecs.BOM_UTF8).replace(b"\n" + codecs.BOM_UTF8, b"\n")
             if block:
                 yield block

@@ -1,4 +1,8 @@
-"""CSV and TSV. All blocks are surveyed before the first is converted, so that a file has one schema."""
+"""Reading CSV and TSV.
+
+A file is read in two passes. The first infers each column's type from all of its values, and the second converts them,
+so that all tables of a file have the same schema.
+"""
 
 import re
 from collections import Counter
@@ -10,13 +14,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_rayxla.data.readers.column_types import Column, ValueRefusal, null_words, settle
-from airflow_provider_rayxla.data.readers.conversions import EXACT_IN_FLOAT, magnitude
 from airflow_provider_rayxla.data.readers.decoding import Text
 from airflow_provider_rayxla.data.readers.layout import Layout, find_layout
 from airflow_provider_rayxla.data.readers.long_separators import LongSeparated
 from airflow_provider_rayxla.data.readers.records import Block
-from airflow_provider_rayxla.data.readers.source import Refusal, Source, setting, shown
+from airflow_provider_rayxla.data.readers.source import Source
+from airflow_provider_rayxla.data.refusals import Refusal, setting, shown
+from airflow_provider_rayxla.data.schema.conversions import magnitude
+from airflow_provider_rayxla.data.schema.text_columns import TextColumn, ValueRefusal, null_words, settle
+from airflow_provider_rayxla.protocol.null_forms import EXACT_IN_FLOAT
 
 _TOTAL = re.compile(r"\s*((grand )?totals?|sum|summe|gesamt|totale|totaal)\s*:?\s*", re.IGNORECASE)
 _SCAN_BYTES = 128 << 10  # Small enough for the temporary arrays to stay in the processor's cache.
@@ -27,7 +33,7 @@ _Cells = list[pa.ChunkedArray]
 
 
 def _has_codes(data: bytes, delimiter: str) -> bool:
-    """Whether a value may be like 007, 0x7 or a phone number, all of which Arrow would read as numbers."""
+    """Whether the block may have a value like 007, 0x7 or a phone number, which Arrow would parse as a number."""
     if b"+" in data and re.search(rb"\+\d{8}", data):
         return True
     codes, mark, zero = np.frombuffer(data, np.uint8), ord(delimiter), ord("0")
@@ -43,7 +49,11 @@ def _has_codes(data: bytes, delimiter: str) -> bool:
 
 
 def _may_hide_rows(numbers: _Cells, header: list[str]) -> bool:
-    """Only its text tells a blank row from a row of NAs, and a repeated header of years from a row of numbers."""
+    """Whether a row that should be dropped may be among these parsed numbers.
+
+    Once parsed, a blank row looks like a row of NAs, and a repeated header of years looks like a row of data. Such a
+    block has to be read as text.
+    """
     if all(column.null_count for column in numbers) and pc.any(reduce(pc.and_, map(pc.is_null, numbers))).as_py():
         return True
     try:
@@ -53,6 +63,7 @@ def _may_hide_rows(numbers: _Cells, header: list[str]) -> bool:
 
 
 def _without(columns: _Cells, row: list[str]) -> _Cells:
+    """Drop the rows whose trimmed cells equal `row`."""
     same = None
     for column, cell in zip(columns, row, strict=True):
         equal = pc.equal(pc.utf8_trim_whitespace(column), pa.scalar(cell, pa.string()))
@@ -68,9 +79,14 @@ class _Reader:
         self.source, self.options = text.source, text.source.options
         self.skipped = 0
         names = [name or f"column_{index + 1}" for index, name in enumerate(layout.names)]
-        # A name that the file lacks is a Hive column or a mistake, and the message for that needs all names.
+        # If `columns` names something that the file lacks, it is a Hive column or a mistake. All columns are then read,
+        # so that the error for a mistake can list them.
         wanted = self.options["columns"] if set(self.options.get("columns", [""])) <= set(names) else names
-        self.columns = {index: Column(name, self.source) for index, name in enumerate(names) if name in wanted}
+        self.columns = {
+            index: TextColumn(name, self.options, self.source.note, keep_text=name in self.source.text)
+            for index, name in enumerate(names)
+            if name in wanted
+        }
         counts = Counter(names)
         if twice := [name for name in self.options.get("columns", names) if counts[name] > 1]:
             fix = setting(header=True, column_names=["..."])
@@ -79,21 +95,21 @@ class _Reader:
     def _blocks(self) -> Iterator[Block]:
         return self.dialect.blocks(self.text.blocks(self.layout.skip_lines), self.layout.skip_lines + 1)
 
-    def _with_numbers(self, block: Block, *, surveyed: bool) -> _Cells | None:
-        """The block with the numbers that are known so far parsed by Arrow, unless that could hide something."""
+    def _with_numbers(self, block: Block, *, second_pass: bool) -> _Cells | None:
+        """Let Arrow parse the columns that have been numbers so far. Return None if that could lose information."""
         types = {index: kind for index, column in self.columns.items() if (kind := column.native_type)}
-        if not block.regular or not types or (not surveyed and _has_codes(block.data, self.dialect.delimiter)):
+        if not block.regular or not types or (not second_pass and _has_codes(block.data, self.dialect.delimiter)):
             return None
         if not (cells := self._by_arrow(block, types)):
             return None
         numbers = [cells[index] for index in types]
         if _may_hide_rows(numbers, [name for index, name in enumerate(self.layout.header) if index in types]):
             return None
-        return cells if surveyed or max(map(magnitude, numbers)) < EXACT_IN_FLOAT else None
+        return cells if second_pass or max(map(magnitude, numbers)) < EXACT_IN_FLOAT else None
 
-    def _cells(self, block: Block, *, surveyed: bool = False) -> _Cells:
-        """Without blank rows and repeated headers."""
-        if cells := self._with_numbers(block, surveyed=surveyed):
+    def _cells(self, block: Block, *, second_pass: bool = False) -> _Cells:
+        """Return the block's columns, without blank rows and repeated headers."""
+        if cells := self._with_numbers(block, second_pass=second_pass):
             return cells
         cells = (block.regular and self._by_arrow(block, {})) or self._by_splitter(block)
         cells = _without(cells, [""] * len(cells))
@@ -140,6 +156,7 @@ class _Reader:
                 )
 
     def _refuse_swallowed_rows(self, cells: list[str], line: int) -> None:
+        """Refuse a quoted TSV value with so many tabs and line ends that it is probably rows between stray quotes."""
         for cell in cells:
             if "\n" in cell and cell.count("\t") >= max(1, (len(self.layout.names) - 1) * cell.count("\n")):
                 raise Refusal(
@@ -149,7 +166,7 @@ class _Reader:
                 )
 
     def _refuse_totals(self, before: _Cells, cells: _Cells) -> None:
-        """A spreadsheet's last row of sums would pass for one more example, with extreme values."""
+        """Refuse a last row of totals, as spreadsheets have. It would become a training example with extreme values."""
         row = {index: cells[index][-1].as_py() for index in self.columns}
         words = [(index, cell) for index, cell in row.items() if isinstance(cell, str) and re.search(r"[^\W\d]", cell)]
         if len(row) > 1 and len(words) == 1 and _TOTAL.fullmatch(words[0][1]):
@@ -167,24 +184,25 @@ class _Reader:
             cells = self._cells(block)
             for index, column in self.columns.items():
                 column.observe(cells[index])
-            # A small first block and one more are kept; a longer file is parsed again.
+            # A file of up to two blocks is held in memory for the second pass. A longer one is parsed again.
             held = [*held, cells] if number < 2 else []
             last, rows = (last[1], cells) if len(cells[0]) else last, rows + len(cells[0])
         if rows > 1 and "skip_footer" not in self.options:
             self._refuse_totals(*last)
-        settle(list(self.columns.values()), self.source, self.dialect.delimiter)
+        settle(list(self.columns.values()), self.source.note, self.dialect.delimiter)
         if self.skipped:
             self.source.note(f"left out {self.skipped} row(s) with too few or too many values.")
         if held:
             yield pa.concat_tables(map(self._table, held))
         else:
-            yield from (self._table(self._cells(block, surveyed=True)) for block in self._blocks())
+            yield from (self._table(self._cells(block, second_pass=True)) for block in self._blocks())
 
     def _table(self, cells: _Cells) -> pa.Table:
         kept = (item for item in self.columns.items() if self.layout.names[item[0]] or not item[1].is_empty)
         return pa.table({column.name: column.convert(cells[index]) for index, column in kept})
 
     def line_of(self, refusal: ValueRefusal) -> int | None:
+        """Find the first line that has the refused value in its column."""
         index = next(index for index, column in self.columns.items() if column.name == refusal.column)
         for block in self._blocks():
             if refusal.value.encode() in block.data:

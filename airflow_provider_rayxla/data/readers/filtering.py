@@ -1,4 +1,4 @@
-"""A condition on Arrow rows."""
+"""Evaluating a table's filter on Arrow rows."""
 
 from datetime import time
 from functools import reduce
@@ -14,7 +14,7 @@ _COMPARE = {"=": "equal", "!=": "not_equal", "<": "less", "<=": "less_equal", ">
 
 
 def typed(value: Any, kind: pa.DataType) -> pa.Scalar:
-    """A condition's value in its column's type. Raises ValueError if that would change it."""
+    """Convert a value of a condition to its column's type. Raise ValueError if that would change it."""
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
         instant = pa.scalar(as_instant(str(value)), pa.timestamp("us", "UTC"))
         if (result := instant.cast(kind)).cast(instant.type) != instant:
@@ -28,7 +28,7 @@ def typed(value: Any, kind: pa.DataType) -> pa.Scalar:
 
 
 def matches(table: pa.Table, condition: Condition) -> Any:
-    """For each row true, false, or null where a comparison meets a null or a NaN."""
+    """Return for each row whether it meets the condition, or null where a null or a NaN is compared."""
     operator, *operands = condition
     if operator in ("and", "or"):
         return reduce(pc.and_kleene if operator == "and" else pc.or_kleene, (matches(table, c) for c in operands))

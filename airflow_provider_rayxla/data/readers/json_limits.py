@@ -1,10 +1,13 @@
-"""JSON that is no table: its keys are data, or it is nested too deep. Parsing it would take hours, or crash."""
+"""Refusing JSON that is not a table, because its keys are data or it is nested too deeply.
+
+Parsing such a file would take hours or crash the process, so this check comes first.
+"""
 
 import re
 
 import numpy as np
 
-from airflow_provider_rayxla.data.readers.source import Refusal, shown
+from airflow_provider_rayxla.data.refusals import Refusal, shown
 
 MOST_LEVELS = 50
 MANY_KEYS = 1000
@@ -21,7 +24,7 @@ class Limits:
         self._keys: set[bytes] = set()
 
     def check(self, data: bytes, records: int) -> None:
-        """`data` holds so many whole records."""
+        """Check the next block of the file. `data` holds whole records, and `records` is their number."""
         pieces = _STRING.split(data)
         marks = np.frombuffer(b"".join(pieces[::2]), np.uint8)
         steps = np.isin(marks, list(b"[{")).astype(np.int8) - np.isin(marks, list(b"]}"))

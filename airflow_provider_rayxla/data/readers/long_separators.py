@@ -1,4 +1,4 @@
-"""Text that is separated by several characters, or by runs of spaces, as text that is separated by one."""
+"""Separators of several characters, and runs of spaces. They are replaced by one character, as Arrow requires."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from airflow_provider_rayxla.data.read_options import WHITESPACE
 from airflow_provider_rayxla.data.readers.decoding import Text
 from airflow_provider_rayxla.data.readers.records import LONGEST_QUOTED
-from airflow_provider_rayxla.data.readers.source import Refusal, Source
+from airflow_provider_rayxla.data.readers.source import Source
+from airflow_provider_rayxla.data.refusals import Refusal
 
 _MARK = b"\x1f"
 
@@ -38,7 +39,7 @@ class LongSeparated(Text):
             yield self._joined(pieces)
 
     def _joined(self, pieces: list[bytes]) -> bytes:
-        """Every third piece lies outside of quotes."""
+        """Replace the separators and join the pieces. Only every third piece is outside quotes and may have any."""
         pieces[::3] = [self._separator.sub(_MARK, piece) for piece in pieces[::3]]
         data = b"".join(pieces)
         return data.replace(b"\n" + _MARK, b"\n").replace(_MARK + b"\n", b"\n").strip(_MARK) if self._runs else data

@@ -1,4 +1,4 @@
-"""Parquet, by batches."""
+"""Reading Parquet files in batches, and learning their columns from the footer alone."""
 
 import shutil
 import tempfile
@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from airflow_provider_rayxla.data.readers import ray_tensors, table_files
-from airflow_provider_rayxla.data.readers.source import Refusal, Source
+from airflow_provider_rayxla.data.readers.source import Source
+from airflow_provider_rayxla.data.refusals import Refusal
 
 _PROBE_ROWS = 256
 _USUAL_FOOTER_BYTES = 64 << 10
@@ -20,7 +21,7 @@ _UNNAMED_INDEX = "__index_level_0__"
 
 @contextmanager
 def _unpacked(source: Source) -> Iterator[Path]:
-    """Parquet is read from its end, which gzip cannot do."""
+    """Yield the path of a file that is not gzipped. Parquet is read from its end, and gzip cannot seek there."""
     if not source.is_gzip():
         yield source.path
         return
@@ -37,7 +38,8 @@ def _columns(source: Source, schema: pa.Schema) -> list[str]:
         return table_files.stored_columns(source.view.schema, schema)
     if (wanted := source.options.get("columns")) and set(wanted) <= set(schema.names):
         return list(wanted)
-    # pandas stores the row numbers of a filtered frame, so they are in some files of a source and not in others.
+    # pandas stores the index of a filtered frame as a column. It is left out, or some files of a source would have a
+    # column that others lack.
     return [field.name for field in schema if field.name != _UNNAMED_INDEX or not pa.types.is_integer(field.type)]
 
 
@@ -45,7 +47,7 @@ def _batch_rows(file: pq.ParquetFile, numbers: range, columns: list[str], most_b
     groups = [file.metadata.row_group(number) for number in numbers]
     row_bytes = max((group.total_byte_size / group.num_rows for group in groups if group.num_rows), default=1)
     if (count := sum(group.num_rows for group in groups)) > _PROBE_ROWS:
-        # The stored size says little about values that a dictionary or run lengths encode.
+        # Dictionary and run-length encoding make rows look far smaller than they are in memory, so measure a few.
         rows = max(1, min(_PROBE_ROWS, int(most_bytes / max(row_bytes, 1))))
         probe = next(file.iter_batches(rows, numbers, columns, use_threads=False))
         row_bytes = max(row_bytes, probe.nbytes / max(len(probe), 1))
@@ -57,7 +59,11 @@ def _int96_columns(file: pq.ParquetFile) -> list[str]:
 
 
 def _int96_unit(source: Source, path: Path, numbers: range) -> str:
-    """Nanoseconds reach only from 1677 to 2262, and Arrow wraps around beyond. Tables have microseconds."""
+    """Choose the unit for INT96 timestamps: nanoseconds if all values fit, and otherwise microseconds.
+
+    Nanoseconds reach only from 1677 to 2262, and Arrow silently wraps around outside that range. Delta and Iceberg
+    tables always have microseconds.
+    """
     with pq.ParquetFile(path) as fine, pq.ParquetFile(path, coerce_int96_timestamp_unit="us") as wide:
         if not (names := _int96_columns(fine)) or source.view.schema is not None:
             return "us"
@@ -66,7 +72,10 @@ def _int96_unit(source: Source, path: Path, numbers: range) -> str:
 
 
 def _numbered_index(source: Source, file: pq.ParquetFile) -> dict[str, range]:
-    """pandas stores no values for a RangeIndex, and only describes it. Without a name, it is the row numbers."""
+    """Return each named RangeIndex, which pandas stores as metadata and not as a column.
+
+    One without a name is only the row numbers, and is left out.
+    """
     described = (file.schema_arrow.pandas_metadata or {}) if source.view.schema is None else {}
     ranges = (index for index in described.get("index_columns", ()) if isinstance(index, dict))
     found = {str(r["name"]): range(r["start"], r["stop"], r["step"]) for r in ranges if r["name"] is not None}
@@ -102,7 +111,8 @@ def _finished(source: Source, table: pa.Table, first: int) -> pa.Table:
 def read_parquet(source: Source) -> Iterator[pa.Table]:
     with _unpacked(source) as path:
         try:
-            yield from _tables(source, path) if path.stat().st_size else ()
+            if path.stat().st_size:
+                yield from _tables(source, path)
         except (ValueError, pa.ArrowNotImplementedError, OSError) as error:
             if "CLOUDPICKLE" in str(error):
                 raise ray_tensors.pickled() from None
@@ -111,7 +121,10 @@ def read_parquet(source: Source) -> Iterator[pa.Table]:
 
 
 def _extremes(metadata: pq.FileMetaData, field: pa.Field) -> pa.Array:
-    """Three values that stand for a column: its least, its greatest, and a null if it has one."""
+    """Return three values that stand for a column: its minimum, its maximum, and a null if it has any.
+
+    Only integers and booleans need real values, since only their form depends on their range and their nulls.
+    """
     if pa.types.is_dictionary(field.type):
         raise ValueError("categories are in the data")
     if not (pa.types.is_integer(field.type) or pa.types.is_boolean(field.type)):
@@ -126,7 +139,7 @@ def _extremes(metadata: pq.FileMetaData, field: pa.Field) -> pa.Array:
 
 
 def footer(read_end: Callable[[int], bytes]) -> bytes:
-    """The end of a file, with all of its metadata. Raises ValueError if it is not plain Parquet."""
+    """Return the end of a file, including all its metadata. Raise ValueError if it is not plain Parquet."""
     end = read_end(_USUAL_FOOTER_BYTES)
     if not end.endswith(b"PAR1"):
         raise ValueError("not Parquet")
@@ -135,9 +148,9 @@ def footer(read_end: Callable[[int], bytes]) -> bytes:
 
 
 def outline(source: Source, read_end: Callable[[int], bytes]) -> pa.Table:
-    """From the footer alone, a few rows with the file's types, and the range and nulls of its whole numbers.
+    """Make a few rows from the footer alone, with the file's types and the range and nulls of its integers.
 
-    Raises ValueError if the footer does not tell.
+    Raise ValueError if the footer does not tell enough.
     """
     view = source.view
     by_values = source.options.keys() & {"column_types", "date_formats", "null_values"}

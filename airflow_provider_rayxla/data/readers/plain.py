@@ -6,7 +6,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_rayxla.data.readers.decoding import Text
-from airflow_provider_rayxla.data.readers.source import Refusal, Source
+from airflow_provider_rayxla.data.readers.source import Source
+from airflow_provider_rayxla.data.refusals import Refusal
 
 _LARGEST_VALUE = 2**31 - 2
 

@@ -1,4 +1,4 @@
-"""The tensor columns that Ray Data writes, as nested lists, whether or not this process has imported Ray."""
+"""Reading the tensor columns that Ray Data writes as nested lists, whether or not this process has imported Ray."""
 
 import json
 import math
@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from airflow_provider_rayxla.data.readers.source import Refusal
+from airflow_provider_rayxla.data.refusals import Refusal
 
 _FIXED = (b"ray.data.arrow_tensor", b"ray.data.arrow_tensor_v2")
 _RAGGED = b"ray.data.arrow_variable_shaped_tensor"

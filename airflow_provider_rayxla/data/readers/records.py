@@ -1,4 +1,8 @@
-"""Delimited text as records. Arrow parses what is regular; the splitter here takes the rest and knows line numbers."""
+"""Splitting delimited text into records.
+
+Arrow's fast parser gets the blocks that it is sure to read correctly, which are called regular. A slower splitter in
+Python takes the others, and can report the line number of a fault.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from airflow_provider_rayxla.data.readers.source import Refusal, setting, shown
+from airflow_provider_rayxla.data.refusals import Refusal, setting, shown
 
 LONGEST_QUOTED = 64 << 20
 
@@ -29,19 +33,21 @@ class Block(NamedTuple):
 class Dialect:
     def __init__(self, delimiter: str, quote: str, escape: str) -> None:
         self.delimiter, self.quote = delimiter, quote
-        # No text holds a zero byte, so it stands for the quote where there is none.
+        # If quoting is off, a zero byte takes the quote's place in the patterns. Text with a zero byte is refused
+        # earlier, so it never matches.
         d, q, e = (mark and rf"\x{ord(mark):02x}" for mark in (delimiter, quote or "\0", escape))
         space, pad = ("", "") if delimiter == " " else (" ", " *")
         letter = f"[^{q}{e}]|{q}{q}" + (e and f"|{e}.")
         self._field = re.compile(rf"{pad}{q}((?:[^{q}{e}]++|{letter})*+)({q}{pad})?|[^{d}\n]*+", re.DOTALL)
         self._escaped = re.compile(f"{q}({q})" + (e and f"|{e}([{q}{e}])"))
-        # Writers of TSV seldom quote, so two stray quotes may pose as a value of many lines. That is not regular.
+        # TSV is seldom quoted, so what looks like a quoted value of several lines may be rows between two stray quotes.
+        # Such a value does not count as regular.
         line_end = r"\n" if delimiter == "\t" else ""
         quoted = {True: f"{q}(?:[^{q}{e}{line_end}]|{q}{q})*{q}", False: f"{pad}{q}(?:{letter})*{q}{pad}"}
         bare = rf"{pad}(?:[^{q}{d}{space}\n][^{d}\n]*)?"
         fields = {regular: f"(?:{value}|{bare})" for regular, value in quoted.items()}
         self._records = {regular: rf"(?s)^(?:(?:{field}{d})*{field}(?:\n|$))*" for regular, field in fields.items()}
-        """For Arrow's regular expressions: the records at the start of a text that are regular, or at least whole."""
+        """Two patterns for the records at the start of a text: under True regular ones, under False any whole ones."""
 
     def _quoted_record(self, text: str, position: int, line: int) -> tuple[list[str], int]:
         cells = []
@@ -59,7 +65,7 @@ class Dialect:
         return cells, position
 
     def split(self, text: str, line: int) -> Iterator[Record]:
-        """The records that are not blank. `line` is the number of the text's first line."""
+        """Yield the records that are not blank. `line` is the number of the text's first line."""
         start = 0
         while start < len(text):
             end = text.find("\n", start)
@@ -74,7 +80,7 @@ class Dialect:
             start = end + 1
 
     def blocks(self, lines: Iterable[bytes], line: int) -> Iterator[Block]:
-        """Blocks of whole lines, cut anew so that no quoted value spans two."""
+        """Regroup blocks of whole lines so that no quoted value spans two blocks, and mark the regular ones."""
         data = b""
         for more in lines:
             data += more
@@ -88,11 +94,12 @@ class Dialect:
                 data = rest
             if len(data) > LONGEST_QUOTED:
                 break
-        if data:  # It starts with a faulty quote, so splitting it raises.
+        # What is left starts with a faulty quote. `split` raises the error for it.
+        if data:
             yield Block(line, data, regular=False)
 
     def parse(self, data: bytes, types: Sequence[pa.DataType], nulls: Sequence[str]) -> list[pa.ChunkedArray] | None:
-        """The columns of a regular block, or None if a row or a value does not fit them."""
+        """Parse a regular block with Arrow. Return None if a row has the wrong width or a value the wrong type."""
         names = [str(index) for index in range(len(types))]
         try:
             table = pyarrow.csv.read_csv(

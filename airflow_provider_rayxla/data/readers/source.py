@@ -1,4 +1,4 @@
-"""One file being read, and how messages speak of it."""
+"""The file that a reader is given, with its options."""
 
 import gzip
 import io
@@ -12,6 +12,7 @@ from typing import Any
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from airflow_provider_rayxla.data.refusals import Refusal
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.conditions import Condition
 
@@ -19,28 +20,13 @@ BLOCK_BYTES = 16 << 20
 _GZIP = b"\x1f\x8b"
 
 
-def shown(value: str) -> str:
-    """A value for a message: short, and on one line."""
-    return repr(value if len(value) <= 60 else value[:57] + "...")
-
-
-def setting(**options: object) -> str:
-    return f"read_options={options}"
-
-
-class Refusal(Exception):
-    """Why a file is not read. `read_file` adds the file's name."""
-
-    def __init__(self, cause: str, line: int | None = None) -> None:
-        super().__init__(cause)
-        self.line = line
-
-
 @dataclass(frozen=True)
 class View:
-    """How much of a Parquet file counts: its `row_groups` but for the `deleted` rows, as a table's `schema` has them.
+    """Which rows and columns of a Parquet file to read. By default, all of them.
 
-    `constants` has, as text, the values of columns that the file lacks. `condition` is as in `protocol/conditions.py`.
+    `row_groups` limits the reading to a part of the file. The other fields are for a data file of a Delta or Iceberg
+    table: `schema` is the table's schema, `constants` has the values (as text) of columns that the file lacks,
+    `deleted` has the sorted numbers of deleted rows, and `condition` is a filter as in `protocol/conditions.py`.
     """
 
     row_groups: range | None = None
@@ -52,6 +38,8 @@ class View:
 
 @dataclass
 class Source:
+    """One local file and how to read it. The fields are the arguments of `read_file`."""
+
     path: Path
     name: str
     options: Json
@@ -62,7 +50,7 @@ class Source:
     _noted: set[str] = field(default_factory=set)
 
     def note(self, text: str) -> None:
-        """Tell of an assumption, once however many blocks and passes lead to it."""
+        """Log an assumption that was made about the file. It is logged once, however many blocks lead to it."""
         if text not in self._noted:
             self._noted.add(text)
             print(f"[rayxla] {self.name}: {text}", flush=True)
@@ -73,7 +61,7 @@ class Source:
 
     @contextmanager
     def open(self) -> Iterator[io.BufferedReader | gzip.GzipFile]:
-        """The content, unpacked if it is gzip."""
+        """Open the file, decompressing it if it is gzip."""
         with self.path.open("rb") as file:
             if not file.peek(2).startswith(_GZIP):
                 yield file

@@ -1,4 +1,4 @@
-"""A data file of a Delta or Iceberg table, as rows of the table."""
+"""Reading a data file of a Delta or Iceberg table: its columns mapped to the table's, and its deleted rows dropped."""
 
 import json
 from collections.abc import Iterable
@@ -9,15 +9,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_rayxla.data.readers.filtering import matches
-from airflow_provider_rayxla.data.readers.source import Refusal, View
+from airflow_provider_rayxla.data.readers.source import View
+from airflow_provider_rayxla.data.refusals import Refusal
 from airflow_provider_rayxla.protocol.tables import FIELD_ID, FIELD_NAMES
 
 _STORED_ID = b"PARQUET:field_id"
-# In place of a floating-point constant whose exact value the table's library could not tell.
+# Stands for a floating-point partition value that the table's library could only give rounded.
 UNKNOWN_CONSTANT = "unknown"
 
 
-def _place(wanted: pa.Field, stored: Iterable[pa.Field]) -> int | None:
+def _stored_index(wanted: pa.Field, stored: Iterable[pa.Field]) -> int | None:
+    """Find a table's field among a file's fields, by field id or else by name. Return None if the file lacks it."""
     fields, known = list(stored), wanted.metadata
     ids = [(field.metadata or {}).get(_STORED_ID) for field in fields]
     if FIELD_ID in known and any(ids):
@@ -32,13 +34,13 @@ def _place(wanted: pa.Field, stored: Iterable[pa.Field]) -> int | None:
 
 
 def stored_columns(schema: pa.Schema, stored: pa.Schema) -> list[str]:
-    """At least one, which tells the number of rows."""
-    places = (_place(field, stored) for field in schema)
+    """Name the file's columns that the table needs. One is always read, to learn the number of rows."""
+    places = (_stored_index(field, stored) for field in schema)
     return [stored.names[place] for place in places if place is not None] or stored.names[:1]
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:
-    """Without metadata."""
+    """Return the type without the metadata of its nested fields."""
     if pa.types.is_struct(kind):
         return pa.struct((field.name, _plain(field.type)) for field in kind)
     if pa.types.is_map(kind):
@@ -47,11 +49,12 @@ def _plain(kind: pa.DataType) -> pa.DataType:
 
 
 def _projected(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Convert a file's values to the table's type, matching nested fields as columns are matched."""
     values = getattr(values, "storage", values)
     if not pa.types.is_nested(kind) or values.null_count == len(values):
         return pa.nulls(len(values), _plain(kind)) if values.null_count == len(values) else values.cast(kind)
     if pa.types.is_struct(kind):
-        stored, places = values.flatten(), [_place(field, values.type) for field in kind]
+        stored, places = values.flatten(), [_stored_index(field, values.type) for field in kind]
         children = [
             _projected(pa.nulls(len(values)) if place is None else stored[place], field.type)
             for field, place in zip(kind, places, strict=True)
@@ -81,7 +84,7 @@ def _constant(field: pa.Field, text: str | None) -> pa.Scalar:
 
 
 def _column(table: pa.Table, field: pa.Field, view: View) -> pa.Array:
-    if (place := _place(field, table.schema)) is None:
+    if (place := _stored_index(field, table.schema)) is None:
         values = pa.repeat(_constant(field, view.constants.get(field.name)), len(table))
     else:
         values = table[place].combine_chunks()
@@ -92,7 +95,7 @@ def _column(table: pa.Table, field: pa.Field, view: View) -> pa.Array:
 
 
 def rows(table: pa.Table, view: View, first: int) -> pa.Table:
-    """`table` starts at the file's row number `first`."""
+    """Turn a batch of the file into rows of the table. `first` is the number of its first row within the file."""
     assert view.schema is not None
     projected = pa.table({field.name: _column(table, field, view) for field in view.schema})
     if view.deleted is not None:

@@ -1,4 +1,4 @@
-"""Columns of any number of dimensions, between NumPy and Arrow. A tensor is stored as nested fixed-size lists."""
+"""Converting columns of any number of dimensions between NumPy and Arrow. Tensors are nested fixed-size lists."""
 
 from typing import Any
 
@@ -11,6 +11,10 @@ def is_number(kind: pa.DataType) -> bool:
     return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind))
 
 
+def is_list(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
+
+
 def is_tensor_type(kind: pa.DataType) -> bool:
     while pa.types.is_fixed_size_list(kind):
         kind = kind.value_type
@@ -18,7 +22,7 @@ def is_tensor_type(kind: pa.DataType) -> bool:
 
 
 def to_arrow(values: Any) -> pa.Array:
-    """An array, a tensor, a pandas Series or a list, whose items may be arrays themselves."""
+    """Convert an array, a tensor, a pandas Series or a list. Its items may be arrays themselves."""
     if hasattr(values, "detach"):
         values = values.detach().cpu().numpy()
     if isinstance(values, np.ndarray) and values.ndim > 1:
@@ -36,7 +40,7 @@ def to_arrow(values: Any) -> pa.Array:
     except (pa.ArrowInvalid, pa.ArrowTypeError):
         if not all(row is None or (type(row) is list and all(map(_is_pair, row))) for row in values):
             raise
-    # A map's rows, as pandas has them.
+    # pandas represents a row of a map column as a list of (key, value) tuples.
     return pa.array([row and [{"key": key, "value": value} for key, value in row] for row in values])
 
 
@@ -49,7 +53,7 @@ def _rows(array: NDArray[Any]) -> Any:
 
 
 def to_numpy(column: pa.Array) -> NDArray[Any]:
-    """Without a copy where the type allows. Text, bytes and ragged lists give arrays of objects."""
+    """Convert a column, without a copy where its type allows. Text, bytes and ragged lists give arrays of objects."""
     shape, items = [len(column)], column
     while pa.types.is_fixed_size_list(items.type) and not items.null_count:
         shape.append(items.type.list_size)

@@ -1,4 +1,7 @@
-"""The order in which a recipe first met a set of columns, so that code which goes by position sees no other."""
+"""Remembering the order in which a recipe first saw a set of raw columns.
+
+A transform may pick columns by position, so it must keep getting that order when later files have another.
+"""
 
 from dataclasses import replace
 
@@ -13,7 +16,8 @@ from airflow_provider_rayxla.store.root import Store
 
 class ColumnOrder:
     def __init__(self, store: Store, recipe: Recipe) -> None:
-        # Not the state's: a refit must not change the order, and the fit itself comes before any state.
+        # The key leaves out the fitted state. Fitting again must not change the order, and `fit` needs the order before
+        # there is a state.
         self.store, self._key = store, keys.recipe_key(store, replace(recipe.with_state(None), feature_columns=[]))
         self._orders: dict[str, list[str]] = {}
 
@@ -30,7 +34,7 @@ class ColumnOrder:
         return [by_name[name] for name in self._orders[uri]]
 
     def all(self) -> list[list[str]]:
-        """One for each set of columns that the recipe has met."""
+        """Return the order of each set of columns that the recipe has seen."""
         uris = [entry.uri for entry in self.store.storage.list(self.store.uri("index", "columns", ""))]
         bodies = in_parallel(lambda uri: read_entry(self.store, uri, "columns"), uris)
         return [

@@ -1,4 +1,4 @@
-"""Columns between the forms that users work with and Arrow, and one schema for columns that differ between files."""
+"""Prepared columns: converting what a transform returns to Arrow, and finding one schema for several batches."""
 
 import base64
 import math
@@ -12,17 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from airflow_provider_rayxla.data.schema.arrays import is_tensor_type, to_arrow, to_numpy
+from airflow_provider_rayxla.data.schema.arrays import is_list, is_tensor_type, to_arrow, to_numpy
+from airflow_provider_rayxla.data.schema.widening import check_digits_kept, wider_type
 from airflow_provider_rayxla.protocol.dataset import Column
 from airflow_provider_rayxla.protocol.errors import DataError
 
 
-def is_list(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
-
-
 def _fixed(column: pa.Array) -> pa.Array:
-    """Lists of numbers that all have one length are a tensor's dimension, and are stored as such."""
+    """Store lists of numbers that all have the same length as a tensor, which is a fixed-size list."""
     if not is_list(column.type) or column.null_count:
         return column
     shortest, longest = (value.as_py() for value in pc.min_max(pc.list_value_length(column)).values())
@@ -55,7 +52,7 @@ def _column(name: Any, values: Any) -> pa.Array:
 
 
 def from_batch(batch: Any) -> pa.Table:
-    """What a transform returned, as a table. A DataFrame's named index levels are kept as columns."""
+    """Convert what a transform returned to a table. A DataFrame's named index levels are kept as columns."""
     if isinstance(batch, pd.DataFrame):
         if named := [name for name in batch.index.names if name is not None and name not in batch.columns]:
             batch = batch.reset_index(named)
@@ -75,21 +72,8 @@ def from_batch(batch: Any) -> pa.Table:
     return pa.table(columns)
 
 
-def common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
-    if one == other or pa.types.is_null(other):
-        return one
-    if is_list(one) and is_list(other):
-        size = getattr(one, "list_size", -1)
-        items = common_type(one.value_type, other.value_type)
-        return pa.list_(items, size if size == getattr(other, "list_size", -1) else -1)
-    if any(map(pa.types.is_date, (one, other))) and any(map(pa.types.is_timestamp, (one, other))):
-        return one if pa.types.is_timestamp(one) else other
-    schemas = [pa.schema([("column", kind)]) for kind in (one, other)]
-    return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
-
-
 def common_schema(schemas: Iterable[tuple[str, pa.Schema]], *, optional_columns: bool) -> pa.Schema:
-    """The narrowest schema that holds all values. Each schema comes with the name of the file that gave it."""
+    """Return the narrowest schema that holds all values. Each schema comes with its file's name, for messages."""
     types: dict[str, tuple[str, pa.DataType]] = {}
     first: tuple[str, set[str]] | None = None
     for source, schema in schemas:
@@ -102,7 +86,7 @@ def common_schema(schemas: Iterable[tuple[str, pa.Schema]], *, optional_columns:
         for column in schema:
             origin, known = types.setdefault(column.name, (source, column.type))
             try:
-                common = common_type(known, column.type)
+                common = wider_type(known, column.type)
             except pa.ArrowException:
                 raise DataError(
                     f"The column {column.name!r} is {known} in {origin}, but {column.type} in {source}. "
@@ -113,13 +97,17 @@ def common_schema(schemas: Iterable[tuple[str, pa.Schema]], *, optional_columns:
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Cast a table to a schema from `common_schema`, with nulls for absent columns. Refuse to change a value."""
     if table.schema == schema:
         return table
     columns = []
     for wanted in schema:
-        empty = wanted.name not in table.column_names or table[wanted.name].null_count == len(table)
+        if wanted.name not in table.column_names or table[wanted.name].null_count == len(table):
+            columns.append(pa.nulls(len(table), wanted.type))
+            continue
         try:
-            columns.append(pa.nulls(len(table), wanted.type) if empty else table[wanted.name].cast(wanted.type))
+            check_digits_kept(table[wanted.name], wanted.type)
+            columns.append(table[wanted.name].cast(wanted.type))
         except pa.ArrowException as error:
             raise DataError(
                 f"The column {wanted.name!r} is {wanted.type} in some files, which would change others' values: {error}"
@@ -128,10 +116,11 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
 
 
 def close(one: NDArray[Any], other: NDArray[Any]) -> NDArray[np.bool_]:
-    """For each feature of two arrays of rows, whether it is equal but for the rounding of floats."""
+    """Compare two arrays of rows by features. Return for each feature whether it is equal up to rounding errors."""
     if one.dtype.kind != "f" or other.dtype.kind != "f":
         return np.asarray((one == other).all(axis=0))
-    # Relative to the feature's spread too, or values that are tiny or close together would all be equal.
+    # The absolute tolerance scales with the feature's range. With a fixed one, values that are tiny or close together
+    # would all count as equal.
     known = np.isfinite(one)
     spread = one.max(axis=0, where=known, initial=-np.inf) - one.min(axis=0, where=known, initial=np.inf)
     margin = 1e-6 * np.where(np.isfinite(spread), spread, 0)

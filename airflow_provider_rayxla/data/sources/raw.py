@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from airflow_provider_rayxla.data.readers import FROM_FOLDER, View, format_of, outline_parquet, read_file, with_nulls
-from airflow_provider_rayxla.data.readers.source import setting
+from airflow_provider_rayxla.data.refusals import setting
 from airflow_provider_rayxla.data.schema import columns, raw_types
 from airflow_provider_rayxla.data.sources import splits, stretches
 from airflow_provider_rayxla.data.sources.times import rows_in, times_in
@@ -46,7 +46,7 @@ class RawReader:
         return format_in(self.recipe, file)
 
     def known_columns(self, file: SourceFile) -> list[RawColumn] | None:
-        """What `survey` would find, if the format or a Parquet footer tells it without a download."""
+        """Return what `survey` would find, if the format or a Parquet footer tells it without a download."""
         if self.format(file) != "parquet":
             return _FIXED_COLUMNS.get(self.format(file))
         if not file.size or (file.table and file.table.deleted_uri):
@@ -61,14 +61,14 @@ class RawReader:
         }
 
     def survey(self, files: Sequence[SourceFile]) -> dict[str, list[RawColumn]]:
-        """By id, the columns that each file has when it is read on its own."""
+        """Return, by file id, the columns that each file has when it is read on its own."""
         return {
             file.id: raw_columns.combine(map(raw_types.describe, self._read(file, path, [])), raw_types.widen)
             for file, path in self._downloaded(files)
         }
 
     def files(self, files: Sequence[SourceFile], raw: list[RawColumn]) -> Iterator[tuple[SourceFile, Pieces]]:
-        """Each file with its rows by split, which must be read before the next file is asked for."""
+        """Yield each file with its rows by split. Consume the rows before the next file, which deletes the download."""
         text, splitting = [column.name for column in raw if column.is_text], self.recipe.splitting
         mixed = splitting.mixed if self.recipe.contract else raw_columns.mixed_in(raw, splitting)
         for file, path in self._downloaded(files):
@@ -100,7 +100,8 @@ class RawReader:
 
     def _read(self, file: SourceFile, path: Path, text: list[str]) -> Iterator[pa.Table]:
         how = self.format(file), self._options(file), text
-        # The cache knows a local file by its place, so its rows must not show more of its path than that.
+        # The cache identifies a local file by `place`, a part of its path. The `path` column must show no more than
+        # that, or cached rows would be wrong after the folder is moved.
         name = f"./{file.place}" if file.place and self.format(file) == "bytes" else file.name
         return read_file(path, name, *how, absent_ok=self.recipe.predicting, view=self._view(file))
 
@@ -111,7 +112,8 @@ class RawReader:
             tables = (rows_in(table, file.period, file.name) for table in tables) if file.period else tables
             yield from ((WHOLE, table) for table in tables if len(table))
             return
-        # A row's split goes by its own file's types, so that it stays when another file makes a column text.
+        # A row's split is computed from the types that its file has on its own. So it does not change when another file
+        # later turns a column into text.
         own = self._read(file, path, [])
         if (first := next(own, None)) is None:
             return
@@ -124,7 +126,7 @@ class RawReader:
             yield from ((split, rows) for split, rows in splits.divide(table, shares, places).items() if len(rows))
 
     def _checked(self, file: SourceFile, assigned: Assigned, keys: list[str], mixed: list[str]) -> Assigned:
-        """Refuse a file whose `keys` would be in other splits if they stood in a file that has them as text."""
+        """Refuse a file whose `keys` would fall into other splits if they came from a file that has them as text."""
         for table, places in assigned:
             as_text = raw_types.conform(table, [RawColumn(name, "string") for name in keys], {})
             if (moved := np.flatnonzero(self._assign(file, as_text, mixed) != places)).size:
@@ -148,7 +150,8 @@ class RawReader:
     def _conformed(self, file: SourceFile, pieces: Pieces, raw: list[RawColumn]) -> Pieces:
         lenient = self.recipe.contract is not None and not self.recipe.contract.complete
         for split, table in pieces:
-            # After the split, which must stay the dataset's own.
+            # These are the model's own null values. They are applied after splitting, so that rows stay in the splits
+            # that the dataset gave them.
             table = with_nulls(table, {"null_values": self.recipe.null_values})
             try:
                 table = raw_types.conform(table, raw, self.recipe.reading.read_options, lenient=lenient)
@@ -158,6 +161,7 @@ class RawReader:
 
 
 def _paired(tables: Iterator[pa.Table], places: splits.Places) -> Assigned:
+    """Pair each table with its share of `places`, which has the splits of all the file's rows."""
     for table in tables:
         yield table, places[: len(table)]
         places = places[len(table) :]

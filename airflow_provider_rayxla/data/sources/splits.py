@@ -1,9 +1,11 @@
-"""A row's split, from a hash of its values, so that it stays when other rows or files come and go.
+"""Assigning each row to a split by a hash of its values, so that it stays there when other rows come and go.
 
 The hash of each type is part of the stored format, since models were trained on the rows that it chose. It does not
-make all equal values alike: a 19-digit id has one hash as a number, and others as text and as a decimal. So a column
-that is `mixed`, which means that its files have such different types, is hashed by value instead. Whole numbers,
-floats, flags and times hash alike both ways, and so their rows never move.
+give all equal values the same hash: a 19-digit id hashes differently as an integer, as text and as a decimal. So a
+column whose files have such different types is marked `mixed`, and is hashed with `by_value` instead. Integers, floats,
+booleans and times hash the same both ways, so their rows never move.
+
+`_hash_kind` in `schema/raw_types.py` says which types hash alike, and must agree with this module.
 """
 
 import hashlib
@@ -17,16 +19,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from airflow_provider_rayxla.data.readers.column_types import null_words
-from airflow_provider_rayxla.data.readers.conversions import EXACT_IN_FLOAT
-from airflow_provider_rayxla.data.schema.columns import is_list
+from airflow_provider_rayxla.data.schema.arrays import is_list
+from airflow_provider_rayxla.data.schema.text_columns import null_words
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
+from airflow_provider_rayxla.protocol.null_forms import EXACT_IN_FLOAT
 
 Hashes = NDArray[np.uint64]
 Places = NDArray[np.uint16]
 
 _WHOLE_NUMBER = r"^(0|-?[1-9][0-9]{0,17})$"
-# What a file without a stray word would have read as a fraction, a date, a flag or a null.
+# One stray word makes a whole column text. These patterns find the values that would otherwise have been floats, times
+# or booleans, so that they can be hashed as such.
 _TYPED_TEXT = {
     r"^-?[0-9]{1,15}\.[0-9]+([eE][-+]?[0-9]{1,2})?$": pa.float64(),
     r"^[0-9]{4}-[0-9]{2}-[0-9]{2}([T ][0-9]{2}:[0-9]{2}(:[0-9]{2}(\.[0-9]{1,6})?)?)?$": pa.timestamp("us"),
@@ -78,7 +81,8 @@ def _of_typed_text(column: pa.Array) -> Hashes:
         try:
             hashes[typed] = _of_values(words.take(typed).cast(kind))
         except pa.ArrowInvalid:
-            # A day that is not in the calendar must not move the other rows.
+            # Some value, such as 30 February, cannot be cast. Cast them one by one, so that the others keep their
+            # hashes.
             for index in typed:
                 with suppress(pa.ArrowInvalid):
                     hashes[index] = _of_values(words.slice(index, 1).cast(kind))[0]
@@ -95,7 +99,7 @@ def _of_lists(column: pa.Array, of_items: Callable[[pa.Array], Hashes]) -> Hashe
 
 
 def _of_values(column: Any) -> Hashes:
-    """Equal for equal values, whatever type a file's other rows gave the column: 7, 7.0 and "7" are one value."""
+    """Hash each value so that the column's type usually does not matter: 7, 7.0 and "7" get the same hash."""
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     if pa.types.is_dictionary(column.type):
         column = column.dictionary_decode()
@@ -117,7 +121,7 @@ def _of_values(column: Any) -> Hashes:
 
 
 def _of_number(number: Decimal) -> int:
-    """The hash of a 64-bit integer or a float of this value. A longer whole number hashes as its digits do in text."""
+    """Hash a number as the equal 64-bit integer or float is hashed. A longer integer is hashed as its text is."""
     if not number.is_finite() or number != number.to_integral_value():
         fraction = float(number)
         return _of_number(Decimal(fraction)) if fraction.is_integer() else int(np.float64(fraction).view(np.uint64))
@@ -126,10 +130,10 @@ def _of_number(number: Decimal) -> int:
 
 
 def _with_numbers(hashes: Hashes, values: pa.Array, chosen: pa.Array) -> Hashes:
-    """The hashes, with those of the `chosen` values replaced by the hashes of the exact numbers that they hold."""
+    """Replace the hashes of the `chosen` values by those of the exact numbers that they hold."""
     chosen = chosen.fill_null(False)
     encoded = values.filter(chosen).dictionary_encode()
-    # Only a float is written with an exponent.
+    # Text with an exponent was written from a float, so it is read as one.
     numbers = (float(v) if isinstance(v, str) and "e" in v.lower() else v for v in encoded.dictionary.to_pylist())
     exact = np.array([_of_number(Decimal(number)) for number in numbers], np.uint64)
     hashes = hashes.copy()
@@ -138,7 +142,7 @@ def _with_numbers(hashes: Hashes, values: pa.Array, chosen: pa.Array) -> Hashes:
 
 
 def _plain(column: Any) -> pa.Array:
-    """The values without their encoding as chunks, categories or an extension type such as UUID."""
+    """Strip the values of their encoding: chunks, categories, or an extension type such as UUID."""
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
     column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
     column = getattr(column, "storage", column)
@@ -154,7 +158,7 @@ def _text_by_value(text: pa.Array) -> Hashes:
 
 
 def _binary_by_value(column: pa.Array) -> Hashes:
-    """Bytes that spell a text hash as that text does."""
+    """Hash bytes. Those that are valid UTF-8 get the hash of their text."""
     values = column.to_pylist()
     text = pa.array([(value or b"").decode(errors="replace") for value in values], pa.large_string())
     is_text = pc.equal(text.cast(pa.large_binary()), column.cast(pa.large_binary())).fill_null(False)
@@ -162,7 +166,7 @@ def _binary_by_value(column: pa.Array) -> Hashes:
 
 
 def _of_fields(fields: Iterable[tuple[str, Hashes]], count: int) -> Hashes:
-    """Independent of the fields' order. A null counts as no field at all, as it does in JSON."""
+    """Combine the hashes of named fields, whatever their order. A null counts as an absent field, as in JSON."""
     total = np.zeros(count, np.uint64)
     for name, values in fields:
         total += np.where(values == _NULL, np.uint64(0), _mix(_mix(values) ^ _of_bytes([name.encode()])))
@@ -170,7 +174,7 @@ def _of_fields(fields: Iterable[tuple[str, Hashes]], count: int) -> Hashes:
 
 
 def by_value(values: Any) -> Hashes:
-    """Hashes that are equal for equal values, whatever their types."""
+    """Hash values so that equal ones get equal hashes, whatever their types."""
     column, types = _plain(values), pa.types
     kind = column.type
     if kind in _TEXT:
@@ -196,7 +200,7 @@ def by_value(values: Any) -> Hashes:
 
 
 def _with_long_numbers(hashes: Hashes, values: pa.ChunkedArray) -> Hashes:
-    """The hashes, by value for those whole numbers that text and decimals do not hash as an integer does."""
+    """Correct the hashes of long integers in text and decimal columns to those that an integer column gives."""
     column = _plain(values)
     if column.type in _TEXT:
         return _with_numbers(hashes, column, pc.match_substring_regex(column, _LONG_NUMBER))
@@ -206,29 +210,17 @@ def _with_long_numbers(hashes: Hashes, values: pa.ChunkedArray) -> Hashes:
     return hashes
 
 
-def hash_kind(kind: pa.DataType) -> str:
-    """Types of one kind give equal values equal hashes. A column whose files have several kinds is mixed."""
-    types = pa.types
-    kind = kind.value_type if types.is_dictionary(kind) else kind
-    if types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind):
-        return "number"
-    if types.is_timestamp(kind) or types.is_date(kind):
-        return "time"
-    if types.is_decimal(kind):
-        return f"decimal with scale {kind.scale}"
-    if is_list(kind):
-        return f"list of {hash_kind(kind.value_type)}"
-    return str(kind).removeprefix("large_")
-
-
 def row_hashes(
     table: pa.Table, columns: Sequence[str], *, typed_text: bool = False, mixed: Collection[str] = ()
 ) -> Hashes:
-    """The hash of each row's `columns`, or of the whole row if none is named.
+    """Hash each row's `columns`, or the whole row if none is named.
 
-    With `typed_text`, "1.5" is 1.5 too, and likewise for dates and flags. Format 1's splits were made without.
-    In a whole row, only the long whole numbers of `mixed` columns go by value. Otherwise one file with another type
-    for any column, such as a new nested key, would move every row of the dataset.
+    With `typed_text`, the text "1.5" hashes as the number 1.5, and likewise for dates and booleans. The splits of
+    format 1 were made without it.
+
+    A `mixed` column that is named in `columns` is hashed by value. When the whole row is hashed, that applies only to
+    its long integers. Otherwise one file with another type for any column, such as a new nested key, would move every
+    row of the dataset.
     """
 
     def of_column(name: str) -> Hashes:
@@ -253,7 +245,7 @@ def assign(
     typed_text: bool = False,
     mixed: Collection[str] = (),
 ) -> Places:
-    """Each row's split, by its place among the sorted names. They share the hash range in that order."""
+    """Return each row's split, as an index into the sorted split names. They divide the hash range in that order."""
     edges = np.cumsum([fractions[name] for name in sorted(fractions)])[:-1]
     shares = (row_hashes(table, columns, typed_text=typed_text, mixed=mixed) >> np.uint64(11)) / 2.0**53
     return np.searchsorted(edges, shares, side="right").astype(np.uint16)

@@ -1,4 +1,4 @@
-"""A large Parquet file as runs of row groups, each of which a task reads without the rest."""
+"""Dividing a large Parquet file into stretches of row groups, so that Ray tasks can each download and read one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -14,19 +14,24 @@ from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets import sources
 
 STRETCH_BYTES = 32 << 20
-# Arrow reads so far past a column of very old files, whose writer gave too small a size.
+# In very old files, Arrow reads this many bytes past the end of a column, because their writer recorded too small a
+# size.
 _PADDING = 100
 
 
 @dataclass(frozen=True)
 class Stretch(SourceFile):
-    """It has its file's id, and exists only within a job. `span` has the bytes of its `row_groups`."""
+    """Consecutive row groups of a source file. `span` is the range of bytes that they occupy.
+
+    A stretch has the same id as its file. It exists only within a job and is never stored.
+    """
 
     row_groups: range = range(0)
     span: range = range(0)
 
 
 def end_of(storage: Storage, file: SourceFile) -> Callable[[int], bytes]:
+    """Return a function that reads the last n bytes of the file."""
     return partial(sources.storage_of(storage, file).read_end, file.uri, etag=file.etag)
 
 
@@ -37,14 +42,15 @@ def _span(group: pq.RowGroupMetaData) -> tuple[int, int]:
 
 
 def of(storage: Storage, file: SourceFile) -> list[SourceFile]:
-    """The file itself if it is small, or an upload, whose checksum only a whole download can check."""
+    """Divide a file into stretches. Small files stay whole, and so do uploads, whose checksum covers everything."""
     if file.size < 2 * STRETCH_BYTES or file.uploaded:
         return [file]
     try:
         metadata = pq.read_metadata(pa.BufferReader(footer(end_of(storage, file))))
         spans = [_span(metadata.row_group(number)) for number in range(metadata.num_row_groups)]
     except (ValueError, OSError):
-        return [file]  # Reading it says what is wrong.
+        # The file is damaged. Reading it as a whole gives the proper error.
+        return [file]
     own, first = {field.name: getattr(file, field.name) for field in fields(SourceFile)}, 0
     found: list[SourceFile] = []
     for end in range(1, len(spans) + 1):
@@ -58,7 +64,7 @@ def of(storage: Storage, file: SourceFile) -> list[SourceFile]:
 
 
 def fetch(storage: Storage, file: SourceFile, path: Path) -> None:
-    """A stretch becomes a sparse copy of its file, with only its own bytes and the footer."""
+    """Download a file. For a stretch, write a sparse file that has only the stretch's bytes and the footer."""
     if not isinstance(file, Stretch):
         sources.fetch(storage, file, path)
         return

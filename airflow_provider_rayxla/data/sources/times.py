@@ -1,4 +1,4 @@
-"""The column of `split_time_by`."""
+"""Reading the column that `split_time_by` names: the range of its times, and the rows within a period."""
 
 from contextlib import suppress
 
@@ -6,8 +6,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_rayxla.data.readers.conversions import first_refused
-from airflow_provider_rayxla.data.readers.source import setting
+from airflow_provider_rayxla.data.refusals import setting
+from airflow_provider_rayxla.data.schema.conversions import first_refused
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, did_you_mean
 from airflow_provider_rayxla.protocol.periods import Period, Times
 
@@ -15,6 +15,7 @@ _ISO = r"^(\d{4}-\d\d-\d\d|$)"
 
 
 def _converted(values: pa.Array) -> pa.Array:
+    """Convert dates, times or ISO 8601 text to microseconds since the epoch. Raise ValueError for anything else."""
     if values.type in (pa.string(), pa.large_string()):
         words = values.dictionary_encode()
         if pc.match_substring_regex(words.dictionary, _ISO).false_count:

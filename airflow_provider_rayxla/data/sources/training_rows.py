@@ -13,13 +13,13 @@ from airflow_provider_rayxla.protocol.errors import RayXLAError
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 
-# A service does this as it starts, so only so much of the sources is read.
+# A prediction service does this while it starts, so the reading is limited.
 _MOST_FILES = 8
 _ENOUGH_BYTES = 64 << 20
 
 
 def training_rows(storage: Storage, dataset_uri: str | None, raw: list[RawColumn]) -> Iterator[pa.Table]:
-    """The first batch of a few files from all over the dataset, newest first. Those that are gone are passed over."""
+    """Yield the first batch of a few files spread over the dataset, last file first. Skip files that are gone."""
     manifest = None
     with suppress(RayXLAError):
         manifest = Dataset.open(storage, dataset_uri).record if dataset_uri else None

@@ -6,12 +6,12 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_rayxla.data.schema.arrays import is_tensor_type
-from airflow_provider_rayxla.data.schema.columns import is_list
+from airflow_provider_rayxla.data.schema.arrays import is_list, is_tensor_type
 from airflow_provider_rayxla.protocol.dataset import CARRIED
 from airflow_provider_rayxla.protocol.statistics import Statistics, finite
 
-# A vector up to this long is taken to be features side by side, and a longer one an image or an embedding.
+# A vector up to this length is assumed to hold separate features, and each gets its own statistics. A longer one is
+# assumed to be an image or an embedding.
 _MOST_FEATURES = 32
 
 
@@ -21,7 +21,7 @@ def _is_number(kind: pa.DataType) -> bool:
 
 
 def _of(values: pa.ChunkedArray, absent: int) -> Statistics:
-    """`absent` counts the lists that are null, each as one value."""
+    """Measure flat values. `absent` is the number of null lists that they came with, each counted as one null."""
     total = len(values) + absent
     if not _is_number(values.type):
         return Statistics(total, values.null_count + absent)

@@ -1,6 +1,5 @@
 """Delta and Iceberg tables as source files. Their own libraries say which files and rows a version has."""
 
-from importlib import import_module
 from pathlib import Path
 
 from airflow_provider_rayxla.planning.plan import Inputs
@@ -13,17 +12,22 @@ from airflow_provider_rayxla.protocol.tables import Table
 def read(
     inputs: Inputs, name: str, format: str, options: Json, uploads: dict[str, bytes | Path]
 ) -> tuple[Table, list[SourceFile]]:
-    """The version is found once, so that an automatic retry is the same job even if the table has moved on."""
+    """List the data files of a table. Its version is remembered, so that a retry reads the same one."""
     try:
-        library, snapshots = import_module(f"{__package__}.{format}"), import_module(f"{__package__}.snapshot")
+        # Airflow needs pyarrow and a format's library only if it reads a table of that format.
+        if format == "delta":
+            from airflow_provider_rayxla.planning.tables.delta import opened as open_delta
+        else:
+            from airflow_provider_rayxla.planning.tables.iceberg import opened as open_iceberg
+        from airflow_provider_rayxla.planning.tables.snapshot import as_sources
     except ModuleNotFoundError as error:
         raise ConfigurationError(
             f"The {format.capitalize()} table {name} needs the module {error.name!r} in Airflow. "
             f"Install airflow-provider-rayxla[{format}] there. The cluster needs nothing."
         ) from None
     pins, key = inputs.record.pins, f"table {digest([name, options.get('version')])}"
-    with library.opened(inputs.store.storage.sources, name, options, pins.get(key)) as snapshot:
+    opened = open_delta if format == "delta" else open_iceberg
+    with opened(inputs.store.storage.sources, name, options, pins.get(key)) as snapshot:
         pins[key] = snapshot.pin
         inputs.log.info("[rayxla] The %s table %s is read at version %s.", format.capitalize(), name, snapshot.version)
-        found: tuple[Table, list[SourceFile]] = snapshots.as_sources(inputs.store, snapshot, options, uploads)
-    return found
+        return as_sources(inputs.store, snapshot, options, uploads)

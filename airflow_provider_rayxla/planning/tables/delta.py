@@ -1,6 +1,7 @@
-"""A Delta table, through deltalake.
+"""Listing a Delta table with deltalake.
 
-The library gets a local copy of the log. Its own S3 and GCS clients would not follow Airflow's connection.
+The library is given a local copy of the table's log, because its own S3 and GCS clients would not use the credentials
+of Airflow's connection.
 """
 
 import os
@@ -40,7 +41,7 @@ _ESCAPED_BYTES = re.compile(rb"(\\u00[0-9A-Fa-f]{2})+")
 
 
 def _log_files(root: str, names: list[str], wanted: int | None) -> tuple[int, list[str]]:
-    """The version, and what it takes to read it: the last whole checkpoint, and the commits from there on."""
+    """Return the version to read, and the log files needed for it: the last complete checkpoint and later commits."""
     found = [match for name in names if (match := _LOG_FILE.fullmatch(name))]
     if not found:
         raise SourceError(f"There is no Delta table at {root}: it has no _delta_log.")
@@ -67,7 +68,7 @@ def _sql(condition: Condition, schema: pa.Schema) -> str:
 
 
 def _unescaped(value: Any) -> Any:
-    """deltalake writes a binary partition value with an escape for each byte, and reads the escapes back as bytes."""
+    """Decode a binary partition value. deltalake writes an escape for each byte, and does not undo that on reading."""
     if isinstance(value, bytes) and _ESCAPED_BYTES.fullmatch(value):
         return bytes.fromhex(value.replace(b"\\u00", b"").decode())
     return value
@@ -111,14 +112,15 @@ class Snapshot:
         return pa.list_(self._type(kind.value_type)) if pa.types.is_list(kind) else kind
 
     def _uri(self, location: str) -> str:
-        """Of a place as the library gives it: in the table, or anywhere if that is a clone."""
+        """Turn a location from the library into a URI. It is inside the table, unless the table is a shallow clone."""
         uri = as_uri(location) if re.match(r"[a-z0-9]+:/|/", location) else f"{self.name}/{location}"
         return self.name + uri.removeprefix(str(self.folder)) if uri.startswith(f"{self.folder}/") else uri
 
-    def _for_log(self, comparison: Condition) -> Condition | None:
-        """What the log can safely be asked in place of a comparison, since its values may be rounded or cut.
+    def _safe_for_statistics(self, comparison: Condition) -> Condition | None:
+        """Loosen a comparison so that it rules out no file wrongly. Return None if it cannot rule out any.
 
-        A float that is logged as 3.4 is 3.4000000954 once its column is widened, so floats rule out no file.
+        The statistics in the log may be rounded or truncated. For example, a float that is logged as 3.4 is
+        3.4000000954 once its column is widened to double, so comparisons of floats are never used.
         """
         operator, name, values = comparison[0], comparison[1], values_of(comparison)
         kind = self.schema.field(name).type
@@ -139,7 +141,7 @@ class Snapshot:
         return comparison
 
     def uris(self, condition: Condition) -> set[str]:
-        asked = loosened(condition, self._for_log)
+        asked = loosened(condition, self._safe_for_statistics)
         predicate = _sql(asked, self.schema) if asked else None
         return set(map(self._uri, self.table.file_uris(file_pruning_predicate=predicate)))
 

@@ -1,4 +1,8 @@
-"""`read_options["filter"]` as a condition. The two libraries each take another dialect, and the cluster has neither."""
+"""Parsing `read_options["filter"]` into a condition.
+
+The filter is parsed here because deltalake and PyIceberg accept different dialects, and the cluster, which applies it
+to the rows, has neither library.
+"""
 
 import re
 from collections.abc import Callable
@@ -22,12 +26,16 @@ def _refuse(cause: str) -> NoReturn:
 
 
 class _Sql:
+    """A recursive descent parser for the supported subset of SQL. The next token is the last in `_tokens`."""
+
     def __init__(self, text: str) -> None:
         self._tokens = _TOKEN.findall(text)[::-1]
 
     def _takes(self, *words: str) -> bool:
+        """Consume the next tokens if they are these words, and return whether they were."""
         found = [token.lower() for token in self._tokens[: -len(words) - 1 : -1]] == list(words)
-        del self._tokens[len(self._tokens) - len(words) * found :]
+        if found:
+            del self._tokens[-len(words) :]
         return found
 
     def _next(self, pattern: str, wanted: str) -> str:
@@ -76,7 +84,7 @@ class _Sql:
     def _value(self) -> Any:
         _ = self._takes("date") or self._takes("timestamp")
         token = self._next(r"'.*'|-?[\d.]+(e[-+]?\d+)?|true|false", "a value")
-        # The column's type says what a number is, so that a long one keeps its digits.
+        # A number stays text until its column's type is known, so that a long one keeps all its digits.
         return token[1:-1].replace("''", "'") if token[0] == "'" else _Bare(token.lower())
 
 
@@ -85,7 +93,7 @@ class _Bare(str):
 
 
 def _of_tuples(given: Any) -> Condition:
-    """As PyArrow has them: all of a list must hold, or all of one of several lists."""
+    """Parse filters in PyArrow's form: a list of tuples is joined by AND, and a list of such lists by OR."""
     if not isinstance(given, list | tuple) or not given:
         _refuse(f"has {given!r} where (column, operator, value) should be")
     if not isinstance(given[0], str):
@@ -104,7 +112,7 @@ def values_of(comparison: Condition) -> list[Any]:
 
 
 def loosened(condition: Condition, loosen: Callable[[Condition], Condition | None]) -> Condition | None:
-    """The condition with each comparison replaced by one that more rows meet. None stands for one that all meet."""
+    """Replace each comparison by `loosen` of it, which more rows may meet. None is a condition that all rows meet."""
     operator, *operands = condition
     if operator not in ("and", "or"):
         return loosen(condition)

@@ -27,7 +27,8 @@ from airflow_provider_rayxla.protocol.conditions import Condition
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, SourceError
 from airflow_provider_rayxla.store.backends.storage import Storage
 
-# PyIceberg builds a FileIO from its class's name and from text alone.
+# PyIceberg creates a FileIO from a class name and string properties, so the Storage has to reach it through a context
+# variable.
 _storage: ContextVar[Storage] = ContextVar("storage")
 _PROPERTIES = {PY_IO_IMPL: f"{__name__}.StorageIO"}
 _TESTS = {
@@ -89,7 +90,8 @@ def _metadata_file(storage: Storage, name: str, catalog: str | Json | None) -> s
         return name
     with suppress(FileNotFoundError):
         hint = storage.read(f"{name}/metadata/version-hint.text").decode().strip()
-        return f"{name}/metadata/{'v' * hint.isdigit()}{hint.removesuffix('.metadata.json')}.metadata.json"
+        stem = f"v{hint}" if hint.isdigit() else hint.removesuffix(".metadata.json")
+        return f"{name}/metadata/{stem}.metadata.json"
     raise ConfigurationError(
         f"Only its catalog knows the current version of the Iceberg table {name}. Pass source='namespace.table' with "
         "read_options['catalog'], or the URI of a .metadata.json file as source."
@@ -102,7 +104,8 @@ class Snapshot:
     def __init__(self, name: str, metadata_file: str, wanted: int | None) -> None:
         self.name, self.pin = name, metadata_file
         files = StorageIO({})
-        # Not `from_metadata`, which lets the table's own properties choose a FileIO.
+        # `StaticTable.from_metadata` is avoided, because it lets the table's own properties choose a FileIO class to
+        # import.
         metadata = FromInputFile.table_metadata(files.new_input(metadata_file))
         self.table = StaticTable(("source",), metadata, metadata_file, files, NoopCatalog("source"))
         self.version = self.table.metadata.current_snapshot_id if wanted is None else wanted
@@ -142,7 +145,8 @@ class Snapshot:
         values = [typed(value, kind).as_py() for value in values_of(condition)]
         if values and pa.types.is_floating(kind):
             return expressions.AlwaysTrue()  # PyIceberg rounds partition values and literals to 32 bits.
-        # The scan goes by today's names, even for an old snapshot. A column that is gone rules out no file.
+        # A scan expects the current column names, even for an old snapshot. A column that has since been dropped rules
+        # out no file.
         name = self.table.schema().find_column_name(self._columns.find_field(operands[0]).field_id)
         return test(name, *([values] if operator in ("in", "not in") else values)) if name else expressions.AlwaysTrue()
 
@@ -185,7 +189,7 @@ class Snapshot:
 
 
 def _unrounded(value: float, path: str, key: str) -> str:
-    """PyIceberg reads a partition's double with the digits of a float. The file's `key=value` folder has them all."""
+    """Recover a double partition value from the file's `key=value` folder, since PyIceberg rounds it to 32 bits."""
     with suppress(ValueError):
         exact = float(hive_columns(path, {}).get(key) or "")
         if repr(value) in (repr(exact), repr(pa.scalar(exact, pa.float32()).as_py())):

@@ -1,4 +1,4 @@
-"""What both formats tell of a version, and the source files that follow from it."""
+"""The interface that Delta and Iceberg share for one version of a table, and its conversion to source files."""
 
 import base64
 import hashlib
@@ -25,7 +25,7 @@ from airflow_provider_rayxla.store.root import Store
 
 @dataclass(frozen=True)
 class DataFile:
-    """`deleted` has the numbers of its deleted rows."""
+    """A Parquet file of a table. `constants` has its partition values, and `deleted` its deleted rows' numbers."""
 
     uri: str
     size: int
@@ -36,19 +36,23 @@ class DataFile:
 class Snapshot(Protocol):
     name: str
     format: str
-    version: int | None
-    # What opens this version again.
+    # Passing this to the format's `opened` opens the same version again.
     pin: str
     schema: pa.Schema
 
+    @property
+    def version(self) -> int | None:
+        """Delta's version number, or Iceberg's snapshot id."""
+
     def uris(self, condition: Condition) -> set[str]:
-        """Of the files that may have a row which meets the condition."""
+        """Return the URIs of the files that may have a row which meets the condition."""
 
     def files(self, condition: Condition | None) -> list[DataFile]:
-        """Those files, oldest first, so that new ones interrupt no part of the cache."""
+        """Return the files that may have such a row. The oldest come first, so that new ones split no cached part."""
 
 
 def known_as(name: str, kind: pa.DataType, id: int | None, names: list[str] | None) -> pa.Field:
+    """Make a field whose metadata has the id and the names by which data files may store it."""
     known = {FIELD_ID: None if id is None else str(id), FIELD_NAMES: None if names is None else json.dumps(names)}
     return pa.field(name, kind, metadata={key: value for key, value in known.items() if value})
 
@@ -62,14 +66,14 @@ def as_constant(value: Any, kind: pa.DataType) -> str | None:
 
 
 def as_uri(location: str) -> str:
-    """Hadoop has several names for S3."""
+    """Normalize a file's location. Hadoop also writes s3a: and s3n: for S3, and file: for local paths."""
     scheme, _, rest = location.partition(":")
     uri = f"s3:{rest}" if scheme in ("s3a", "s3n") else f"/{rest.lstrip('/')}" if scheme == "file" else location
     return check_uri(uri, "A file of the table")
 
 
 def _needed(snapshot: Snapshot, chosen: list[str] | None, condition: Condition | None) -> pa.Schema:
-    """Only these count for the cache, so a change to another column is no miss."""
+    """Return the columns that are selected or filtered on. A change to any other column then causes no cache miss."""
     for name in set(chosen or ()) - set(snapshot.schema.names):
         near = did_you_mean(name, snapshot.schema.names)
         raise ConfigurationError(f"read_options['columns'] names {name!r}, which {snapshot.name} does not have.{near}")
@@ -84,9 +88,14 @@ def as_sources(
     schema = _needed(snapshot, options.get("columns"), condition)
     table = Table(snapshot.name, snapshot.format, snapshot.version, base64.b64encode(schema.serialize()).decode())
     files = snapshot.files(condition)
-    # A file whose rows all pass does not depend on the filter, which may move every day. Statistics leave NaN out.
+    # A filter may change every day. It is attached only to files that may have a row which fails it, so that the others
+    # stay cached. Statistics ignore NaN, so with a filter on floats, any file may have such a row.
     floats = condition and any(pa.types.is_floating(schema.field(one[1]).type) for one in comparisons(condition))
-    doubtful = {file.uri for file in files} if floats else snapshot.uris(failing(condition)) if condition else set()
+    to_filter: set[str] = set()
+    if floats:
+        to_filter = {file.uri for file in files}
+    elif condition:
+        to_filter = snapshot.uris(failing(condition))
 
     def source(file: DataFile) -> SourceFile:
         deleted_uri = None
@@ -96,7 +105,7 @@ def as_sources(
             deleted_uri = store.upload_uri(hashlib.sha256(data).hexdigest(), "deleted-rows")
             uploads[deleted_uri] = zlib.compress(data)
         constants = {name: value for name, value in file.constants.items() if name in schema.names}
-        own = TableFile(table.schema_key, constants, deleted_uri, condition if file.uri in doubtful else None)
+        own = TableFile(table.schema_key, constants, deleted_uri, condition if file.uri in to_filter else None)
         try:
             return replace(describe(store, Entry(file.uri, file.size, "", 0)), table=own)
         except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Whether a dataset can feed a model, judged from its manifest alone: before any worker is paid for."""
+"""Checking from its manifest alone that a dataset can feed a model, before any worker is started."""
 
 from collections.abc import Mapping
 
@@ -18,7 +18,7 @@ def check_batch_size(global_batch_size: int, shape: Shape) -> None:
 
 
 def check_tensors(columns: Mapping[str, Column]) -> None:
-    """Without `collate`, every column becomes a tensor."""
+    """Refuse columns that cannot become tensors. Without `collate`, every column has to."""
     bad = [
         f"{name!r} ({facts['nulls']} nulls)" if facts["nulls"] else f"{name!r} ({facts['type']})"
         for name, facts in columns.items()

@@ -1,4 +1,4 @@
-"""The preprocessing cache: finding what it has, and publishing datasets from it. Both sides use this code."""
+"""The preprocessing cache: looking up what it has, and publishing datasets from it. Airflow and jobs both use this."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -33,11 +33,11 @@ Shards = dict[str, list[PartShard]]
 
 
 class Vanished(Exception):
-    """Something that a new dataset names was pruned while it was put together."""
+    """Something that a new dataset refers to was pruned while the dataset was being assembled."""
 
 
 def read_entry(store: Store, uri: str, kind: str) -> Json | None:
-    """A document of the cache. One that is damaged counts as missing, because it can be made again."""
+    """Read a document of the cache. A damaged one counts as missing, because it can be made again."""
     try:
         return store.read(uri, kind)
     except FormatError:
@@ -45,6 +45,7 @@ def read_entry(store: Store, uri: str, kind: str) -> Json | None:
 
 
 def _needs_arrow(one: RawColumn, other: RawColumn) -> RawColumn:
+    """Take the place of `widen` in Airflow, which may have no pyarrow. The lookup then counts as a miss."""
     raise DataError(f"Only a job can find one type for {one.type} and {other.type}.")
 
 
@@ -59,12 +60,12 @@ class RecipeCache:
         return f"{self.folder}/shards/{checksum[:32]}.parquet"
 
     def intact(self) -> Callable[[Shard], bool]:
-        """A test for whether a shard is there at its full size, from one listing."""
+        """List the shards once, and return a function that tells whether a shard exists at its full size."""
         sizes = {entry.uri: entry.size for entry in self.store.storage.list(f"{self.folder}/shards/")}
         return lambda shard: sizes.get(shard.uri) == shard.size
 
     def documents(self, folder: str, kind: str) -> dict[str, Json]:
-        """By URI, without those that are damaged."""
+        """Return the documents of a folder by URI, without those that are damaged."""
         found = {}
         for uri, data in read_folder(self.store.storage, f"{self.folder}/{folder}", may_write=True).items():
             with suppress(FormatError):
@@ -72,7 +73,7 @@ class RecipeCache:
         return found
 
     def parts(self) -> tuple[list[Part], list[Part]]:
-        """The parts whose shards are all intact, and the others."""
+        """Return two lists: the parts whose shards are all intact, and the damaged parts."""
         found = [from_json(Part, body) for body in self.documents("parts", "part").values()]
         intact = self.intact()
         parts = [(part, all(map(intact, part.all_shards))) for part in found]
@@ -82,7 +83,7 @@ class RecipeCache:
         self.store.publish(f"{self.folder}/parts", "part", to_json(part))
 
     def packages(self) -> Packages | None:
-        """The transform's packages as the latest job found them on its cluster, which Airflow cannot see itself."""
+        """Return the transform's package versions as the latest job found them. Airflow cannot see them itself."""
         body = read_entry(self.store, f"{self.folder}/packages.json", "packages")
         return body["packages"] if body else None
 
@@ -91,6 +92,8 @@ class RecipeCache:
 
 
 class Cache:
+    """The cache of a whole store. Small pointer files under `index/` map a request's key to its dataset or state."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
 
@@ -98,9 +101,10 @@ class Cache:
         return self.store.uri("index", folder, f"{key}.json")
 
     def _follow(self, folder: str, key: str, installed: Packages | None = None) -> str | None:
-        """What a pointer names, unless that is gone.
+        """Return the URI that a pointer names, or None if the pointer or its target is gone.
 
-        With `installed`, it must also have been made by today's readers, and with no other versions of those packages.
+        If `installed` is given, the target must also have been made by the current `READER_VERSION`, and with the same
+        versions of those packages.
         """
         body = read_entry(self.store, self._pointer(folder, key), "pointer")
         if body is None:
@@ -114,10 +118,10 @@ class Cache:
         self.store.write(self._pointer(folder, key), "pointer", {"uri": uri, **more})
 
     def with_known_state(self, request: Request) -> Request:
-        """The request with its `fit` replaced by the state, if that very fit has been done."""
+        """Replace the request's `fit` by its resulting state, if the same fit has been done before."""
         if request.fit is None or request.refresh:
             return request
-        # Only a job can look at the packages of `fit`.
+        # No package versions are compared here, because only a job can see those that `fit` uses.
         known = self._follow("states", keys.fit_key(self.store, request), installed={})
         return request.fitted(known) if known else request
 
@@ -126,15 +130,16 @@ class Cache:
         self._point("states", key, state_uri, types=keys.types_key(raw), reader=READER_VERSION, packages=packages)
 
     def fitted_with(self, request: Request, raw: list[RawColumn]) -> Packages | None:
-        """The packages that the request's known state was fitted with, or None if that was not on the columns `raw`.
+        """Return the packages that the request's cached state was fitted with, or None if its columns were not `raw`.
 
-        A file of another split is no part of a fit's key, but can change the types of the training rows.
+        The columns need this check because the key of a fit covers only the training files, while a file of another
+        split can change the types in which the training rows are read.
         """
         body = read_entry(self.store, self._pointer("states", keys.fit_key(self.store, request)), "pointer")
         return body.get("packages") if body and body.get("types") == keys.types_key(raw) else None
 
     def lookup(self, request: Request) -> Dataset | None:
-        """The dataset for a request, if no job is needed for it."""
+        """Return the dataset for a request if it exists or can be assembled from cached parts, without a job."""
         request = request if request.lacks_times else self.with_known_state(request)
         if request.fit or request.refresh or request.lacks_times:
             return None
@@ -148,19 +153,21 @@ class Cache:
         return self._from_parts(request, packages)
 
     def _known(self, cache: RecipeCache, request: Request, installed: Packages | None = None) -> Dataset | None:
-        """The dataset that was last published for this request."""
+        """Return the dataset that was last published for this request."""
         uri = self._follow("datasets", self._dataset_key(cache, request), installed)
         manifest = read_entry(self.store, uri, "dataset") if uri else None
         return Dataset(self.store, uri, from_json(Manifest, manifest)) if uri and manifest else None
 
     def _from_parts(self, request: Request, packages: Packages) -> Dataset | None:
+        """Publish a dataset from cached parts, if they cover all its files and have one schema."""
         held, contract = self.holdings(request), request.recipe.contract
         try:
             own = (held.own.get(file.id, []) for file in request.files)
             raw = contract.raw if contract else raw_columns.merge(own, request.fitted_on, _needs_arrow)
         except DataError:
             return None
-        # A job that was killed may have left parts with packages that it never noted.
+        # A job that was killed may have written parts without recording its packages, so their versions cannot be
+        # compared.
         if not packages.keys() >= set(held.package_names):
             return None
         planned = held.plan(raw, packages)
@@ -181,7 +188,7 @@ class Cache:
         self.store.write(f"{RecipeCache(self.store, recipe).folder}/refresh.json", "refresh", {"at": at})
 
     def holdings(self, request: Request) -> Holdings:
-        """None while the state is unknown, which is part of the recipe."""
+        """Return the cached parts for a request. There are none on a refresh, or before the state is fitted."""
         empty = request.refresh or request.fit
         return Holdings(request, *(([], []) if empty else RecipeCache(self.store, request.recipe).parts()))
 
@@ -192,7 +199,10 @@ class Cache:
         raw: list[RawColumn] | None = None,
         parts: Sequence[Part] = (),
     ) -> Dataset:
-        """Write the manifest of shards that share one schema, and only then the pointer that makes it a hit."""
+        """Publish shards that share one schema as a dataset.
+
+        The manifest is written first, and the pointer that makes it a cache hit last.
+        """
         needed = "train" if "train" in shards else None
         if not any(shards[needed] if needed else shards.values()):
             files = request.training_files if needed else request.files
@@ -219,13 +229,16 @@ class Cache:
             uri = earlier.uri
         else:
             uri = self.store.publish(self.store.uri("datasets"), "dataset", to_json(manifest))
-        self._confirm(cache, uri, every)
+        self._check_not_pruned(cache, uri, every)
         packages = {name: version for part in parts for name, version in part.packages.items()}
         self._point("datasets", self._dataset_key(cache, request), uri, reader=READER_VERSION, packages=packages)
         return Dataset(self.store, uri, manifest)
 
-    def _confirm(self, cache: RecipeCache, manifest_uri: str, shards: list[PartShard]) -> None:
-        """The new manifest protects what it names from every pruning but one that is under way."""
+    def _check_not_pruned(self, cache: RecipeCache, manifest_uri: str, shards: list[PartShard]) -> None:
+        """Wait for a pruning that is under way, and raise Vanished if it deleted something that the dataset needs.
+
+        Any later pruning sees the new manifest, and keeps what it refers to.
+        """
         preparation = cache.recipe.preparation
         others = [manifest_uri, preparation.state_uri, preparation.transform and preparation.transform.code_uri]
         named = [uri for uri in others if uri]
@@ -237,7 +250,7 @@ class Cache:
         return self._pointer("tasks", digest([task.dag_id, task.task_id, task.map_index]))
 
     def last_request(self, task: TaskRef) -> tuple[Request | None, str | None]:
-        """What a task asked for when it last made a dataset, and that dataset's state. Used to explain misses only."""
+        """Return the request and the state of the task's previous dataset. They are used only to explain a miss."""
         body = read_entry(self.store, self._history_uri(task), "request")
         if body is None:
             return None, None
@@ -248,19 +261,19 @@ class Cache:
         return request, body["state_uri"]
 
     def remember(self, task: TaskRef, request: Request, dataset: Dataset) -> None:
-        """Without the sources, which the dataset has, and which may be a hundred thousand."""
+        """Record the task's request, without its source files, which may be many and are in the manifest."""
         body = {"request": to_json(replace(request, sources={})), "state_uri": dataset.state_uri}
         self.store.write(self._history_uri(task), "request", {**body, "dataset_uri": dataset.uri})
         self._point("makers", digest(self.store.relative(dataset.uri)), dataset.uri, task=to_json(task))
 
     def maker(self, dataset_uri: str) -> Json | None:
-        """The task that last returned this dataset."""
+        """Return the task that last returned this dataset."""
         body = read_entry(self.store, self._pointer("makers", digest(self.store.relative(dataset_uri))), "pointer")
         return body and body["task"]
 
 
 def shards_by_split(request: Request, planned: Planned) -> Shards:
-    """The shards of a plan whose builds have all become parts."""
+    """List the shards of a plan by split. All its builds must have been replaced by their finished parts."""
     parts = {group: [item for item in items if isinstance(item, Part)] for group, items in planned.items()}
     if splits := request.recipe.splitting.splits:
         return {split: [s for part in parts[WHOLE] for s in part.shards.get(split, [])] for split in splits}

@@ -80,9 +80,9 @@ class Dataset:
         return sum(shard.rows for shard in self.shards(split))
 
     def local_folder(self, training: Dataset | None = None) -> Path:
-        """A copy on this machine, with a folder for each split: `train/00000.parquet` and so on.
+        """Download the dataset to this machine, with a folder for each split: `train/00000.parquet` and so on.
 
-        With `training`, the split `train` is that dataset's.
+        If `training` is given, the split `train` is taken from that dataset instead.
         """
         splits = {split: self.files(split) for split in self.splits}
         splits |= {"train": training.files("train")} if training and "train" in training.splits else {}

@@ -1,4 +1,4 @@
-"""Fitted scikit-learn estimators in a state, in skops' format. It has no pickle, and loads only trusted types."""
+"""Storing the fitted scikit-learn estimators of a state. skops' format uses no pickle and loads only trusted types."""
 
 import copy
 import hashlib
@@ -13,8 +13,8 @@ from typing import Any
 
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, FormatError, name_some
 
-# Beside skops' own list, which has scikit-learn's estimators and NumPy's ufuncs. A file may call any of these with
-# any arguments, so each must be unable to do more than compute.
+# The types that are trusted in addition to skops' own list, which has scikit-learn's estimators and NumPy's ufuncs.
+# A stored file may call any of them with any arguments, so none may be able to do more than compute.
 _TRUSTED = [
     *(f"builtins.{name}" for name in ("frozenset", "object", "range")),
     *(f"datetime.{name}" for name in ("date", "datetime")),
@@ -40,13 +40,14 @@ _WAY_OUT = (
 
 
 def is_estimator(value: Any) -> bool:
+    # scikit-learn is optional and slow to import. If nothing has imported it, no value can be an estimator.
     base = sys.modules.get("sklearn.base")
     return base is not None and isinstance(value, base.BaseEstimator)
 
 
 def _skops(subject: str) -> Any:
     try:
-        # It looks at every attribute of every module, and Airflow warns of each that is deprecated.
+        # Importing skops reads every attribute of every loaded module, and Airflow warns about each deprecated one.
         with warnings.catch_warnings(action="ignore"):
             import skops.io
     except ModuleNotFoundError as error:
@@ -58,7 +59,7 @@ def _skops(subject: str) -> Any:
 
 
 def encode(estimator: Any, where: str) -> bytes:
-    """Refuses what would not load again as it is now."""
+    """Serialize an estimator, and refuse it if it would not load again unchanged. `where` is its place in the state."""
     subject = f"{where}, a {type(estimator).__name__},"
     skops = _skops(f"Storing {subject}")
     try:
@@ -92,6 +93,7 @@ def decode(data: bytes, uri: str) -> Any:
 
 
 def _indexes(value: Any, seen: set[int]) -> Iterator[Any]:
+    """Yield every pandas Index within an estimator."""
     if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.Index):
         yield value
     elif (isinstance(value, list | tuple) or is_estimator(value)) and id(value) not in seen:
@@ -101,10 +103,10 @@ def _indexes(value: Any, seen: set[int]) -> Iterator[Any]:
 
 
 def _canonical(data: bytes) -> bytes:
-    """skops' file without what differs between equal fits: memory addresses, the time, and the order of sets."""
+    """Rewrite skops' file so that equal fits give equal bytes: no memory addresses or times, and sorted sets."""
     members: dict[str, bytes] = {}
 
-    def settle(node: dict[str, Any]) -> dict[str, Any]:
+    def normalize(node: dict[str, Any]) -> dict[str, Any]:
         loader = node.get("__loader__")
         if not isinstance(loader, str):
             return node
@@ -122,12 +124,12 @@ def _canonical(data: bytes) -> bytes:
             # There is only one pandas.NA, and it takes no attributes.
             node.pop("content", None)
         elif loader == "DictNode" and "_stop_words_id" in node["content"]:
-            # The address by which a text vectorizer remembers that it has checked its stop words.
+            # A text vectorizer stores a memory address here, to remember that it has checked its stop words.
             node["content"]["_stop_words_id"]["content"] = "0"
         return node
 
     with zipfile.ZipFile(io.BytesIO(data)) as source:
-        members["schema.json"] = json.dumps(json.loads(source.read("schema.json"), object_hook=settle)).encode()
+        members["schema.json"] = json.dumps(json.loads(source.read("schema.json"), object_hook=normalize)).encode()
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name in sorted(members):

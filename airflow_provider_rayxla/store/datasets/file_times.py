@@ -1,4 +1,4 @@
-"""The first and last time in each source file, which tell without a job where a split by time puts it."""
+"""A cache of the first and last time in each source file. With it, Airflow can split files by time without a job."""
 
 from dataclasses import astuple, replace
 from itertools import islice
@@ -10,12 +10,16 @@ from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.datasets.cache import read_entry
 from airflow_provider_rayxla.store.root import Store
 
-# Beside a request's own files. Those of other tasks that read alike stay until so many newer ones have come.
+# Tasks with the same read options and time column share one document. It keeps this many files of other requests, the
+# most recent first.
 _MOST_OTHERS = 50_000
 
 
 class FileTimes:
-    """For a request that `lacks_times`. If two jobs write at once, one's files are only read again."""
+    """The known times of the files of a request that `lacks_times`.
+
+    If two jobs write at once, one's entries are lost. That is harmless, since those files are then read again.
+    """
 
     def __init__(self, store: Store, request: Request) -> None:
         assert request.recipe.splitting.by_time is not None
@@ -25,8 +29,9 @@ class FileTimes:
         body = read_entry(store, self._uri, "times") or {}
         stored = body["files"] if body.get("reader") == READER_VERSION else {}
         self._known = {key: Times(*values) for key, values in stored.items()}
-        for file in request.files if request.refresh else ():
-            self._known.pop(file.id, None)
+        if request.refresh:
+            for file in request.files:
+                self._known.pop(file.id, None)
 
     @property
     def unknown(self) -> list[SourceFile]:
@@ -40,7 +45,10 @@ class FileTimes:
         self.store.write(self._uri, "times", {"files": files, "reader": READER_VERSION})
 
     def applied(self) -> Request:
-        """With the sources by split, if all their times are known. A file that a cut crosses is in several."""
+        """Return the request with its files assigned to splits, or unchanged if the times of some are unknown.
+
+        A file whose times cross the boundary between two splits is listed in both, each time with the period to read.
+        """
         if self.unknown:
             return self.request
         with_nulls = [file.name for file in self.request.files if self._known[file.id].nulls]
@@ -58,7 +66,11 @@ class FileTimes:
         return replace(self.request, recipe=replace(recipe, splitting=splitting), sources=sources)
 
     def _effective_end(self) -> int | None:
-        """The end as the dataset records it. The rule's moves with every run, but the same rows stay one dataset."""
+        """Return the end of the last split as the dataset records it.
+
+        The requested end moves with every DAG run. If it cuts off no row, it is not recorded, so that the same rows
+        remain the same dataset.
+        """
         end, lasts = self.rule.end, (self._known[file.id].last for file in self.request.files)
         last = max((time for time in lasts if time is not None), default=None)
         if end is None or last is None or last >= end:

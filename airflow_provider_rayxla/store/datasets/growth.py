@@ -1,4 +1,7 @@
-"""Whether a fitted state extends another, so that what was learnt for an old entry is still in its place."""
+"""Checking that a fitted state only extends an earlier one.
+
+A warm start relies on this: if a word of a vocabulary moved to another index, its embedding would be another word's.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,13 +11,18 @@ from airflow_provider_rayxla.store.datasets.estimators import is_estimator
 
 @dataclass
 class Growth:
-    """Places in the state, in words. `changed` has statistics, such as a mean or a size, which may follow the data."""
+    """The differences between two states, each described for a message.
+
+    `grown` has the lists and dicts that got more entries. `changed` has statistics, such as a mean or a size, which may
+    follow the data. `moved` has entries that were removed or replaced, which an extension must not do.
+    """
 
     grown: list[str] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
     moved: list[str] = field(default_factory=list)
 
     def add(self, old: Any, new: Any, where: str, *, is_entry: bool = False) -> None:
+        """Compare two values at the place `where`. With `is_entry`, a number is an id and not a statistic."""
         old, new = _plain(old), _plain(new)
         if isinstance(old, dict) and isinstance(new, dict):
             self._add_dicts(old, new, where)
@@ -25,17 +33,17 @@ class Growth:
             (self.changed if is_statistic else self.moved).append(f"{where} was {_shown(old)} and is {_shown(new)}")
 
     def _add_dicts(self, old: dict[Any, Any], new: dict[Any, Any], where: str) -> None:
-        numbers_entries = len(new) > 1 and all(type(_plain(value)) is int for value in new.values())
+        maps_to_ids = len(new) > 1 and all(type(_plain(value)) is int for value in new.values())
         for key, value in old.items():
             if key in new:
-                self.add(value, new[key], f"{where}[{key!r}]", is_entry=numbers_entries)
+                self.add(value, new[key], f"{where}[{key!r}]", is_entry=maps_to_ids)
             else:
                 self.moved.append(f"{where}[{key!r}] is gone")
         if len(new) > len(old):
             self.grown.append(f"{where} from {len(old)} to {len(new)}")
 
     def _add_lists(self, old: list[Any], new: list[Any], where: str) -> None:
-        # Fractions are entries only if they turn up in other places.
+        # A float in a list is usually a statistic. It counts as an entry only if the new list still has that value.
         fractions = {value for value in new if isinstance(value, float)}
         for index, (before, after) in enumerate(zip(old, new, strict=False)):
             self.add(before, after, f"{where}[{index}]", is_entry=not isinstance(before, float) or before in fractions)

@@ -1,4 +1,4 @@
-"""What the cache holds of a request's files, and which of it will do."""
+"""Which parts the cache has for a request's files, and which of them can be reused."""
 
 from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import READER_VERSION, Packages, Request
@@ -9,9 +9,9 @@ Planned = dict[str, list[Part | Build]]
 
 
 class Holdings:
-    """`own` has, by id, the raw columns of each file that a part has a record of.
+    """The cached parts of a request's recipe. `own` has, by file id, the raw columns that they record for each file.
 
-    Parts that another version of the readers made do not count: they may hold rows that were misread.
+    Parts that another `READER_VERSION` made are ignored, since they may hold rows that were misread.
     """
 
     def __init__(self, request: Request, parts: list[Part], damaged: list[Part]) -> None:
@@ -25,10 +25,11 @@ class Holdings:
     def package_names(self) -> list[str]:
         return sorted({name for part in self.parts for name in part.packages})
 
-    def _will_do(self, part: Part, raw: list[RawColumn], installed: Packages) -> bool:
+    def _is_reusable(self, part: Part, raw: list[RawColumn], installed: Packages) -> bool:
         if upgrades(part.packages, installed):
             return False
-        # A contract is part of its recipe's key, so all its parts were read alike.
+        # A contract fixes the raw columns and is part of the recipe's key, so all parts of this recipe have the same
+        # ones.
         if self.request.recipe.contract:
             return True
         splitting = self.request.recipe.splitting
@@ -41,8 +42,8 @@ class Holdings:
         )
 
     def plan(self, raw: list[RawColumn], installed: Packages) -> Planned:
-        """For a dataset with the columns `raw`, on a cluster that has the packages `installed`."""
-        fit = [self._will_do(part, raw, installed) for part in self.parts]
+        """Plan a dataset with the raw columns `raw`, on a cluster that has the packages `installed`."""
+        fit = [self._is_reusable(part, raw, installed) for part in self.parts]
         usable = [part for part, fits in zip(self.parts, fit, strict=True) if fits]
         others = [*self.damaged, *(part for part, fits in zip(self.parts, fit, strict=True) if not fits)]
         return {group: plan(files, usable, others) for group, files in self.request.sources.items()}

@@ -1,4 +1,9 @@
-"""Parts, the units that the cache reuses, and the plan of which to keep and which to build. Pure functions."""
+"""Parts, which are the units that the cache reuses, and the plan of which to reuse and which to build.
+
+A part holds the prepared rows of some consecutive source files. When a dataset is asked for, `plan` covers its list of
+files with existing parts, and groups the remaining files into builds, each of which becomes a new part. Nothing here
+reads or writes the store.
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,20 +15,26 @@ from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import Column, Packages, Shard, SourceFile
 from airflow_provider_rayxla.protocol.statistics import Statistics
 
-# Files are grouped into builds of this many source bytes: enough builds to share out, and no needlessly tiny shards.
+# The target size of a build, in source bytes. It aims at enough builds to keep a cluster busy, without making
+# needlessly tiny shards.
 _SMALLEST_BUILD = 1 << 20
 _LARGEST_BUILD = 32 << 20
 _BUILDS_WANTED = 64
 _MOST_FILES = 1000
-# A tiny file a day makes a tiny part a day. Past this many in a row, they are merged.
+# A source that gets one tiny file a day gets one tiny part a day. More than this many consecutive small parts are
+# merged.
 _MOST_SMALL_PARTS = 32
-# What a name has before its date, or else its folder. Tomorrow's file of such a series sorts after today's.
+# A file's series is its name up to the date in it, or its folder if it has no date. Tomorrow's file of a series sorts
+# right after today's, so the end of a series is where new files will be inserted.
 _SERIES = re.compile(r".*?(?=(?<!\d)(19|20)\d\d[-/_]?(month=)?[01]\d)|.*/|", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class PartShard(Shard):
-    """`schema` is Arrow's serialized form in base64. `columns` is what a dataset's manifest says of it."""
+    """A shard with what is needed to publish it without reading it.
+
+    `schema` is its serialized Arrow schema in base64. `columns` describes its columns as a dataset's manifest does.
+    """
 
     schema: str
     columns: dict[str, Column]
@@ -32,11 +43,14 @@ class PartShard(Shard):
 
 @dataclass(frozen=True)
 class PartFile:
-    """How many rows of each split one source file gave, and how many were read from it.
+    """What a part records about one of its source files.
 
-    `refreshed_at` is when `refresh=True` last made its rows, in epoch seconds. It outdates all earlier ones.
-    `schemas` points, by split, to the part's schema that its rows had before they shared a shard with other files'.
-    `own` points to the part's list of the raw columns that the file has when it is read alone.
+    - `rows`: how many prepared rows it gave, by split. `rows_read` is the number of its raw rows.
+    - `refreshed_at`: when `refresh=True` last prepared it, in epoch seconds. Rows of this file with an earlier time, in
+      any part, are outdated.
+    - `schemas`: by split, an index into `Part.schemas`. That is the schema which its rows had before they were widened
+      to share a shard with other files' rows.
+    - `own`: an index into `Part.columns`, for the raw columns that the file has when it is read on its own.
     """
 
     id: str
@@ -50,10 +64,13 @@ class PartFile:
 
 @dataclass(frozen=True)
 class Part:
-    """The prepared rows of a run of source files. In each split's shards they follow each other in `files` order.
+    """The prepared rows of consecutive source files. Within each split's shards, the rows are in the order of `files`.
 
-    `seen` has the raw columns of the dataset that they were prepared for. `reader` is the `READER_VERSION` that read
-    them, and `packages` are those that the transform used. `withheld` is as in the `Contract`.
+    - `schemas` and `columns`: the distinct values that the entries of `files` refer to by index.
+    - `seen`: the raw columns as the transform saw them, which are those of the whole dataset at the time.
+    - `reader`: the `READER_VERSION` that read the files.
+    - `packages`: the versions of the packages that the transform used.
+    - `withheld`: the prepared columns that cannot be made from `feature_columns` alone, as in `Contract`.
     """
 
     files: list[PartFile]
@@ -71,13 +88,13 @@ class Part:
 
 
 def upgrades(recorded: Packages, installed: Packages) -> list[str]:
-    """Each package whose two versions differ, in words."""
+    """Describe, for a message, each package whose installed version differs from the recorded one."""
     differing = sorted(name for name, version in recorded.items() if installed.get(name, version) != version)
     return [f"{name} ({recorded[name]} and {installed[name]})" for name in differing]
 
 
 def with_columns(part: Part, seen: list[RawColumn], own: Mapping[str, list[RawColumn]]) -> Part:
-    """With a record of the raw columns of those files that `own` has."""
+    """Return the part with its raw columns recorded: the dataset's (`seen`), and each file's (`own`, by file id)."""
     lists = {repr(own[file.id]): own[file.id] for file in part.files if file.id in own}
     places = {text: place for place, text in enumerate(lists)}
     files = [replace(file, own=places[repr(own[file.id])] if file.id in own else None) for file in part.files]
@@ -86,9 +103,12 @@ def with_columns(part: Part, seen: list[RawColumn], own: Mapping[str, list[RawCo
 
 @dataclass
 class Build:
-    """A part to make. A file in `copies` takes its rows from the part at that index of `origins`; others are read.
+    """The instructions for making one new part from `files`. The dicts are keyed by file id.
 
-    `stamps` has the `refreshed_at` that a file's rows keep, and `own` its own raw columns.
+    - `copies`: the files whose prepared rows are copied from an existing part, each with that part's index in
+      `origins`. All other files are read and transformed.
+    - `stamps`: the `refreshed_at` to record for a file that has been refreshed.
+    - `own`: the raw columns that a file has when it is read on its own.
     """
 
     files: list[SourceFile] = field(default_factory=list)
@@ -114,7 +134,7 @@ def _is_small(part: Part, sizes: dict[str, int]) -> bool:
 
 
 def _cover(files: Sequence[SourceFile], ids: list[str], parts: Iterable[Part]) -> list[Part | SourceFile]:
-    """The files in order, with each run that a part holds exactly replaced by that part."""
+    """Return the files in order, replacing each stretch of them by a part that holds exactly those files."""
     starting: dict[str, list[Part]] = {}
     for part in parts:
         starting.setdefault(part.files[0].id, []).append(part)
@@ -129,23 +149,28 @@ def _cover(files: Sequence[SourceFile], ids: list[str], parts: Iterable[Part]) -
 
 
 def plan(files: Sequence[SourceFile], parts: Sequence[Part], damaged: Sequence[Part] = ()) -> list[Part | Build]:
-    """The parts of a dataset, in the order of `files`. No file that any of `parts` holds is processed again.
+    """Return the parts to reuse and the builds to make for a dataset, in the order of `files`.
 
-    `damaged` parts give no rows, but still show which rows a refresh has outdated.
+    A file that one of `parts` holds is not transformed again. If the part does not fit as a whole, the file's rows are
+    copied from it. `damaged` parts supply no rows, but still show which rows a refresh has outdated.
     """
     ids = [file.id for file in files]
     by_id = dict(zip(ids, files, strict=True))
     sizes = {key: file.size for key, file in by_id.items()}
+    # Only rows from a file's latest refresh may be used. `origin` maps each file to a part that has such rows.
     versions = sorted((held for part in (*parts, *damaged) for held in part.files), key=lambda held: held.refreshed_at)
     latest = {held.id: held.refreshed_at for held in versions}
     origin = {held.id: part for part in parts for held in part.files if held.refreshed_at == latest[held.id]}
     covered = _cover(files, ids, (p for p in parts if all(held.refreshed_at == latest[held.id] for held in p.files)))
-    runs: list[Part | SourceFile] = []
+    merged: list[Part | SourceFile] = []
     for is_small, items in groupby(covered, lambda item: isinstance(item, Part) and _is_small(item, sizes)):
-        run: list[Any] = list(items)
-        merges = is_small and len(run) > _MOST_SMALL_PARTS
-        runs += [by_id[held.id] for part in run for held in part.files] if merges else run
-    planned = _group(runs, origin)
+        neighbours: list[Any] = list(items)
+        if is_small and len(neighbours) > _MOST_SMALL_PARTS:
+            # Turning the parts back into files lets `_group` copy their rows into fewer, larger parts.
+            merged += [by_id[held.id] for part in neighbours for held in part.files]
+        else:
+            merged += neighbours
+    planned = _group(merged, origin)
     for build in (item for item in planned if isinstance(item, Build)):
         build.stamps = {file.id: latest[file.id] for file in build.files if latest.get(file.id)}
     return planned
@@ -155,12 +180,17 @@ def _series(file: SourceFile) -> str:
     return _SERIES.match(file.name)[0]  # type: ignore[index]
 
 
-def _is_seam(last: SourceFile, file: SourceFile, origin: dict[str, Part], *, sizeable: bool) -> bool:
-    """Whether later files will likely sort between these two. A part that they interrupt must be written again."""
+def _is_insertion_point(last: SourceFile, file: SourceFile, origin: dict[str, Part], *, sizeable: bool) -> bool:
+    """Whether future files will probably sort between these two, which makes this a good place to end a build.
+
+    That is so at the end of a series, and where new files are followed by ones that the cache already has. A part has
+    to be rewritten when a file is inserted into its middle. A build that is not yet `sizeable` is not ended for this.
+    """
     return sizeable and ((last.id not in origin and file.id in origin) or _series(last) != _series(file))
 
 
 def _group(covered: list[Part | SourceFile], origin: dict[str, Part]) -> list[Part | Build]:
+    """Group consecutive files into builds of about the target size, and leave the parts between them as they are."""
     total = sum(item.size for item in covered if isinstance(item, SourceFile))
     target = min(_LARGEST_BUILD, max(_SMALLEST_BUILD, total // _BUILDS_WANTED))
     planned: list[Part | Build] = []
@@ -174,7 +204,7 @@ def _group(covered: list[Part | SourceFile], origin: dict[str, Part]) -> list[Pa
             not isinstance(build, Build)
             or size + item.size // 2 >= target
             or len(build.files) == _MOST_FILES
-            or _is_seam(build.files[-1], item, origin, sizeable=size >= target // 8)
+            or _is_insertion_point(build.files[-1], item, origin, sizeable=size >= target // 8)
         ):
             build, size = Build(), 0
             planned.append(build)

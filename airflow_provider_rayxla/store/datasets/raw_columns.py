@@ -1,4 +1,8 @@
-"""One list of raw columns for a whole dataset, from each file's own. Pure functions, which need no Arrow."""
+"""Merging the raw columns of each file into one list for the whole dataset.
+
+Airflow uses this too, and may have no pyarrow. So the rule for two different types is not here: it is passed in as
+`widen`, which in a job is `data.schema.raw_types.widen`.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -10,7 +14,8 @@ from airflow_provider_rayxla.protocol.errors import DataError
 Widen = Callable[[RawColumn, RawColumn], RawColumn]
 
 
-def _both(one: RawColumn, other: RawColumn, widen: Widen) -> RawColumn:
+def _merged(one: RawColumn, other: RawColumn, widen: Widen) -> RawColumn:
+    """Merge two descriptions of one column. A column that has only nulls takes the type of the other."""
     typed = [column for column in (one, other) if column.type != "null"] or [one]
     wider = typed[0] if typed[0].type == typed[-1].type else widen(one, other)
     lists = [column.categories for column in typed if column.categories is not None]
@@ -21,23 +26,28 @@ def _both(one: RawColumn, other: RawColumn, widen: Widen) -> RawColumn:
 
 
 def combine(own: Iterable[list[RawColumn]], widen: Widen) -> list[RawColumn]:
-    """The columns as if all files were one."""
+    """Return the columns that the files would have if they were one file. `own` has each file's columns."""
     merged: dict[str, RawColumn] = {}
     for column in (column for columns in own for column in columns):
         known = merged.setdefault(column.name, column)
-        merged[column.name] = known if known == column else _both(known, column, widen)
+        merged[column.name] = known if known == column else _merged(known, column, widen)
     return list(merged.values())
 
 
 def merge(own: Iterable[list[RawColumn]], fitted_on: Sequence[RawColumn], widen: Widen) -> list[RawColumn]:
-    """A dataset's columns. Those that a reused state was `fitted_on` keep their order and their form."""
+    """Return a dataset's raw columns, from each file's `own`.
+
+    If an earlier state is reused, `fitted_on` has the columns that it was fitted on. Those keep their order, and the
+    form in which the transform gets them.
+    """
     merged, kept = {column.name: column for column in combine(own, widen)}, {}
     for old in (column for column in fitted_on if column.name in merged):
         new = merged[old.name]
         if old.type != "null":
-            # A first null must not turn the 7 that a vocabulary holds into 7.0.
+            # If the state was fitted on integers, they must stay integers when the column gets its first null.
+            # Otherwise a vocabulary that holds "7" would be asked for "7.0".
             pinned = old.exact or (not old.nulls and old.type == new.type)
-            new = replace(_both(old, new, widen), exact=pinned or new.exact)
+            new = replace(_merged(old, new, widen), exact=pinned or new.exact)
         kept[old.name] = new
         if new.is_text and not old.is_text and old.type != "null":
             raise DataError(
@@ -49,14 +59,18 @@ def merge(own: Iterable[list[RawColumn]], fitted_on: Sequence[RawColumn], widen:
 
 
 def mixed_in(raw: Iterable[RawColumn], splitting: Splitting) -> list[str]:
-    """The mixed columns that a row's split depends on."""
+    """Name the columns that decide a row's split and whose files have types that hash differently."""
     return sorted(column.name for column in raw if column.mixed and splitting.hashes(column.name))
 
 
 def look_alike(own: list[RawColumn], seen: list[RawColumn], wanted: list[RawColumn], preparation: Preparation) -> bool:
-    """Whether a file with the columns `own`, read as `seen`, gave the rows that it would give if read as `wanted`."""
+    """Whether a file's cached rows are still valid although the dataset's raw columns may have changed.
+
+    The file has the columns `own`. It was prepared when the dataset's columns were `seen`, and they are now `wanted`.
+    """
     names = {column.name for column in own}
-    # Categories show only to a transform, and the form of nulls only in pandas and NumPy.
+    # `as_seen` gives each column's name, type, categories and form of nulls. Categories matter only if there is a
+    # transform, and the form of nulls only if that gets pandas or NumPy batches.
     depth = 2 if not preparation.transform else 3 if preparation.batch_format == "pyarrow" else 4
     one, other = ([facts[:depth] for facts in as_seen(columns) if facts[0] in names] for columns in (seen, wanted))
     return one == other

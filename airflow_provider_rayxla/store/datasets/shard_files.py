@@ -1,4 +1,7 @@
-"""A shard's rows as Parquet, and back. Parquet has no object without keys, so such a one gets a key that is null."""
+"""Writing a shard's rows as Parquet, and reading them back.
+
+Parquet cannot store a struct without fields, so such a struct gets a placeholder field that is removed on reading.
+"""
 
 import pyarrow as pa
 import pyarrow.parquet as pq

@@ -15,14 +15,14 @@ from airflow_provider_rayxla.store.backends.storage import Storage, check_uri, i
 from airflow_provider_rayxla.store.datasets import table_folders
 from airflow_provider_rayxla.store.root import Store
 
-# Of a table's place and its format.
+# Lists the data files of a Delta or Iceberg table, given its location and its format.
 ReadTable = Callable[[str, str], list[SourceFile]]
 
 _WILDCARD = re.compile(r"\*\*/|\*\*|\*|\?|\[!?[^\]/]+\]")
 
 
 def _regex(pattern: str) -> re.Pattern[str]:
-    """`*` and `?` stay within one folder, and `**` crosses folders. A match that is a folder takes all below it."""
+    """Translate a glob. `*` and `?` stay within one folder, and `**` crosses folders. A folder matches all it holds."""
     parts, end = [], 0
     for match in _WILDCARD.finditer(pattern):
         token = match.group()
@@ -43,16 +43,18 @@ def _is_marker(relative: str) -> bool:
 
 def _data_under(storage: Storage, prefix: str, tables: dict[str, str]) -> list[Entry]:
     start = prefix.rfind("/") + 1
-    named = prefix[start:].startswith(("_", "."))  # the pattern itself asks for such names
+    # A pattern that itself starts a name with `_` or `.` asks for such names.
+    named = prefix[start:].startswith(("_", "."))
     entries = list(storage.list(prefix))
     tables.update(table_folders.among(entries))
     return [e for e in entries if not _is_marker(e.uri[start:].partition("/")[2] if named else e.uri[start:])]
 
 
 def matching(storage: Storage, pattern: str, tables: dict[str, str]) -> list[Entry]:
-    """The object with exactly this name; else the data below this folder; else what it matches as a glob.
+    """List what a source names: the object with exactly this name, else the files in this folder, else a glob's
+    matches.
 
-    `tables` gets the folders of the tables that were met on the way, each with its format.
+    The folders of any Delta or Iceberg tables that the listing comes across are added to `tables`, with their formats.
     """
     wildcard = _WILDCARD.search(pattern)
     path = pattern.partition("://")[2] if is_remote(pattern) else pattern
@@ -79,7 +81,7 @@ def describe(store: Store, entry: Entry) -> SourceFile:
 
 
 def located(pattern: str, base: Path) -> str:
-    """A relative path starts at `base`."""
+    """Make a source absolute. A relative path starts at `base`."""
     return check_uri(pattern, "source") if "://" in pattern else str(base / pattern)
 
 
@@ -92,7 +94,10 @@ def fixed_part(pattern: str) -> str:
 def list_sources(
     store: Store, patterns: Iterable[str], base: Path, *, missing_ok: bool, read_table: ReadTable | None = None
 ) -> list[SourceFile]:
-    """The files that the patterns name, in their order and each once. With `read_table`, tables are told from files."""
+    """List the files that the patterns name, in order and each once.
+
+    With `read_table`, a pattern that names a table is read as one, and loose files of a table are refused.
+    """
     patterns, storage = [located(pattern, base) for pattern in patterns], store.storage.sources
     tables: dict[str, str] = {}
     listed = dict(zip(patterns, in_parallel(partial(matching, storage, tables=tables), patterns), strict=True))
@@ -115,10 +120,11 @@ def list_sources(
 
 
 def with_places(files: list[SourceFile], patterns: list[str], base: Path, *, by_path: bool) -> list[SourceFile]:
-    """Name each local file by as much of its path as its rows depend on, so that it is known again when it moves.
+    """Set each local file's `place`: the part of its path that its rows depend on.
 
-    That is its own name and its `key=value` folders. With `by_path`, where rows have the path, it is all below `base`,
-    or else from the folder on that all `patterns` share.
+    The cache identifies the file by that, so it still recognizes the file after its folder has moved. Normally the
+    place is the file's name and its `key=value` folders. With `by_path`, the rows hold the path itself, so it is the
+    path below `base`, or for a file outside `base` the path from the folder that all `patterns` share.
     """
     fixed = (
         base / _WILDCARD.split(pattern.removeprefix("file://"))[0] for pattern in patterns if not is_remote(pattern)
@@ -139,7 +145,7 @@ def with_places(files: list[SourceFile], patterns: list[str], base: Path, *, by_
 
 
 def storage_of(storage: Storage, file: SourceFile) -> Storage:
-    """An upload lies in the store."""
+    """Return the storage to read a file with. An uploaded file is in the store, and not among the sources."""
     return storage if file.uploaded else storage.sources
 
 
@@ -157,6 +163,7 @@ def fetch(storage: Storage, file: SourceFile, path: Path) -> None:
     except FileNotFoundError:
         raise gone(file) from None
     if file.uploaded and file_sha256(path) != file.version:
-        # The copy is named for other content than it holds, so the next try must not find it.
+        # The upload is named by a checksum that its content does not have. Delete it, so that the next try uploads it
+        # again.
         storage.delete([file.uri])
         raise SourceError(f"{file.name} changed while it was uploaded. Run the task again.")

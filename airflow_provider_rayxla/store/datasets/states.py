@@ -4,7 +4,6 @@ import io
 import json
 import warnings
 import zipfile
-from importlib import import_module
 from typing import Any
 
 from airflow_provider_rayxla.protocol.errors import DataError, FormatError
@@ -14,9 +13,16 @@ from airflow_provider_rayxla.store.root import check_format
 SUFFIX = ".state"
 _ARRAY = "rayxla.array"
 _ESTIMATOR = "rayxla.estimator"
-# A state is named by its bytes, so it says the oldest format that can hold it, whatever the store's is.
+# A state's name is a hash of its bytes. So it declares the oldest format that can hold it, and not the store's format,
+# which would rename equal states with each release.
 _PLAIN_FORMAT = 1
 _ESTIMATORS_FORMAT = 2
+
+
+def _sklearn_version() -> str:
+    import sklearn  # type: ignore[import-untyped]
+
+    return str(sklearn.__version__)
 
 
 def _flatten(value: Any, where: str, arrays: list[Any], fitted: list[bytes]) -> Any:
@@ -54,7 +60,7 @@ def encode_state(state: Any) -> bytes:
     flat = _flatten(state, "state", arrays, fitted)
     document = {"format": "rayxla.state", "format_version": _PLAIN_FORMAT, "state": flat}
     if fitted:
-        document |= {"format_version": _ESTIMATORS_FORMAT, "sklearn_version": import_module("sklearn").__version__}
+        document |= {"format_version": _ESTIMATORS_FORMAT, "sklearn_version": _sklearn_version()}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         archive.writestr(zipfile.ZipInfo("state.json"), json.dumps(document))
@@ -82,7 +88,7 @@ def decode_state(data: bytes, uri: str) -> Any:
     except (zipfile.BadZipFile, KeyError, ValueError) as error:
         raise FormatError(f"{uri} is damaged, or is not a fitted state: {error}") from None
     check_format(document, "state", uri, newest=_ESTIMATORS_FORMAT)
-    if (then := document.get("sklearn_version")) and then != (now := import_module("sklearn").__version__):
+    if (then := document.get("sklearn_version")) and then != (now := _sklearn_version()):
         warnings.warn(
             f"{uri} was fitted with scikit-learn {then} and is loaded with {now}, which may give other results. "
             f"Install scikit-learn=={then}, or fit it again.",

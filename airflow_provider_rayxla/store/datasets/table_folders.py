@@ -1,4 +1,7 @@
-"""Telling a table's folder from one of plain files. Read as plain files, a table would give its deleted rows too."""
+"""Recognizing the folder of a Delta, Iceberg or similar table.
+
+Reading its Parquet files as plain files would also give the rows that were deleted or replaced.
+"""
 
 import re
 from collections.abc import Iterable
@@ -10,7 +13,7 @@ from airflow_provider_rayxla.store.backends.base import Entry
 from airflow_provider_rayxla.store.backends.storage import Storage, in_parallel, is_remote
 
 _ICEBERG_FILE = r"(v\d+|\d+-[0-9a-f-]{36})(\.gz)?\.metadata\.json(\.gz)?"
-# By format: the folder of its log, and what lies in that.
+# For each format, the folder of its log and the pattern of the file names in it.
 _LOGS = {
     "delta": ("_delta_log", r"\d{20}\..+"),
     "iceberg": ("metadata", _ICEBERG_FILE),
@@ -18,14 +21,14 @@ _LOGS = {
     "Paimon": ("snapshot", r"snapshot-\d+"),
 }
 _PATTERNS = {format: re.compile(rf"(.*?)/{re.escape(log)}/{files}") for format, (log, files) in _LOGS.items()}
-_READ = ("delta", "iceberg")
-_GLANCE = 1000
+_SUPPORTED = ("delta", "iceberg")
+_MOST_LOG_ENTRIES = 1000
 
 
 def among(entries: Iterable[Entry]) -> dict[str, str]:
-    """By folder, the format of each table whose log is among the entries."""
+    """Find the tables whose log is among the entries, and return their formats by folder."""
     uris = [entry.uri for entry in entries]
-    # Delta comes last and so wins, since it can keep the other formats' logs beside its own.
+    # A Delta table can keep other formats' logs beside its own. It is matched last, so that it overrides them.
     return {
         found[1]: format
         for format, pattern in reversed(_PATTERNS.items())
@@ -35,9 +38,9 @@ def among(entries: Iterable[Entry]) -> dict[str, str]:
 
 
 def format_at(source: str, tables: dict[str, str]) -> str | None:
-    """If the source names a whole table that can be read."""
+    """Return the table's format if the source names a whole table of a supported format."""
     format = "iceberg" if re.fullmatch(f".*/{_ICEBERG_FILE}", source) else tables.get(source.rstrip("/"))
-    return format if format in _READ else None
+    return format if format in _SUPPORTED else None
 
 
 def _folders_above(uri: str) -> list[str]:
@@ -46,11 +49,15 @@ def _folders_above(uri: str) -> list[str]:
 
 
 def refuse_loose_files(storage: Storage, matched: dict[str, list[Entry]], tables: dict[str, str]) -> None:
-    """`matched` has each source's files. `tables` has those below the sources; those above are looked for here."""
+    """Refuse a source that matches data files of a table without naming the table itself.
+
+    `matched` has each source's files. `tables` has the tables found below the sources. Those in the folders above the
+    sources are searched for here.
+    """
 
     def look(folder: str, log: str) -> dict[str, str]:
         with suppress(StoreAccessError):
-            return among(islice(storage.list(f"{folder}/{log}/"), _GLANCE))
+            return among(islice(storage.list(f"{folder}/{log}/"), _MOST_LOG_ENTRIES))
         return {}
 
     above = {
@@ -65,7 +72,7 @@ def refuse_loose_files(storage: Storage, matched: dict[str, list[Entry]], tables
         if any(entry.uri.startswith(f"{folder}/") for entry in entries):
             way_out = (
                 f"Pass source={folder!r}, and choose rows with read_options['filter']."
-                if format in _READ
+                if format in _SUPPORTED
                 else "Only Delta and Iceberg tables can be read: export this one as one of those, or as plain files."
             )
             raise ConfigurationError(

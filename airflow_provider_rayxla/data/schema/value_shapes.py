@@ -1,7 +1,8 @@
-"""What a value can be, told from its shape: the value with its digits turned into nines.
+"""What a text value can be read as, judged by its shape, which is the value with its digits replaced by nines.
 
-A column of a million numbers has a few dozen shapes, so rules written in Python cover every row at little cost.
-The first two characters keep their zeros, which tell 007 from 700, and 0.123 from a thousands group.
+A column of a million numbers has a few dozen shapes, so rules written in Python can cover every row at little cost.
+Zeros in the first two characters are kept. They tell the code 007 from the number 700, and show that the point in 0.123
+does not separate thousands.
 """
 
 import re
@@ -14,6 +15,8 @@ import pyarrow as pa
 
 NUMBERS = (".", ",")
 """The readings of numbers, named by their decimal mark."""
+# The readings of dates and times: ISO 8601 without and with a time zone, and other formats by the order of year, month
+# and day.
 ISO = ("iso", "zoned")
 ORDERS = ("ymd", "dmy", "mdy")
 
@@ -45,11 +48,11 @@ class Form(NamedTuple):
     """How a shape is written, under one reading."""
 
     fraction: bool = False
-    """It needs a float, or a timestamp rather than a date."""
+    """Whether it needs a float rather than an integer, or a timestamp rather than a date."""
     plain: bool = True
-    """Arrow converts it as it stands."""
+    """Whether Arrow can parse it as it is, without separators being removed or replaced."""
     digits: int = 0
-    """Of a whole number, or of a second's fraction."""
+    """The number of digits of an integer, or of the fraction of a second."""
     format: str = ""
 
 
@@ -59,7 +62,7 @@ def shape_of(value: str) -> str:
 
 
 def one_of_each(values: pa.Array) -> list[str]:
-    """The first value of each shape. None may be null or empty."""
+    """Return the first value of each shape. The values must not be null or empty."""
     offsets = np.frombuffer(values.buffers()[1], np.int32, len(values) + 1, values.offset * 4)
     data = np.frombuffer(values.buffers()[2], np.uint8)[offsets[0] : offsets[-1]]
     offsets = offsets - offsets[0]
@@ -72,7 +75,7 @@ def one_of_each(values: pa.Array) -> list[str]:
 
 
 def group_marks(decimal: str, thousands: str | None) -> str:
-    """The characters that may stand between the thousands of a number with this decimal mark."""
+    """Return the characters that may separate the thousands in a number with this decimal mark."""
     if thousands is None:
         return ("," if decimal == "." else ".") + _SPACES + _APOSTROPHES
     return {" ": _SPACES, "'": _APOSTROPHES}.get(thousands, thousands)
@@ -82,7 +85,7 @@ def _number(shape: str, decimal: str, thousands: str | None) -> Form | None:
     if _NOT_FINITE.fullmatch(shape):
         return Form(fraction=True)
     marks = group_marks(decimal, thousands)
-    # The groups of two are India's lakhs and crores.
+    # Indian numbers have groups of two digits, as in 12,34,567.
     grouped = rf"|9\d?\d?(?P<mark>[{marks}])\d{{3}}(?:(?P=mark)\d{{3}})*" if marks else ""
     grouped += r"|9\d?(?:,\d\d)+,\d{3}" if "," in marks else ""
     found = re.fullmatch(
@@ -106,8 +109,13 @@ def _dates(shape: str) -> dict[str, Form]:
     clock = ""
     if time := _TIME.search(shape):
         shape = shape[: time.start()]
-        clock = time["gap"] + ("%I:%M" if time["half"] else "%H:%M") + ":%S" * bool(time["seconds"])
-        clock += ".%f" * bool(time["part"]) + (time["half"][:-2] + "%p" if time["half"] else "")
+        clock = time["gap"] + ("%I:%M" if time["half"] else "%H:%M")
+        if time["seconds"]:
+            clock += ":%S"
+        if time["part"]:
+            clock += ".%f"
+        if time["half"]:
+            clock += time["half"][:-2] + "%p"
     for order, format, pattern in _DATES:
         if pattern.fullmatch(shape):
             forms[order] = Form(bool(clock), format=format + clock)
@@ -116,7 +124,7 @@ def _dates(shape: str) -> dict[str, Form]:
 
 @lru_cache(maxsize=4096)
 def forms_of(shape: str, thousands: str | None, declared: bool) -> Mapping[str, Form]:
-    """Every reading that fits a shape. A column whose type is `declared` may also hold 007 as 7 and yes as true."""
+    """Return every reading that fits a shape. If the type is `declared`, 007 may also be 7, and yes may be true."""
     if len(shape) > 400:
         return {}
     forms = _dates(shape)
