@@ -2,8 +2,10 @@
 
 import copy
 
+import lightning
 import pytest
 import torch
+from lightning.pytorch.demos.boring_classes import BoringModel
 from torch import nn
 
 from airflow_provider_rayxla.errors import ConfigurationError
@@ -107,3 +109,15 @@ def test_a_tensor_that_nothing_initializes_is_named_unless_a_checkpoint_has_it()
         builder.check()
     builder.loaded({"scale"})
     builder.check()
+
+
+def test_a_plain_trainer_takes_a_model_from_the_meta_device():
+    run = lightning.Trainer(accelerator="cpu", max_steps=2, barebones=True)
+    deferred.accept_meta_models(run.strategy)
+    with torch.device("meta"):
+        model = BoringModel()
+
+    run.fit(model)
+
+    assert run.global_step == 2
+    assert all(one.isfinite().all() for one in model.parameters())
