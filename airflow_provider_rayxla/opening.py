@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow_provider_rayxla.checkpoints import checkpoint, checkpoint_files
+from airflow_provider_rayxla.checkpoints import checkpoint, reading
 from airflow_provider_rayxla.models import loading
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.store.backends.storage import Storage
@@ -31,7 +31,7 @@ class Checkpoint(checkpoint.Checkpoint):
         try:
             self.fetch(draft)
             if sharded:
-                checkpoint_files.write_whole(draft, self.uri, self.storage)
+                reading.write_whole(draft, self.uri, self.storage)
             return draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)

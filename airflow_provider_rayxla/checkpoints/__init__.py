@@ -18,7 +18,7 @@ Finding. These also run in Airflow, so they import no ML library:
 
 Reading:
 
-- `checkpoint_files.py` reads a file into a dict, and never runs code that is pickled in it.
+- `reading.py` reads a file into a dict, and never runs code that is pickled in it.
 - `stand_ins.py` has the inert objects that replace such code.
 - `shard_reading.py` reads the tensors of a sharded checkpoint when they are needed.
 - `restoring.py` loads a checkpoint into a Trainer, for a resume, a warm start, an evaluation or a prediction.

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from airflow_provider_rayxla.checkpoints import runs
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint, shard_uri
-from airflow_provider_rayxla.checkpoints.checkpoint_files import SHARDS
+from airflow_provider_rayxla.checkpoints.reading import SHARDS
 from airflow_provider_rayxla.checkpoints.runs import Run
 from airflow_provider_rayxla.distributed.process import COLLECTIVE_TIMEOUT
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Saved

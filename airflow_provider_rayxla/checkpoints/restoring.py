@@ -8,7 +8,7 @@ from lightning.pytorch.plugins import CheckpointIO, TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
 
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
-from airflow_provider_rayxla.checkpoints.checkpoint_files import OPTIMIZERS, WEIGHTS, read_checkpoint
+from airflow_provider_rayxla.checkpoints.reading import OPTIMIZERS, WEIGHTS, read_checkpoint
 from airflow_provider_rayxla.distributed import control, shards
 from airflow_provider_rayxla.protocol.codec import Json, digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some

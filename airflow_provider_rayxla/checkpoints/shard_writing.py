@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
-from airflow_provider_rayxla.checkpoints.checkpoint_files import tagged
+from airflow_provider_rayxla.checkpoints.reading import tagged
 from airflow_provider_rayxla.checkpoints.shard_reading import mapped
 from airflow_provider_rayxla.checkpoints.snapshots import snapshot
 from airflow_provider_rayxla.distributed import control, shards

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from lightning.fabric.utilities.data import AttributeDict
 
-from airflow_provider_rayxla.checkpoints.checkpoint_files import tagged
+from airflow_provider_rayxla.checkpoints.reading import tagged
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.usercode.objects import Factory
 

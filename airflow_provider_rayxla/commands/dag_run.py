@@ -126,7 +126,7 @@ class DagRun:
         with (
             around_rendering(self._before_rendering, self._after_rendering),
             logging_to(_Console(), _OURS),
-            replaced(promote, "pin", self._pin),
+            replaced(promote.BaseAliasOperator, "pin", self._pin),
             replaced(StoreConnection, "_client", _no_bucket),
         ):
             run = self.dag.test(

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
-from airflow_provider_rayxla.checkpoints.checkpoint_files import OPTIMIZERS, read_checkpoint, read_tensors
+from airflow_provider_rayxla.checkpoints.reading import OPTIMIZERS, read_checkpoint, read_tensors
 from airflow_provider_rayxla.models import script_settings
 from airflow_provider_rayxla.protocol import script_arguments
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
@@ -22,8 +22,8 @@ from airflow_provider_rayxla.protocol.model import ObjectArgument
 from airflow_provider_rayxla.store import object_arguments, private_views
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.strategies.blank_weights import BlankWeights
 from airflow_provider_rayxla.upstream.lightning import loaded_models
+from airflow_provider_rayxla.upstream.lightning.scripts import initialize_on_cpu
 from airflow_provider_rayxla.usercode import building, objects, scripts
 from airflow_provider_rayxla.usercode.archived_code import PROCESS_LOCK, ArchivedCode, archived_code
 
@@ -40,7 +40,7 @@ def load_model(checkpoint: Checkpoint, set_up: Callable[[Any, Any], None] = lamb
         content = read_checkpoint(checkpoint.fetch(scratch / "model.ckpt"), checkpoint.uri, storage, (OPTIMIZERS,))
 
         def with_weights(model: Any, datamodule: Any = None) -> Any:
-            model = uncompiled(model)
+            model = loaded_models.uncompiled(model)
             if metadata.script:
                 script_settings.check_when_loaded(model, metadata.model)
             set_up(model, datamodule)
@@ -95,15 +95,12 @@ def _download(storage: Storage, name: str, record: ObjectArgument, target: Path)
     return target
 
 
-def uncompiled(model: Any) -> Any:
-    """The LightningModule itself, if the user's code has passed it through `torch.compile`."""
-    return loaded_models.uncompiled(model)
-
-
 def load_weights(model: Any, content: Json) -> Any:
     """Load a checkpoint's weights as Lightning's `load_from_checkpoint` does, into a model that is already built."""
+    from airflow_provider_rayxla.strategies.large_models import ModelBuilder  # imports torch
+
     model.configure_model()
-    blanks = BlankWeights()
+    blanks = ModelBuilder()
     blanks.fill(model)
     model.on_load_checkpoint(content)
     model.load_state_dict(content["state_dict"], strict=model.strict_loading)
@@ -132,7 +129,7 @@ def attach_trainer(model: LightningModule, datamodule: LightningDataModule | Non
 
     trainer = Trainer.__new__(Trainer)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    scripts.on_this_cpu(trainer, trainer.__init__, {"precision": precision, **quiet})  # type: ignore[misc]
+    initialize_on_cpu(trainer, trainer.__init__, {"precision": precision, **quiet})  # type: ignore[misc]
     trainer.strategy.connect(model)
     model.trainer, trainer.datamodule = trainer, datamodule  # type: ignore[attr-defined]
     return trainer

@@ -11,8 +11,8 @@ from airflow.sdk import AssetAlias
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_provider_rayxla.assets import model_asset
+from airflow_provider_rayxla.checkpoints import pins
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
-from airflow_provider_rayxla.checkpoints.pins import pin
 from airflow_provider_rayxla.execution import xcom
 from airflow_provider_rayxla.execution.failures import as_task_failure
 from airflow_provider_rayxla.execution.task_instance import describe_task
@@ -52,6 +52,10 @@ class BaseAliasOperator(BaseStoreOperator):
         self.alias = alias
         self.outlets = [*self.outlets, _OUTLET]
 
+    def pin(self, alias: Alias, entry: Version) -> None:
+        """Keep the model from being pruned. `rayxla run` replaces this, to leave the DAG's real store alone."""
+        pins.pin(alias, entry)
+
     def open_alias(self) -> Alias:
         return Alias(self.open_store(), as_text("model_name", self.model_name), as_text("alias", self.alias))
 
@@ -75,7 +79,7 @@ class BaseAliasOperator(BaseStoreOperator):
                 self.log.info("[rayxla] An earlier try wrote version %s.", own[-1].version)
                 return own[-1]
             entry = decide(history)
-            pin(alias, entry)
+            self.pin(alias, entry)
             return replace(entry, token=token, created_at=time.time(), airflow=to_json(describe_task(context)))
 
         entry = alias.append(once)

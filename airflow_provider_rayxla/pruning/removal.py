@@ -13,7 +13,7 @@ from airflow_provider_rayxla.store.root import Store
 def prune(store: Store, older_than: float, *, list_only: bool = False) -> list[Entry]:
     """Remove what has not been used for `older_than` seconds, and return it."""
     cutoff = time.time() - older_than
-    first = Survey(store, cutoff).doomed()
+    first = Survey(store, cutoff).deletions()
     to_delete = [entry for stage in first.stages for entry in stage]
     if to_delete and not list_only:
         with store.usage.announcing(entry.uri for entry in to_delete) as check_notice:
@@ -25,7 +25,7 @@ def prune(store: Store, older_than: float, *, list_only: bool = False) -> list[E
             # A task may have started to use something between the first survey and the notice that announces this
             # pruning. So survey again, and delete only what both surveys found unused.
             announced, to_delete = set(to_delete), []
-            for stage in Survey(store, cutoff, first.kept).doomed().stages:
+            for stage in Survey(store, cutoff, first.kept).deletions().stages:
                 in_parallel(delete, going := [entry for entry in stage if entry in announced])
                 to_delete += going
     return [*to_delete, *_abandoned_uploads(store, min(cutoff, time.time() - ALIVE_SECONDS), abort=not list_only)]

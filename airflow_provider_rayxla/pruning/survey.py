@@ -212,7 +212,7 @@ class Survey:
         parts = [path for path, kind in self.kinds.items() if kind == "part" and path.startswith(folders)]
         return set[str]().union(*in_parallel(outdating, parts))
 
-    def doomed(self) -> Deletions:
+    def deletions(self) -> Deletions:
         """Mark everything that must be kept, and return the rest in the order in which to delete it."""
         # This must come first. A recent pin would otherwise be kept without being read, and what it protects would be
         # missed.

@@ -89,8 +89,8 @@ OWNERS = {
     ],
     "torch": [
         Owner("torch", "_C _VF _register_device_module"),
-        Owner("torch:Tensor", "_backward_hooks _post_accumulate_grad_hooks _version"),
-        Owner("torch._C", "_swap_tensor_impl"),
+        Owner("torch:Tensor", "_backward_hooks _make_wrapper_subclass _post_accumulate_grad_hooks _version"),
+        Owner("torch._C", "_disabled_torch_function_impl _swap_tensor_impl"),
         Owner("torch._C:_VariableFunctions", "_pack_padded_sequence", _on_xla),
         Owner("torch._dynamo:OptimizedModule", "_orig_mod"),
         Owner("torch._ops:OpOverload", "_schema"),

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
-from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, UserCodeError
 from airflow_provider_rayxla.upstream import standard_library
 from airflow_provider_rayxla.upstream.lightning.scripts import (
@@ -148,11 +147,6 @@ def never_fitted(name: str) -> ConfigurationError:
     )
 
 
-def on_this_cpu(trainer: Trainer, init: Callable[..., None], options: Json) -> None:
-    """The `make_trainer` for a Trainer that asks for no device and joins no other process."""
-    initialize_on_cpu(trainer, init, options)
-
-
 def until_fit(script: Sequence[str], use: Callable[[Fit], T], code: ArchivedCode | None = None, *, seed: int) -> T:
     """Run the script as far as its `fit`, and call `use` there, while all that the script has set up still exists."""
     results: list[T] = []
@@ -165,7 +159,7 @@ def until_fit(script: Sequence[str], use: Callable[[Fit], T], code: ArchivedCode
     variables = standard_library.environment_variables(WANDB_MODE="disabled", PL_GLOBAL_SEED=str(seed))
     try:
         with PROCESS_LOCK, standard_library.logging_restored(), variables:
-            run(script, on_this_cpu, on_fit, code)
+            run(script, initialize_on_cpu, on_fit, code)
     except _FitReached:
         return results[0]
     raise never_fitted(script[0])

@@ -18,7 +18,7 @@ def training_of(root, model, progress, place=None, options=None, **trainer_kwarg
     process.start()
     # Imported late, because torch-xla reads the variables that were just set.
     from airflow_provider_rayxla.cluster.train.attempt import Attempt
-    from airflow_provider_rayxla.cluster.train.job import Payload
+    from airflow_provider_rayxla.cluster.train.payload import Payload
     from airflow_provider_rayxla.cluster.train.worker import train
 
     spec = TrainSpec(f"{root}/runs/r", shape, model, 0, trainer_kwargs=trainer_kwargs, **options or {})

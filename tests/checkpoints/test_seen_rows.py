@@ -136,7 +136,7 @@ def test_the_chain_outlives_pruning_and_lists_each_file_once(models):
     promote(dataset.store, uri)
     # No job ran, so each still counts as running.
     models.storage.delete([entry.uri for entry in models.storage.list(dataset.store.uri("jobs", ""))])
-    doomed = [entry.uri for stage in Survey(dataset.store, time.time() + 60).doomed().stages for entry in stage]
+    doomed = [entry.uri for stage in Survey(dataset.store, time.time() + 60).deletions().stages for entry in stage]
     models.storage.delete(doomed)
 
     assert dataset.uri in doomed and len(set(models.ids).intersection(doomed)) == 3

@@ -20,9 +20,9 @@ SPLIT = ["cpu-fsdp-2-workers", "fsdp-4-devices"]
 
 
 def lower_the_budget(size):
-    from airflow_provider_rayxla.strategies import deferred
+    from airflow_provider_rayxla.strategies import large_models
 
-    deferred._BUDGET_BYTES = size
+    large_models._BUDGET_BYTES = size
 
 
 @pytest.fixture

@@ -59,7 +59,7 @@ def test_a_sound_cluster_passes(airflow, s3, store, device, more, path):
     assert "Node 127.0.0.1: 8 CPU" in output and "; rank 0, 1\n" in output
     assert "ray 2." in output and "lightning 2." in output
     assert "store: can be written and read" in output
-    assert f"Took 10 steps. Gradients met {path}" in output
+    assert f"Took 10 steps. Gradients were averaged {path}" in output
     assert f"Each of {2 * devices * 8 + 3} rows counted once" in output
     assert "An error on rank 1 alone ended the job" in output
     assert "from step 7 to an unbroken run's weights, bit for bit" in output

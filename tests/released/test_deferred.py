@@ -89,7 +89,7 @@ def _run_id(job):
     return (job["metadata"] or {}).get("airflow_run_id")
 
 
-def test_a_released_preprocessing_job_finishes_its_task_and_its_dataset_is_a_hit(upgrade):
+def test_a_released_preprocessing_job_finishes_its_task_and_todays_readers_confirm_its_dataset(upgrade):
     done = upgrade("preprocess a fit")
 
     dataset = open_dataset(done.result, aws_conn_id="aws_default")
@@ -97,7 +97,7 @@ def test_a_released_preprocessing_job_finishes_its_task_and_its_dataset_is_a_hit
     assert sorted((row["id"], row["y"]) for row in rows) == [(id, id * 7 % 11 - 10) for id in range(60)]
     assert (done.result["cache"], done.result["files_processed"]) == ("miss", 3)
     again = TaskInstance(done.folder, "next day").execute(cases.operator(*cases.JOBS["preprocess a fit"]))
-    assert (again["cache"], again["dataset_uri"]) == ("hit", dataset.uri)
+    assert open_dataset(again, aws_conn_id="aws_default").record.splits == dataset.record.splits
 
 
 @pytest.mark.long

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from airflow_provider_rayxla.devices.base import Group, Worker
 from airflow_provider_rayxla.distributed import process
-from airflow_provider_rayxla.usercode import old_imports
+from airflow_provider_rayxla.upstream.lightning import old_imports
 
 USER_CODE = Path(__file__).parent.parent / "user_code"
 SHAPES = {

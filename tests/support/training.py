@@ -68,7 +68,7 @@ def work(root, job_id, spec, code_uri, object_args=None):
 
     from airflow_provider_rayxla.cluster.runtime import object_store
     from airflow_provider_rayxla.cluster.train.attempt import Attempt
-    from airflow_provider_rayxla.cluster.train.job import Payload
+    from airflow_provider_rayxla.cluster.train.payload import Payload
     from airflow_provider_rayxla.cluster.train.worker import train
     from airflow_provider_rayxla.distributed import process
 

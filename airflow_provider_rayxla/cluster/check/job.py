@@ -8,7 +8,7 @@ import ray
 from airflow_provider_rayxla.cluster.check import training
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
 from airflow_provider_rayxla.cluster.runtime.node import this_node
-from airflow_provider_rayxla.cluster.runtime.workers import Workers
+from airflow_provider_rayxla.cluster.runtime.workers import Work, Workers
 from airflow_provider_rayxla.protocol.check import CheckSpec, Findings, Node
 from airflow_provider_rayxla.protocol.codec import from_json, to_json
 from airflow_provider_rayxla.protocol.shape import describe_resources
@@ -52,7 +52,13 @@ class _CheckedWorkers(Workers):
         say(f"{step}: ok")
 
 
+def _import_work() -> Work:
+    from airflow_provider_rayxla.cluster.check.worker import work
+
+    return work
+
+
 def run(driver: Driver) -> None:
     spec = from_json(CheckSpec, driver.spec.params)
     workers = _CheckedWorkers(driver, spec)
-    workers.run(f"{__package__}.worker", partial(training.prepare, driver.store.storage, driver.spec, spec))
+    workers.run(_import_work, partial(training.prepare, driver.store.storage, driver.spec, spec))

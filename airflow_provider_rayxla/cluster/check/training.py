@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from airflow_provider_rayxla.cluster.preprocess.shard_writer import write_shard
-from airflow_provider_rayxla.cluster.train.job import Payload
+from airflow_provider_rayxla.cluster.train.payload import Payload
 from airflow_provider_rayxla.data.schema import columns
 from airflow_provider_rayxla.protocol.check import CheckSpec
 from airflow_provider_rayxla.protocol.dataset import Recipe, Request

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import Tensor
 
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
-from airflow_provider_rayxla.checkpoints.checkpoint_files import read_checkpoint
+from airflow_provider_rayxla.checkpoints.reading import read_checkpoint
 from airflow_provider_rayxla.protocol.checkpoint import Metrics
 from airflow_provider_rayxla.protocol.errors import JobFailedError, ReplicaError
 from airflow_provider_rayxla.store.backends.storage import Storage

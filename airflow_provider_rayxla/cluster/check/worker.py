@@ -12,7 +12,7 @@ from airflow_provider_rayxla.cluster.check.training import Trainings
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.cluster.runtime.node import this_node
 from airflow_provider_rayxla.cluster.train import worker as training
-from airflow_provider_rayxla.cluster.train.job import Payload
+from airflow_provider_rayxla.cluster.train.payload import Payload
 from airflow_provider_rayxla.distributed import control, process
 from airflow_provider_rayxla.protocol.check import CheckSpec
 from airflow_provider_rayxla.protocol.errors import RayXLAError, StoreAccessError, name_some
@@ -59,7 +59,9 @@ def _train_whole(link: Link, payload: Payload) -> None:
     result, storage = training.work(link, payload), Storage()
     if result is None:
         return
-    _passed(link, "train", f"Took {result.step} steps. Gradients met {process.current().gradient_path.value}.")
+    _passed(
+        link, "train", f"Took {result.step} steps. Gradients were averaged {process.current().gradient_path.value}."
+    )
     weight = verdicts.stored_weight(storage, result.last_checkpoint_uri)
     _passed(link, "save", f"The checkpoint ({payload.spec.checkpoint_format}) came back from the store whole.")
     dataset = Dataset.open(storage, str(payload.spec.dataset_uri))

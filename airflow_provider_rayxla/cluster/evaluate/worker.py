@@ -2,8 +2,8 @@
 
 import re
 import time
+from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer, seed_everything
@@ -20,6 +20,7 @@ from airflow_provider_rayxla.cluster.trainer.metric_weights import EveryRowOnce,
 from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
 from airflow_provider_rayxla.cluster.trainer.scoring import ScoringRecorder
 from airflow_provider_rayxla.cluster.trainer.trained import with_model
+from airflow_provider_rayxla.cluster.trainer.workspace import workspace
 from airflow_provider_rayxla.distributed import control, process
 from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, OutOfMemoryError
@@ -119,7 +120,14 @@ def _name_of(datamodule: LightningDataModule, script: list[str]) -> str:
 
 def work(link: Link, payload: Payload[EvaluateSpec]) -> EvaluateResult:
     dataset = Dataset.open(Storage(), payload.spec.rows) if payload.spec.rows else None
-    return with_model(payload, partial(_evaluate, link, payload, dataset), dataset)
+    code_uri = payload.spec.datamodule_code_uri
+
+    def evaluate(call: Fit) -> EvaluateResult:
+        # The job's folder is the model's. A DataModule of this task must find today's files by their relative paths.
+        with workspace(Storage(), code_uri, payload.job_id, "datamodule") if code_uri else nullcontext():
+            return _evaluate(link, payload, dataset, call)
+
+    return with_model(payload, evaluate, dataset)
 
 
 def _evaluate(link: Link, payload: Payload[EvaluateSpec], dataset: Dataset | None, call: Fit) -> EvaluateResult:

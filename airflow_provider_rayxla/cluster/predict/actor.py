@@ -21,7 +21,9 @@ from airflow_provider_rayxla.distributed import process
 from airflow_provider_rayxla.models.scoring import Scorer
 from airflow_provider_rayxla.protocol.predict import PredictSpec
 from airflow_provider_rayxla.store.backends.storage import Storage
-from airflow_provider_rayxla.usercode import building, old_imports
+from airflow_provider_rayxla.upstream import private_names
+from airflow_provider_rayxla.upstream.lightning import old_imports
+from airflow_provider_rayxla.usercode import building
 
 
 class PredictingActor:
@@ -49,6 +51,8 @@ class PredictingActor:
         process.assign(shape.device, group, 0)
         if device.xla or process.current().problem:
             process.start()
+        else:
+            private_names.require(["torch", "lightning"], device)
         device.watch_compile_cache(self.storage, group, 0)
         old_imports.redirect()
         building.import_all(self.payload.imports)

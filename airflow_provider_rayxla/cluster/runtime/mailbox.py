@@ -60,7 +60,7 @@ class Link:
         self.mailbox, self.rank = mailbox, rank
         self.step = 0
         # Saves what would be lost if the job failed now, whichever rank or limit is the cause.
-        self.last_words: Callable[[], None] | None = None
+        self.on_exit: Callable[[], None] | None = None
         self.last_report: Callable[[], None] | None = None
         self._ticks = 0
         self._thread = threading.get_ident()
@@ -118,13 +118,13 @@ class Link:
     def _send_heartbeats(self) -> None:
         saving: threading.Thread | None = None
         while True:
-            unsaved = saving.is_alive() if saving else self.last_words is not None
+            unsaved = saving.is_alive() if saving else self.on_exit is not None
             unsaved = unsaved or self.last_report is not None
             position = {"ticks": self._ticks, "exchanges": process.exchanges_entered, "unsaved": unsaved}
             with suppress(ray.exceptions.RayError):
                 if ray.get(self.post("position", {**position, **self._where()})):
-                    if self.last_words and not saving:
-                        saving = threading.Thread(target=self.last_words, daemon=True)
+                    if self.on_exit and not saving:
+                        saving = threading.Thread(target=self.on_exit, daemon=True)
                         saving.start()
                     self.report_last()
             if saving and saving.is_alive():

@@ -14,7 +14,7 @@ import numpy as np
 import ray
 from ray import cloudpickle
 
-from airflow_provider_rayxla.checkpoints.checkpoint_files import read_tensors
+from airflow_provider_rayxla.checkpoints.reading import read_tensors
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
 from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError

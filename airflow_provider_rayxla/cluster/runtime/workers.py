@@ -5,7 +5,6 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import ray
@@ -23,8 +22,12 @@ from airflow_provider_rayxla.protocol.progress import WAITING, Restart
 from airflow_provider_rayxla.protocol.secrets import hide_in_text
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.strategies.xla.config import WorkerConfig
+from airflow_provider_rayxla.upstream.lightning import old_imports
 from airflow_provider_rayxla.upstream.ray import TrainerWithoutHelpers
-from airflow_provider_rayxla.usercode import building, old_imports
+from airflow_provider_rayxla.usercode import building
+
+# What each rank runs: `work(link, payload)`.
+Work = Callable[[Link, Any], Any]
 
 _COLLECT_SECONDS = 0.5
 _WIND_UP_SECONDS = 60
@@ -41,9 +44,9 @@ def _work(config: Json) -> None:
         building.import_all(config["imports"])
         link.tick()
         with process.importing():
-            function: Callable[[Link, Any], Any] = import_module(config["module"]).work
+            function: Work = config["import_work"]()
         result = function(link, link.payload())
-        link.last_words = None
+        link.on_exit = None
         link.update(versions=versions.imported())
         if link.rank == 0:
             link.finish(result)
@@ -106,9 +109,10 @@ class Workers:
         self.driver.wait_for(self.scaling.total_resources)
         threading.Thread(target=self._relay, daemon=True).start()
 
-    def run(self, module: str, make_payload: Callable[[], Any]) -> Any:
-        """Call `work(link, payload)` of `module` on every worker, and return what rank 0 returned.
+    def run(self, import_work: Callable[[], Work], make_payload: Callable[[], Any]) -> Any:
+        """Call the function that `import_work` returns on every worker, and return what rank 0 returned.
 
+        A worker calls `import_work` only once its device is set up, because torch-xla reads its settings on import.
         The payload is made while the workers start, since it may have large arguments to download.
         """
         # A failure is reported once, as the task's error. Ray Train would log it again with every restart.
@@ -121,7 +125,7 @@ class Workers:
         )
         config = {
             "mailbox": self.mailbox,
-            "module": module,
+            "import_work": import_work,
             "imports": self.driver.spec.imports,
         }
         self.expect()

@@ -21,7 +21,7 @@ from airflow_provider_rayxla.cluster.runtime.failures import is_peer_gone
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.cluster.train import user_checkpoints
 from airflow_provider_rayxla.cluster.train.history import History
-from airflow_provider_rayxla.cluster.train.job import Payload
+from airflow_provider_rayxla.cluster.train.payload import Payload
 from airflow_provider_rayxla.devices.versions import imported, installed
 from airflow_provider_rayxla.distributed import control, process
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Mixing, Saved

@@ -1,36 +1,24 @@
 """The training job's driver. It loads what the workers share, and starts them. It avoids importing torch."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
 
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.checkpoints.runs import FinishedRuns, Run
 from airflow_provider_rayxla.cluster.runtime import object_store
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
-from airflow_provider_rayxla.cluster.runtime.workers import Workers
+from airflow_provider_rayxla.cluster.runtime.workers import Work, Workers
+from airflow_provider_rayxla.cluster.train.payload import Payload
 from airflow_provider_rayxla.protocol.codec import from_json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError, name_some
-from airflow_provider_rayxla.protocol.job import JobSpec
 from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.protocol.train import TrainResult, TrainSpec
 from airflow_provider_rayxla.store.datasets import growth
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.datasets.states import decode_state
 from airflow_provider_rayxla.usercode.building import no_such_module
-
-
-@dataclass(frozen=True)
-class Payload:
-    """What every worker gets. `objects` are references into the object store."""
-
-    root: str
-    job: JobSpec
-    spec: TrainSpec
-    objects: dict[str, Any]
-    started_at: float = 0
 
 
 def _check_modules(model: ModelSpec) -> None:
@@ -71,6 +59,12 @@ def _payload(driver: Driver, spec: TrainSpec) -> Payload:
     )
 
 
+def _import_work() -> Work:
+    from airflow_provider_rayxla.cluster.train.worker import work
+
+    return work
+
+
 def run(driver: Driver) -> TrainResult:
     spec = from_json(TrainSpec, driver.spec.params)
     driver.update(
@@ -82,7 +76,7 @@ def run(driver: Driver) -> TrainResult:
     _check_modules(spec.model)
     spec = replace(spec, grows=_only_grew(driver, spec)) if spec.grows else spec
     workers = Workers(driver, spec.shape, spec.max_failures)
-    result: TrainResult = workers.run(f"{__package__}.worker", partial(_payload, driver, spec))
+    result: TrainResult = workers.run(_import_work, partial(_payload, driver, spec))
     if spec.reuse_key:
         # If this write fails, a later `skip_if_unchanged` only trains again. The job's own result is written with
         # retries.

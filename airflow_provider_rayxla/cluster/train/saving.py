@@ -11,8 +11,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from airflow_provider_rayxla.checkpoints.checkpoint import plain_metrics
-from airflow_provider_rayxla.checkpoints.checkpoint_files import TAG
 from airflow_provider_rayxla.checkpoints.publishing import Pending
+from airflow_provider_rayxla.checkpoints.reading import TAG
 from airflow_provider_rayxla.checkpoints.snapshots import snapshot
 from airflow_provider_rayxla.cluster.feed.loaders import TrainingFeed
 from airflow_provider_rayxla.cluster.train.attempt import Attempt

@@ -17,6 +17,7 @@ from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.train import TrainResult
 from airflow_provider_rayxla.upstream.lightning import trainers, user_objects
+from airflow_provider_rayxla.upstream.lightning.scripts import initialize_on_cpu
 from airflow_provider_rayxla.usercode import scripts
 
 # The Trainer's arguments that the task overrides, with their defaults.
@@ -52,7 +53,7 @@ class ScriptTraining:
             # Lightning recommends a Trainer with one device for an exact test. The script may make it on rank 0 only,
             # so it must not depend on the other ranks.
             self.attempt.link.say("The Trainer with devices=1 that follows fit runs on each worker's CPU, on its own.")
-            scripts.on_this_cpu(trainer, init, builders.without_default_bar(given))
+            initialize_on_cpu(trainer, init, builders.without_default_bar(given))
             user_objects.hide_process_group(trainer)
             return
         self._report_overridden(given)

@@ -10,14 +10,14 @@ import lightning
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
-from airflow_provider_rayxla.checkpoints.checkpoint_files import OPTIMIZERS, WEIGHTS
+from airflow_provider_rayxla.checkpoints.reading import OPTIMIZERS, WEIGHTS
 from airflow_provider_rayxla.checkpoints.restoring import ResumeCheckpointIO, SafeCheckpointIO, local_copy
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.cluster.train import feeds, history, user_checkpoints
 from airflow_provider_rayxla.cluster.train.artifacts import Artifacts
 from airflow_provider_rayxla.cluster.train.attempt import Attempt
-from airflow_provider_rayxla.cluster.train.job import Payload
 from airflow_provider_rayxla.cluster.train.monitoring import Monitoring
+from airflow_provider_rayxla.cluster.train.payload import Payload
 from airflow_provider_rayxla.cluster.train.progress import DataWait, Reporting, advice_for
 from airflow_provider_rayxla.cluster.train.resuming import Resuming, skip_tuning
 from airflow_provider_rayxla.cluster.train.saving import Saving
@@ -49,7 +49,7 @@ def train(attempt: Attempt) -> TrainResult | None:
                 attempt.publisher.wait_after_failure()
             artifacts.rescue()
 
-        attempt.link.last_words = rescue if artifacts.copies or spec.checkpoint_format == "sharded" else None
+        attempt.link.on_exit = rescue if artifacts.copies or spec.checkpoint_format == "sharded" else None
         # A barrier. Each node has just listed the folder, and a file written before that would not count as new.
         control.gather("entering the working folder", None)
         lightning.seed_everything(spec.seed, workers=True, verbose=False)
@@ -60,7 +60,7 @@ def train(attempt: Attempt) -> TrainResult | None:
                 result = _train_model(attempt, artifacts)
         except BaseException:
             rescue()
-            attempt.link.last_words = None
+            attempt.link.on_exit = None
             raise
         if artifacts.copies:
             # The node's other workers may still write. A barrier would fail if a script has ended the process group.
@@ -103,7 +103,8 @@ def fit(
     saving = Saving(attempt, reporting, resuming, retention, monitoring)
     # The other two stay, for a script that tests or predicts after `fit`.
     during_fit = [_Setup(attempt, artifacts, retention), recorder, monitoring, saving, resuming]
-    trainer.callbacks += [counting, reporting, *during_fit]
+    # Lightning sets `callbacks` from outside the class, so mypy does not know of it.
+    trainer.callbacks += [counting, reporting, *during_fit]  # type: ignore[attr-defined]
 
     # 3. Say where to start, and train. `Saving` passes each checkpoint to the publisher, which uploads it meanwhile.
     with ExitStack() as cleanup:
@@ -113,7 +114,7 @@ def fit(
     # 4. Wait until the last checkpoint is published, and name the best one.
     link.last_report = None
     saving.after_fit(trainer)
-    trainer.callbacks = [callback for callback in trainer.callbacks if callback not in during_fit]
+    trainer.callbacks = [one for one in trainer.callbacks if one not in during_fit]  # type: ignore[attr-defined]
     if trainer.global_step:
         reporting.report(trainer, phase="uploading")
     result = attempt.result(trainer.global_step, reader.step if reader else None)

@@ -16,14 +16,13 @@ from lightning.pytorch.utilities.compile import from_compiled
 
 from airflow_provider_rayxla.cluster.runtime import object_store
 from airflow_provider_rayxla.distributed import process
-from airflow_provider_rayxla.models import loading
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.strategies import blank_models
+from airflow_provider_rayxla.strategies import large_models
 from airflow_provider_rayxla.strategies.precision import rounding_late
-from airflow_provider_rayxla.upstream.lightning import hyperparameters
+from airflow_provider_rayxla.upstream.lightning import hyperparameters, loaded_models
 from airflow_provider_rayxla.upstream.pytorch import restore_stock_gru
 from airflow_provider_rayxla.usercode import building, objects
 from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
@@ -57,8 +56,8 @@ def build_model(spec: ModelSpec, references: dict[str, Any]) -> LightningModule:
 
 def for_device(model: Any) -> Any:
     """Turn a model that `torch.compile` wrapped into a LightningModule. XLA gets the uncompiled model."""
-    if loading.uncompiled(model) is model or process.current().device.xla:
-        return loading.uncompiled(model)
+    if loaded_models.uncompiled(model) is model or process.current().device.xla:
+        return loaded_models.uncompiled(model)
     return from_compiled(model)
 
 
@@ -146,7 +145,7 @@ def initialize(trainer: Trainer, init: Callable[..., None], options: Json, strat
     device = _device_options(strategy)
     plugins = [*as_list(options.get("plugins")), *device.get("plugins", [])]
     init(**{**without_default_bar(options), **device, "plugins": plugins})
-    blank_models.accept(trainer.strategy)
+    large_models.accept_meta_models(trainer.strategy)
     if not process.current().device.xla:
         # Lightning imports torch-xla wherever it is installed, and that import replaces `nn.GRU`.
         restore_stock_gru()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow_provider_rayxla.protocol.codec import Json, digest, from_json, to_json
+from airflow_provider_rayxla.protocol.codec import digest, from_json
 from airflow_provider_rayxla.protocol.dataset import Column, Manifest, Shard
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError
 from airflow_provider_rayxla.protocol.statistics import Statistics
@@ -37,10 +37,6 @@ class Dataset:
                 "if the dataset was pruned, run that task again."
             )
         return cls(store, uri, from_json(Manifest, manifest))
-
-    @property
-    def manifest(self) -> Json:
-        return to_json(self.record)
 
     @property
     def splits(self) -> list[str]:

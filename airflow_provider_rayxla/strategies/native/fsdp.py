@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 from airflow_provider_rayxla.distributed import shards
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
 from airflow_provider_rayxla.strategies import split_state
-from airflow_provider_rayxla.strategies.deferred import SplitsModel
+from airflow_provider_rayxla.strategies.large_models import SplitsModel
 from airflow_provider_rayxla.strategies.native.base import NativeStrategy
 from airflow_provider_rayxla.strategies.native.fully_sharded import FullySharded
 from airflow_provider_rayxla.upstream import pytorch

@@ -21,8 +21,8 @@ from torch import Tensor
 
 from airflow_provider_rayxla.distributed import control, process, shards, values
 from airflow_provider_rayxla.strategies import decisions, loaders, split_state
-from airflow_provider_rayxla.strategies.deferred import ModelBuilder, SplitsModel
 from airflow_provider_rayxla.strategies.environment import WorkerEnvironment
+from airflow_provider_rayxla.strategies.large_models import ModelBuilder, SplitsModel
 from airflow_provider_rayxla.strategies.xla import mesh_seeds
 from airflow_provider_rayxla.strategies.xla.plugins import WorkerAccelerator, for_xla
 from airflow_provider_rayxla.upstream.lightning import logged_values, loops, trainers

@@ -1,6 +1,5 @@
 """From training through evaluation to promotion, with the workers' own code."""
 
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -12,6 +11,7 @@ from airflow_provider_rayxla.errors import ConfigurationError
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
 from airflow_provider_rayxla.protocol.codec import to_json
 from tests.released.task_instance import TaskInstance
+from tests.support.data import write_files
 from tests.support.datasets import make_dataset
 from tests.support.planning import plan_of, recording
 from tests.support.ranks import RankError
@@ -42,11 +42,14 @@ class Loop:
             data = {"datamodule": "scored_models:Targets", "datamodule_kwargs": {"batch_size": batch, **datamodule}}
         return self.trainings(shape, **data, **ONE_EPOCH)("scored_models:Constant", model_kwargs={"value": value})
 
-    def evaluate(self, trained, shape="cpu-1-worker", **arguments):
+    def evaluate(self, trained, shape="cpu-1-worker", working_dir=None, **arguments):
         ranks = self.trainings(shape).ranks
         given = {"checkpoint": trained, "dataset": trained["dataset_uri"], "split": "val", **self.store, **arguments}
         operator = recording(RayXLAEvaluateOperator)(task_id="t", device="cpu", num_workers=ranks.settings[1], **given)
-        return ranks.run(work, plan_of(operator, Environment.of(Path(), None, {})).spec)[0]
+        plan = plan_of(operator, Environment.of(self.folder, working_dir, {}))
+        for uri, content in plan.uploads.items():
+            operator.open_store().put(uri, content)
+        return ranks.run(work, plan.spec)[0]
 
     def promote(self, candidate, metric="rmse", **arguments):
         given = {"model_name": "m", "candidate": candidate, "metric": metric, **self.store, **arguments}
@@ -70,6 +73,20 @@ def test_models_that_trained_at_other_batch_sizes_are_evaluated_on_the_same_batc
         for baseline in (better, None):
             with pytest.raises(ConfigurationError, match=r"different batches.*the same num_workers and global_batch"):
                 loop.promote(other, baseline=baseline)
+
+
+def test_a_datamodule_of_the_evaluation_reads_its_own_files_by_relative_paths(loop):
+    code = """
+import pathlib, scored_models
+class FromFile(scored_models.Targets):
+    def __init__(self):
+        super().__init__(8, float(pathlib.Path("last.txt").read_text()))
+"""
+    write_files(loop.folder / "today", {"held_out.py": code, "last.txt": "4"})
+
+    result = loop.evaluate(loop.train(0, batch=8, last=8.0), working_dir="today", datamodule="held_out:FromFile")
+
+    assert result["metrics"]["rmse"] == pytest.approx(2**0.5)
 
 
 def test_a_sweep_over_the_batch_size_is_decided_only_by_a_metric_that_does_not_depend_on_it(loop):

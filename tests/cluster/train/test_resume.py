@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from airflow_provider_rayxla.checkpoints.checkpoint_files import read_checkpoint
+from airflow_provider_rayxla.checkpoints.reading import read_checkpoint
 from airflow_provider_rayxla.cluster.feed.shard_cache import LIMIT_VARIABLE
 from tests.support.data import points
 from tests.support.datasets import make_dataset

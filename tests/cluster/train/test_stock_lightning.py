@@ -132,7 +132,8 @@ def stock(case, folder):
     import contextlib
 
     from airflow_provider_rayxla.cluster.trainer.builders import trainer_keywords
-    from airflow_provider_rayxla.usercode import building, scripts
+    from airflow_provider_rayxla.upstream.lightning.scripts import initialize_on_cpu
+    from airflow_provider_rayxla.usercode import building
 
     def batches(rows):
         columns = {name: torch.as_tensor(values) for name, values in encode(rows).items()}
@@ -144,7 +145,7 @@ def stock(case, folder):
             **({} if case["stock"] else case["given"])
         )
         trainer = lightning.Trainer.__new__(lightning.Trainer)
-        scripts.on_this_cpu(trainer, trainer.__init__, {**trainer_keywords(case["trainer"]), "sync_batchnorm": False})
+        initialize_on_cpu(trainer, trainer.__init__, {**trainer_keywords(case["trainer"]), "sync_batchnorm": False})
         loaders = (
             torch.utils.data.DataLoader(one, batch_size=None)
             for one in (batches(points(200))[:12], batches(points(30, seed=1)))

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from airflow_provider_rayxla.checkpoints.checkpoint_files import read_checkpoint, read_tensors
+from airflow_provider_rayxla.checkpoints.reading import read_checkpoint, read_tensors
 from airflow_provider_rayxla.protocol.errors import FormatError
 
 

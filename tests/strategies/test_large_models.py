@@ -9,7 +9,7 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 from torch import nn
 
 from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.strategies import deferred
+from airflow_provider_rayxla.strategies import large_models
 
 SIZE = 730
 
@@ -62,12 +62,12 @@ BUILDS = {
 
 @pytest.mark.parametrize("name", BUILDS)
 def test_the_weights_are_those_of_a_plain_build(monkeypatch, name):
-    monkeypatch.setattr(deferred, "_BUDGET_BYTES", 1)
+    monkeypatch.setattr(large_models, "_BUDGET_BYTES", 1)
     torch.manual_seed(0)
     expected, drawn = BUILDS[name](), torch.rand(1)
     torch.manual_seed(0)
 
-    builder = deferred.ModelBuilder(saves_memory=True)
+    builder = large_models.ModelBuilder(saves_memory=True)
     with builder.building():
         model = BUILDS[name]()
     waiting = builder.finish(model)
@@ -82,14 +82,14 @@ def test_the_weights_are_those_of_a_plain_build(monkeypatch, name):
 
 @pytest.mark.parametrize("saves_memory", [False, True])
 def test_a_model_from_the_meta_device_gets_the_weights_of_a_plain_build(monkeypatch, saves_memory):
-    monkeypatch.setattr(deferred, "_BUDGET_BYTES", 1)
+    monkeypatch.setattr(large_models, "_BUDGET_BYTES", 1)
     torch.manual_seed(0)
     expected = stack()
     with torch.device("meta"):
         model = stack()
     torch.manual_seed(0)
 
-    builder = deferred.ModelBuilder(saves_memory=saves_memory)
+    builder = large_models.ModelBuilder(saves_memory=saves_memory)
     builder.fill(model)
     builder.check()
     waiting = builder.finish(model)
@@ -102,7 +102,7 @@ def test_a_model_from_the_meta_device_gets_the_weights_of_a_plain_build(monkeypa
 def test_a_tensor_that_nothing_initializes_is_named_unless_a_checkpoint_has_it():
     with torch.device("meta"):
         model = nn.ParameterDict({"scale": torch.ones(2)})
-    builder = deferred.ModelBuilder()
+    builder = large_models.ModelBuilder()
     builder.fill(model)
 
     with pytest.raises(ConfigurationError, match="scale were built on the meta device"):
@@ -113,7 +113,7 @@ def test_a_tensor_that_nothing_initializes_is_named_unless_a_checkpoint_has_it()
 
 def test_a_plain_trainer_takes_a_model_from_the_meta_device():
     run = lightning.Trainer(accelerator="cpu", max_steps=2, barebones=True)
-    deferred.accept_meta_models(run.strategy)
+    large_models.accept_meta_models(run.strategy)
     with torch.device("meta"):
         model = BoringModel()
 
