@@ -97,7 +97,9 @@ def gcs():
 
 
 @pytest.fixture
-def store(s3):
+def store(request, s3, tmp_path_factory):
+    if request.node.get_closest_marker("directory_store"):
+        return str(tmp_path_factory.mktemp("store"))
     return f"s3://{stack.STORE_BUCKET}/{uuid.uuid4().hex[:12]}"
 
 

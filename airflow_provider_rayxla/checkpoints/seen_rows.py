@@ -14,6 +14,7 @@ from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
 from airflow_provider_rayxla.protocol.codec import digest, from_json, to_json
 from airflow_provider_rayxla.protocol.conditions import Condition, negated
+from airflow_provider_rayxla.protocol.contract import layout_of
 from airflow_provider_rayxla.protocol.dataset import WHOLE, Manifest, Recipe, SourceFile
 from airflow_provider_rayxla.protocol.errors import name_some
 from airflow_provider_rayxla.protocol.periods import Period
@@ -23,6 +24,8 @@ from airflow_provider_rayxla.store.root import Store
 
 _KIND = "training-rows"
 _HASHED_BY_VALUE = ("int", "uint", "float", "double", "bool", "date", "timestamp")
+_OTHER_AS_TEXT = ("float", "double", "decimal", "bool", "date", "timestamp")
+_KEEP_VALUES = ("float", "float64", "double", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 # A hash of whole rows changes with these options, since they change which values a row has.
 _HASHED_OPTIONS = ("columns", "column_names", "hive_columns", "date_formats", "null_values")
 _COMPARISONS: dict[str, Callable[[Any, Any], bool]] = {
@@ -42,7 +45,8 @@ class Share:
     """The rows whose hash, between 0 and 1, is from `start` until before `end`.
 
     Equal `rule`s give a row the same hash. `columns` stands for the raw columns, if the hash covers them all.
-    `by_type` has the keys whose hash would change if their files had mixed types, such as those of text.
+    Of the hashed columns, `by_type` has those whose hash would change if their files had mixed types, such as those of
+    text, and `moved` those where that has happened. `typed` has those whose values would hash otherwise as text.
     """
 
     rule: str
@@ -50,13 +54,15 @@ class Share:
     end: float
     columns: str | None = None
     by_type: list[str] | None = None
+    moved: list[str] = field(default_factory=list)
+    typed: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Portion:
     """The rows of some files that are in a hash's `share` or in a `period`, and pass a table's `condition`.
 
-    `files` has short checksums of the files' names and of their contents. It is None if those are no longer known.
+    `files` has short checksums of the files' names, contents and columns. It is None if those are no longer known.
     """
 
     share: Share | None = None
@@ -74,6 +80,12 @@ def _content_key(file: SourceFile) -> str:
     return digest([file.size, file.version or file.name])[:14]
 
 
+def _layout_keys(manifest: Manifest, files: Sequence[SourceFile]) -> dict[str, str]:
+    """By name, a checksum that changes when a file is written again with other columns."""
+    usual = layout_of(manifest.raw or [])
+    return {file.name: digest([file.name, manifest.layouts.get(file.id, usual)])[:14] for file in files}
+
+
 def _rule_of(recipe: Recipe, split: str, manifest: Manifest | None) -> Portion:
     splitting, tables = recipe.splitting, [table.name for table in recipe.reading.tables]
     if splitting.by_time:
@@ -83,17 +95,24 @@ def _rule_of(recipe: Recipe, split: str, manifest: Manifest | None) -> Portion:
     # Splits take their shares of the hash in the order of their names.
     start = sum(share for name, share in splitting.splits.items() if name < split)
     bounds = round(start, 9), round(start + splitting.splits[split], 9)
+    hashed = [column for column in (manifest and manifest.raw) or () if splitting.hashes(column.name)]
+    share = Share(
+        "",
+        *bounds,
+        by_type=sorted(c.name for c in hashed if not c.mixed and not c.type.startswith(_HASHED_BY_VALUE)),
+        moved=sorted(c.name for c in hashed if c.moves_rows),
+        typed=sorted(c.name for c in hashed if c.type.startswith(_OTHER_AS_TEXT)),
+    )
     if keys := splitting.split_hash_by:
-        share = Share(digest([keys, splitting.by_content and "path" in keys]), *bounds)
-        if manifest and manifest.raw:
-            plain = [column for column in manifest.raw if column.name in keys and not column.mixed]
-            by_type = sorted(column.name for column in plain if not column.type.startswith(_HASHED_BY_VALUE))
-            share = replace(share, by_type=by_type)
-        return Portion(share, tables=tables)
-    options = {name: recipe.reading.read_options.get(name) for name in _HASHED_OPTIONS}
+        return Portion(replace(share, rule=digest([keys, splitting.by_content and "path" in keys])), tables=tables)
+    given = recipe.reading.read_options
+    options = {name: given.get(name) for name in _HASHED_OPTIONS}
     options["columns"] = sorted(options["columns"] or [])
-    columns = digest(sorted(column.name for column in manifest.raw)) if manifest and manifest.raw else None
-    return Portion(Share(digest([options, splitting.by_content]), *bounds, columns), tables=tables)
+    # Integers and float64 keep the values that were read. Any other declared type may round them, or make them text.
+    if types := {name: kind for name, kind in given.get("column_types", {}).items() if kind not in _KEEP_VALUES}:
+        options["column_types"] = types
+    columns = digest(sorted(column.name for column in hashed)) if hashed else None
+    return Portion(replace(share, rule=digest([options, splitting.by_content]), columns=columns), tables=tables)
 
 
 def _portions_of(manifest: Manifest, split: str) -> Iterator[tuple[Portion, list[SourceFile]]]:
@@ -109,10 +128,13 @@ def _portions_of(manifest: Manifest, split: str) -> Iterator[tuple[Portion, list
 
 
 def _training_split(manifest: Manifest) -> list[Portion]:
-    return [
-        replace(portion, files=sorted({key(file) for file in files for key in (_name_key, _content_key)}))
-        for portion, files in _portions_of(manifest, "train")
-    ]
+    portions = []
+    for portion, files in _portions_of(manifest, "train"):
+        keys = {key(file) for file in files for key in (_name_key, _content_key)}
+        if portion.share and portion.share.columns:
+            keys.update(_layout_keys(manifest, files).values())
+        portions.append(replace(portion, files=sorted(keys)))
+    return portions
 
 
 def _exclude(one: Condition | None, other: Condition | None) -> bool:
@@ -229,23 +251,24 @@ def _shared_files(trained: Portion, files: Sequence[SourceFile]) -> list[SourceF
     return [file for file in files if _name_key(file) in known or (file.size > least and _content_key(file) in known)]
 
 
-def _why_hashed_alike(trained: Portion, asked: Portion, shared: Sequence[SourceFile]) -> str | None:
+def _why_hashed_alike(trained: Portion, asked: Portion, shared: Sequence[SourceFile], dataset: Manifest) -> str | None:
     ours, theirs = trained.share, asked.share
     assert ours and theirs
     if ours.rule != theirs.rule:
         return "the split rules differ from its training's, so the same sources are divided in another way"
     if max(ours.start, theirs.start) < min(ours.end, theirs.end):
         return "the shares in splits differ from its training's, which moves training rows into this split"
-    if ours.by_type is not None and theirs.by_type is not None and ours.by_type != theirs.by_type:
-        return "a column of split_hash_by has other types in its files than in training, which can move rows"
-    if ours.columns and theirs.columns and ours.columns != theirs.columns:
-        known = set(trained.files or [])
-        if rewritten := [file.name for file in shared if _content_key(file) not in known]:
+    if moved := sorted({*ours.moved} & {*(theirs.by_type or ())} | {*theirs.moved} & {*(ours.by_type or ())}):
+        return f"the files have other types for {name_some(moved, 3)} than in training, which moves rows between splits"
+    retyped = {*ours.typed} & {*(theirs.by_type or ()), *theirs.moved} | {*theirs.typed} & {*(ours.by_type or ())}
+    if ours.columns and theirs.columns and (ours.columns != theirs.columns or retyped):
+        known, layouts = set(trained.files or []), _layout_keys(dataset, shared)
+        if rewritten := [file.name for file in shared if known.isdisjoint([_content_key(file), layouts[file.name]])]:
             return f"{name_some(rewritten, 3)} got other columns, which without split_hash_by divides the rows anew"
     return None
 
 
-def _why_shared(trained: Portion, asked: Portion, files: Sequence[SourceFile]) -> str | None:
+def _why_shared(trained: Portion, asked: Portion, files: Sequence[SourceFile], dataset: Manifest) -> str | None:
     if _exclude(trained.condition, asked.condition):
         return None
     if trained.period and asked.period and trained.period.column == asked.period.column:
@@ -256,7 +279,8 @@ def _why_shared(trained: Portion, asked: Portion, files: Sequence[SourceFile]) -
     # A table's rows move to new files when it is compacted.
     same_table = not set(trained.tables).isdisjoint(asked.tables)
     if trained.share and asked.share:
-        return _why_hashed_alike(trained, asked, shared) if shared or same_table or trained.files is None else None
+        related = shared or same_table or trained.files is None
+        return _why_hashed_alike(trained, asked, shared, dataset) if related else None
     if shared:
         return f"it was trained on rows of {name_some(sorted({file.name for file in shared}), 3)}"
     return "the table was divided by other split rules for its training" if same_table else None
@@ -269,7 +293,7 @@ def why_seen(
     if record and (record.dataset_uri, "train") == (dataset_uri, split):
         return "The split 'train' is the one that the model was trained on."
     for trained, (asked, files) in product(_trained_on(storage, record), _portions_of(dataset, split)):
-        if cause := _why_shared(trained, asked, files):
+        if cause := _why_shared(trained, asked, files, dataset):
             who = "The model, or one that it started from," if record and _has_origin(record) else "The model"
             return f"{who} has seen rows of the split {split!r}: {cause}."
     return None

@@ -87,7 +87,9 @@ class TrainedModel:
         # that the model does not get it.
         features = predicting and (self.feature_columns or (self.recipe and self.recipe.feature_columns))
         unlabelled = features and any(column["nulls"] for column in dataset.columns.values())
-        if not carried and not unlabelled and self.is_as_trained(dataset):
+        # A file that lacks a column may be trained on, but a prediction for its rows needs the check of the contract.
+        incomplete = predicting and dataset.record.has_gaps
+        if not (carried or unlabelled or incomplete) and self.is_as_trained(dataset):
             return DatasetOrRequest(dataset)
         sources = {group: files for group, files in dataset.record.sources.items() if group in (WHOLE, *splits)}
         mixed = mixed_in(dataset.record.raw or [], theirs.splitting)
@@ -127,7 +129,11 @@ class TrainedModel:
             null_values=self._more_null_values(theirs),
             lenient_arguments=self._lenient_arguments,
         )
-        recipe = recipe.for_prediction(self.feature_columns) if predicting else recipe
+        if predicting:
+            recipe = recipe.for_prediction(self.feature_columns)
+        elif not recipe.feature_columns:
+            # The dataset's say which columns an older model can be evaluated without.
+            recipe = replace(recipe, feature_columns=theirs.feature_columns)
         request, cache = Request(recipe, dict(sources), trained_on=self.record.dataset_uri), Cache(self.store)
         dataset = None if self.recipe and not self.record.contract else cache.lookup(request)
         if dataset is None and not (carried or predicting):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.null_forms import ROUNDED
 
 MOST_CATEGORIES = 1000
@@ -24,6 +25,8 @@ class RawColumn:
     categories: list[str] | None = None
     # Whether the source files give it types that hash differently. A split by hash then hashes it by value.
     mixed: bool = False
+    # Whether being `mixed` can change a value's hash. Text beside short integers hashes alike either way.
+    moves_rows: bool = False
 
     @property
     def is_text(self) -> bool:
@@ -35,6 +38,11 @@ class RawColumn:
         if self.nulls and self.type.startswith(("int", "uint")):
             return "nullable" if self.exact else "float"
         return "object" if self.nulls and self.type == "bool" else None
+
+
+def layout_of(columns: list[RawColumn]) -> str:
+    """A short checksum of the columns' names, and of which are text."""
+    return digest(sorted([column.name, column.is_text] for column in columns))[:14]
 
 
 def as_seen(columns: list[RawColumn]) -> list[tuple[str, str, list[str] | None, str | None]]:

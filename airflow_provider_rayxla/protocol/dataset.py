@@ -261,6 +261,10 @@ class Manifest:
     statistics: dict[str, Statistics] | None = None
     # See `Contract.withheld`.
     withheld: list[str] = field(default_factory=list)
+    # The `layout_of` each file's own columns, by its id, where that differs from the layout of `raw`.
+    layouts: dict[str, str] = field(default_factory=dict)
+    # Whether some file lacks a column of `raw`.
+    has_gaps: bool = False
 
     @property
     def nullable(self) -> list[str]:

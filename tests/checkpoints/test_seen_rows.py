@@ -16,9 +16,12 @@ from airflow_provider_rayxla.errors import ConfigurationError
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
 from airflow_provider_rayxla.pruning.survey import Survey
 from tests.released.task_instance import TaskInstance
-from tests.support.checkpoints import promote, publish
+from tests.support.checkpoints import metadata, promote, publish
+from tests.support.data import write_files
 from tests.support.planning import files_of, plan_of, recording
 from tests.support.tables import Delta
+
+pytestmark = pytest.mark.directory_store
 
 HALVES = {"splits": {"train": 0.5, "test": 0.5}}
 
@@ -170,3 +173,44 @@ def test_a_promotion_refuses_seen_rows_of_either_model_unless_they_are_allowed(m
     with pytest.raises(AirflowSkipException, match="threshold"):
         models.promote(fresh, baseline=baseline, threshold=0)
     assert models.promote(warm, baseline=baseline, allow_seen_rows="True")["version"] == 2
+
+
+def lines(header, rows):
+    return "\n".join([header, *rows]).encode()
+
+
+PRICES = [f"{id},{id}.1" for id in range(60)]
+LONG_IDS = [f"{id},{10**18 + id}" for id in range(60)]
+SHORT_IDS = [f"{id},{id}" for id in range(60)]
+# The file that was trained on, the files of a later day, and the later day's other arguments.
+CHANGES = {
+    "a declared type": (PRICES, {}, {"read_options": {"column_types": {"v": "float32"}}}),
+    "a stray word": (PRICES, {"a.csv": lines("id,v", [*PRICES, "99,oops"])}, {}),
+    "long ids as numbers": ([*LONG_IDS, "99,guest"], {"b.csv": lines("id,v", [f"100,{10**18}"])}, {}),
+    "short ids as numbers": ([*SHORT_IDS, "99,guest"], {"b.csv": b"id,v\n100,5"}, {}),
+    "a longer file, and another with more columns": (
+        PRICES,
+        {"a.csv": lines("id,v", [*PRICES, "99,0.5"]), "b.csv": b"id,v,w\n100,0.5,1"},
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "rule"), [*((change, {}) for change in CHANGES), ("short ids as numbers", {"split_hash_by": "v"})]
+)
+def test_a_change_of_types_counts_as_seen_exactly_if_it_moves_rows(preprocess, raw, tmp_path, change, rule):
+    first, later, options = CHANGES[change]
+    write_files(tmp_path / "code", {"t.py": "def ids(frame):\n    return frame[['id']]"})
+    given = {"source": raw.prefix, "transform": "t:ids", **HALVES, **rule}
+    raw("a.csv", lines("id,v", first))
+    trained = preprocess.open(preprocess(**given))
+    for name, content in later.items():
+        raw(name, content)
+
+    today = preprocess.open(preprocess(**given, **options))
+
+    moved = set(trained.to_arrow("train")["id"].to_pylist()) & set(today.to_arrow("test")["id"].to_pylist())
+    record = metadata(recipe=trained.record.recipe, dataset_uri=trained.uri)
+    assert bool(why_seen(preprocess.storage, record, today.uri, today.record, "test")) == bool(moved)
+    assert bool(moved) == (change in ("a declared type", "a stray word", "long ids as numbers"))

@@ -10,6 +10,8 @@ import pytest
 from airflow_provider_rayxla.errors import DataError
 from tests.support.data import write_files
 
+pytestmark = pytest.mark.directory_store
+
 BY_POSITION = "{'x': f.iloc[:, :3].to_numpy(float) @ np.array([100., 10, 1])}"
 ABCY = b"a,b,c,y\n1,2,3,0\n4,5,6,1\n"
 BIG = 2**60 + 1

@@ -5,6 +5,8 @@ import pytest
 
 from airflow_provider_rayxla.errors import ConfigurationError, DataError
 
+pytestmark = pytest.mark.directory_store
+
 ABCY = b"a,b,c,y\n1,2,3,0\n4,5,6,1\n7,8,9,\n"
 LABEL = "**({'y': f.y.fillna(0)} if 'y' in f else {})"
 # Code that gets by without the column b, and then gives another result.
@@ -120,3 +122,36 @@ def test_a_model_is_evaluated_without_a_dropped_column_only_if_it_never_used_it(
     assert models.evaluated_rows(checkpoint, without_c, "test").to_arrow("test").to_pylist() == [{"x": 3, "y": 1}]
     with pytest.raises(DataError, match=r"lack 'b'.*its input 'x' depends on that"):
         models.evaluated_rows(checkpoint, without_b, "test")
+
+
+def test_without_its_training_files_an_older_model_is_checked_on_the_rows_that_it_gets(models, raw):
+    checkpoint = models.train(raw("t.csv", ABCY), f"{{'x': f.a + f.get('b', 0), 'z': f.c, {LABEL}}}")
+    models.storage.delete([f"{raw.prefix}/t.csv"])
+    rows = pd.DataFrame({"a": [1, 2], "b": [10, 20], "c": 0, "y": None})
+
+    assert checkpoint.predictor(feature_columns=list("abc")).predict(rows).prediction.tolist() == [11, 22]
+    with pytest.raises(DataError, match="The model reads 'x'"):
+        checkpoint.predictor(feature_columns=["a", "c"]).predict(rows)
+
+
+def test_a_dataset_in_which_one_file_lacks_a_column_can_be_trained_on_but_not_predicted(models, raw):
+    files = [raw("1.csv", b"a,b\n1,2\n"), raw("2.csv", b"a\n1\n")]
+    checkpoint = models.train(files, "{'x': f.a + f.get('b', 0)}")
+
+    with pytest.raises(DataError, match=r"2\.csv: The rows lack 'b'"):
+        models.batch(checkpoint, dataset=models.dataset.uri)
+
+
+@pytest.mark.parametrize("declared_for", ["model", "dataset"])
+def test_feature_columns_let_a_model_be_evaluated_after_its_export_lost_a_column(models, preprocess, raw, declared_for):
+    declared = {"feature_columns": ["a", "b"]}
+    transform = "{'x': f.a + f.b, 'y': f.get('y', f.a * 0).fillna(0)}"
+    checkpoint = models.train(raw("t.csv", ABCY), transform, **(declared if declared_for == "model" else {}))
+
+    def evaluated(text, **arguments):
+        dataset = preprocess(source={"test": raw("t.csv", text)}, **arguments)
+        return models.evaluated_rows(checkpoint, dataset, "test").to_arrow("test").to_pylist()
+
+    assert evaluated(b"a,b,y\n1,2,1\n", **(declared if declared_for == "dataset" else {})) == [{"x": 3, "y": 1}]
+    with pytest.raises(DataError, match=r"lack 'y'.*its training files are gone"):
+        evaluated(b"a,b,c\n1,2,1\n", **declared)

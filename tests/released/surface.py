@@ -20,8 +20,8 @@ def resolve(path):
 
 
 def public_paths():
-    """The names that the manual shows: those of the package itself, of `xla` and of `errors`."""
-    paths = []
+    """The names that the manual shows: those of the package itself, of `xla` and of `errors`, and `@task.ray`."""
+    paths = [f"{PACKAGE}.decorators.ray.RayFunctionOperator"]
     for module in (PACKAGE, f"{PACKAGE}.xla"):
         paths += [f"{module}.{name}" for name in import_module(module).__all__]
     errors = inspect.getmembers(import_module(f"{PACKAGE}.errors"), inspect.isclass)

@@ -2,12 +2,13 @@
 
 from airflow_provider_rayxla.cluster.preprocess import fitting, packages, survey
 from airflow_provider_rayxla.cluster.preprocess.builder import common_packages
-from airflow_provider_rayxla.cluster.preprocess.parts import build_missing, in_one_schema
+from airflow_provider_rayxla.cluster.preprocess.parts import build_missing, in_one_schema, installed_for_transform
 from airflow_provider_rayxla.cluster.preprocess.workers import Workers
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
 from airflow_provider_rayxla.data.prepare import feature_columns
 from airflow_provider_rayxla.devices.versions import imported, installed
 from airflow_provider_rayxla.protocol.codec import from_json
+from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import Packages, Request
 from airflow_provider_rayxla.protocol.errors import StoreError, name_some
 from airflow_provider_rayxla.protocol.preprocess import PreprocessResult, PreprocessSpec
@@ -60,7 +61,7 @@ class Preprocessing:
         cache = RecipeCache(self.store, request.recipe)
         # Pruning does not remove what a running job lists in its progress under `uses`.
         self.driver.update(uses=[cache.folder, request.recipe.preparation.state_uri])
-        on_cluster = self._installed_versions(cache, held)
+        on_cluster = self._installed_versions(cache, held, raw)
         planned = held.plan(raw, on_cluster)
         processed = build_missing(self.workers, request, planned, raw, by_file)
         parts = parts_of(planned)
@@ -69,13 +70,15 @@ class Preprocessing:
             say(f"A prediction will not get {name_some(map(repr, withheld))}, which feature_columns do not give.")
         return self.cache.publish(request, in_one_schema(self.store, request, planned), raw, parts), processed
 
-    def _installed_versions(self, cache: RecipeCache, held: Holdings) -> Packages:
+    def _installed_versions(self, cache: RecipeCache, held: Holdings, raw: list[RawColumn]) -> Packages:
         """The versions that a worker has installed of the packages that made the cached rows."""
         noted = cache.packages() or {}
         names = sorted({*noted, *held.package_names})
         if not names:
             return {}
         ((_, found),) = self.workers.each(packages.installed, [names])
+        if unseen := [name for name in names if name not in found]:
+            found |= installed_for_transform(self.workers, held.request, raw, unseen)
         if changed := upgrades(noted, found):
             say(f"Cached rows were made with other versions of {name_some(changed)}, and are made again.")
         return noted | found

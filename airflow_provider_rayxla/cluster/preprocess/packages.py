@@ -6,6 +6,7 @@ state records the packages that made it, and a job reuses it only if it finds th
 
 import ast
 import hashlib
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +16,8 @@ from pathlib import Path
 from airflow_provider_rayxla.protocol.dataset import Function, Packages
 
 _PYTHON = "python"
+# Nodes with and without accelerators have different builds of one release.
+_BUILD_FOR_A_DEVICE = re.compile(r"\+(cpu|cu\d+|rocm[\d.]+|xpu)$")
 # A function uses these packages through the methods of its batch, whether or not it imports them.
 _OF_BATCHES = {"pandas": ["numpy", "pandas"], "numpy": ["numpy"], "pyarrow": ["pyarrow"]}
 
@@ -90,14 +93,17 @@ def _places_of(name: str) -> list[Path]:
 
 
 def _release(places: list[Path]) -> str:
-    """The version of what was installed at `places`. Builds of one release, such as `+cpu` and `+cu128`, are alike."""
+    """The version of what was installed at `places`. It is empty if that does not tell which code is there."""
     versions = set()
     for place in places:
         # `packages_distributions` would say the same, but parses every list of files, which takes seconds.
         entry = f"\n{place.name}/" if place.is_dir() else f"\n{place.name},"
         for distribution in metadata.distributions(path=[str(place.parent)]):
             if entry in "\n" + (distribution.read_text("RECORD") or ""):
-                versions.add(distribution.version.partition("+")[0])
+                # A repository or a folder can be installed again with other code, and keep its version.
+                if re.search("vcs_info|dir_info", distribution.read_text("direct_url.json") or ""):
+                    return ""
+                versions.add(_BUILD_FOR_A_DEVICE.sub("", distribution.version))
     return ", ".join(sorted(versions))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
-from airflow_provider_rayxla.cluster.preprocess import shard_writer
+from airflow_provider_rayxla.cluster.preprocess import packages, shard_writer
 from airflow_provider_rayxla.cluster.preprocess.builder import Builder, has_optional_columns, joined
 from airflow_provider_rayxla.cluster.preprocess.survey import FileColumns
 from airflow_provider_rayxla.cluster.preprocess.workers import Workers
@@ -15,7 +15,7 @@ from airflow_provider_rayxla.cluster.runtime.driver import say
 from airflow_provider_rayxla.data.schema import columns
 from airflow_provider_rayxla.protocol.codec import from_json, to_json
 from airflow_provider_rayxla.protocol.contract import RawColumn
-from airflow_provider_rayxla.protocol.dataset import Recipe, Request, count_files
+from airflow_provider_rayxla.protocol.dataset import Packages, Recipe, Request, count_files
 from airflow_provider_rayxla.protocol.errors import name_some
 from airflow_provider_rayxla.protocol.secrets import without_untrained_variables
 from airflow_provider_rayxla.store.datasets.cache import (
@@ -31,6 +31,10 @@ from airflow_provider_rayxla.store.root import Store
 _REPORT_SECONDS = 30
 
 
+def _setup(request: Request, raw: list[RawColumn]) -> str:
+    return json.dumps([to_json(request.recipe), list(map(to_json, raw)), request.trained_on])
+
+
 @cache
 def _builder(root: str, setup: str, archived: bool) -> Builder:
     """This process's Builder. `setup` is JSON text so that it can be part of the cache's key."""
@@ -43,6 +47,21 @@ def _build(root: str, setup: str, archived: bool, refreshed_at: float, build: Bu
     builder = _builder(root, setup, archived)
     with without_untrained_variables(builder.recipe.preparation.variables), builder.code.entered():
         return builder.build(build, refreshed_at)
+
+
+def _installed(root: str, setup: str, archived: bool, names: list[str]) -> Packages:
+    builder = _builder(root, setup, archived)
+    with without_untrained_variables(builder.recipe.preparation.variables), builder.code.entered():
+        # Getting the preparer loads the transform.
+        return packages.installed(names) if builder.preparer else {}
+
+
+def installed_for_transform(workers: Workers, request: Request, raw: list[RawColumn], names: list[str]) -> Packages:
+    """The versions of packages that are found only once the transform is loaded, as when it extends `sys.path`."""
+    ((_, found),) = workers.each(
+        partial(_installed, workers.store.root, _setup(request, raw), workers.archived), [names]
+    )
+    return found
 
 
 def _widen(root: str, recipe: Recipe, schema: str, shard: PartShard) -> PartShard:
@@ -65,8 +84,7 @@ def build_missing(
     driver.update(phase="preprocessing", done=0, total=total, unit="files", reused=reused)
     say(f"Processing {total} files, and reusing {reused}.")
     refreshed_at = time.time() if request.refresh else 0
-    setup = json.dumps([to_json(request.recipe), list(map(to_json, raw)), request.trained_on])
-    make = partial(_build, workers.store.root, setup, workers.archived, refreshed_at)
+    make = partial(_build, workers.store.root, _setup(request, raw), workers.archived, refreshed_at)
     reported_at, rows_read, rows_stored = time.monotonic(), 0, 0
     for index, part in _run_builds(workers, request.recipe, make, builds):
         items, at, build = slots[index]

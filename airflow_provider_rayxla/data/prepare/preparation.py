@@ -1,6 +1,6 @@
 """Raw rows to prepared ones. Preprocessing, evaluation, batch prediction and `predictor()` all go through here."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -45,21 +45,30 @@ class Preparer:
         if features and recipe.predicting:
             self._names = [name for name in names if name in features] + sorted(features - set(names))
         self._dispensable: set[tuple[str, ...]] = set()
+        # True for `feature_columns` that were given at prediction, if no training file is left to check them on.
+        self._unchecked = False
         if self.contract and self.contract.withheld is None:
-            self._check_late_feature_columns()
+            if self.contract.complete:
+                feature_columns.check_names(recipe.feature_columns, names)
+            self._unchecked = not [one for one in training_rows() if self._check_late_feature_columns(one)]
 
-    def _check_late_feature_columns(self) -> None:
-        """Check `feature_columns` that were given at prediction, and so were never checked in preprocessing."""
-        if self.contract and self.contract.complete:
-            feature_columns.check_names(self.recipe.feature_columns, self._schema.names)
-        for effect in self._effects_in_training(self.recipe.feature_columns):
+    def _check_late_feature_columns(self, rows: pa.Table) -> bool:
+        """Check `feature_columns` that preprocessing never saw. Returns whether these rows could show anything."""
+        effect = feature_columns.effect_of(self._trial, rows, self.recipe.feature_columns)
+        if effect:
             # The user cannot edit a trained model's transform, so any filler in place of the label is accepted.
             if not effect.intact or effect.gone:
                 effect.refuse_unless_label()
             self.withheld.update(effect.withheld)
+        return effect is not None
 
     def __call__(self, rows: pa.Table, keep: Sequence[str] = ()) -> pa.Table:
         given = self._as_in_training(rows) if self.contract or self.recipe.predicting else rows
+        if self._unchecked:
+            # A label that is not known yet is all nulls, which the transform need not accept.
+            known = [name for name in self._schema.names if name in rows.column_names]
+            known = [name for name in known if name in self._names or rows[name].null_count < len(rows)]
+            self._check_late_feature_columns(rows.select(known))
         given = self._with_first_nulls_as_nan(given) if self.contract and self.transform else given
         result = self.transform(self._batch(given)) if self.transform else given
         prepared = columns.from_batch(result)
@@ -78,29 +87,36 @@ class Preparer:
         if absent := [name for name in self._names if name not in present]:
             if self.recipe.predicting:
                 raise feature_columns.lacking(absent, self._names, declared=declared)
-            self._check_dispensable(absent)
+            self._check_dispensable(absent, rows.select([name for name in self._names if name in present]))
         if not (declared or (self.contract and self.contract.complete)):
             return rows
         return rows.select([name for name in self._names if name in present])
 
-    def _check_dispensable(self, absent: list[str]) -> None:
-        """Allow evaluation on rows without the `absent` columns only if none of the model's inputs depends on them."""
+    def _check_dispensable(self, absent: list[str], rows: pa.Table) -> None:
+        """Allow evaluation on rows without the `absent` columns only if the model can do without them."""
         if tuple(absent) in self._dispensable:
             return
-        effects = list(self._effects_in_training([name for name in self._names if name not in absent]))
-        used = [name for effect in effects for name in effect.withheld]
-        if used or not effects:
-            reason = f"its input {used[0]!r} depends on that" if used else "its training files are gone"
-            raise DataError(
-                f"The rows lack {name_some(map(repr, absent), 20)}, which the model was trained with, and {reason}. "
-                "Evaluate it on rows that have all of its columns."
-            )
+        said = f"The rows lack {name_some(map(repr, absent), 20)}, which the model was trained with"
+        tables = list(self._training_rows())
+        # If a training file lacked them too, the model has been trained on such rows.
+        if not any(set(absent).isdisjoint(table.column_names) for table in tables):
+            effects = [feature_columns.effect_of(self._trial, table, rows.column_names) for table in tables]
+            if used := [name for effect in effects if effect for name in effect.withheld]:
+                raise DataError(f"{said}, and its input {used[0]!r} depends on that. Add what is missing to the rows.")
+            if not any(effects) and not self._has_features_and_label(rows):
+                raise DataError(
+                    f"{said}, and its training files are gone, so it is not known whether it needs that. If it does "
+                    "not, give this dataset's RayPreprocessOperator the feature_columns that it does need."
+                )
         self._dispensable.add(tuple(absent))
 
-    def _effects_in_training(self, kept: Sequence[str]) -> Iterator[feature_columns.Effect]:
-        for rows in self._training_rows():
-            if effect := feature_columns.effect_of(self._trial, rows, kept):
-                yield effect
+    def _has_features_and_label(self, rows: pa.Table) -> bool:
+        """Whether the rows have all `feature_columns`, and their other columns give a label that is no filler."""
+        features = self.recipe.feature_columns
+        if not features or not set(features) <= set(rows.column_names):
+            return False
+        effect = feature_columns.effect_of(self._trial, rows, features)
+        return bool(effect and effect.withheld and self.withheld <= set(effect.withheld))
 
     def of_frame(self, frame: pd.DataFrame, conformed: Callable[[Any], pa.Table]) -> pa.Table | None:
         """Prepare a DataFrame quickly, converting through Arrow only the columns whose dtype differs from training's.
@@ -109,7 +125,7 @@ class Preparer:
         """
         dtypes, names = dict(zip(frame.columns.tolist(), frame.dtypes.tolist(), strict=True)), tuple(self._names)
         plain = frame.index.names == [None] and len(dtypes) == frame.shape[1]
-        usable = self._dtypes and self.contract and self.contract.complete
+        usable = self._dtypes and self.contract and self.contract.complete and not self._unchecked
         if not (self.transform and usable and plain and all(name in dtypes for name in names)):
             return None
         # If a frame's floats are stored row by row in memory, NumPy sums them in another order than it does columns

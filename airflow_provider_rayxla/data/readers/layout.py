@@ -20,7 +20,7 @@ from airflow_provider_rayxla.data.schema.text_columns import null_words
 
 _SEPARATORS = ",;\t|"
 _RARE_SEPARATORS = ("::", " ", WHITESPACE, *":^~\x01\x1f")
-_MISSING = {"?", "-", "--", ".", "*", *null_words({})}
+_MISSING = {"?", "-", "--", ".", "*", "missing", "Missing", "unknown", "Unknown", *null_words({})}
 _SAMPLE_RECORDS = 60
 _SEP_LINE = re.compile(r'"?sep=([\t -/:-@^|~])"?[,;\t ]*(\n|$)', re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")

@@ -62,7 +62,8 @@ def widen(one: RawColumn, other: RawColumn) -> RawColumn:
     )
     wider = _of_type(one.name, kind)
     kinds = {_hash_kind(arrow_type(column)) for column in (one, other, wider)}
-    return replace(wider, mixed=len(kinds) > 1)
+    alike = all(c.is_text or (pa.types.is_integer(arrow_type(c)) and not c.exact) for c in (one, other))
+    return replace(wider, mixed=len(kinds) > 1, moves_rows=len(kinds) > 1 and not alike)
 
 
 def _hash_kind(kind: pa.DataType) -> str:

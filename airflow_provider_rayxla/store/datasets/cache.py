@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from airflow_provider_rayxla.protocol import statistics
 from airflow_provider_rayxla.protocol.codec import Json, digest, from_json, to_json
-from airflow_provider_rayxla.protocol.contract import RawColumn
+from airflow_provider_rayxla.protocol.contract import RawColumn, layout_of
 from airflow_provider_rayxla.protocol.dataset import (
     READER_VERSION,
     WHOLE,
@@ -222,6 +222,7 @@ class Cache:
         manifest = Manifest(
             request.recipe, state_uri, request.sources, columns, splits, *facts, measured, withheld_in(parts)
         )
+        manifest = _with_layouts(manifest, parts)
         cache = RecipeCache(self.store, request.recipe)
         # If an upgrade has changed no row, the dataset keeps its URI, by which trainings and scores know it.
         earlier = self._known(cache, request)
@@ -278,6 +279,18 @@ def shards_by_split(request: Request, planned: Planned) -> Shards:
     if splits := request.recipe.splitting.splits:
         return {split: [s for part in parts[WHOLE] for s in part.shards.get(split, [])] for split in splits}
     return {split: [s for part in listed for s in part.shards.get(WHOLE, [])] for split, listed in parts.items()}
+
+
+def _with_layouts(manifest: Manifest, parts: Sequence[Part]) -> Manifest:
+    """Record how the columns of single files differ from the dataset's."""
+    raw, layouts, has_gaps = manifest.raw or [], dict[str, str](), False
+    usual = layout_of(raw)
+    for part in parts:
+        of_part = [layout_of(columns) for columns in part.columns]
+        layouts |= {file.id: of_part[file.own] for file in part.files if file.own is not None}
+        # A file without rows has no columns, and gave the transform nothing.
+        has_gaps |= any(0 < len(columns) < len(raw) for columns in part.columns)
+    return replace(manifest, layouts={id: one for id, one in layouts.items() if one != usual}, has_gaps=has_gaps)
 
 
 def withheld_in(parts: Sequence[Part]) -> list[str]:

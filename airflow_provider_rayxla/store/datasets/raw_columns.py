@@ -21,7 +21,8 @@ def _merged(one: RawColumn, other: RawColumn, widen: Widen) -> RawColumn:
     lists = [column.categories for column in typed if column.categories is not None]
     words = list(dict.fromkeys(word for some in lists for word in some))
     categories = words if len(lists) == len(typed) and len(words) <= MOST_CATEGORIES else None
-    wider = replace(wider, mixed=wider.mixed or one.mixed or other.mixed)
+    every = (wider, one, other)
+    wider = replace(wider, mixed=any(c.mixed for c in every), moves_rows=any(c.moves_rows for c in every))
     return replace(wider, nulls=one.nulls or other.nulls, exact=one.exact or other.exact, categories=categories)
 
 

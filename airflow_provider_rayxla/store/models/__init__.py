@@ -1,1 +1,1 @@
-"""Training runs, their checkpoints, and the aliases that promotion moves."""
+"""The aliases that promotion moves, its rules, and the files and curves of a run."""

@@ -11,6 +11,8 @@ from airflow_provider_rayxla.data.prepare.preparation import Preparer
 from airflow_provider_rayxla.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.dataset import CARRIED, Recipe
 
+pytestmark = pytest.mark.directory_store
+
 GROUPS = pd.DataFrame({"group": [3, 1, 0, 2], "weight": [1.0, 2, 3, 4]})
 # `x` passes through all of them unchanged, and so tells where a row came from.
 STEPS = {

@@ -9,6 +9,8 @@ from airflow_provider_rayxla.errors import DataError
 from airflow_provider_rayxla.store.datasets import parts
 from tests.support.data import points, write_files
 
+pytestmark = pytest.mark.directory_store
+
 CODE = """
 import numpy as np
 def seen(batch, state=None):

@@ -8,6 +8,8 @@ from airflow_provider_rayxla.errors import ConfigurationError, DataError
 from tests.support import data
 from tests.support.tables import Delta
 
+pytestmark = pytest.mark.directory_store
+
 CODE = """
 def fit(rows):
     return {"ids": sorted(rows.to_pandas()["id"].tolist())}

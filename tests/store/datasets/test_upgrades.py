@@ -10,6 +10,8 @@ from airflow_provider_rayxla.errors import ConfigurationError
 from airflow_provider_rayxla.store.datasets import parts
 from tests.support.data import write_files
 
+pytestmark = pytest.mark.directory_store
+
 IMPORTS = {
     "at the top": "import scaling\ndef factor():\n    return scaling.FACTOR",
     "in a function": "def factor():\n    from scaling import FACTOR\n    return FACTOR",
@@ -112,3 +114,35 @@ def test_rows_that_an_earlier_reader_cached_are_read_again(preprocess, raw, stor
 
     assert [preprocess.frame(result).ip[0] for result in (old, new)] == [10100200250, "10.100.200.250"]
     assert preprocess(source=source)["cache"] == "hit"
+
+
+def test_a_package_that_the_transform_finds_by_its_own_path_is_seen_to_change(preprocess, raw, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    finding = f"import sys\nsys.path.insert(0, '{tmp_path}/shared')\nimport in_house\nfactor = lambda: in_house.FACTOR"
+    write_files(tmp_path / "code", {"t.py": finding + STEPS})
+    days = [raw(f"{day}.csv", f"a\n{day}\n".encode()) for day in (1, 2)]
+
+    for count, factor in ((1, 10), (2, 20)):
+        write_files(tmp_path / "shared", {"in_house.py": f"FACTOR = {factor}"})
+        result = preprocess(source=days[:count], transform="t:scale")
+        del sys.modules["in_house"]
+
+    assert preprocess.frame(result).x.tolist() == [20, 40]
+
+
+@pytest.mark.parametrize(
+    ("versions", "origin", "alike"),
+    [
+        (("2.9+cpu", "2.9+cu128"), {}, True),
+        (("1.2+3.gabc", "1.2+7.gdef"), {}, False),
+        (("0.1", "0.1"), {"direct_url.json": '{"vcs_info": {}}'}, False),
+    ],
+)
+def test_only_builds_for_other_devices_count_as_the_same_code(install, tmp_path, versions, origin, alike):
+    found = []
+    for factor, version in enumerate(versions):
+        install(factor)
+        write_files(tmp_path / "site/scaling-0.dist-info", {"METADATA": f"Version: {version}", **origin})
+        found.append(packages.installed(["scaling"]))
+
+    assert (found[0] == found[1]) == alike
