@@ -13,7 +13,7 @@ LANES := -n 2 --dist loadgroup --no-loadscope-reorder
 # Where .ci/run puts SeaweedFS, PostgreSQL and Kubernetes. Without them, moto's server and SQLite stand in, and some tests skip.
 export PATH := $(PATH):$(CURDIR)/.tools/seaweedfs/bin:$(CURDIR)/.tools/postgres/bin:$(CURDIR)/.tools/kubernetes/bin
 
-.PHONY: demo ui test test-integration test-long test-oldest lint bench drill
+.PHONY: demo ui test test-integration test-long test-oldest test-newest-torch test-gpu lint bench drill
 
 demo: .venv/.installed-demo
 	$(BIN)/rayxla demo
@@ -25,10 +25,21 @@ test: .venv/.installed-dev
 	$(BIN)/pytest $(LANES) -m "not slow and not long" $(ARGS)
 
 test-integration: .venv/.installed-dev
-	$(BIN)/pytest $(LANES) -m "slow and not long" $(ARGS)
+	$(BIN)/pytest $(LANES) -m "slow and not long and not gpu" $(ARGS)
 
-test-long: test-oldest
-	$(BIN)/pytest $(LANES) -m long $(ARGS)
+test-long: test-oldest test-newest-torch
+	$(BIN)/pytest $(LANES) -m "long and not gpu" $(ARGS)
+
+test-gpu: .venv/.installed-dev
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no GPU here.")'
+	$(BIN)/pytest -m gpu $(ARGS)
+
+# The strategies of cpu and gpu, and one whole DAG.
+test-newest-torch: .tools/newest-torch/.installed
+	.tools/newest-torch/bin/pytest $(LANES) -m "not gpu" -k "(cpu- or nccl-) and not ddp-2-workers" \
+		tests/test_whole_retrain.py tests/strategies/test_native.py tests/cluster/trainer \
+		tests/cluster/train/test_stock_lightning.py tests/cluster/train/test_resume.py tests/checkpoints/test_sharded.py \
+		$(ARGS) || [ $$? = 5 ]
 
 # pytest's status 5 says that ARGS chose none of these.
 test-oldest: .venv/.installed-dev .tools/oldest/.installed
@@ -57,6 +68,14 @@ $(UV):
 .tools/oldest/.installed: tests/oldest-airflow.txt pyproject.toml | $(UV)
 	$(UV) venv --clear --python "$(PYTHON)" $(@D)
 	$(UV) pip install --python $(@D) --compile-bytecode --requirement $< --editable .
+	touch $@
+
+# The packages of .venv, with the newest torch in place of the one that torch-xla needs.
+.tools/newest-torch/.installed: .venv/.installed-dev
+	$(UV) venv --clear --seed --python .venv $(@D)
+	$(@D)/bin/pip install --quiet torch==$$($(BIN)/python -c 'from airflow_provider_rayxla.devices.versions import *; print(NEWEST_TORCH)')
+	$(UV) pip freeze --python .venv | grep -Ev '^(torch|torch-xla|triton|nvidia-.*)==' > $(@D)/requirements.txt
+	$(UV) pip install --python $(@D) --compile-bytecode --no-deps --requirement $(@D)/requirements.txt
 	touch $@
 
 # A baseline of the benchmarks, with those of its requirements that .venv lacks.

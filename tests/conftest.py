@@ -173,6 +173,11 @@ def groups():
 
     def get(shape):
         strategy, *settings = SHAPES[shape]
+        if settings[0] == "gpu":
+            import torch
+
+            if torch.cuda.device_count() < settings[1]:
+                pytest.skip(f"needs {settings[1]} GPU(s)")
         return strategy, started.setdefault(tuple(settings), Ranks(*settings))
 
     yield get

@@ -17,13 +17,19 @@ from tests.support.waiting import wait_for
 DAG = "whole_retrain"
 
 
-@pytest.mark.smoke
-def test_a_model_is_trained_scored_promoted_and_predicts_for_rows_without_a_label(airflow, s3, store, raw):
+@pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param("xla-cpu", marks=pytest.mark.smoke, id="xla"),
+        pytest.param("cpu", marks=pytest.mark.long, id="cpu-1-worker"),
+    ],
+)
+def test_a_model_is_trained_scored_promoted_and_predicts_for_rows_without_a_label(airflow, s3, store, raw, device):
     storage, coming = Storage(s3.client), data.points(20, seed=1, first_id=1000).drop(columns="y")
     raw("known.csv", data.points(200))
     raw("coming.csv", coming)
 
-    run = airflow.trigger(DAG, {"store": store, "source": raw.prefix})
+    run = airflow.trigger(DAG, {"store": store, "source": raw.prefix, "device": device})
     wait_for(lambda: airflow.run_state(DAG, run) in FINAL, "the DAG run to end", timeout=900)
 
     states = {task["task_id"]: task["state"] for task in airflow.task_instances(DAG, run)}

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
@@ -18,7 +17,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from airflow_provider_rayxla.checkpoints.reading import tagged
 from airflow_provider_rayxla.checkpoints.shard_reading import mapped
 from airflow_provider_rayxla.checkpoints.snapshots import snapshot
-from airflow_provider_rayxla.distributed import control, shards
+from airflow_provider_rayxla.distributed import control, process, shards
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import StoreError
 
@@ -85,7 +84,7 @@ class Staged(dcp.StorageWriter):
             region = tuple(chunk.offsets), tuple(chunk.sizes)
             piece = pieces[key][region]
             # The optimizer's state has files of its own, so that evaluation and warm starts need not download it.
-            name = f"{dist.get_rank():05d}-{'optimizer' if key.startswith(_OPTIMIZERS) else 'model'}.bin"
+            name = f"{process.current().rank:05d}-{'optimizer' if key.startswith(_OPTIMIZERS) else 'model'}.bin"
             with Path(self._folder.name, name).open("ab") as file:
                 file.write(bytes(-file.tell() % _ALIGNMENT))
                 where = name, file.tell(), *region

@@ -56,7 +56,7 @@ class Report:
             *(f"{name}: {value}" for name, value in self.settings.items()),
             *self._nodes(),
             "",
-            *(f"{step:<9} {self._outcome(step)}" for step in STEPS),
+            *(f"{step:<10} {self._outcome(step)}" for step in STEPS),
             *([f"\n{type(self.error).__name__}: {self.error}"] if self.error else []),
             "```",
             self._verdict(),

@@ -88,6 +88,8 @@ class Device:
     interface_variables: ClassVar[tuple[str, ...]] = ("GLOO_SOCKET_IFNAME",)
     # Whether a killed worker's chips stay busy for seconds after Ray has given them to the next one.
     released_late: ClassVar[bool] = False
+    # How far a result in float32 may be from the host's, relative to the largest value of its tensor.
+    tolerance: ClassVar[float] = 1e-4
 
     def complete(self, shape: Shape) -> Shape:
         """`shape` with this device's defaults filled in, or a `ConfigurationError` if it cannot work."""
@@ -104,6 +106,12 @@ class Device:
         shape = replace(shape, devices_per_worker=shape.devices_per_worker or self.default_devices(shape))
         self.validate(shape)
         return shape
+
+    def complete_independent(self, shape: Shape) -> Shape:
+        """`complete`, for workers that each run on their own."""
+        # This comes first. For a wrong number of workers, `complete` would give advice that is meant for training.
+        self.validate_independent(shape)
+        return self.complete(shape)
 
     def default_devices(self, shape: Shape) -> int:
         return 1

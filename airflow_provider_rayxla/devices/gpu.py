@@ -12,6 +12,8 @@ class Gpu(Device):
     packages = ("torch", "lightning")
     resource = "GPU"
     interface_variables = (*Device.interface_variables, "NCCL_SOCKET_IFNAME")
+    # Convolutions round their inputs to TF32 by default.
+    tolerance = 5e-3
 
     def validate(self, shape: Shape) -> None:
         if shape.devices_per_worker != 1:

@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from collections import Counter
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from airflow_provider_rayxla.devices.base import NOT_A_TPU, Device, GradientPath, Group, Worker, unless_set
@@ -43,10 +44,16 @@ class Neuron(Device):
     name = "neuron"
     packages = (*Device.packages, "torch-neuronx", "neuronx-cc")
     resource = "neuron_cores"
+    # Matrix products round their inputs to bfloat16 by default.
+    tolerance = 3e-2
     interface_variables = (*Device.interface_variables, "CCOM_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 
     def default_devices(self, shape: Shape) -> int:
         return max(1, int(shape.resources_per_worker.get("neuron_cores", 1)))
+
+    def complete_independent(self, shape: Shape) -> Shape:
+        """The rules for the number of cores are those of collectives, so they hold for each worker by itself."""
+        return replace(self.complete(replace(shape, num_workers=1)), num_workers=shape.num_workers)
 
     def validate(self, shape: Shape) -> None:
         cores = shape.devices_per_worker or 1

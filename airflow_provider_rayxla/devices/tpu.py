@@ -131,6 +131,8 @@ def _check_host(group: Group) -> None:
 class Tpu(Device):
     name = "tpu"
     resource = "TPU"
+    # Matrix products round their inputs to bfloat16 by default.
+    tolerance = 3e-2
     released_late = True
 
     def default_devices(self, shape: Shape) -> int:

@@ -11,7 +11,9 @@ from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_som
 Versions = Mapping[str, str | None]
 
 # The versions whose private names, which `upstream/private_names.py` lists, have been tested.
-TESTED = {"lightning": "2.6.6", "ray": "2.61.0", "torch": "2.9.1", "torch-xla": "2.9.0"}
+TESTED = {"lightning": "2.6.6", "ray": "2.61.0", "torch": "2.9.1", "torch-xla": "2.9.0", "torchmetrics": "1.9.0"}
+# The devices without XLA are not held to the release that torch-xla is built for.
+NEWEST_TORCH = "2.14.1"
 
 
 def installed(packages: Iterable[str]) -> dict[str, str | None]:
@@ -35,7 +37,8 @@ def imported() -> dict[str, str | None]:
 def untested(device: Device, versions: Versions) -> dict[str, str]:
     """Those of `versions` that `device` uses, and whose private names may differ from the tested ones."""
     used = {name: versions.get(name) for name in TESTED if name in ("ray", *device.packages)}
-    return {name: version for name, version in used.items() if version and version.partition("+")[0] != TESTED[name]}
+    tested = {*TESTED.items(), *([] if device.xla else [("torch", NEWEST_TORCH)])}
+    return {name: found for name, found in used.items() if found and (name, found.partition("+")[0]) not in tested}
 
 
 def describe_untested(versions: Mapping[str, str]) -> str:

@@ -1,5 +1,7 @@
 """XLA's CPU device: the real compiler on any machine, for tests and trials."""
 
+import os
+
 from airflow_provider_rayxla.devices.base import NOT_A_TPU, Device, GradientPath, Group
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.shape import Shape
@@ -20,5 +22,7 @@ class XlaCpu(Device):
         return GradientPath.HOST
 
     def environment(self, group: Group, rank: int) -> dict[str, str]:
-        own = {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": str(group.devices_per_worker)}
+        # By default, a maximum on this device skips NaN.
+        flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_enable_fast_min_max=false".strip()
+        own = {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": str(group.devices_per_worker), "XLA_FLAGS": flags}
         return {**super().environment(group, rank), **NOT_A_TPU, **own}

@@ -30,14 +30,14 @@ def group() -> Any:
 
 def _gather_bytes(data: bytes, width: int) -> list[bytes]:
     own = torch.frombuffer(bytearray(data.ljust(width, b"\0")), dtype=torch.uint8)
-    rows = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    rows = [torch.empty_like(own) for _ in range(process.current().world_size)]
     dist.all_gather(rows, own, group=group())
     return [row.numpy().tobytes() for row in rows]
 
 
 def gather(label: str, value: T) -> list[T]:
     """Every rank's value. Tensors in it must be on the host."""
-    if dist.get_world_size() == 1:
+    if process.current().world_size == 1:
         return [value]
     process.exchanges_entered += 1
     data = pickle.dumps((label, value))
@@ -63,7 +63,7 @@ def describe(values: Any) -> str:
 
 
 def broadcast(label: str, value: T, source: int = 0) -> T:
-    return gather(label, value if dist.get_rank() == source else None)[source]  # type: ignore[return-value]
+    return gather(label, value if process.current().rank == source else None)[source]  # type: ignore[return-value]
 
 
 def agree(label: str, value: object, advice: str) -> None:

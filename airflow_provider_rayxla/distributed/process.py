@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.devices.base import Device, GradientPath, Group
@@ -106,7 +107,7 @@ def start() -> Place:
         raise place.problem
     if not place.started:
         with importing():
-            private_names.require(["torch", "lightning"], place.device)
+            private_names.require(["torch", "lightning", "torchmetrics"], place.device)
             _join_process_group(place)
             if place.device.xla:
                 _start_xla(place)
@@ -114,12 +115,21 @@ def start() -> Place:
     return place
 
 
+def device_group() -> Any:
+    """The group through which PyTorch's DDP and FSDP exchange tensors on the device. Call it outside `solo.alone`."""
+    import torch.distributed as dist
+
+    return dist.group.WORLD
+
+
 def _join_process_group(place: Place) -> None:
     import torch.distributed as dist
 
+    # Its functions keep the default group of the moment of this import. Without one, they look it up in each call.
+    import torch.distributed.nn.functional
+
     if place.device.process_group == "nccl":
         import ray.train.torch
-        import torch
 
         # This comes first, or a `.cuda()` in the user's constructor would use the node's first GPU on every rank.
         torch.cuda.set_device(ray.train.torch.get_device())
@@ -142,11 +152,21 @@ def _join_process_group(place: Place) -> None:
     )
 
 
+def _check_collective() -> None:
+    import torch.distributed as dist
+
+    if current().spans_hosts and dist.get_world_size() > 1:
+        raise ConfigurationError(
+            "torch.distributed was given an XLA tensor, but on a mesh over several hosts a tensor holds the rows of "
+            "all hosts already. Leave the call out, or use self.all_gather, which is right on every device."
+        )
+
+
 def _start_xla(place: Place) -> None:
     import torch_xla
     import torch_xla.runtime as xr
 
-    from airflow_provider_rayxla.upstream import pytorch_xla_fixes
+    from airflow_provider_rayxla.upstream import pytorch_xla_fixes, xla_collectives
 
     private_names.require(["torch-xla"], place.device)
     if place.device.released_late:
@@ -164,6 +184,7 @@ def _start_xla(place: Place) -> None:
     # The device must exist before any backward pass, even one on the CPU, because autograd counts devices only once.
     torch_xla.device()
     pytorch_xla_fixes.install()
+    xla_collectives.register(_check_collective)
     if place.spans_hosts and xr.process_count() != place.world_size:
         raise ReplicaError(
             f"XLA sees {xr.process_count()} hosts, but there are {place.world_size} workers. "

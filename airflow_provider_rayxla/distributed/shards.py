@@ -96,7 +96,7 @@ def whole_result(tensor: Tensor) -> Tensor:
 
 def on_first_worker(tensor: Tensor) -> Tensor | None:
     """`whole` on rank 0. The other ranks give their pieces, and keep nothing."""
-    if dist.get_rank() == 0:
+    if process.current().rank == 0:
         return whole(tensor)
     if is_shared(tensor):
         whole(tensor)

@@ -1,13 +1,11 @@
-"""Reducing and gathering logged values and metric states, through the hosts."""
+"""Reducing and gathering logged values through the hosts."""
 
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torchmetrics import Metric
 
-from airflow_provider_rayxla.distributed import control, shards
+from airflow_provider_rayxla.distributed import control, process
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 
 
@@ -51,39 +49,4 @@ class AllGather(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         total = torch.stack(_gather("the gradient of all_gather", gradient)).sum(0)
-        return total[dist.get_rank()].to(gradient.device), None
-
-
-def _states_on_host(tensor: Tensor, group: Any = None) -> list[Tensor]:
-    parts = _gather("computing a torchmetrics metric", shards.whole_result(tensor))
-    # A rank that saw no rows sends an empty float tensor, which must not change the type of the others.
-    filled = next((part for part in parts if part.numel()), None)
-    return [part if part.numel() or filled is None else filled[:0] for part in parts]
-
-
-def _states_on_device(tensor: Tensor, group: Any = None) -> list[Tensor]:
-    return [part.to(tensor.device) for part in _states_on_host(tensor)]
-
-
-def _own_state(tensor: Tensor, group: Any = None) -> list[Tensor]:
-    return [tensor]
-
-
-def _own_state_on_host(tensor: Tensor, group: Any = None) -> list[Tensor]:
-    return [shards.whole_result(tensor)]
-
-
-def route_metrics(module: torch.nn.Module, *, already_global: bool = False) -> None:
-    """Make the module's torchmetrics gather through the hosts. Their own way loses XLA tensors without an error.
-
-    Metrics that keep every row, such as AUROC, are then computed on the host: their shapes depend on the data, and
-    XLA would compile them anew in each epoch.
-    """
-    for metric in module.modules():
-        if isinstance(metric, Metric) and metric.dist_sync_fn is None:
-            keeps_rows = any(isinstance(state, list) for state in metric.metric_state.values())
-            on_host = keeps_rows and not any(True for _ in (*metric.parameters(), *metric.buffers()))
-            if already_global:
-                metric.dist_sync_fn = _own_state_on_host if on_host else _own_state
-            else:
-                metric.dist_sync_fn = _states_on_host if on_host else _states_on_device
+        return total[process.current().rank].to(gradient.device), None

@@ -19,7 +19,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
 
     template_fields: Sequence[str] = (
         *("model", "script", "model_kwargs", "object_args", "dataset", "global_batch_size", "shuffle"),
-        *("collate", "collate_kwargs", "collate_workers", "sample_weight"),
+        *("collate", "collate_kwargs", "collate_workers", "sample_weight", "val_batch_size"),
         *("datamodule", "datamodule_kwargs", "trainer_kwargs", "seed", "strategy", "monitor", "metric_mode"),
         *("checkpoint_every", "keep_checkpoints", "warm_start", "allow_state_change", "resume_from", "resume_on_retry"),
         *("max_failures", "skip_if_unchanged", "checkpoint_format"),
@@ -43,6 +43,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
         collate_kwargs: Json | str | None = None,
         collate_workers: int | str | None = None,
         sample_weight: str | None = None,
+        val_batch_size: int | str | None = None,
         datamodule: Code | None = None,
         datamodule_kwargs: Json | str | None = None,
         trainer_kwargs: Json | str | None = None,
@@ -73,6 +74,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
         self.collate_kwargs = collate_kwargs
         self.collate_workers = collate_workers
         self.sample_weight = sample_weight
+        self.val_batch_size = val_batch_size
         self.datamodule = datamodule
         self.datamodule_kwargs = datamodule_kwargs
         self.trainer_kwargs = trainer_kwargs

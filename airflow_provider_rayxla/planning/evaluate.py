@@ -1,6 +1,5 @@
 """Planning an evaluation."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,7 +36,7 @@ def plan(inputs: Inputs) -> Plan:
     trained = TrainedModel(inputs, checkpoint)
     model, shape = _model(inputs, trained.record.model_spec), _shape(given, trained.record.workers)
     rows, resizes = _rows(inputs, trained, model, dataset, split), given.has("global_batch_size")
-    size = trained.batch_size(shape) if resizes else _default_batch_size(shape)
+    size = trained.batch_size(shape) if resizes else DEFAULT_BATCH_SIZE
     if dataset is None and model.datamodule:
         named["datamodule"] = f"{model.datamodule} with arguments {digest(model.datamodule_kwargs)[:12]}"
         asked = replace(asked, datamodule=named["datamodule"])
@@ -60,10 +59,6 @@ def plan(inputs: Inputs) -> Plan:
     # submitted have that identity, and a retry must still find them.
     identity = {"asked": named, **keys.of_model(model, shape, trained.batch_size(shape))}
     return Plan(identity, trained.environment, spec, imports=trained.record.imports, uploads=uploads, notes=notes)
-
-
-def _default_batch_size(shape: Shape) -> int:
-    return math.ceil(DEFAULT_BATCH_SIZE / shape.num_workers) * shape.num_workers
 
 
 def _model(inputs: Inputs, model: ModelSpec) -> ModelSpec:

@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from airflow_provider_rayxla.devices import get_device
-from airflow_provider_rayxla.planning.arguments import Arguments, as_bool, as_dict, as_int, as_names, as_text
+from airflow_provider_rayxla.planning.arguments import as_bool, as_names, as_text
 from airflow_provider_rayxla.planning.plan import Inputs, Plan
 from airflow_provider_rayxla.planning.references import resolve_checkpoint, resolve_dataset
 from airflow_provider_rayxla.planning.resources import worker_shape
@@ -13,24 +12,15 @@ from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.dataset import Recipe, Splitting
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.predict import PredictSpec
-from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.backends.storage import check_uri
-
-
-def _shape(given: Arguments) -> Shape:
-    # This check comes first. For a wrong number of workers, `worker_shape` would give advice that is meant for training
-    # and that prediction refuses.
-    name, workers = given.read("device", as_text), given.read("num_workers", as_int)
-    get_device(name).validate_independent(Shape(name, workers, scaling_kwargs=given.read("scaling_kwargs", as_dict)))
-    return worker_shape(given)
 
 
 def plan(inputs: Inputs) -> Plan:
     given, store = inputs.given, inputs.store
     if given.has("source") == given.has("dataset"):
         raise ConfigurationError("Give either source (raw files) or dataset (a preprocessing task's result).")
-    shape, keep = _shape(given), given.read("keep_columns", as_names)
+    shape, keep = worker_shape(given, independent=True), given.read("keep_columns", as_names)
     features = sorted(set(given.read("feature_columns", as_names)))
     single_file = given.read("single_file", as_bool)
     checkpoint = resolve_checkpoint(inputs, "checkpoint", given["checkpoint"], missing_ok=False)

@@ -16,8 +16,11 @@ def entrypoint_resources(given: Arguments) -> dict[str, float]:
     return {name: as_number(field, amount, minimum=0) for name, (field, amount) in amounts.items() if not unset(amount)}
 
 
-def worker_shape(given: Arguments, strategy: str = "ddp") -> Shape:
-    """The workers to ask for. A combination that cannot work is refused here, before any job starts."""
+def worker_shape(given: Arguments, strategy: str = "ddp", *, independent: bool = False) -> Shape:
+    """The workers to ask for. A combination that cannot work is refused here, before any job starts.
+
+    `independent` workers each run on their own, as in prediction.
+    """
     shape = Shape(
         device=given.read("device", as_text),
         num_workers=given.read("num_workers", as_int),
@@ -29,4 +32,5 @@ def worker_shape(given: Arguments, strategy: str = "ddp") -> Shape:
         },
         scaling_kwargs=given.read("scaling_kwargs", as_dict),
     )
-    return get_device(shape.device).complete(shape)
+    device = get_device(shape.device)
+    return device.complete_independent(shape) if independent else device.complete(shape)

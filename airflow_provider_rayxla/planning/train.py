@@ -150,6 +150,7 @@ def _spec(inputs: Inputs) -> TrainSpec:
         checkpoint_format=given.read("checkpoint_format", as_choice, ("file", "sharded")),
         max_failures=given.read("max_failures", as_int, minimum=0),
         sample_weight=given.optional("sample_weight", as_text),
+        val_batch_size=given.optional("val_batch_size", as_int),
         collate_workers=given.optional("collate_workers", as_int),
     )
     if spec.collate_workers and spec.model.collate:
@@ -230,7 +231,8 @@ def _with_starting_point(inputs: Inputs, spec: TrainSpec, dataset: Dataset | Non
 
 def _check_feed(spec: TrainSpec, dataset: Dataset | None) -> None:
     if dataset is None or spec.model.reads_dataset:
-        of_feed = {name: getattr(spec, name) for name in ("global_batch_size", "sample_weight", "collate_workers")}
+        names = ("global_batch_size", "val_batch_size", "sample_weight", "collate_workers")
+        of_feed = {name: getattr(spec, name) for name in names}
         for name, value in {**of_feed, "collate": spec.model.collate}.items():
             if value is not None:
                 raise ConfigurationError(

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from airflow_provider_rayxla.protocol.shape import Shape
 
-STEPS = ("start", "store", "train", "save", "compare", "validate", "fail", "resume", "clean up")
+STEPS = ("start", "store", "train", "save", "compare", "validate", "operations", "fail", "resume", "clean up")
 
 ON_PURPOSE = "rayxla check raises this on one rank, on purpose"
 

@@ -8,21 +8,17 @@ Directions = dict[str, dict[str, str]]
 
 @dataclass(frozen=True)
 class Batches:
-    """The batches of one pass over the rows, on all workers together."""
+    """The batches of one pass over the rows."""
 
     rows: int
     count: int
-    # The number of rows in the largest batch of any one worker.
+    # The number of rows in the largest batch.
     size: int
-    workers: int = 1
-    # Describes how the rows were divided, if there were several workers.
-    sharing: str | None = None
     # A checksum of the tensors of every batch. It identifies the rows when no dataset does.
     checksum: str | None = None
 
     def __str__(self) -> str:
-        shared = f" on {self.workers} workers ({self.sharing})" if self.workers > 1 else ""
-        return f"{self.rows:,} rows in {self.count:,} batch(es) of {self.size:,}{shared}"
+        return f"{self.rows:,} rows in {self.count:,} batch(es) of {self.size:,}"
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class TrainSpec:
     start_etag: str | None = None
     reuse_key: str | None = None
     sample_weight: str | None = None
+    val_batch_size: int | None = None
     collate_workers: int | None = None
     checkpoint_format: str = "file"
     # The dataset's state may extend `warm_start`'s. The job checks that, and only then lets tensors grow.

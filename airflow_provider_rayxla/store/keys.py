@@ -146,6 +146,7 @@ def of_training(spec: TrainSpec) -> Json:
         "run_uri": "",
         "reuse_key": None,
         **({"sample_weight": spec.sample_weight} if spec.sample_weight else {}),
+        **({"val_batch_size": spec.val_batch_size} if spec.val_batch_size else {}),
         **({"collate_workers": spec.collate_workers} if spec.collate_workers else {}),
         **({"checkpoint_format": spec.checkpoint_format} if spec.checkpoint_format != "file" else {}),
     }

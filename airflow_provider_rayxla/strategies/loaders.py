@@ -1,12 +1,14 @@
-"""Keeping ranks in step when their data loaders are not."""
+"""Fitting the user's data loaders to the ranks."""
 
+import copy
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from lightning.fabric.utilities.data import sized_len
+from torch.utils.data import DistributedSampler
 
-from airflow_provider_rayxla.distributed import control
+from airflow_provider_rayxla.distributed import control, process, solo
 
 _END = object()
 
@@ -43,7 +45,7 @@ class _StatefulEndsTogether(_EndsTogether):
         self.loader.load_state_dict(state)
 
 
-def in_step(loader: Any) -> Any:
+def _in_step(loader: Any) -> Any:
     """A training loader that gives every rank equally many batches, or an error."""
     length = sized_len(loader)
     advice = "Give every rank equally many, for example with a DistributedSampler."
@@ -51,3 +53,25 @@ def in_step(loader: Any) -> Any:
     if length is not None:
         return loader
     return _StatefulEndsTogether(loader) if hasattr(loader, "load_state_dict") else _EndsTogether(loader)
+
+
+def _undivided(owner: Any) -> Any:
+    """A loader or sampler in which a `DistributedSampler` gives all rows. It is copied, since training may share it."""
+    if isinstance(owner, DistributedSampler):
+        rows = len(owner.dataset)  # type: ignore[arg-type]
+        changes = {"num_replicas": 1, "rank": 0, "num_samples": rows, "total_size": rows}
+        if owner.num_replicas == 1:
+            return owner
+    else:
+        parts = {name: getattr(owner, "__dict__", {}).get(name) for name in ("sampler", "batch_sampler")}
+        changes = {name: new for name, old in parts.items() if old is not None and (new := _undivided(old)) is not old}
+    if changes:
+        owner = copy.copy(owner)
+        vars(owner).update(changes)
+    return owner
+
+
+def for_this_rank(loader: Any, *, training: bool) -> Any:
+    if solo.is_alone():
+        return _undivided(loader)
+    return _in_step(loader) if training and process.current().world_size > 1 else loader

@@ -1,4 +1,4 @@
-"""The private names of Lightning, PyTorch, torch-xla and Ray that this package relies on, and a check for them.
+"""The private names of Lightning, PyTorch, torchmetrics, torch-xla and Ray that this package relies on.
 
 Assigning to a name that is gone, or overriding it, raises no error, and training would go wrong silently. So every
 worker checks the names in `process.start`. Importing this module imports none of the libraries.
@@ -43,7 +43,7 @@ OWNERS = {
         Owner("lightning.fabric.utilities.data", "_set_sampler_epoch"),
         Owner("lightning.fabric.utilities.distributed:_DatasetSamplerWrapper", "_sampler reset"),
         Owner(f"{_PL}:LightningModule", "_hparams _hparams_initial _trainer"),
-        Owner(f"{_PL}:Trainer", "_checkpoint_connector _data_connector _logger_connector _teardown"),
+        Owner(f"{_PL}:Trainer", "_checkpoint_connector _data_connector _logger_connector _results _teardown"),
         Owner(f"{_PL}:Trainer", "fit_loop predict_loop test_loop validate_loop"),
         Owner(f"{_PL}.callbacks:BatchSizeFinder", "_batch_arg_name _early_exit"),
         Owner(f"{_PL}.callbacks:EarlyStopping", "_evaluate_stopping_criteria"),
@@ -64,7 +64,11 @@ OWNERS = {
             "_broadcast_sigterm_tensor _get_monitor_value _on_after_fetch _on_before_fetch _results "
             "_should_check_val_fx batch_progress on_advance_end reset reset_restart_stage restarting val_loop",
         ),
-        Owner(f"{_PL}.loops:_EvaluationLoop", "_results inference_mode reset_restart_stage restarting"),
+        Owner(
+            f"{_PL}.loops:_EvaluationLoop",
+            "_combined_loader _evaluation_step _is_sequential _results inference_mode max_batches reset "
+            "reset_restart_stage restarting run setup_data",
+        ),
         Owner(f"{_PL}.loops:_PredictionLoop", "inference_mode"),
         Owner(f"{_PL}.loops.progress:_BatchProgress", "current"),
         Owner(f"{_PL}.loops.progress:_ProcessedTracker", "ready"),
@@ -74,10 +78,10 @@ OWNERS = {
         Owner(f"{_LOGGING}.logger_connector:_LoggerConnector", "_progress_bar_metrics progress_bar_metrics", _on_xla),
         Owner(f"{_LOGGING}.result", "convert_tensors_to_scalars", _on_xla),
         Owner(f"{_LOGGING}.result:_Metadata", "is_max_reduction is_mean_reduction is_min_reduction on_epoch reduce_fx"),
-        Owner(f"{_LOGGING}.result:_ResultCollection", "_forked_name"),
+        Owner(f"{_LOGGING}.result:_ResultCollection", "_forked_name batch_size dataloader_idx log"),
+        Owner(f"{_LOGGING}.result:_Metadata", "dataloader_idx fx metric_attribute sync"),
+        Owner(f"{_LOGGING}.result:_Sync", "no_op should"),
         Owner(f"{_LOGGING}.result:_ResultMetric", "cumulated_batch_size is_tensor meta value"),
-        # What it inherits from torchmetrics, and what any other metric has too.
-        Owner(f"{_LOGGING}.result:_ResultMetric", "_computed _update_count"),
         Owner(f"{_PL}.trainer.setup", "_log_device_info"),
         Owner(f"{_PL}.trainer.setup:_init_debugging_flags", "_val_check_time_interval"),
         Owner(f"{_PL}.utilities.parsing", "copy"),
@@ -97,6 +101,7 @@ OWNERS = {
         Owner(f"{_FSDP}._fsdp_param:FSDPParam", "_param_fqn", _without_xla),
         Owner(f"{_FSDP}._fsdp_param_group", "foreach_reduce", _without_xla),
         Owner("torch.distributed.tensor:DTensor", "__create_chunk_list__", _without_xla),
+        Owner("torch.distributed._functional_collectives", "wait_tensor", _on_xla),
         Owner("torch.nn:Module", "_forward_pre_hooks"),
         Owner("torch.nn:MultiheadAttention", "_reset_parameters"),
         Owner("torch.nn.utils.prune:BasePruningMethod", "_tensor_name"),
@@ -104,6 +109,9 @@ OWNERS = {
         Owner("torch.utils._pytree", "tree_leaves tree_map_only"),
         Owner("torch.utils.checkpoint", "CheckpointFunction"),
         Owner("torch.utils.checkpoint", "_CheckpointFrame detach_variable", _on_xla),
+    ],
+    "torchmetrics": [
+        Owner("torchmetrics:Metric", "_computed _defaults _dtype _forward_cache _reductions _sync_dist _update_count"),
     ],
     "torch-xla": [
         Owner(

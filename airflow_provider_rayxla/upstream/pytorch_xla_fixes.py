@@ -11,7 +11,8 @@ import torch_xla.core.xla_model as xm
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
-from airflow_provider_rayxla.upstream import pytorch
+# Importing the last two registers their kernels.
+from airflow_provider_rayxla.upstream import pytorch, xla_bounds, xla_operations  # noqa: F401
 from airflow_provider_rayxla.upstream.patching import replaced
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -54,29 +55,14 @@ def _pack(kernel: Any, padded: Tensor, lengths: Tensor, batch_first: bool) -> An
     return rows.index_select(0, places.to(padded.device)), batch_sizes
 
 
-def _elu(x: Tensor, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Tensor:
-    return torch.where(x > 0, x, alpha * torch.expm1(x.clamp(max=0) * input_scale)) * scale  # type: ignore[no-any-return]
-
-
-def _corrected_operations() -> torch.library.Library:
-    """torch-xla gives ELU, SELU and CELU a wrong gradient below zero, and CELU a wrong value unless alpha is 1."""
-    library = torch.library.Library("aten", "IMPL")
-    library.impl("elu", _elu, "AutogradXLA")
-    library.impl("celu", lambda x, alpha=1.0: _elu(x, alpha, 1, 1 / alpha), "AutogradXLA")
-    library.impl("celu_", lambda x, alpha=1.0: x.copy_(_elu(x.clone(), alpha, 1, 1 / alpha)), "AutogradXLA")
-    return library
-
-
 @cache
-def install() -> object:
+def install() -> None:
     """Patch the process. Call this after torch-xla is imported, and before the user's code is."""
     pytorch.restore_stock_gru()
     pytorch.replace_packing(_pack)
     if not hasattr(torch, "xla"):
         pytorch.register_device_module("xla", _device_module())
         pytorch.before_recomputing(_behind_barrier)
-    # The operations stay registered only while this object lives, so it is returned for the cache to keep.
-    return _corrected_operations()
 
 
 def adapt(module: nn.Module, undo: ExitStack) -> None:

@@ -4,9 +4,14 @@ from airflow.sdk import DAG
 
 import airflow_provider_rayxla as rayxla
 
-defaults = {"store": "{{ params.store }}", "working_dir": "../user_code", "device": "xla-cpu", "deferrable": True}
+defaults = {
+    "store": "{{ params.store }}",
+    "working_dir": "../user_code",
+    "device": "{{ params.device }}",
+    "deferrable": True,
+}
 
-with DAG("whole_retrain", default_args=defaults, params={"store": "", "source": ""}):
+with DAG("whole_retrain", default_args=defaults, params={"store": "", "source": "", "device": "xla-cpu"}):
     data = rayxla.RayPreprocessOperator(
         task_id="data",
         source="{{ params.source }}/known.csv",

@@ -19,6 +19,15 @@ NEURON = get_device("neuron")
 EFA = {"FI_PROVIDER": "efa", "FI_EFA_USE_DEVICE_RDMA": "1", "FI_EFA_FORK_SAFE": "1"}
 
 
+def test_prediction_takes_any_number_of_workers_since_they_are_independent():
+    assert NEURON.complete_independent(Shape("neuron", 6)) == Shape("neuron", 6, 1)
+    assert NEURON.complete_independent(Shape("neuron", 3, 2)) == Shape("neuron", 3, 2)
+    with pytest.raises(ConfigurationError, match="cannot connect 3 cores"):
+        NEURON.complete_independent(Shape("neuron", 2, 3))
+    with pytest.raises(ConfigurationError, match="cannot connect 6 cores"):
+        NEURON.complete(Shape("neuron", 6))
+
+
 def per_core(cores):
     return [[core] for core in cores]
 

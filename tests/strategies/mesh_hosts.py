@@ -85,8 +85,40 @@ def fit(*, same_validation=True, fails=False, folder=None):
     with one_mesh() as sync:
         sync.watched = lambda: [one for one in model.parameters() if one.is_xla]
         run = trainer("fsdp", max_epochs=1, callbacks=saving, enable_checkpointing=bool(saving))
-        run.fit(model, DataLoader(Noisy(), batch_size=4), DataLoader(rows, batch_size=4))
+        try:
+            run.fit(model, DataLoader(Noisy(), batch_size=4), DataLoader(rows, batch_size=4))
+        finally:
+            # A real worker ends after an error, with its patches in place. This one goes on to the next test.
+            run.strategy._undo.close()
     return {"graphs": sync.graphs, "seen": model.seen[:3], "shardings": model.shardings}
+
+
+def fit_with_a_bar():
+    """What the host runs and reads, in order. The bar is on the first host alone."""
+
+    class Logs(DropsLayers):
+        def training_step(self, x):
+            self.log("train", loss := super().training_step(x), prog_bar=True, on_epoch=True)
+            return loss
+
+        def on_train_batch_end(self, *_):
+            self.log("pending", self.layers[0].weight.sum(), prog_bar=True)
+
+    item, reads = torch.Tensor.item, []
+
+    def noting(tensor):
+        reads.extend([(run.global_step, len(sync.graphs))] * tensor.is_xla)
+        return item(tensor)
+
+    with one_mesh() as sync, mock.patch.object(torch.Tensor, "item", noting):
+        run = trainer("fsdp", max_epochs=1, limit_val_batches=0, enable_progress_bar=True)
+        run.fit(Logs(), DataLoader(Noisy(), batch_size=4))
+    return reads, sorted(run.progress_bar_metrics)
+
+
+def all_reduce_directly():
+    with one_mesh():
+        torch.distributed.all_reduce(torch.ones(2, device="xla"))
 
 
 def gather_from_both_hosts():

@@ -31,6 +31,18 @@ def test_a_host_that_fails_runs_nothing_more_on_the_devices(hosts, tmp_path):
     assert raised.value.errors[1]["type"] == "ZeroDivisionError"
 
 
+def test_a_progress_bar_reads_no_value_on_its_host_alone(hosts):
+    first, second = hosts.run(mesh_hosts.fit_with_a_bar)
+
+    assert first == second
+    assert first[1] == ["pending", "train_epoch", "train_step"]
+
+
+def test_a_direct_collective_is_refused_since_a_tensor_is_global_already(hosts):
+    with pytest.raises(RankError, match=r"ConfigurationError: torch\.distributed was given an XLA tensor"):
+        hosts.run(mesh_hosts.all_reduce_directly)
+
+
 def test_a_tensor_is_joined_exactly_from_the_pieces_of_all_hosts(hosts):
     for joined, value in hosts.run(mesh_hosts.gather_from_both_hosts):
         assert torch.equal(joined, value)

@@ -10,6 +10,9 @@ import sys
 import traceback
 import uuid
 from pathlib import Path
+from unittest import mock
+
+import pytest
 
 from airflow_provider_rayxla.devices.base import Group, Worker
 from airflow_provider_rayxla.distributed import process
@@ -26,9 +29,19 @@ SHAPES = {
     "cpu-2-workers": ("ddp", "cpu", 2, 1),
     "cpu-fsdp-2-workers": ("fsdp", "cpu", 2, 1),
     "cpu-1-worker": ("ddp", "cpu", 1, 1),
+    # A process of its own, since importing PyTorch's samples locks flags that a Trainer sets.
+    "for-samples": ("ddp", "xla-cpu", 1, 1, (("FOR_SAMPLES", "1"),)),
+    # The default group refuses tensors on the host, as NCCL does.
+    "nccl-like-2-workers": ("ddp", "cpu", 2, 1, (("LIKE_NCCL", "1"),)),
+    "nccl-like-fsdp-2-workers": ("fsdp", "cpu", 2, 1, (("LIKE_NCCL", "1"),)),
+    "gpu-1-worker": ("ddp", "gpu", 1, 1),
+    "gpu-2-workers": ("ddp", "gpu", 2, 1),
+    "gpu-fsdp-1-worker": ("fsdp", "gpu", 1, 1),
+    "gpu-fsdp-2-workers": ("fsdp", "gpu", 2, 1),
     # Each worker has a node's folders to itself.
     "cpu-2-nodes": ("ddp", "cpu", 2, 1, (("A_NODE_EACH", "1"),)),
 }
+ON_GPU = [pytest.param(shape, marks=pytest.mark.gpu) for shape in SHAPES if shape.startswith("gpu")]
 # Imported once, by the process that all ranks are forked from. None of these imports torch-xla, which must wait for
 # a rank's variables.
 PRELOADED = ["lightning", "ray.train.lightning", "torch._dynamo"]
@@ -43,6 +56,16 @@ class RankError(Exception):
         self.errors = errors
 
 
+def _start_like_nccl():
+    """Only DDP and FSDP get a group that takes their tensors. On a GPU those would not be on the host."""
+    import torch.distributed as dist
+
+    with mock.patch.object(process.current().device, "process_group", "cuda:gloo"):
+        process.start()
+    for_the_model = dist.new_group(backend="gloo")
+    process.device_group = lambda: for_the_model
+
+
 def _serve(pipe, device, rank, world, devices, environment, run_id):
     import torch
     from ray import cloudpickle
@@ -53,16 +76,19 @@ def _serve(pipe, device, rank, world, devices, environment, run_id):
     os.environ.update(QUICK_COMPILER | environment, OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     sys.path.insert(0, str(USER_CODE))
-    workers = tuple(Worker(index, local_rank=index) for index in range(world))
+    workers = tuple(Worker(index, local_rank=index, accelerator_ids={"GPU": [str(index)]}) for index in range(world))
     if environment.get("A_NODE_EACH"):
         workers = tuple(Worker(index, node_rank=index) for index in range(world))
         os.environ["RAYXLA_CACHE_DIR"] += f"/node-{rank}"
     process.assign(device, Group(workers, devices_per_worker=devices, run_id=run_id), rank)
-    if not process.start().device.xla:
+    if not process.current().device.xla:
         import ray.train.torch
 
         # Ray's own strategy asks its worker for the device, and there is none here.
-        ray.train.torch.get_device = lambda: torch.device("cpu")
+        ray.train.torch.get_device = lambda: torch.device("cuda", rank) if device == "gpu" else torch.device("cpu")
+    if environment.get("LIKE_NCCL"):
+        _start_like_nccl()
+    process.start()
     old_imports.redirect()
     while True:
         function, args, kwargs = cloudpickle.loads(pipe.recv_bytes())

@@ -30,7 +30,7 @@ def gone_from_torch_xla():
     return private_names.gone("torch-xla")
 
 
-@pytest.mark.parametrize("library", ["lightning", "ray", "torch"])
+@pytest.mark.parametrize("library", ["lightning", "ray", "torch", "torchmetrics"])
 def test_the_tested_versions_have_every_name(library):
     assert private_names.gone(library) == []
 
@@ -90,7 +90,7 @@ def test_every_private_name_that_the_package_uses_is_listed():
     assert {name: file for name, file in used.items() if name in upstream - LISTED - NAMESAKES} == {}
 
 
-@pytest.mark.parametrize("module", ["pytorch", "pytorch_xla", "pytorch_xla_fixes"])
+@pytest.mark.parametrize("module", ["pytorch", "pytorch_xla", "pytorch_xla_fixes", "torchmetrics"])
 def test_every_private_name_of_pytorch_is_listed(module):
     assert names_in(ast.parse((PACKAGE / "upstream" / f"{module}.py").read_text())) - LISTED == set()
 

@@ -4,10 +4,11 @@ import secrets
 from dataclasses import replace
 
 import ray
+import torch
 
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.checkpoints.runs import Run
-from airflow_provider_rayxla.cluster.check import model, verdicts
+from airflow_provider_rayxla.cluster.check import model, operations, verdicts
 from airflow_provider_rayxla.cluster.check.training import Trainings
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.cluster.runtime.node import this_node
@@ -70,6 +71,15 @@ def _train_whole(link: Link, payload: Payload) -> None:
     _passed(link, "validate", verdicts.of_validation(result.metrics, loss, dataset.rows("val")))
 
 
+def _compare_operations(link: Link) -> None:
+    device = process.current().device
+    # Without an index, each of these names the device that this worker has made its current one.
+    kind = "xla" if device.xla else "cuda" if device.process_group == "nccl" else "cpu"
+    sentence = operations.compare(torch.device(kind), device.tolerance)
+    control.gather("comparing the operations", None)
+    _passed(link, "operations", sentence)
+
+
 def _resume(link: Link, trainings: Trainings) -> None:
     result, storage = training.work(link, trainings.broken), Storage()
     if result is None:
@@ -86,5 +96,6 @@ def work(link: Link, trainings: Trainings) -> None:
         _resume(link, trainings)
         return
     _train_whole(link, trainings.whole)
+    _compare_operations(link)
     link.say(f"Rank {trainings.check.failing_rank} will now raise an error on purpose, which must end this job.")
     training.work(link, trainings.broken)

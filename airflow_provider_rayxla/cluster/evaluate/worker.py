@@ -6,22 +6,24 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
+from lightning.fabric.utilities.data import has_iterable_dataset
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer, seed_everything
 from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch.utils.data import DataLoader
 
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint, plain_metrics
 from airflow_provider_rayxla.checkpoints.restoring import SafeCheckpointIO, local_copy
 from airflow_provider_rayxla.checkpoints.snapshots import snapshot
-from airflow_provider_rayxla.cluster.evaluate.loader_sharding import ShardedLoader, can_shard, count_rows, resized
+from airflow_provider_rayxla.cluster.feed.loaders import EvaluationFeed
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.cluster.trainer import builders
 from airflow_provider_rayxla.cluster.trainer.cpus import collate_processes
-from airflow_provider_rayxla.cluster.trainer.metric_weights import EveryRowOnce, evaluation_feed
 from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
 from airflow_provider_rayxla.cluster.trainer.scoring import ScoringRecorder
 from airflow_provider_rayxla.cluster.trainer.trained import with_model
 from airflow_provider_rayxla.cluster.trainer.workspace import workspace
-from airflow_provider_rayxla.distributed import control, process
+from airflow_provider_rayxla.distributed import process, solo
 from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, OutOfMemoryError
 from airflow_provider_rayxla.protocol.evaluate import EvaluateResult, EvaluateSpec
@@ -39,20 +41,17 @@ _OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory|RESOURCE_EXHAUS
 
 
 class _Progress(Callback):
-    def __init__(self, link: Link, counting: EveryRowOnce) -> None:
-        self.link, self.counting, self.rows, self._reported_at = link, counting, 0, 0.0
+    def __init__(self, link: Link) -> None:
+        self.link, self._done, self._reported_at = link, 0, 0.0
 
-    def _batch_end(
-        self, trainer: Trainer, module: LightningModule, outputs: Any, batch: Any, index: int, *args: Any
-    ) -> None:
-        self.rows += self.counting.rows_in(index) if self.counting.rows_in else count_rows(batch)
+    def _batch_end(self, trainer: Trainer, *args: Any) -> None:
+        self._done += process.current().world_size if solo.has_own_batches() else 1
         self.link.tick()
         if time.monotonic() - self._reported_at > 2:
             self._reported_at = time.monotonic()
             total = sum(trainer.num_test_batches if trainer.testing else trainer.num_val_batches)
-            self.link.update(
-                phase="evaluating", done=index + 1, total=int(total) if total < 1e18 else None, unit="batches"
-            )
+            known = int(total) if total < 1e18 else None
+            self.link.update(phase="evaluating", done=min(self._done, known or self._done), total=known, unit="batches")
 
     on_test_batch_end = on_validation_batch_end = _batch_end  # type: ignore[assignment]
 
@@ -66,29 +65,27 @@ class _Loaders(LightningDataModule):
         return self.loaders
 
 
-def _redirect(
-    owner: LightningDataModule | LightningModule, spec: EvaluateSpec, hook: str, counting: EveryRowOnce, link: Link
-) -> None:
-    """Make `owner`, a DataModule or the model, serve the split through `hook`, every row to one rank."""
+def _resized(loader: Any, batch_size: int) -> Any:
+    """A plain `DataLoader` with another batch size. Any other loader makes its own batches, and stays as it is."""
+    if type(loader) is not DataLoader or loader.batch_size is None:
+        return loader
+    kept = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
+    sampler = None if has_iterable_dataset(loader) else loader.sampler
+    return DataLoader(loader.dataset, batch_size, sampler=sampler, **{name: getattr(loader, name) for name in kept})
+
+
+def _redirect(owner: LightningDataModule | LightningModule, spec: EvaluateSpec, hook: str) -> None:
+    """Make `owner`, a DataModule or the model, serve the split through `hook`."""
     split = spec.asked.split
     if not is_overridden(f"{split}_dataloader", owner):
         raise ConfigurationError(f"{type(owner).__name__} has no {split}_dataloader, which split={split!r} needs.")
-    original, place = getattr(owner, f"{split}_dataloader"), process.current()
+    original = getattr(owner, f"{split}_dataloader")
 
     def loader() -> Any:
         made = original()
         # A loader that shuffles or augments must give every model the same batches, whatever its seed was.
         seed_everything(0, workers=True, verbose=False)
-        if spec.resizes:
-            made = resized(made, spec.global_batch_size // (1 if place.spans_hosts else place.world_size))
-        if place.world_size == 1 or place.spans_hosts:
-            return made
-        if not can_shard(made):
-            link.say("WARNING: Every rank uses this loader as it is. Rows count once only if it shards them itself.")
-            return made
-        sharded = ShardedLoader(made, place.world_size, place.rank)
-        counting.rows_in = sharded.rows_in
-        return sharded
+        return apply_to_collection(made, DataLoader, _resized, spec.global_batch_size) if spec.resizes else made
 
     user_objects.replace_loader(owner, hook, loader, "test" if split == "test" else "validate")
 
@@ -147,21 +144,20 @@ def _evaluate(link: Link, payload: Payload[EvaluateSpec], dataset: Dataset | Non
         link.say(
             f"{script[0]} takes no {{dataset}}, so the model gets the dataset's columns, not the script's loaders."
         )
-    tests, counting, feed = _uses_test_step(model), EveryRowOnce(None), None
+    tests, feed = _uses_test_step(model), None
     if dataset is not None and datamodule is None:
         if payload.spec.model.collate is None:
             check_tensors(dataset.columns)
         batching = Batching(payload.metadata.seed, link.rank, make_collate(payload.spec.model))
-        feed = evaluation_feed(dataset, split, payload.spec.global_batch_size, batching)
+        feed = EvaluationFeed(dataset, split, payload.spec.global_batch_size, batching)
         feed.keep_forms(payload.metadata.contract.forms if payload.metadata.contract else {})
-        counting.rows_in, feed.collate_workers = feed.rows_in, collate_processes(payload.spec.shape)
+        feed.collate_workers = collate_processes(payload.spec.shape)
     else:
-        _redirect(datamodule or model, payload.spec, "test_dataloader" if tests else "val_dataloader", counting, link)
+        _redirect(datamodule or model, payload.spec, "test_dataloader" if tests else "val_dataloader")
 
-    progress = _Progress(link, counting)
-    recorder = ScoringRecorder(counting, feeds=feed is not None, has_dataset=asked.dataset_uri is not None)
+    recorder = ScoringRecorder(None if feed is None else feed.rows_in, has_dataset=asked.dataset_uri is not None)
     options = payload.trainer_kwargs(xla=place.device.xla)
-    trainer = builders.build_trainer(options, payload.spec.shape.strategy, [counting, progress, recorder])
+    trainer = builders.build_trainer(options, payload.spec.shape.strategy, [_Progress(link), recorder])
     trainer.strategy.checkpoint_io = SafeCheckpointIO(payload.spec.checkpoint_uri)
     path = local_copy(Checkpoint(storage, payload.spec.checkpoint_uri, payload.metadata), payload.job_id)
     try:
@@ -175,7 +171,8 @@ def _evaluate(link: Link, payload: Payload[EvaluateSpec], dataset: Dataset | Non
         raise
     finally:
         node_cache.release(path.parent)
-    counts = control.gather("counting rows", progress.rows)
-    rows = counts[0] if place.spans_hosts else sum(counts)
+    rows = recorder.batches.rows if recorder.batches else 0
+    if not rows:
+        raise ConfigurationError(f"The {split} loader gave no batch with a tensor whose rows could be counted.")
     metrics = plain_metrics(trainer.callback_metrics)
     return replace(asked, metrics=metrics, rows=rows, scoring=recorder.scoring(trainer, metrics))

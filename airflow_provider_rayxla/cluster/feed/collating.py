@@ -1,6 +1,5 @@
 """Running `collate` in several processes, which PyTorch's DataLoader starts, keeps in order and watches."""
 
-import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.reduction import ForkingPickler
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from airflow_provider_rayxla.distributed.seeds import seed_host
 from airflow_provider_rayxla.protocol.errors import RayXLAError, UserCodeError
 from airflow_provider_rayxla.usercode.building import as_typed
 
@@ -22,9 +22,7 @@ class _Making:
 
     def __getitem__(self, work: Work) -> tuple[Any, Any]:
         # Seed by the step, so that a collate that uses the global generators makes the same batch in any process.
-        seed = int(np.random.SeedSequence([*self.key, work[0]]).generate_state(1)[0])
-        for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-            set_seed(seed)
+        seed_host(int(np.random.SeedSequence([*self.key, work[0]]).generate_state(1)[0]))
         try:
             batch = self.make(*work)
             # Pickled here, since the queue's own thread would only print an error and leave the run waiting.

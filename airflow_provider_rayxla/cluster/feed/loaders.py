@@ -6,7 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain
+from dataclasses import replace
+from itertools import chain, groupby
 from typing import Any
 
 from airflow_provider_rayxla.cluster.feed import collating, mixing, order, rows
@@ -146,23 +147,25 @@ class TrainingFeed(_Feed):
 
 
 class EvaluationFeed(_Feed):
-    """Every row once. All ranks take equally many batches, so one that runs out gets a padding batch that must not
-    count.
-    """
+    """Every row once, in the dataset's order. The batches are the same on every rank, and for any number of ranks."""
+
+    def __init__(self, dataset: Dataset, split: str, batch_size: int, batching: Batching) -> None:
+        super().__init__(dataset, split, batch_size, 1, replace(batching, rank=0))
 
     def __len__(self) -> int:
-        return math.ceil(math.ceil(self.rows / self.world) / self.own_batch_size)
+        return math.ceil(self.rows / self.own_batch_size)
 
     def rows_in(self, batch_index: int) -> int:
-        """How many rows of a batch count on this rank."""
-        rank = self.batching.rank
-        own = self.rows * (rank + 1) // self.world - self.rows * rank // self.world
-        return max(0, min(self.own_batch_size, own - batch_index * self.own_batch_size))
+        return min(self.own_batch_size, self.rows - batch_index * self.own_batch_size)
 
-    def _groups(self) -> Iterator[list[Columns]]:
-        yield from self._columns(self.reader, order.every_row(self.shards, self.world, self.batching.rank))
-        if not self.rows_in(len(self) - 1):
-            yield from self._columns(self.reader, order.between(self.shards, 0, 1))
+    def _between(self, first: int, stop: int) -> Iterator[list[Any]]:
+        stretches = order.between(self.shards, first * self.own_batch_size, stop * self.own_batch_size)
+        return self._made(self._columns(self.reader, stretches), first, training=False, epoch=0)
+
+    def select(self, indexes: Sequence[int]) -> Iterator[Any]:
+        """The batches that have these indexes. Only their shards are read."""
+        runs = [[index for _, index in run] for _, run in groupby(enumerate(indexes), lambda one: one[1] - one[0])]
+        return ahead(lambda: chain.from_iterable(self._between(run[0], run[-1] + 1) for run in runs))
 
     def __iter__(self) -> Iterator[Any]:
-        yield from ahead(lambda: self._made(self._groups(), 0, training=False, epoch=0))
+        return self.select(range(len(self)))

@@ -136,9 +136,3 @@ def between(shards: Sequence[Shard], start: int, stop: int) -> list[Stretch]:
         Stretch((Source(index),), high - low, partial(_places, low, np.arange))
         for index, low, high in pieces([shard.rows for shard in shards], range(len(shards)), start, stop)
     ]
-
-
-def every_row(shards: Sequence[Shard], world: int, rank: int) -> list[Stretch]:
-    """Every row for exactly one rank. The ranks' shares differ by one row at most."""
-    total = sum(shard.rows for shard in shards)
-    return between(shards, total * rank // world, total * (rank + 1) // world)

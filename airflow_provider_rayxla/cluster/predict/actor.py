@@ -52,7 +52,7 @@ class PredictingActor:
         if device.xla or process.current().problem:
             process.start()
         else:
-            private_names.require(["torch", "lightning"], device)
+            private_names.require(["torch", "lightning", "torchmetrics"], device)
         device.watch_compile_cache(self.storage, group, 0)
         old_imports.redirect()
         building.import_all(self.payload.imports)

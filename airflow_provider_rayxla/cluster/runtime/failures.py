@@ -7,8 +7,11 @@ from contextlib import contextmanager
 from airflow_provider_rayxla.protocol import errors
 from airflow_provider_rayxla.usercode.building import as_typed
 
+# NCCL raises the same class for a fault of this node, such as a full /dev/shm. Only its words tell them apart.
 _PEER_GONE = re.compile(
-    r"gloo[/.].*(transport|tcp)|NCCL (error|communicator)|Connection (closed|reset) by peer.*gloo", re.I
+    r"gloo[/.].*(transport|tcp)|Connection (closed|reset) by peer.*gloo|ncclRemoteError|remote process exited"
+    r"|NCCL communicator was aborted|NCCL.*Connection (closed|reset|refused)",
+    re.I | re.S,
 )
 # The words of Ray's own memory monitor. Its report of any other death merely lists memory among the possible causes.
 _MEMORY = re.compile(r"running (low on|out of) memory")
@@ -18,7 +21,8 @@ _LOST = ("RayActorError", "WorkerCrashedError", "NodeDiedError", "ObjectLostErro
 def is_peer_gone(error: BaseException) -> bool:
     """Whether a collective failed because another rank died. That death is then the root cause."""
     kinds = {kind.__name__ for kind in type(error).__mro__}
-    return "DistError" in kinds or ("RuntimeError" in kinds and bool(_PEER_GONE.search(str(error))))
+    lost_the_store = bool(kinds & {"DistNetworkError", "DistStoreError"})
+    return lost_the_store or ("RuntimeError" in kinds and bool(_PEER_GONE.search(str(error))))
 
 
 @contextmanager

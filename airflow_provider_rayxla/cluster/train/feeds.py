@@ -12,7 +12,6 @@ from airflow_provider_rayxla.cluster.feed import mixing
 from airflow_provider_rayxla.cluster.feed.loaders import EvaluationFeed, TrainingFeed
 from airflow_provider_rayxla.cluster.train.attempt import Attempt
 from airflow_provider_rayxla.cluster.trainer.cpus import collate_processes
-from airflow_provider_rayxla.cluster.trainer.metric_weights import evaluation_feed
 from airflow_provider_rayxla.distributed import control, process
 from airflow_provider_rayxla.protocol.checkpoint import Mixing
 from airflow_provider_rayxla.store.backends.base import format_bytes
@@ -89,6 +88,6 @@ def make(
         training.reader.fetch_soon()
     if not ("val" in dataset.splits and dataset.rows("val") and is_overridden("validation_step", model)):
         return training, None
-    validation = evaluation_feed(dataset, "val", spec.global_batch_size, batching)
+    validation = EvaluationFeed(dataset, "val", spec.val_batch_size or spec.global_batch_size, batching)
     validation.collate_workers, validation.cache.reserved = training.collate_workers, training.cache.reserved
     return training, validation

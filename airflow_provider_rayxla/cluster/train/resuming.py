@@ -20,9 +20,10 @@ from airflow_provider_rayxla.checkpoints.snapshots import snapshot
 from airflow_provider_rayxla.cluster.train import history, user_checkpoints
 from airflow_provider_rayxla.cluster.train.attempt import Attempt
 from airflow_provider_rayxla.distributed import control, process, shards
+from airflow_provider_rayxla.distributed.seeds import seed_host
 from airflow_provider_rayxla.protocol.checkpoint import Mixing
 from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.upstream import pytorch
+from airflow_provider_rayxla.upstream import pytorch, torchmetrics
 from airflow_provider_rayxla.upstream.lightning import logged_values, loops, trainers, user_objects
 
 KEY = "rayxla"
@@ -55,19 +56,20 @@ def _state_of_rank(trainer: Trainer, content: Json) -> Json:
         "loaders": content["loops"]["fit_loop"]["state_dict"].get("combined_loader", []),
         "generators": [generator.get_state() for generator in _generators(trainer)],
         "totals": logged_values.save_running_totals(trainer),
-        "metrics": {
-            name: logged_values.save_metric(metric) for name, metric in _metrics(trainer.lightning_module).items()
-        },
+        "metrics": {name: torchmetrics.save(metric) for name, metric in _metrics(trainer.lightning_module).items()},
         "logged": dict(trainer.callback_metrics),
     }
 
 
-def _seed(*key: int) -> int:
+def _seed_host(*key: int) -> int:
     seed = int(np.random.SeedSequence(key).generate_state(1)[0])
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
+    seed_host(seed)
     return seed
+
+
+def _seed(*key: int) -> None:
+    """Seed a GPU's generator too. `key` must differ between the ranks, or they would draw the same dropout masks."""
+    torch.manual_seed(_seed_host(*key))
 
 
 class Resuming(Callback):
@@ -129,7 +131,7 @@ class Resuming(Callback):
         if trainer.world_size > 1 or not self.runs_script:
             _seed(self.seed, self._stream)
         self._changes = ChangedState(trainer)
-        loops.make_loaders_repeatable(trainer, lambda epoch: _seed(self.seed, _ALL_RANKS, epoch))
+        loops.make_loaders_repeatable(trainer, lambda epoch: _seed_host(self.seed, _ALL_RANKS, epoch))
         # A sharding strategy loads the checkpoint after this hook, into the model that it has already sharded.
         self._loads_late = bool(self.start.uri) and trainer.strategy.restore_checkpoint_after_setup
         if not self._loads_late:
@@ -167,7 +169,7 @@ class Resuming(Callback):
         for name, metric in _metrics(trainer.lightning_module).items():
             if name in own["metrics"]:
                 state = apply_to_collection(own["metrics"][name], torch.Tensor, lambda tensor: tensor.to(device))
-                logged_values.restore_metric(metric, state)
+                torchmetrics.restore(metric, state)
         for generator, state in zip(_generators(trainer), own.get("generators", []), strict=False):
             generator.set_state(state)
         random.setstate(own["python"])

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,14 +20,14 @@ from airflow_provider_rayxla.cluster.train.monitoring import Monitoring
 from airflow_provider_rayxla.cluster.train.progress import Reporting
 from airflow_provider_rayxla.cluster.train.resuming import Resuming
 from airflow_provider_rayxla.cluster.train.user_checkpoints import Retention
-from airflow_provider_rayxla.distributed import control, drift, shards
+from airflow_provider_rayxla.distributed import control, drift, process, shards
 from airflow_provider_rayxla.protocol.checkpoint import Metrics
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
 from airflow_provider_rayxla.protocol.scoring import Scoring
 from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.strategies import decisions
-from airflow_provider_rayxla.upstream.lightning import loops, trainers
+from airflow_provider_rayxla.upstream.lightning import logged_values, loops, trainers
 
 _LAST_HOOKS = ("on_train_end", "on_fit_end")
 # How often Ray is asked whether a node is being preempted. The shortest notice that a cloud gives is 30 s.
@@ -135,7 +135,7 @@ class Saving(Callback):
                 if (validated if name in self._validation_names else epoch_end)
             }
         )
-        metrics = self._mean_over_ranks(metrics)
+        metrics = self._over_ranks(metrics, logged_values.unsynced_reductions(trainer))
         # Only the task's own monitor is checked here. A ModelCheckpoint checks its monitor itself.
         monitor = self.attempt.payload.spec.monitor
         complete = epoch_end and (validated or not trainer.enable_validation)
@@ -145,11 +145,15 @@ class Saving(Callback):
             )
         return metrics
 
-    def _mean_over_ranks(self, own: Metrics) -> Metrics:
-        """Average each metric, since one that was logged in training without `sync_dist` covers one rank's rows."""
+    def _over_ranks(self, own: Metrics, reductions: Mapping[str, Callable[[Any], float]]) -> Metrics:
+        """Combine each metric, since one that was logged in training without `sync_dist` covers one rank's rows."""
         ranks = control.gather("sharing the metrics", own)
-        values = {name: [one[name] for one in ranks if name in one] for name in own}
-        return {name: None if None in of else decisions.mean_of(of) for name, of in values.items()}  # type: ignore[arg-type]
+        # The hosts of one mesh have all logged the same global values.
+        reductions = {} if process.current().spans_hosts else reductions
+        values: dict[str, Any] = {name: [one[name] for one in ranks if name in one] for name in own}
+        return {
+            name: None if None in of else reductions.get(name, decisions.mean_of)(of) for name, of in values.items()
+        }
 
     def _save(self, trainer: Trainer, *, epoch_end: bool) -> None:
         with self.reporting.saving(trainer):

@@ -113,12 +113,16 @@ def on_every_node(path: Any, artifacts: Artifacts) -> Any:
     if len({worker.node_rank for worker in workers}) == 1:
         return path
     source = Path(str(path)).absolute()
-    facts = (source, artifacts.workspace, file_sha256(source)) if dist.get_rank() == 0 and source.is_file() else None
+    facts = (
+        (source, artifacts.workspace, file_sha256(source)) if process.current().rank == 0 and source.is_file() else None
+    )
     if (facts := control.broadcast("sharing a checkpoint's file", facts)) is None:
         return path
     source, workspace, checksum = facts
     target = artifacts.workspace / source.relative_to(workspace) if source.is_relative_to(workspace) else source
-    lacks = artifacts.copies and dist.get_rank() != 0 and not (target.is_file() and file_sha256(target) == checksum)
+    lacks = (
+        artifacts.copies and process.current().rank != 0 and not (target.is_file() and file_sha256(target) == checksum)
+    )
     if any(control.gather("asking for a checkpoint's file", lacks)):
         with artifacts.ignoring():
             _send(source, target if lacks else None)
@@ -127,7 +131,7 @@ def on_every_node(path: Any, artifacts: Artifacts) -> Any:
 
 
 def _send(source: Path, target: Path | None) -> None:
-    sends = dist.get_rank() == 0
+    sends = process.current().rank == 0
     size = control.broadcast("the size of a file", source.stat().st_size if sends else 0)
     if target:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -23,7 +23,6 @@ from airflow_provider_rayxla.cluster.train.resuming import Resuming, skip_tuning
 from airflow_provider_rayxla.cluster.train.saving import Saving
 from airflow_provider_rayxla.cluster.train.script_training import ScriptTraining
 from airflow_provider_rayxla.cluster.trainer import builders
-from airflow_provider_rayxla.cluster.trainer.metric_weights import EveryRowOnce
 from airflow_provider_rayxla.cluster.trainer.scoring import ScoringRecorder
 from airflow_provider_rayxla.cluster.trainer.workspace import workspace
 from airflow_provider_rayxla.distributed import control
@@ -84,7 +83,7 @@ def _train_model(attempt: Attempt, artifacts: Artifacts) -> TrainResult | None:
 def fit(
     attempt: Attempt, artifacts: Artifacts, call: Fit, rows_in: Callable[[int], int] | None = None
 ) -> TrainResult | None:
-    """One call of `Trainer.fit`, ours or a script's. `rows_in` says how many rows of a validation batch count."""
+    """One call of `Trainer.fit`, ours or a script's. `rows_in` says how many rows a validation batch has."""
     trainer, spec, link = call.trainer, attempt.spec, attempt.link
 
     # 1. Connect the user's loggers and files to the store.
@@ -97,14 +96,13 @@ def fit(
     waiting = DataWait(link.say, advice_for(spec))
     loops.around_each_fetch(trainer, waiting.asking, waiting.received)
     resuming = Resuming(attempt)
-    counting = EveryRowOnce(rows_in)
-    recorder = ScoringRecorder(counting, feeds=rows_in is not None, has_dataset=attempt.dataset is not None)
+    recorder = ScoringRecorder(rows_in, has_dataset=attempt.dataset is not None)
     monitoring = Monitoring(attempt, recorder)
     saving = Saving(attempt, reporting, resuming, retention, monitoring)
-    # The other two stay, for a script that tests or predicts after `fit`.
+    # `reporting` stays, for a script that tests or predicts after `fit`.
     during_fit = [_Setup(attempt, artifacts, retention), recorder, monitoring, saving, resuming]
     # Lightning sets `callbacks` from outside the class, so mypy does not know of it.
-    trainer.callbacks += [counting, reporting, *during_fit]  # type: ignore[attr-defined]
+    trainer.callbacks += [reporting, *during_fit]  # type: ignore[attr-defined]
 
     # 3. Say where to start, and train. `Saving` passes each checkpoint to the publisher, which uploads it meanwhile.
     with ExitStack() as cleanup:

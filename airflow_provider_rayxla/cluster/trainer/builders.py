@@ -15,7 +15,8 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.utilities.compile import from_compiled
 
 from airflow_provider_rayxla.cluster.runtime import object_store
-from airflow_provider_rayxla.distributed import process
+from airflow_provider_rayxla.cluster.trainer import evaluation
+from airflow_provider_rayxla.distributed import metrics, process
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.model import ModelSpec
@@ -146,6 +147,9 @@ def initialize(trainer: Trainer, init: Callable[..., None], options: Json, strat
     plugins = [*as_list(options.get("plugins")), *device.get("plugins", [])]
     init(**{**without_default_bar(options), **device, "plugins": plugins})
     large_models.accept_meta_models(trainer.strategy)
+    metrics.install()
+    if strategy:
+        evaluation.install(trainer)
     if not process.current().device.xla:
         # Lightning imports torch-xla wherever it is installed, and that import replaces `nn.GRU`.
         restore_stock_gru()

@@ -100,8 +100,8 @@ def _check_comparable(models: dict[str, Measured], metric: str) -> None:
             "Evaluate both on the same dataset and split."
         )
     way_out = (
-        "Evaluate both with RayXLAEvaluateOperator, with the same num_workers and global_batch_size, and pass those "
-        "results as candidate and baseline."
+        "Evaluate both with RayXLAEvaluateOperator, with the same global_batch_size, and pass those results "
+        "as candidate and baseline."
     )
     if ours is None or theirs is None:
         if one.training_batches != other.training_batches:

@@ -7,9 +7,10 @@ import torch
 from lightning.pytorch import Trainer
 from ray.train.lightning import RayDDPStrategy
 
-from airflow_provider_rayxla.distributed import control, process, values
+from airflow_provider_rayxla.distributed import control, metrics, process, solo
 from airflow_provider_rayxla.strategies import decisions, loaders, sync_batch_norm
 from airflow_provider_rayxla.strategies.gradient_averaging import check_sum
+from airflow_provider_rayxla.strategies.host_exchanges import HostExchanges
 from airflow_provider_rayxla.upstream import pytorch
 from airflow_provider_rayxla.upstream.lightning import loops, trainers
 
@@ -18,17 +19,24 @@ def _check_all_reduce(device: torch.device) -> None:
     """Send a known gradient per rank through DDP, and check the sum."""
     place = process.current()
     layer = torch.nn.Linear(1, 1, bias=False).to(device)
-    wrapped = torch.nn.parallel.DistributedDataParallel(layer)
+    wrapped = torch.nn.parallel.DistributedDataParallel(layer, process_group=process.device_group())
     wrapped(torch.full((1, 1), place.rank + 1.0, device=device)).sum().backward()
     assert layer.weight.grad is not None
     check_sum(place, [layer.weight.grad.item()])
 
 
-class NativeStrategy(RayDDPStrategy):
+def _group_for(tensor: Any, group: Any) -> Any:
+    """NCCL refuses a tensor on the host, so that goes over gloo."""
+    is_default = group is None or group is torch.distributed.group.WORLD
+    on_host = isinstance(tensor, torch.Tensor) and tensor.device.type == "cpu"
+    return control.group() if is_default and on_host and not solo.is_alone() else group
+
+
+class NativeStrategy(HostExchanges, RayDDPStrategy):
     lightning_module: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
+        super().__init__(*args, process_group=process.device_group(), **kwargs)  # type: ignore[no-untyped-call]
         self._undo = ExitStack()
         self._syncs_norms = False
 
@@ -42,7 +50,7 @@ class NativeStrategy(RayDDPStrategy):
         if self.root_device.type == "cpu":
             self._syncs_norms = trainers.take_batch_norm_sync(self) or self._syncs_norms
         self._place_model(trainer)
-        values.route_metrics(self.lightning_module)
+        metrics.install()
         pytorch.recompute_without_reentering(self._undo)
         if trainer.state.fn == "fit":
             with torch.random.fork_rng(devices=[]):
@@ -62,11 +70,13 @@ class NativeStrategy(RayDDPStrategy):
         return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     def process_dataloader(self, dataloader: object) -> object:
-        several = process.current().world_size > 1
-        return loaders.in_step(dataloader) if several and self.lightning_module.trainer.training else dataloader
+        return loaders.for_this_rank(dataloader, training=self.lightning_module.trainer.training)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if isinstance(tensor, torch.Tensor) and not tensor.is_floating_point() and reduce_op in ("mean", "avg"):
             # Lightning rounds the mean of integers, and divides logged sums by such a mean of row counts.
             tensor = tensor.float()
-        return super().reduce(tensor, group, reduce_op)
+        return super().reduce(tensor, _group_for(tensor, group), reduce_op)
+
+    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> Any:
+        return super().all_gather(tensor, _group_for(tensor, group), sync_grads)

@@ -6,6 +6,7 @@ import ray.train.torch
 import torch
 from lightning.pytorch import Trainer
 
+from airflow_provider_rayxla.distributed import process
 from airflow_provider_rayxla.strategies import gradient_averaging
 from airflow_provider_rayxla.strategies.environment import WorkerEnvironment
 from airflow_provider_rayxla.strategies.native.base import NativeStrategy
@@ -29,7 +30,7 @@ class _DDP(NativeStrategy):
         if late and self.world_size > 1 and not accumulating:
             for parameter in gradient_averaging.used_anywhere(late, "thawed layers"):
                 assert parameter.grad is not None
-                torch.distributed.all_reduce(parameter.grad)
+                torch.distributed.all_reduce(parameter.grad, group=process.device_group())
                 parameter.grad /= self.world_size
         loss: torch.Tensor = precision.post_backward(closure_loss, module)
         self.post_backward(loss)

@@ -129,6 +129,12 @@ class FSDP(SplitsModel, NativeStrategy):
         loops.evaluate_without_inference_mode(trainer)
         trainers.abandon_on_error(trainer, self._undo)
 
+    def teardown(self) -> None:
+        """Leave the shards on the device. NCCL could not gather them from the host, as a later checkpoint must."""
+        self._undo.close()
+        self.precision_plugin.teardown()
+        self.checkpoint_io.teardown()
+
     def on_train_start(self) -> None:
         super().on_train_start()
         _check_model(self.lightning_module.trainer, self.lightning_module)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
-from airflow_provider_rayxla.distributed import control, shards
+from airflow_provider_rayxla.distributed import control, process, shards
 from airflow_provider_rayxla.strategies import gradient_averaging
 from airflow_provider_rayxla.upstream import pytorch
 
@@ -77,7 +77,7 @@ class FullySharded:
     """Splits `model` for good. `waiting` computes the parameters that are on the meta device."""
 
     def __init__(self, model: nn.Module, device: torch.device, waiting: dict[Tensor, Callable[[], Tensor]]) -> None:
-        self.model, self.device = model, device
+        self.model, self.device, self._group = model, device, process.device_group()
         self._twins: dict[Tensor, _Twin] | None = None
         self._probe: str | None = None
         self._gathered_for_a_call = False
@@ -87,9 +87,8 @@ class FullySharded:
         for tensor in (*self._scalars, *model.buffers()):
             tensor.data = tensor.data.to(device)
         self._share([*self._scalars, *model.buffers()])
-        assert dist.group.WORLD is not None
         options: Any = {
-            "mesh": DeviceMesh.from_group(dist.group.WORLD, device.type),
+            "mesh": DeviceMesh.from_group(self._group, device.type),
             "ignored_params": {*self._scalars},
         }
         for name, unit in units(model).items():
@@ -106,11 +105,11 @@ class FullySharded:
                 pytorch.replace_content(old, torch.empty(old.shape, dtype=old.dtype, device="meta"))
 
     def _share(self, tensors: list[Tensor]) -> None:
-        if dist.get_world_size() == 1:
+        if self._group.size() == 1:
             return
         for tensor in tensors:
             first = tensor.detach().clone(memory_format=torch.contiguous_format)
-            dist.broadcast(first.view(-1).view(torch.uint8), 0)
+            dist.broadcast(first.view(-1).view(torch.uint8), 0, group=self._group)
             tensor.data = first
 
     def share_buffers(self) -> None:
@@ -179,8 +178,8 @@ class FullySharded:
             return
         for scalar in gradient_averaging.used_anywhere(self._scalars, "scalars"):
             assert scalar.grad is not None
-            dist.all_reduce(scalar.grad)
-            scalar.grad /= dist.get_world_size()
+            dist.all_reduce(scalar.grad, group=self._group)
+            scalar.grad /= self._group.size()
 
     def clip_by_norm(self, optimizer: torch.optim.Optimizer, most: float) -> None:
         gradients: list[Any] = [
@@ -189,9 +188,9 @@ class FullySharded:
         own = [one.to_local() if shards.is_dtensor(one) else one for one in gradients]
         square = torch.zeros((), device=self.device)
         for gradient, local in zip(gradients, own, strict=True):
-            if shards.is_dtensor(gradient) or dist.get_rank() == 0:
+            if shards.is_dtensor(gradient) or self._group.rank() == 0:
                 square += torch.linalg.vector_norm(local).float().square()
-        dist.all_reduce(square)
+        dist.all_reduce(square, group=self._group)
         factor = (most / (square.sqrt() + 1e-6)).clamp(max=1)
         for local in own:
             local.mul_(factor)

@@ -17,10 +17,13 @@ class Activations:
     def __init__(self, mesh: Any) -> None:
         self.mesh, self.rows = mesh, 0
 
-    def note(self, batch: Any) -> None:
+    def note(self, batch: Any, *, training: bool) -> None:
         lengths: list[int] = []
         apply_to_collection(batch, Tensor, lambda tensor: lengths.extend(tensor.shape[:1]), allow_frozen=True)
         self.rows = lengths[0] if lengths else 0
+        if training and self.rows % self.mesh.size():
+            # As `Placement.split_rows` does, leave such a batch whole.
+            self.rows = 0
 
     def constrain(self, module: nn.Module, undo: ExitStack) -> None:
         for layer in module.modules():

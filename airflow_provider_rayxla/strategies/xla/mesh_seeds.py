@@ -5,25 +5,17 @@ same on all hosts. Those that a loader draws for its rows must differ.
 """
 
 import hashlib
-import random
 from contextlib import ExitStack
 from functools import partial
 
-import numpy as np
-import torch
 from lightning.pytorch import Trainer
 
+from airflow_provider_rayxla.distributed.seeds import seed_host
 from airflow_provider_rayxla.upstream.lightning import loops
 
 
 def seed_from(*key: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:4], "little")
-
-
-def seed_host(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
 
 
 def share(trainer: Trainer, shared_seed: int, undo: ExitStack) -> None:

@@ -134,11 +134,16 @@ class Placement:
         advice = "On one mesh, every host's loader must give the same rows in the same order, except in training."
         control.agree("the rows that they evaluate", zlib.crc32(repr(sums).encode()), advice)
 
-    def split_rows(self, batch: Any) -> Any:
-        """Split a batch that is on the device. XLA pads rows that do not divide evenly, and leaves the padding out."""
+    def split_rows(self, batch: Any, *, training: bool = False) -> Any:
+        """Split a batch that is on the device. XLA pads rows that do not divide evenly, and leaves the padding out.
+
+        In training such rows stay whole, because the compiler aborts on the gradient of an embedding of padded ids.
+        """
 
         def split(tensor: Tensor) -> Tensor:
-            if tensor.device.type == "xla" and tensor.dim() and len(tensor) > 1:
+            if tensor.device.type == "xla" and (
+                self._divides(tensor) if training else tensor.dim() and len(tensor) > 1
+            ):
                 xs.mark_sharding(tensor, self.mesh, (AXIS, *[None] * (tensor.dim() - 1)))
             return tensor
 

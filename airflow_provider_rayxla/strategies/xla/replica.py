@@ -11,7 +11,7 @@ import torch
 import torch_xla
 from torch import Tensor, nn
 
-from airflow_provider_rayxla.distributed import control, values
+from airflow_provider_rayxla.distributed import control
 from airflow_provider_rayxla.distributed.process import Place
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.strategies import sync_batch_norm
@@ -19,7 +19,7 @@ from airflow_provider_rayxla.strategies.xla import gradients
 from airflow_provider_rayxla.strategies.xla.activations import Activations
 from airflow_provider_rayxla.strategies.xla.diagnostics import Diagnostics, recorded_operations
 from airflow_provider_rayxla.strategies.xla.placement import Placement, move
-from airflow_provider_rayxla.upstream import pytorch, pytorch_xla, pytorch_xla_fixes
+from airflow_provider_rayxla.upstream import pytorch, pytorch_xla, pytorch_xla_fixes, xla_bounds
 
 _USE_ANOTHER_DEVICE = "or train with device='cpu' or 'gpu'"
 
@@ -43,6 +43,14 @@ class Replica:
         """Sync only if there is something to run. A sync waits for the last step, which delays tracing the next."""
         if recorded_operations() != self._recorded:
             self.sync()
+
+    def check_bounds(self) -> None:
+        """Raise an error if an id, a label or an index has been out of range. This waits for the device."""
+        self.sync_if_recorded()
+        xla_bounds.check()
+
+    def forget_bounds(self) -> None:
+        xla_bounds.forget()
 
     def check_can_shard(self) -> None:
         if self.placement.size == 1:
@@ -104,13 +112,11 @@ class Replica:
         else:
             pytorch_xla_fixes.correct_running_variances(module, undo)
         self._has_buffers = next(module.buffers(), None) is not None
-        values.route_metrics(module, already_global=self.place.spans_hosts)
 
     def begin(self, module: nn.Module, seed: int, stage: str) -> None:
         """Share the buffers and seed the device, before a training batch or a whole pass of another stage."""
         if stage != "train":
             self.sync()
-            values.route_metrics(module, already_global=self.place.spans_hosts)
         if self._has_buffers:
             gradients.share_buffers(self.placement, list(module.buffers()))
         torch_xla.manual_seed(seed)

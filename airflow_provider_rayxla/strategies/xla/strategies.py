@@ -19,9 +19,10 @@ from lightning.pytorch.utilities import rank_zero_only
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from airflow_provider_rayxla.distributed import control, process, shards, values
+from airflow_provider_rayxla.distributed import metrics, process, seeds, shards, values
 from airflow_provider_rayxla.strategies import decisions, loaders, split_state
 from airflow_provider_rayxla.strategies.environment import WorkerEnvironment
+from airflow_provider_rayxla.strategies.host_exchanges import HostExchanges
 from airflow_provider_rayxla.strategies.large_models import ModelBuilder, SplitsModel
 from airflow_provider_rayxla.strategies.xla import mesh_seeds
 from airflow_provider_rayxla.strategies.xla.plugins import WorkerAccelerator, for_xla
@@ -37,7 +38,7 @@ def _copied_to_host(module: torch.nn.Module) -> torch.nn.Module:
     return copy.deepcopy(module, copies).cpu()
 
 
-class RayDDPXLAStrategy(ParallelStrategy):
+class RayDDPXLAStrategy(HostExchanges, ParallelStrategy):
     """Data-parallel training: every device holds the whole model, and gradients are averaged after each backward pass.
 
     Use it inside a `TorchTrainer` with `XLAConfig`, and leave the Trainer's `accelerator` and `devices` alone.
@@ -104,7 +105,12 @@ class RayDDPXLAStrategy(ParallelStrategy):
         if self.shards_parameters:
             self.replica.check_can_shard()
         loops.install(trainer)
-        logged_values.read_bar_values_late(trainer, self._undo)
+        metrics.install()
+        self.replica.forget_bounds()
+        if process.current().spans_hosts and trainer.progress_bar_callback:
+            logged_values.read_bar_values_together(self._undo)
+        else:
+            logged_values.read_bar_values_late(trainer, self._undo)
         super().setup(trainer)
         if process.current().spans_hosts:
             trainers.abandon_on_error(trainer, self._undo)
@@ -141,7 +147,7 @@ class RayDDPXLAStrategy(ParallelStrategy):
     # The step
 
     def process_dataloader(self, dataloader: object) -> object:
-        return loaders.in_step(dataloader) if self._trainer.training and self.world_size > 1 else dataloader
+        return loaders.for_this_rank(dataloader, training=self._trainer.training)
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         placement = self.replica.placement
@@ -152,9 +158,10 @@ class RayDDPXLAStrategy(ParallelStrategy):
         else:
             if placement.place.spans_hosts:
                 placement.check_same_rows(batch)
-            batch = placement.split_rows(super().batch_to_device(batch, device, dataloader_idx))
+            batch = super().batch_to_device(batch, device, dataloader_idx)
+            batch = placement.split_rows(batch, training=self._trainer.training)
         if placement.shard:
-            self.replica.activations.note(batch)
+            self.replica.activations.note(batch, training=self._trainer.training)
         return batch
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -167,6 +174,13 @@ class RayDDPXLAStrategy(ParallelStrategy):
 
     def on_train_end(self) -> None:
         self._begin("end", 0)
+        self.replica.check_bounds()
+
+    def on_validation_end(self) -> None:
+        self.replica.check_bounds()
+
+    def on_test_end(self) -> None:
+        self.replica.check_bounds()
 
     def on_test_start(self) -> None:
         self._begin("test", 0)
@@ -181,7 +195,7 @@ class RayDDPXLAStrategy(ParallelStrategy):
         own = (self.replica.shared_seed, 0 if place.spans_hosts else place.rank)
         seed = mesh_seeds.seed_from(*own, stage, self._trainer.current_epoch, index)
         if place.spans_hosts:
-            mesh_seeds.seed_host(seed)
+            seeds.seed_host(seed)
         assert self.model is not None
         self.replica.begin(self.model, seed, stage)
 
@@ -230,6 +244,7 @@ class RayDDPXLAStrategy(ParallelStrategy):
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         output = self._computed(super().predict_step(*args, **kwargs))
+        self.replica.check_bounds()
         return self.to_host(output) if process.current().spans_hosts else output
 
     def _computed(self, output: Any) -> Any:
@@ -243,20 +258,13 @@ class RayDDPXLAStrategy(ParallelStrategy):
         stage = self._trainer.state.stage if self.lightning_module else None
         return f"{what} in the {stage.value} stage" if stage else what
 
-    def barrier(self, name: str | None = None) -> None:
-        control.gather(f"waiting at {name or 'a barrier'}", None)
-
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return control.broadcast("a broadcast", self.to_host(obj), src)
+        return super().broadcast(self.to_host(obj), src)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not isinstance(tensor, Tensor) or self.world_size == 1 or self._is_global(tensor):
             return tensor
         return values.reduce(self._label("sync_dist"), tensor, reduce_op)
-
-    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
-        votes = control.gather("a joint decision", bool(decision))
-        return sum(votes) == len(votes) if all else any(votes)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         """The ranks' tensors along a new first dimension. It has one entry where one mesh already spans all ranks."""
@@ -279,6 +287,7 @@ class RayDDPXLAStrategy(ParallelStrategy):
         # share the weight's memory, which the next step reuses.
         if self._replica is not None:
             self.replica.sync()
+            self.replica.check_bounds()
         return super().lightning_module_state_dict()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:

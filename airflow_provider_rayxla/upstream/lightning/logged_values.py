@@ -1,4 +1,4 @@
-"""The values that `self.log` keeps, and the state of torchmetrics objects."""
+"""The values that `self.log` keeps."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,7 +9,6 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.trainer.connectors.logger_connector import logger_connector, result
-from torchmetrics import Metric
 
 from airflow_provider_rayxla.upstream.lightning import loops, trainers
 from airflow_provider_rayxla.upstream.patching import around, replaced
@@ -29,6 +28,15 @@ def read_bar_values_late(trainer: Trainer, undo: ExitStack) -> None:
     undo.enter_context(replaced(connector, "progress_bar_metrics", property(when_asked)))
     kept = trainer._logger_connector
     undo.callback(lambda: kept._progress_bar_metrics.update(read(kept._progress_bar_metrics)))
+
+
+def read_bar_values_together(undo: ExitStack) -> None:
+    """Give a bar only the numbers that all ranks have read after the last step.
+
+    The bar runs on rank 0. If it computed or read a value, that host of a mesh would launch a program alone.
+    """
+    already_read = property(lambda connector: connector._progress_bar_metrics)
+    undo.enter_context(replaced(logger_connector._LoggerConnector, "progress_bar_metrics", already_read))
 
 
 def filter_monitored_values(trainer: Trainer, change: Callable[[Any], Any], undo: ExitStack) -> None:
@@ -74,10 +82,15 @@ def add_running_totals(trainer: Trainer, saved: dict[str, Any]) -> None:
                 item.cumulated_batch_size = item.cumulated_batch_size + rows
 
 
-def forget_how_values_were_logged(trainer: Trainer) -> None:
-    """Lightning refuses a name that is logged with other options than in an earlier pass. Clear what it remembers."""
-    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-        loop._results.clear()
+def unsynced_reductions(trainer: Trainer) -> dict[str, Callable[[Any], Any]]:
+    """`sum`, `max` or `min`, for each value that training steps reduce that way over one rank's batches of an epoch."""
+    results, found = trainer.fit_loop.epoch_loop._results, dict[str, Callable[[Any], Any]]()
+    for item in _running_totals(trainer).values():
+        meta = item.meta
+        if meta.fx == "training_step" and not meta.sync.should and not meta.is_mean_reduction:
+            reduce = max if meta.is_max_reduction else min if meta.is_min_reduction else sum
+            found |= dict.fromkeys(results._forked_name(item, on_step=False), reduce)
+    return found
 
 
 def logged_objects(trainer: Trainer) -> dict[str, Any]:
@@ -88,15 +101,3 @@ def logged_objects(trainer: Trainer) -> dict[str, Any]:
             if not item.is_tensor:
                 found |= dict.fromkeys(loop._results._forked_name(item, on_step=False), item.value)
     return found
-
-
-def save_metric(metric: Metric) -> dict[str, Any]:
-    """A torchmetrics object's whole state, which its `state_dict` leaves out."""
-    states = {name: list(s) if isinstance(s, list) else s.clone() for name, s in metric.metric_state.items()}
-    return {**states, "_update_count": metric._update_count}
-
-
-def restore_metric(metric: Metric, saved: dict[str, Any]) -> None:
-    for name, state in saved.items():
-        setattr(metric, name, state)
-    metric._computed = None

@@ -167,7 +167,7 @@ def _seed_by_epoch(wrapper: Any, seed_epoch: Callable[[int], int]) -> None:
     wrapper.dataset.reset = seeded
 
 
-def _as_subclass(loop: Any, subclass: type[T]) -> T:
+def as_subclass(loop: Any, subclass: type[T]) -> T:
     """The same object, with its state. If the user gave it a class of their own, that class's methods still run."""
     if not isinstance(loop, subclass):
         current = type(loop)
@@ -177,10 +177,10 @@ def _as_subclass(loop: Any, subclass: type[T]) -> T:
 
 def install(trainer: Trainer) -> FitLoop:
     """Give the Trainer our loops, unless it has them already. It keeps them for all its later calls."""
-    loop = _as_subclass(trainer.fit_loop, FitLoop)
+    loop = as_subclass(trainer.fit_loop, FitLoop)
     if not hasattr(loop, "hooks"):
         loop.hooks = Hooks()
-    _as_subclass(loop.epoch_loop, EpochLoop).hooks = loop.hooks
+    as_subclass(loop.epoch_loop, EpochLoop).hooks = loop.hooks
     return loop
 
 

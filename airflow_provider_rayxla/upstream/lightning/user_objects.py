@@ -4,7 +4,6 @@ The user chooses these objects' classes, so we cannot supply a subclass. Each fu
 """
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import torch.distributed
@@ -70,15 +69,6 @@ def hide_process_group(trainer: Trainer) -> None:
     for name in ("validate", "test", "predict"):
         without_group = replaced(torch.distributed, "is_initialized", lambda: False)
         setattr(trainer, name, without_group(getattr(trainer, name)))
-
-
-def wrap_log(module: LightningModule, wrapper: Callable[..., None]) -> None:
-    """Send calls of `module.log` to `wrapper`, which first gets the original. No hook sees the call's options."""
-    module.log = partial(wrapper, module.log)  # type: ignore[method-assign]
-
-
-def unwrap_log(module: LightningModule) -> None:
-    del module.log
 
 
 def replace_loader(

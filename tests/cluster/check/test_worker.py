@@ -66,6 +66,25 @@ def test_a_resume_that_loses_the_optimizers_state_fails(job):
         job(resumes=True, forgets_momentum=True)
 
 
+def compare_with_faults():
+    import torch
+
+    from airflow_provider_rayxla.cluster.check import operations
+
+    faults = {
+        "gelu": lambda x, w, ids: x * (1.01 if x.is_xla else 1),
+        "relu": lambda x, w, ids: x + (x - x.detach()) * x.is_xla,
+        "pad": lambda x, w, ids: x.view(7 if x.is_xla else 64),
+    }
+    with mock.patch.dict(operations.OPERATIONS, faults):
+        operations.compare(torch.device("xla"), 1e-4)
+
+
+def test_operations_whose_values_or_gradients_differ_are_named(groups):
+    with pytest.raises(RankError, match=r"0.0001: pad raises .*; relu is off by 1.0e\+00; gelu is off by 1.0e-02\. Do"):
+        groups("fsdp-4-devices")[1].run(compare_with_faults)
+
+
 def test_the_driver_imports_no_torch():
     script = "import sys, airflow_provider_rayxla.cluster.check.job; sys.exit('torch' in sys.modules)"
 

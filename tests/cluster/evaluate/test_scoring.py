@@ -69,9 +69,11 @@ def test_models_that_trained_at_other_batch_sizes_are_evaluated_on_the_same_batc
     assert [worse["metrics"]["rmse"], better["metrics"]["rmse"]] == pytest.approx([8**0.5, 7**0.5])
     with pytest.raises(AirflowSkipException, match="not better"):
         loop.promote(worse, baseline=better)
-    for other in (loop.evaluate(zero, global_batch_size=2), loop.evaluate(zero, "cpu-2-workers"), zero):
+    with pytest.raises(AirflowSkipException, match="not better"):
+        loop.promote(loop.evaluate(zero, "cpu-2-workers"), baseline=better)
+    for other in (loop.evaluate(zero, global_batch_size=2), zero):
         for baseline in (better, None):
-            with pytest.raises(ConfigurationError, match=r"different batches.*the same num_workers and global_batch"):
+            with pytest.raises(ConfigurationError, match=r"different batches.*the same global_batch"):
                 loop.promote(other, baseline=baseline)
 
 

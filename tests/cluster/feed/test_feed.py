@@ -217,7 +217,7 @@ def test_collate_gets_columns_of_any_type(tmp_path):
     table = pa.table({"text": ["a", None], "tokens": [[1], [2, 3]], "blob": [b"x", b"y"], "count": [1, None]})
     dataset = make_dataset(tmp_path / "store", train=table, rows_per_shard=1)
 
-    (batch,) = EvaluationFeed(dataset, "train", 2, 1, Batching(0, 0, lambda columns, **_: columns))
+    (batch,) = EvaluationFeed(dataset, "train", 2, Batching(0, 0, lambda columns, **_: columns))
 
     assert (batch["text"].tolist(), batch["blob"].tolist()) == (["a", None], [b"x", b"y"])
     assert [tokens.tolist() for tokens in batch["tokens"]] == [[1], [2, 3]]
@@ -242,3 +242,13 @@ def test_too_few_rows_and_a_batch_that_does_not_divide_are_refused(dataset):
         batch_checks.check_training_rows(dataset, 4096)
     with pytest.raises(ConfigurationError, match="multiple of 6"):
         batch_checks.check_batch_size(16, replace(Shape("xla-cpu"), num_workers=3, devices_per_worker=2))
+
+
+@pytest.mark.parametrize("size", [7, 24, 5000])
+def test_evaluation_has_every_row_once_and_can_skip_to_any_batches(dataset, size):
+    evaluation = EvaluationFeed(dataset, "train", size, Batching(0, 0))
+    batches, some = ids(evaluation), sorted({0, *range(len(evaluation) // 2, len(evaluation))})
+
+    assert [row for batch in batches for row in batch] == dataset.to_arrow("train")["id"].to_pylist()
+    assert list(map(len, batches)) == list(map(evaluation.rows_in, range(len(evaluation))))
+    assert ids(evaluation.select(some)) == [batches[index] for index in some]

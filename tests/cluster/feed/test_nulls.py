@@ -1,5 +1,7 @@
 """Columns with nulls reach `collate` with every digit, and in one form in all batches."""
 
+from functools import partial
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -52,8 +54,8 @@ def test_collate_gets_every_digit_and_one_form(tmp_path, kind, values, expected)
     dataset, expected = dataset_of(tmp_path, values, kind), plain(expected or values)
     form = null_forms.choose(dataset.record.columns, dataset.record.statistics).get("x")
 
-    for feed in (TrainingFeed, EvaluationFeed):
-        batches = list(feed(dataset, "train", 2, 1, AS_IT_IS))
+    for feed in (partial(TrainingFeed, world=1), EvaluationFeed):
+        batches = list(feed(dataset, "train", 2, batching=AS_IT_IS))
         rows = {id: row for batch in batches for id, row in zip(batch["id"], batch["x"], strict=True)}
         assert repr([plain(rows[id]) for id in sorted(rows)]) == repr(expected)
         assert len({batch["x"].dtype for batch in batches}) == 1
@@ -62,7 +64,7 @@ def test_collate_gets_every_digit_and_one_form(tmp_path, kind, values, expected)
 
 
 def test_evaluation_keeps_the_forms_of_training(tmp_path):
-    feed = EvaluationFeed(dataset_of(tmp_path, [1, 2], pa.int64()), "train", 2, 1, AS_IT_IS)
+    feed = EvaluationFeed(dataset_of(tmp_path, [1, 2], pa.int64()), "train", 2, AS_IT_IS)
 
     feed.keep_forms({"x": null_forms.EXACT})
 

@@ -87,17 +87,6 @@ def test_the_global_batches_are_the_same_for_any_worker_count(kind):
         assert kind == "full" or [row for batch in alone for row in batch] == list(range(data.steps * data.batch))
 
 
-def test_evaluation_has_every_row_once():
-    for data in map(layout, range(40)):
-        reader = rows.Reader(Cache(), data.shards)
-
-        chunks = (
-            one for rank in range(data.world) for one in reader.read(order.every_row(data.shards, data.world, rank), 0)
-        )
-
-        assert [row for chunk in chunks for row in chunk["id"]] == list(range(data.rows))
-
-
 @pytest.mark.parametrize("shards", [100, 4, 1000])
 @pytest.mark.parametrize(("kind", "world"), [("full", 1), ("windows", 1), ("windows", 2)])
 def test_rows_stored_by_class_give_batches_with_as_many_classes_as_random_ones(kind, world, shards):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.data import points
-from tests.support.ranks import RankError
+from tests.support.ranks import ON_GPU, RankError
 from tests.support.training import assert_identical, weights
 from tests.user_code.features import encode
 
@@ -199,7 +199,7 @@ ALIKE_ON_XLA = {
 }
 
 
-NATIVE_FSDP = "cpu-fsdp-2-workers"
+NATIVE_FSDP = "nccl-like-fsdp-2-workers"
 NOT_UNDER_NATIVE_FSDP = {
     **dict.fromkeys(("SWA", "SWA with batch norm", "EMA", "weight averaging", "pruning"), "need whole weights"),
     **dict.fromkeys(("sparse embedding", "sparse embedding with SGD"), "have sparse gradients: backbone"),
@@ -212,19 +212,20 @@ NOT_UNDER_NATIVE_FSDP = {
 def in_every_run(shape, name):
     if shape == NATIVE_FSDP:
         return name in ("thawed in a step", "two optimizers", "SWA", "example input")
-    return name in CASES and (shape == "cpu-2-workers" or (shape == "ddp-2-workers" and name not in ALIKE_ON_XLA))
+    return name in CASES and (shape == "nccl-like-2-workers" or (shape == "ddp-2-workers" and name not in ALIKE_ON_XLA))
 
 
 @pytest.mark.parametrize(
     ("shape", "name"),
     [
         (shape, name) if in_every_run(shape, name) else wider(shape, name)
-        for shape in ("ddp-2-workers", "cpu-2-workers", "fsdp-4-devices", NATIVE_FSDP)
+        for shape in ("ddp-2-workers", "nccl-like-2-workers", "cpu-2-workers", "fsdp-4-devices", NATIVE_FSDP)
         for name in (*CASES, *WIDER)
-    ],
+    ]
+    + [pytest.param(*shape.values, name, marks=shape.marks) for shape in ON_GPU for name in CASES],
 )
 def test_the_weights_are_stock_lightnings(check, shape, name):
-    error = shape == NATIVE_FSDP and NOT_UNDER_NATIVE_FSDP.get(name)
+    error = shape.startswith(("nccl-like-fsdp", "gpu-fsdp")) and NOT_UNDER_NATIVE_FSDP.get(name)
     with pytest.raises(RankError, match=error) if error else nullcontext():
         check(shape, {**CASES, **WIDER}[name])
 

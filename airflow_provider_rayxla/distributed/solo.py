@@ -1,0 +1,69 @@
+"""Letting a rank act as the only process, as it does while it validates or tests.
+
+Code that was written for one process and code that gathers from several then give the same result. Within `alone`,
+`torch.distributed`, the launcher's variables and the Trainer all say rank 0 of 1. The exchanges in `control` still
+reach every rank, and `process.current()` still has the real rank.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch.distributed as dist
+
+from airflow_provider_rayxla.distributed import control, process
+from airflow_provider_rayxla.upstream.patching import replaced
+
+
+@dataclass
+class _State:
+    is_alone: bool = False
+    has_own_batches: bool = False
+
+
+_state = _State()
+
+
+def is_alone() -> bool:
+    return _state.is_alone
+
+
+def has_own_batches() -> bool:
+    """Whether this rank is alone with batches that no other rank evaluates."""
+    return _state.has_own_batches
+
+
+@cache
+def _group_of_one() -> Any:
+    # torch-xla replaces `dist.new_group` with a function that lacks the last argument.
+    return dist.distributed_c10d.new_group([process.current().rank], backend="gloo", use_local_synchronization=True)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """All ranks must enter this together."""
+    if _state.is_alone:
+        yield
+        return
+    # It is found or made from the default group, so that must happen while the default group has all ranks.
+    control.group()
+    everyone = dist.group.WORLD
+    with ExitStack() as undo:
+        undo.enter_context(replaced(_state, "is_alone", True))
+        undo.callback(setattr, dist.group, "WORLD", everyone)
+        dist.group.WORLD = _group_of_one()
+        # Streaming libraries divide their rows by these variables.
+        for name, value in {"RANK": "0", "WORLD_SIZE": "1"}.items():
+            if name in os.environ:
+                undo.callback(os.environ.update, {name: os.environ[name]})
+                os.environ[name] = value
+        yield
+
+
+@contextmanager
+def with_own_batches() -> Iterator[None]:
+    with replaced(_state, "has_own_batches", True):
+        yield

@@ -1,0 +1,24 @@
+"""The exchanges that all strategies make between the hosts. They reach every rank, even within `solo.alone`."""
+
+from typing import Any
+
+from airflow_provider_rayxla.distributed import control, process, solo
+
+
+class HostExchanges:
+    """A mixin that comes before Lightning's strategy."""
+
+    @property
+    def is_global_zero(self) -> bool:
+        """Whether this rank acts for all, as in writing a file. For a batch of its own, each rank does."""
+        return process.current().rank == 0 or solo.has_own_batches()
+
+    def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
+        control.gather(f"waiting at {name or 'a barrier'}", None)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return obj if solo.has_own_batches() else control.broadcast("a broadcast", obj, src)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        votes = control.gather("a joint decision", bool(decision))
+        return sum(votes) == len(votes) if all else any(votes)

@@ -1,0 +1,1 @@
+from tests.support.training_fixtures import trainings  # noqa: F401
