@@ -96,7 +96,8 @@ def test_a_released_preprocessing_job_finishes_its_task_and_todays_readers_confi
     rows = [row for split in ("train", "val") for row in dataset.to_arrow(split).to_pylist()]
     assert sorted((row["id"], row["y"]) for row in rows) == [(id, id * 7 % 11 - 10) for id in range(60)]
     assert (done.result["cache"], done.result["files_processed"]) == ("miss", 3)
-    again = TaskInstance(done.folder, "next day").execute(cases.operator(*cases.JOBS["preprocess a fit"]))
+    kind, arguments = cases.JOBS["preprocess a fit"]
+    again = TaskInstance(done.folder, "next day").execute(cases.operator(kind, {**arguments, "deferrable": False}))
     assert open_dataset(again, aws_conn_id="aws_default").record.splits == dataset.record.splits
 
 
