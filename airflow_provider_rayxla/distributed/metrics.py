@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -16,8 +15,8 @@ from torchmetrics import Metric
 from airflow_provider_rayxla.distributed import control, process, shards, solo
 from airflow_provider_rayxla.upstream import torchmetrics
 
-# The objects that have seen all rows on this rank, by id. The others have seen this rank's share.
-_whole: WeakValueDictionary[int, Metric] = WeakValueDictionary()
+# The attribute which says that an object has seen all rows on this rank, and not only this rank's share.
+IS_WHOLE = "rayxla_is_whole"
 
 
 @dataclass
@@ -38,8 +37,8 @@ class Changes:
             torchmetrics.restore(metric, state)
 
     def note_as_shares(self) -> None:
-        for key in self.changed:
-            _whole.pop(key, None)
+        for metric, _ in self.changed.values():
+            vars(metric)[IS_WHOLE] = False
 
 
 _watchers: list[Changes] = []
@@ -55,9 +54,9 @@ def watching() -> Iterator[Changes]:
 
 
 def _can_be_merged(metric: Metric) -> bool:
-    # A state without a reduction is merely stacked. torchmetrics' own classes expect that, and a user's may not.
+    # torchmetrics' own classes are written for their reductions, even where the states are merely stacked.
     is_stock = type(metric).__module__.startswith("torchmetrics.")
-    return torchmetrics.syncs_as_usual(metric) and (is_stock or all(torchmetrics.reductions(metric).values()))
+    return torchmetrics.syncs_as_usual(metric) and (is_stock or torchmetrics.has_exact_reductions(metric))
 
 
 def _before_change(metric: Metric) -> None:
@@ -65,10 +64,7 @@ def _before_change(metric: Metric) -> None:
     for changes in _watchers:
         if id(metric) not in changes.changed:
             changes.changed[id(metric)] = metric, torchmetrics.save(metric)
-    if solo.is_alone() and not solo.has_own_batches():
-        _whole[id(metric)] = metric
-    else:
-        _whole.pop(id(metric), None)
+    vars(metric)[IS_WHOLE] = solo.is_alone() and not solo.has_own_batches()
 
 
 def _merge(metric: Metric) -> None:
@@ -77,7 +73,7 @@ def _merge(metric: Metric) -> None:
     for changes in _watchers:
         changes.was_computed = True
     # On a mesh over several hosts, a tensor holds the rows of all ranks already.
-    is_whole = id(metric) in _whole or solo.has_own_batches() or place.spans_hosts or place.world_size == 1
+    is_whole = vars(metric).get(IS_WHOLE) or solo.has_own_batches() or place.spans_hosts or place.world_size == 1
     # The shapes in a metric that keeps every row, such as AUROC, depend on the data. XLA would compile it anew in
     # each epoch, so it is computed on the host.
     keeps_rows = any(isinstance(state, list) for state in states.values())
@@ -85,7 +81,11 @@ def _merge(metric: Metric) -> None:
     if is_whole and not on_host:
         return
     own = apply_to_collection(states, Tensor, shards.whole_result)
-    ranks = [own] if is_whole else control.gather(f"computing {type(metric).__name__}", own)
+    ranks: list[Any] = (
+        [] if is_whole else control.gather(f"computing {type(metric).__name__}", metric.update_called and own)
+    )
+    # A rank that has had no rows is left out, since a state may take its shape from the first ones.
+    ranks = [one for one in ranks if one] or [own]
     for name, reduce in torchmetrics.reductions(metric).items():
         parts = [one[name] for one in ranks]
         merged: Any = list(chain(*parts)) if isinstance(own[name], list) else torch.stack(parts)
@@ -97,5 +97,7 @@ def _merge(metric: Metric) -> None:
 @cache
 def install() -> None:
     """Patch the process."""
+    if process.current().world_size > 1:
+        torchmetrics.keep_collections_apart()
     torchmetrics.before_each_change(_before_change)
     torchmetrics.replace_sync(_merge)

@@ -2,7 +2,7 @@
 
 Code that was written for one process and code that gathers from several then give the same result. Within `alone`,
 `torch.distributed`, the launcher's variables and the Trainer all say rank 0 of 1. The exchanges in `control` still
-reach every rank, and `process.current()` still has the real rank.
+reach every rank, and `process.current()` still has the real rank. So does a test for rank 0: see `_OnlyRank`.
 """
 
 import os
@@ -22,6 +22,8 @@ from airflow_provider_rayxla.upstream.patching import replaced
 class _State:
     is_alone: bool = False
     has_own_batches: bool = False
+    is_loading: bool = False
+    rank_tests: int = 0
 
 
 _state = _State()
@@ -34,6 +36,55 @@ def is_alone() -> bool:
 def has_own_batches() -> bool:
     """Whether this rank is alone with batches that no other rank evaluates."""
     return _state.has_own_batches
+
+
+def is_rank_zero() -> bool:
+    _state.rank_tests += 1
+    return process.current().rank == 0
+
+
+def rank_tests() -> int:
+    """How often code has asked whether this is rank 0."""
+    return _state.rank_tests
+
+
+class _OnlyRank(int):
+    """0 as an index or an offset, as in `gathered[rank]`, but equal to 0 only on the real rank 0.
+
+    What follows `if rank == 0` often needs a writer or a client that only that rank has made.
+    """
+
+    __hash__ = int.__hash__
+
+    def __bool__(self) -> bool:
+        return not is_rank_zero()
+
+    def __eq__(self, other: object) -> bool:
+        return other == 0 and is_rank_zero()
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __gt__(self, other: int) -> bool:
+        return int(bool(self)) > other
+
+    def __le__(self, other: int) -> bool:
+        return not self > other
+
+
+def rank() -> int:
+    """The rank that the Trainer reports."""
+    if not _state.is_alone:
+        return process.current().rank
+    # A loader may keep the rows whose index modulo the world size equals its rank.
+    return 0 if _state.is_loading else _OnlyRank()
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """Enter this to make a loader or to fetch from it."""
+    with replaced(_state, "is_loading", True):
+        yield
 
 
 @cache

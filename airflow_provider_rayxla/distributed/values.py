@@ -11,7 +11,7 @@ from airflow_provider_rayxla.protocol.errors import ConfigurationError
 
 def _gather(label: str, tensor: Tensor) -> list[Tensor]:
     # The tensor is sent as bytes, because pickling a view would send its whole storage and NumPy has no bfloat16.
-    host = tensor.detach().cpu().contiguous()
+    host = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
     data = host.reshape(-1).view(torch.uint8).numpy().tobytes() if host.numel() else b""
     return [
         torch.frombuffer(bytearray(data), dtype=dtype).reshape(shape) if data else torch.empty(shape, dtype=dtype)

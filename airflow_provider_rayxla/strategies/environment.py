@@ -19,7 +19,7 @@ class WorkerEnvironment(LightningEnvironment):
         return 1 if solo.is_alone() else process.current().world_size
 
     def global_rank(self) -> int:
-        return 0 if solo.is_alone() else process.current().rank
+        return solo.rank()
 
     def local_rank(self) -> int:
         return process.current().group.workers[process.current().rank].local_rank

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from airflow_provider_rayxla.distributed import control, process, solo
+from airflow_provider_rayxla.distributed import control, solo
 
 
 class HostExchanges:
@@ -10,8 +10,7 @@ class HostExchanges:
 
     @property
     def is_global_zero(self) -> bool:
-        """Whether this rank acts for all, as in writing a file. For a batch of its own, each rank does."""
-        return process.current().rank == 0 or solo.has_own_batches()
+        return solo.is_rank_zero()
 
     def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
         control.gather(f"waiting at {name or 'a barrier'}", None)

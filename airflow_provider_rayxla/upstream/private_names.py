@@ -112,6 +112,7 @@ OWNERS = {
     ],
     "torchmetrics": [
         Owner("torchmetrics:Metric", "_computed _defaults _dtype _forward_cache _reductions _sync_dist _update_count"),
+        Owner("torchmetrics:MetricCollection", "_enable_compute_groups _groups _groups_checked"),
     ],
     "torch-xla": [
         Owner(

@@ -55,11 +55,25 @@ def _pack(kernel: Any, padded: Tensor, lengths: Tensor, batch_first: bool) -> An
     return rows.index_select(0, places.to(padded.device)), batch_sizes
 
 
+def _infer_without_gradients() -> None:
+    """Make `inference_mode` act as `no_grad`. It skips the kernels of `xla_kernels`, and XLA cannot run under it."""
+
+    def enter(self: Any) -> None:
+        self.had_gradients = torch.is_grad_enabled()
+        torch.set_grad_enabled(not self.mode)
+
+    def leave(self: Any, *error: Any) -> None:
+        torch.set_grad_enabled(self.had_gradients)
+
+    torch.inference_mode.__enter__, torch.inference_mode.__exit__ = enter, leave  # type: ignore[method-assign]
+
+
 @cache
 def install() -> None:
     """Patch the process. Call this after torch-xla is imported, and before the user's code is."""
     pytorch.restore_stock_gru()
     pytorch.replace_packing(_pack)
+    _infer_without_gradients()
     if not hasattr(torch, "xla"):
         pytorch.register_device_module("xla", _device_module())
         pytorch.before_recomputing(_behind_barrier)

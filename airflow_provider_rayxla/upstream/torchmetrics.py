@@ -1,14 +1,16 @@
-"""The state of torchmetrics objects, and two patches of their base class.
+"""The state of torchmetrics objects, and patches of their base classes.
 
-The class is patched because an object may be anywhere, such as in a plain dict or a callback, where nothing finds it.
+The classes are patched because an object may be where nothing finds it, such as in a plain dict or a callback.
 """
 
 from collections.abc import Callable
+from functools import partialmethod
 from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
+from torchmetrics.utilities.data import dim_zero_cat, dim_zero_max, dim_zero_min, dim_zero_sum
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 _HALF = (torch.bfloat16, torch.float16)
@@ -42,6 +44,16 @@ def syncs_as_usual(metric: Metric) -> bool:
     return metric.sync_on_compute and not is_custom
 
 
+def has_exact_reductions(metric: Metric) -> bool:
+    """Whether combining the states of parts gives the state of the whole. A mean of means does not."""
+
+    def is_exact(name: str, reduce: Any) -> bool:
+        starts_at_zero = isinstance(default := metric._defaults[name], Tensor) and not default.any()
+        return reduce in (dim_zero_cat, dim_zero_max, dim_zero_min) or (reduce is dim_zero_sum and starts_at_zero)
+
+    return all(is_exact(name, reduce) for name, reduce in metric._reductions.items())
+
+
 def widen(metric: Metric) -> None:
     """Keep sums in float32. In bfloat16, 256 + 1 is 256."""
     for states in (metric._defaults, vars(metric)):
@@ -62,6 +74,21 @@ def before_each_change(action: Callable[[Metric], None]) -> None:
         stock(metric, name, value)
 
     Metric.__setattr__ = set_attribute  # type: ignore[method-assign,assignment]
+
+
+def keep_collections_apart() -> None:
+    """Make each member of a collection keep its own state.
+
+    By default, members with equal states share one, which is assigned to them whenever the collection is read. Nobody
+    could then tell when a member has been updated, or take that back.
+    """
+
+    def ungrouped(collection: MetricCollection, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+        vars(collection).update(_enable_compute_groups=False, _groups_checked=False, _groups={})
+        return stock(collection, *args, **kwargs)
+
+    for name in ("update", "forward"):
+        setattr(MetricCollection, name, partialmethod(ungrouped, getattr(MetricCollection, name)))
 
 
 def replace_sync(merge: Callable[[Metric], None]) -> None:

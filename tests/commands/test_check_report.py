@@ -101,7 +101,7 @@ def test_any_other_end_of_the_first_job_fails_and_is_cleaned_up(played, ending, 
     found, output = played.run((ending, BEFORE_THE_ERROR))
 
     assert (found, output.splitlines()[-1]) == (code, f"FAIL: {verdict}")
-    assert "validate  ok       \nfail      FAILED\nresume    not run\nclean up  ok " in output
+    assert "operations ok       \nfail       FAILED\nresume     not run\nclean up   ok " in output
     assert (played.stops, played.left()) == (1, [])
 
 
@@ -112,7 +112,7 @@ def test_a_job_that_may_still_run_keeps_its_files(played):
 
     [folder] = played.left()
     assert code == 1
-    assert f"clean up  FAILED   2 of its actors still run. Remove jobs/{folder.name}* from the store" in output
+    assert f"clean up   FAILED   2 of its actors still run. Remove jobs/{folder.name}* from the store" in output
 
 
 def test_files_that_may_not_be_deleted_are_named_and_the_cluster_still_passes(played, monkeypatch):
@@ -156,7 +156,7 @@ def test_the_report_has_the_shape_and_each_nodes_versions_and_store():
         "  versions: as above",
         "  store: FAILED, it is not shared with the head",
         "",
-        "start     ok       Up.",
-        "store     FAILED",
-        "train     not run",
+        "start      ok       Up.",
+        "store      FAILED",
+        "train      not run",
     ]

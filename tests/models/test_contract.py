@@ -204,7 +204,8 @@ def test_a_checkpoint_with_no_record_takes_what_its_dataset_still_tells(models, 
     source = raw("t.csv", b"zip,n\n01234,1\n")
     transform = "{'x': f.iloc[:, 0].map(lambda v: 7 if v == '10115' else int(v == 10115))}"
     checkpoint = models.train(source, transform, record={"contract": None})
-    models.storage.delete([{"source": source, "dataset": models.dataset.uri}[what] for what in gone])
+    for what in gone:
+        models.storage.delete([{"source": source, "dataset": models.dataset.uri}[what]])
 
     assert models.batch(checkpoint, source=raw("new.csv", b"n,zip\n1,10115\n")).prediction.tolist() == expected
     assert said in capsys.readouterr().out

@@ -43,7 +43,8 @@ def test_the_error_for_a_missing_label_shows_the_line_that_serves_the_same_model
 
     assert models.batch(checkpoint, source=rows, feature_columns=["a", "b", "c"]).prediction.tolist() == [7]
     assert checkpoint.predictor(feature_columns=["a", "b"]).predict(rows).prediction.tolist() == [7]
-    models.storage.delete([f"{raw.prefix}/t.csv", models.dataset.uri])
+    models.storage.delete([f"{raw.prefix}/t.csv"])
+    models.storage.delete([models.dataset.uri])
     assert checkpoint.predictor(feature_columns=["a", "b"]).predict(rows).prediction.tolist() == [7]
 
 

@@ -75,6 +75,7 @@ OWN_CASES = {
     "floats // 0.1": lambda x: (x.detach() * 7 // 0.1) * x,
     "shift": lambda x: (-x.long() >> 1) * x,
     "cumsum of a mask": lambda x: (x > 0).cumsum(0) * x,
+    "in inference mode": lambda x: torch.inference_mode()(lambda: (x > 0).cumsum(0))() * x.new_ones(3) + x,
     "elu": lambda x: functional.elu(x - 2.5) + functional.selu(x - 2.5) + functional.celu(x - 2.5, 2),
     "elu in place": lambda x: functional.elu_(x - 2.5) + functional.celu_(x - 2.5, 2),
     "relu6 at 0": lambda x: functional.relu6(x - 2),

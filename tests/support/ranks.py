@@ -59,11 +59,15 @@ class RankError(Exception):
 def _start_like_nccl():
     """Only DDP and FSDP get a group that takes their tensors. On a GPU those would not be on the host."""
     import torch.distributed as dist
+    from lightning.pytorch.strategies import ddp
 
     with mock.patch.object(process.current().device, "process_group", "cuda:gloo"):
         process.start()
     for_the_model = dist.new_group(backend="gloo")
     process.device_group = lambda: for_the_model
+    # Outside `fit`, Lightning shares the weights itself.
+    for_weights = mock.patch("torch.distributed.distributed_c10d._get_default_group", lambda: for_the_model)
+    ddp._sync_module_states = for_weights(ddp._sync_module_states)
 
 
 def _serve(pipe, device, rank, world, devices, environment, run_id):

@@ -44,7 +44,17 @@ class Logs(Base):
         self.log("gathered", self.all_gather(y).std(correction=0))
         if index == 1:
             self.log("second", y.sum())
-        if self.trainer.is_global_zero:
+
+
+class TestsItsRank(Base):
+    def setup(self, stage):
+        self.writer = print if self.global_rank == 0 else None
+
+    def measure(self, y, index):
+        self.log("own_part", self.all_gather(y).view(-1, len(y))[self.global_rank].mean() + self.global_rank)
+        if self.global_rank == 0 and not self.global_rank and not self.global_rank > 0:
+            self.writer(index)
+        if self.global_rank == 0 or self.trainer.is_global_zero:
             self.log("by_the_first", y.sum(), reduce_fx="sum", rank_zero_only=True)
 
 
@@ -53,6 +63,7 @@ class LogsObjects(Base):
         super().__init__()
         self.auc, self.total, self.pearson = BinaryAUROC(), torchmetrics.SumMetric(), torchmetrics.PearsonCorrCoef()
         self.several = torchmetrics.MetricCollection({"accuracy": BinaryAccuracy(), "f1": BinaryF1Score()})
+        self.r2 = torchmetrics.R2Score()
 
     def measure(self, y, index):
         labels, scores = labels_and_scores(y)
@@ -60,6 +71,8 @@ class LogsObjects(Base):
         self.pearson.update(scores, y)
         self.log_dict({"auc": self.auc, "total": self.total, "pearson": self.pearson})
         self.log_dict(self.several)
+        self.r2.update(torch.stack([scores, y], 1), torch.stack([y, y * y], 1))
+        self.log("r2", self.r2)
 
 
 class AtTheEnd(Base):
@@ -163,6 +176,22 @@ class Unreduced(torchmetrics.Metric):
         return self.total
 
 
+class Averaged(Unreduced):
+    def __init__(self):
+        super().__init__()
+        self.add_state("total", torch.tensor(0.0), dist_reduce_fx="mean")
+
+
+class OwnMean(Base):
+    def __init__(self):
+        super().__init__()
+        self.averaged = Averaged()
+
+    def measure(self, y, index):
+        self.averaged.update(y)
+        self.log("averaged", self.averaged)
+
+
 class OwnMetric(Base):
     def __init__(self):
         super().__init__()
@@ -178,7 +207,8 @@ class AcrossStages(AtTheEnd):
 
     def __init__(self):
         super().__init__()
-        self.trained, self.validated = torchmetrics.SumMetric(), torchmetrics.SumMetric()
+        self.trained = torchmetrics.MetricCollection({name: torchmetrics.SumMetric() for name in ("trained", "twin")})
+        self.validated = torchmetrics.SumMetric()
 
     def training_step(self, y):
         self.trained.update(y.float())
@@ -188,10 +218,10 @@ class AcrossStages(AtTheEnd):
         self.validated.update(y)
 
     def finish(self):
-        self.log("trained", self.trained.compute())
+        self.log_dict(self.trained.compute())
 
     def on_train_epoch_end(self):
-        self.log("validated", self.validated.compute())
+        self.log("validated", self.validated.clone().compute())
 
 
 class OffByOne(Base):
@@ -234,6 +264,12 @@ class Numbers(lightning.LightningDataModule):
             "iterable that divides": lambda: DataLoader(Stream(values, divides=True), size),
             "distributed sampler": lambda: DataLoader(values, size, sampler=self.sampler),
             "generator": lambda: iter(torch.tensor(values).split(size)),
+            "columns": lambda: DataLoader(
+                [[0, one] for one in values], size, collate_fn=lambda rows: torch.tensor(rows)[:, 1]
+            ),
+            "by index": lambda: DataLoader(
+                [one for at, one in enumerate(values) if at % self.trainer.world_size == self.trainer.global_rank], size
+            ),
             "sliced in setup": lambda: DataLoader(self.own, size),
             "streamed from setup": lambda: DataLoader(Stream(self.own), size),
         }[self.loader]()

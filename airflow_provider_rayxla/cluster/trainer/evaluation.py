@@ -7,7 +7,7 @@ batches, and afterwards each logs what all of them logged. Otherwise every rank 
 import copy
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning_utilities.core.apply_func import apply_to_collection
 from torchmetrics import Metric
 from torchmetrics.wrappers import Running
 
@@ -28,7 +29,7 @@ from airflow_provider_rayxla.upstream.lightning.evaluation_loop import Logged, S
 _HOOKS = ("start", "epoch_start", "batch_start", "batch_end", "epoch_end", "end")
 # The hooks and objects of these packages keep no results of steps.
 _KNOWN = ("lightning.", "airflow_provider_rayxla.")
-_STOCK_ATTRIBUTES = vars(LightningModule()).keys() - {"_buffers"}
+_STOCK_ATTRIBUTES = vars(LightningModule()).keys() - {"_buffers"} | {metrics.IS_WHOLE}
 # How deep and how wide `_summary` looks.
 _DEPTH, _ITEMS, _ELEMENTS = 4, 200, 100_000
 
@@ -57,7 +58,7 @@ def _summary(value: Any, depth: int = _DEPTH) -> Any:
     if isinstance(value, int | float | np.number):
         return repr(value)
     if isinstance(value, Metric):
-        value = torchmetrics.settings(value)
+        value = {name: one for name, one in torchmetrics.settings(value).items() if name != metrics.IS_WHOLE}
     elif callable(value) or type(value).__module__.startswith(_KNOWN):
         return None
     elif not isinstance(value, Mapping | list | tuple | set | deque):
@@ -115,13 +116,13 @@ class _Pass:
     def _first_step(self, step: Step, batch: Any, changes: metrics.Changes) -> None:
         """All ranks evaluate the first batch, which shows whether a step keeps anything for the next."""
         model = self.trainer.lightning_module
-        before = _kept_by(model) if self.divides is None else None
+        before = (_kept_by(model), solo.rank_tests()) if self.divides is None else None
         step(batch, 0)
         if self.divides is None:
-            only_logs = changes.can_be_merged and _kept_by(model) == before
+            only_logs = changes.can_be_merged and (_kept_by(model), solo.rank_tests()) == before
             self.divides = all(control.gather("deciding whether to divide the batches", only_logs))
             if not self.divides:
-                self.passes.explain(f"{_stage(self.trainer)}_step keeps values from one batch to the next")
+                self.passes.explain(f"{_stage(self.trainer)}_step keeps values between batches, or tests its rank")
         if self.divides:
             changes.note_as_shares()
             if process.current().rank:
@@ -147,7 +148,9 @@ class _Pass:
 
 
 def _on_host(call: Logged) -> Logged:
-    return call if call.value is None else replace(call, value=call.value.cpu())
+    # `batch_size` may be a tensor too.
+    value, options = apply_to_collection((call.value, call.options), torch.Tensor, torch.Tensor.cpu)
+    return replace(call, value=value, options=options)
 
 
 class AsOneProcess:
@@ -156,7 +159,12 @@ class AsOneProcess:
     def __init__(self) -> None:
         self._explained: set[str] = set()
 
-    def around(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def around_loaders(self) -> Iterator[None]:
+        with solo.alone(), solo.loading():
+            yield
+
+    def around_pass(self) -> AbstractContextManager[None]:
         return solo.alone()
 
     def stand_ins(self, trainer: Trainer, loaders: list[Any], limits: list[int | float], *, plain: bool) -> list[Any]:

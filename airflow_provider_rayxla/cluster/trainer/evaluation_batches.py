@@ -19,7 +19,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch.utils.data import DataLoader
 
 from airflow_provider_rayxla.cluster.feed.loaders import EvaluationFeed
-from airflow_provider_rayxla.distributed import control, process, shards
+from airflow_provider_rayxla.distributed import control, process, shards, solo
 from airflow_provider_rayxla.distributed.seeds import seed_host
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 
@@ -35,7 +35,13 @@ class _Checksum(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> int | None:
         if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
-            value = shards.whole_result(value).flatten().contiguous().view(torch.uint8).numpy()
+            value = (
+                shards.whole_result(value)
+                .flatten()
+                .clone(memory_format=torch.contiguous_format)
+                .view(torch.uint8)
+                .numpy()
+            )
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             self.of_arrays = zlib.crc32(value.tobytes(), self.of_arrays)
             return 0
@@ -67,7 +73,7 @@ def _fetched(batches: Iterable[Any], indexes: Iterable[int]) -> Iterator[Any]:
     """Fetch each batch with the global generators seeded by its index, and so alike on all ranks."""
     iterator = None
     for index in indexes:
-        with isolate_rng(include_cuda=False):
+        with solo.loading(), isolate_rng(include_cuda=False):
             seed_host(index)
             iterator = iter(batches) if iterator is None else iterator
             batch = next(iterator, _END)
@@ -128,7 +134,7 @@ class InBlocks:
         self._loader, self._count = loader, int(limit)
         if isinstance(loader, DataLoader):
             self._sampler = "sampler" if loader.batch_sampler is None else "batch_sampler"
-            with isolate_rng(include_cuda=False):
+            with solo.loading(), isolate_rng(include_cuda=False):
                 seed_host(0)
                 self._samples = list(islice(getattr(loader, self._sampler), self._count))
             self._count = len(self._samples)

@@ -28,8 +28,11 @@ class WholeLoader:
 class Passes(Protocol):
     """What the loop asks of its caller."""
 
-    def around(self) -> AbstractContextManager[None]:
-        """Entered while the loaders are made, and for each whole pass."""
+    def around_loaders(self) -> AbstractContextManager[None]:
+        """Entered while the loaders are made."""
+
+    def around_pass(self) -> AbstractContextManager[None]:
+        """Entered for each whole validation or test."""
 
     def stand_ins(self, trainer: Trainer, loaders: list[Any], limits: list[int | float], *, plain: bool) -> list[Any]:
         """What one pass iterates over in place of each loader. Only a `plain` pass can take a `WholeLoader`."""
@@ -50,6 +53,7 @@ class _Results(_ResultCollection):
 
     recorded: list[Logged] | None = None
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def log(self, fx: str, name: str, value: Any, **options: Any) -> None:
         # Without `sync_dist`, Lightning would advise using it.
         options.update(sync_dist=True, sync_dist_fn=_Sync.no_op, sync_dist_group=None, rank_zero_only=False)
@@ -64,11 +68,11 @@ class _Loop(_EvaluationLoop):
     passes: Passes
 
     def setup_data(self) -> None:
-        with self.passes.around():
+        with self.passes.around_loaders():
             super().setup_data()
 
     def run(self) -> Any:
-        with self.passes.around():
+        with self.passes.around_pass():
             return super().run()
 
     def reset(self) -> None:

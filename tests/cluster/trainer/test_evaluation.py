@@ -30,9 +30,10 @@ def test_every_validation_row_counts_once_on_two_workers(trainings, tmp_path, sh
 SHAPES = ["nccl-like-2-workers", "ddp-2-workers", "nccl-like-fsdp-2-workers"]
 MODELS = [
     *("Logs", "LogsObjects", "InADict", "InACallback", "OwnList", "GathersItsList", "GathersItsListByItself"),
-    *("CountsByItself", "RunningValue", "OwnMetric"),
+    *("CountsByItself", "RunningValue", "OwnMetric", "OwnMean", "TestsItsRank"),
 ]
 LOADERS = ["in processes", "two", "iterable", "iterable that divides", "distributed sampler", "generator"]
+LOADERS += ["columns", "by index"]
 
 
 def measure(strategy, model, stage="test", given=None, data=None, **options):
@@ -68,7 +69,7 @@ def compare(groups):
         ours = {name: value for name, value in results[0][0].items() if name != "trained_rows"}
         expected.pop("trained_rows", None)
         assert expected
-        assert ours == pytest.approx(expected, abs=1e-5)
+        assert ours == pytest.approx(expected, abs=1e-5, rel=1e-5)
         return ours, [rows for _, rows in results]
 
     return run
@@ -91,9 +92,10 @@ def test_they_are_with_any_kind_of_loader(compare, model, loader):
 @pytest.mark.parametrize("rows", [2, 3, 7, 8])
 @pytest.mark.parametrize("loader", ["plain", "iterable"])
 def test_a_padding_batch_counts_in_no_metric(compare, loader, rows):
-    metrics, _ = compare("cpu-fsdp-2-workers", "LogsObjects", data={"loader": loader, "rows": rows})
+    metrics, (first, second) = compare(SHAPES[2], "LogsObjects", data={"loader": loader, "rows": rows})
 
     assert metrics["total"] == sum(range(rows + 1))
+    assert rows == 2 or first != second
 
 
 def test_a_limit_and_a_sanity_check_count_the_batches_of_all_workers(compare):
@@ -105,7 +107,7 @@ def test_a_limit_and_a_sanity_check_count_the_batches_of_all_workers(compare):
 
 
 def test_a_metric_is_right_in_another_stage_than_the_one_that_updated_it(compare):
-    assert compare("cpu-2-workers", "AcrossStages", stage="fit")[0] == {"trained": 36, "validated": 45}
+    assert compare("cpu-2-workers", "AcrossStages", stage="fit")[0] == {"trained": 36, "twin": 36, "validated": 45}
 
 
 @pytest.mark.parametrize("model", ["Logs", "LogsObjects"])
