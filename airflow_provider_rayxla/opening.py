@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_provider_rayxla.checkpoints import checkpoint, reading
 from airflow_provider_rayxla.models import loading
+from airflow_provider_rayxla.protocol import periods
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.store.models.aliases import Alias
+from airflow_provider_rayxla.store.models.aliases import Reference
 from airflow_provider_rayxla.store.root import Store
 
 if TYPE_CHECKING:
@@ -68,19 +70,24 @@ def open_checkpoint(
     checkpoint_uri: str | Mapping[str, Any],
     *,
     store: str | os.PathLike[str] | None = None,
+    as_of: str | date | None = None,
     aws_conn_id: str | None = None,
     gcp_conn_id: str | None = None,
 ) -> Checkpoint:
-    """The checkpoint at a URI, in a task's result, or that an alias such as `delay@production` names in `store` now.
+    """The checkpoint at a URI, in a task's result, or that an alias such as `delay@production` names in `store`.
 
+    That is its latest version, unless the name has one, as in `delay@production:3`, or `as_of` gives a time.
     Without a connection, credentials are ambient.
     """
     uri = checkpoint_uri if isinstance(checkpoint_uri, str) else checkpoint_uri["checkpoint_uri"]
     storage = _storage(aws_conn_id, gcp_conn_id)
-    if "@" in uri and "/" not in uri:
-        if store is None:
-            raise ConfigurationError(f"{uri} is an alias. Say where it is, as in store='s3://bucket/prefix'.")
-        uri = Alias(Store(storage, os.fspath(store)), *uri.split("@", 1)).checkpoint_uri()
+    instant = None if as_of is None else periods.read_instant("as_of", as_of)
+    if "@" in uri and "/" not in uri and store is None:
+        raise ConfigurationError(f"{uri} is an alias. Say where it is, as in store='s3://bucket/prefix'.")
+    if reference := Reference.parse(Store(storage, os.fspath(store or "/")), uri, instant):
+        if (found := reference.find()) is None:
+            raise reference.missing()
+        uri = found.checkpoint_uri
     return Checkpoint.open(storage, uri)
 
 

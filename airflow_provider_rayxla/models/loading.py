@@ -31,10 +31,15 @@ if TYPE_CHECKING:
     from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 
-def load_model(checkpoint: Checkpoint, set_up: Callable[[Any, Any], None] = lambda model, data: None) -> Any:
-    """The model on the CPU, in evaluation mode. `set_up` gets it and a script's DataModule before the weights load."""
+def load_model(
+    checkpoint: Checkpoint, set_up: Callable[[Any, Any], None] = lambda model, data: None, user: object = None
+) -> Any:
+    """The model on the CPU, in evaluation mode. `set_up` gets it and a script's DataModule before the weights load.
+
+    With a `user`, the archived code stays loaded only for as long as that object lives.
+    """
     metadata, storage = checkpoint.own_record(), checkpoint.storage
-    code = archived_code(storage, metadata.code_uri) if metadata.code_uri else None
+    code = archived_code(storage, metadata.code_uri, user) if metadata.code_uri else None
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         content = read_checkpoint(checkpoint.fetch(scratch / "model.ckpt"), checkpoint.uri, storage, (OPTIMIZERS,))
@@ -89,8 +94,9 @@ def _argument_path(storage: Storage, name: str, record: ObjectArgument) -> str:
 
 
 def _download(storage: Storage, name: str, record: ObjectArgument, target: Path) -> Path:
-    entries = object_arguments.list_files(storage, record["uri"])
-    checksum = object_arguments.fetch(storage, record["uri"], target, entries) if entries else None
+    uri = object_arguments.source_of(record)
+    entries = object_arguments.list_files(storage, uri)
+    checksum = object_arguments.fetch(storage, uri, target, entries) if entries else None
     object_arguments.check_unchanged(name, record, checksum)
     return target
 

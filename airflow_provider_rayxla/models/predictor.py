@@ -1,7 +1,10 @@
 """What `checkpoint.predictor()` returns: a model that prepares raw rows as in its training, and predicts for them."""
 
+import gc
+import os
 import threading
 import warnings
+import weakref
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -10,6 +13,7 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
+import torch
 
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.data import readers
@@ -29,6 +33,10 @@ from airflow_provider_rayxla.usercode.archived_code import ArchivedCode, archive
 from airflow_provider_rayxla.usercode.batching import Batching, make_collate
 from airflow_provider_rayxla.usercode.transform import load_transform
 
+# A forked child, such as a worker of `gunicorn --preload`, lacks the threads of its parent's OpenMP pool, and would
+# wait for them for ever. With one thread, PyTorch does not use the pool.
+os.register_at_fork(after_in_child=partial(torch.set_num_threads, 1))
+
 
 def _as_names(names: str | Sequence[str] | None) -> list[str]:
     return [names] if isinstance(names, str) else list(dict.fromkeys(() if names is None else names))
@@ -40,6 +48,16 @@ def _in_folder_of(code: ArchivedCode | None) -> AbstractContextManager[None]:
     Other code leaves the service's current folder alone, and so need not wait for other predictors.
     """
     return code.entered() if code and code.has_data_files else nullcontext()
+
+
+def _step(model: CpuModel, batching: Batching, given: dict[str, Any], first: int) -> Any:
+    return model.predict(batching(given, training=False, epoch=0, step=first))
+
+
+def _free(model: CpuModel) -> None:
+    """A model and its Trainer refer to each other. Python may take hours to collect such a cycle, however large."""
+    vars(model).clear()
+    gc.collect()
 
 
 class Predictor:
@@ -62,8 +80,8 @@ class Predictor:
         check_variables(recipe.preparation.variables)
         function = recipe.preparation.transform
         transform_uri = (function and function.code_uri) or record.code_uri
-        self._transform_code = archived_code(checkpoint.storage, transform_uri) if transform_uri else None
-        self._model_code = archived_code(checkpoint.storage, record.code_uri) if record.code_uri else None
+        self._transform_code = archived_code(checkpoint.storage, transform_uri, self) if transform_uri else None
+        self._model_code = archived_code(checkpoint.storage, record.code_uri, self) if record.code_uri else None
         with _in_folder_of(self._transform_code):
             transform = load_transform(
                 checkpoint.storage, recipe.preparation, self._transform_code, lenient=record.lenient_arguments
@@ -71,12 +89,12 @@ class Predictor:
             real_rows = partial(training_rows, checkpoint.storage, record.dataset_uri, contract.raw)
             self._preparer = Preparer(recipe, contract.raw, transform, real_rows)
         with _in_folder_of(self._model_code):
-            self._model = CpuModel(checkpoint)
+            model = CpuModel(checkpoint)
             self._batching = Batching(record.seed, 0, make_collate(record, self._model_code))
-        self._scorer = Scorer(self._step, contract, batch_size or record.global_batch_size or 32, pad=False)
-
-    def _step(self, given: dict[str, Any], first: int) -> Any:
-        return self._model.predict(self._batching(given, training=False, epoch=0, step=first))
+        # Nothing here may refer back to the predictor, so that dropping it frees the model at once.
+        step = partial(_step, model, self._batching)
+        self._scorer = Scorer(step, contract, batch_size or record.global_batch_size or 32, pad=False)
+        weakref.finalize(self, _free, model).atexit = False
 
     def predict(self, rows: Any, keep_columns: str | Sequence[str] | None = None) -> pd.DataFrame:
         """`rows` is a DataFrame, an Arrow table, a list of dicts, or one dict. The result has the `keep_columns` and

@@ -53,7 +53,14 @@ def _text(value: Any) -> str | None:
 
 
 def to_table(rows: Any) -> pa.Table:
-    arrays = {str(name): _array(values) for name, values in _by_column(rows).items()}
+    arrays = {}
+    for name, values in _by_column(rows).items():
+        try:
+            arrays[str(name).encode().decode()] = _array(values)
+        except UnicodeEncodeError as error:
+            # JSON allows half of a surrogate pair, as in "\ud83d", where a client has cut an emoji in two.
+            character = error.object[error.start]
+            raise DataError(f"The column {name!a} has {character!a}, which is only half of a character.") from None
     if len({len(array) for array in arrays.values()}) > 1:
         lengths = {name: len(array) for name, array in arrays.items()}
         raise DataError(f"The columns have different lengths: {lengths}. Pass a single row in a list.")

@@ -1,6 +1,7 @@
 """Evaluating a checkpoint."""
 
 from collections.abc import Sequence
+from datetime import date
 from typing import Any
 
 from airflow_provider_rayxla.operators.store_base import BaseDeviceOperator, Code
@@ -18,7 +19,7 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
 
     template_fields: Sequence[str] = (
         *("checkpoint", "missing_ok", "dataset", "split", "global_batch_size", "datamodule", "datamodule_kwargs"),
-        "source_conn_id",
+        *("source_conn_id", "as_of"),
         *BaseDeviceOperator.template_fields,
     )
     planner = staticmethod(evaluate.plan)
@@ -35,6 +36,7 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
         datamodule: Code | None = None,
         datamodule_kwargs: Json | str | None = None,
         source_conn_id: str | None = None,
+        as_of: str | date | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -46,6 +48,7 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
         self.datamodule = datamodule
         self.datamodule_kwargs = datamodule_kwargs
         self.source_conn_id = source_conn_id
+        self.as_of = as_of
 
     def finish(self, context: Any, value: Any, job_id: str | None) -> Any:
         named = {key: item for key, item in value.items() if item or key != "datamodule"}

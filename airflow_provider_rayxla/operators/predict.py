@@ -1,6 +1,7 @@
 """Batch prediction with a checkpoint."""
 
 from collections.abc import Sequence
+from datetime import date
 from typing import Any
 
 from airflow_provider_rayxla.operators.store_base import BaseDeviceOperator
@@ -9,15 +10,16 @@ from airflow_provider_rayxla.protocol.predict import PredictResult
 
 
 class RayXLAPredictOperator(BaseDeviceOperator):
-    """Runs a checkpoint's `predict_step` over raw `source` or a `dataset`, and writes Parquet to a new folder.
+    """Runs a checkpoint's `predict_step` over raw `source` or a `dataset`, and writes Parquet.
 
-    The model's code and transform come from the checkpoint. The folder holds one file, or with `single_file=False`
-    parts and then a `_SUCCESS` marker. Returns `predictions_uri`, `rows`, `checkpoint_uri` and `job_id`.
+    The model's code and transform come from the checkpoint. A new folder holds one file, or with `single_file=False`
+    parts and then a `_SUCCESS` marker. With `output_uri`, the file replaces that of an earlier run. Returns
+    `predictions_uri`, `rows`, `checkpoint_uri`, `model_version` and `job_id`.
     """
 
     template_fields: Sequence[str] = (
         *("checkpoint", "source", "dataset", "keep_columns", "global_batch_size", "output_prefix", "single_file"),
-        *("source_conn_id", "feature_columns"),
+        *("source_conn_id", "feature_columns", "as_of", "output_uri"),
         *BaseDeviceOperator.template_fields,
     )
     planner = staticmethod(predict.plan)
@@ -36,6 +38,8 @@ class RayXLAPredictOperator(BaseDeviceOperator):
         single_file: bool | str = True,
         source_conn_id: str | None = None,
         feature_columns: str | Sequence[str] | None = None,
+        as_of: str | date | None = None,
+        output_uri: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -48,3 +52,5 @@ class RayXLAPredictOperator(BaseDeviceOperator):
         self.single_file = single_file
         self.source_conn_id = source_conn_id
         self.feature_columns = feature_columns
+        self.as_of = as_of
+        self.output_uri = output_uri

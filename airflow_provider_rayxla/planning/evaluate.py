@@ -14,6 +14,7 @@ from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError
 from airflow_provider_rayxla.protocol.evaluate import EvaluateResult, EvaluateSpec
 from airflow_provider_rayxla.protocol.model import ModelSpec
+from airflow_provider_rayxla.protocol.periods import read_instant
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.datasets.batch_checks import check_tensors
@@ -27,7 +28,8 @@ DEFAULT_BATCH_SIZE = 256
 def plan(inputs: Inputs) -> Plan:
     given, split = inputs.given, inputs.given.read("split", as_text)
     missing_ok = given.read("missing_ok", as_bool)
-    checkpoint = resolve_checkpoint(inputs, "checkpoint", given["checkpoint"], missing_ok=missing_ok)
+    as_of = given.optional("as_of", read_instant)
+    checkpoint = resolve_checkpoint(inputs, "checkpoint", given["checkpoint"], missing_ok=missing_ok, as_of=as_of)
     dataset = resolve_dataset(inputs)
     asked = EvaluateResult(checkpoint.uri if checkpoint else None, dataset.uri if dataset else None, split)
     named = {"checkpoint_uri": asked.checkpoint_uri, "dataset_uri": asked.dataset_uri, "split": split}

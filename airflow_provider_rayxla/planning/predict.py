@@ -2,18 +2,32 @@
 
 from dataclasses import replace
 
-from airflow_provider_rayxla.planning.arguments import as_bool, as_names, as_text
+from airflow_provider_rayxla.planning.arguments import Arguments, as_bool, as_names, as_text
 from airflow_provider_rayxla.planning.plan import Inputs, Plan
-from airflow_provider_rayxla.planning.references import resolve_checkpoint, resolve_dataset
+from airflow_provider_rayxla.planning.references import resolve_checkpoint, resolve_dataset, resolved_version
 from airflow_provider_rayxla.planning.resources import worker_shape
 from airflow_provider_rayxla.planning.sources import Sources
 from airflow_provider_rayxla.planning.trained_model import TrainedModel
 from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.dataset import Recipe, Splitting
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.periods import read_instant
 from airflow_provider_rayxla.protocol.predict import PredictSpec
 from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.backends.storage import check_uri
+
+
+def _fixed_place(given: Arguments) -> str | None:
+    if not given.has("output_uri"):
+        return None
+    if given.has("output_prefix"):
+        raise ConfigurationError("output_uri and output_prefix are both given. Keep one.")
+    if not given.read("single_file", as_bool):
+        raise ConfigurationError(
+            "output_uri needs single_file=True, since only one file can be replaced at once. For parts, give an "
+            "output_prefix, and read the task's predictions_uri."
+        )
+    return check_uri(given.read("output_uri", as_text), "output_uri").rstrip("/")
 
 
 def plan(inputs: Inputs) -> Plan:
@@ -23,7 +37,8 @@ def plan(inputs: Inputs) -> Plan:
     shape, keep = worker_shape(given, independent=True), given.read("keep_columns", as_names)
     features = sorted(set(given.read("feature_columns", as_names)))
     single_file = given.read("single_file", as_bool)
-    checkpoint = resolve_checkpoint(inputs, "checkpoint", given["checkpoint"], missing_ok=False)
+    as_of, fixed = given.optional("as_of", read_instant), _fixed_place(given)
+    checkpoint = resolve_checkpoint(inputs, "checkpoint", given["checkpoint"], missing_ok=False, as_of=as_of)
     assert checkpoint is not None
     trained = TrainedModel(inputs, checkpoint, features)
     record, size = trained.record, trained.batch_size(shape)
@@ -48,12 +63,14 @@ def plan(inputs: Inputs) -> Plan:
         "prefix": prefix,
         **({} if single_file else {"single_file": False}),
         **({"feature_columns": features} if features else {}),
+        **({"output_uri": fixed} if fixed else {}),
     }
     # A retry of the same work writes to the same folder, so that it cannot leave two.
     memo = inputs.record.memo
     if inputs.record.returned or memo.get("identity") != digest(identity):
-        memo = {"identity": digest(identity), "output": f"{prefix.rstrip('/')}/{inputs.task.new_name()}"}
+        memo = {"identity": digest(identity), "output": fixed or f"{prefix.rstrip('/')}/{inputs.task.new_name()}"}
     spec = PredictSpec(
         checkpoint.uri, record.model_spec, shape, size, rows.uri, rows.request, keep, memo["output"], single_file
     )
+    spec = replace(spec, replaces=bool(fixed), model_version=resolved_version(inputs, "checkpoint", as_of))
     return Plan(identity, trained.environment, spec, imports=record.imports, uploads=sources.uploads, memo=memo)

@@ -9,11 +9,11 @@ from airflow_provider_rayxla.planning.plan import Inputs
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
 from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import Manifest, Reading
-from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.store.backends.storage import check_uri
 from airflow_provider_rayxla.store.datasets import states
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.store.models.aliases import Alias
+from airflow_provider_rayxla.store.models.aliases import Reference
 
 _TYPE_OPTIONS = ("column_types", "date_formats")
 _IF_ALIAS_IS_MISSING = {
@@ -34,32 +34,45 @@ def resolve_dataset(inputs: Inputs) -> Dataset | None:
     return inputs.seen.dataset
 
 
-def _follow(inputs: Inputs, alias: Alias, name: str, *, missing_ok: bool) -> str | None:
+def _follow(inputs: Inputs, reference: Reference, name: str, *, missing_ok: bool) -> str | None:
     """Resolve an alias, and remember the answer, so that a retry is the same job even if the alias has moved since."""
-    pins = inputs.record.pins
-    if str(alias) not in pins or (pins[str(alias)] is None and not missing_ok):
-        current = alias.current()
-        pins[str(alias)] = current.checkpoint_uri if current else None
-    uri = pins[str(alias)]
+    record, key = inputs.record, str(reference)
+    if key not in record.pins or (record.pins[key] is None and not missing_ok):
+        found = reference.find()
+        record.pins[key] = found.checkpoint_uri if found else None
+        if found:
+            record.versions[key] = f"{reference.alias}:{found.version}"
+    uri = record.pins[key]
     if uri is None and not missing_ok:
-        near = did_you_mean(str(alias), map(str, Alias.all(alias.store)))
-        raise ConfigurationError(f"{name} is {alias}, but nothing was promoted to it in {alias.store.root}.{near}")
-    inputs.log.info("[rayxla] %s is %s, which %s.", name, alias, f"names {uri}" if uri else _IF_ALIAS_IS_MISSING[name])
+        raise ConfigurationError(f"{name} is {reference}. {reference.missing().message}")
+    said = f"names {uri}" if uri else _IF_ALIAS_IS_MISSING[name]
+    inputs.log.info("[rayxla] %s is %s, which %s.", name, reference, said)
     return uri
 
 
-def resolve_checkpoint(inputs: Inputs, name: str, value: Any, *, missing_ok: bool) -> Checkpoint | None:
-    """Open the checkpoint that an argument names. With `missing_ok`, return None for an alias that does not exist."""
+def _reference(inputs: Inputs, name: str, value: Any, as_of: int | None) -> tuple[str, Reference | None]:
     text = arguments.as_uri(name, value, "checkpoint_uri")
-    alias = Alias.parse(inputs.store, text)
-    uri = _follow(inputs, alias, name, missing_ok=missing_ok) if alias else check_uri(text, name)
+    return text, Reference.parse(inputs.store, text, as_of)
+
+
+def resolve_checkpoint(
+    inputs: Inputs, name: str, value: Any, *, missing_ok: bool, as_of: int | None = None
+) -> Checkpoint | None:
+    """Open the checkpoint that an argument names. With `missing_ok`, return None for an alias that does not exist."""
+    text, reference = _reference(inputs, name, value, as_of)
+    uri = _follow(inputs, reference, name, missing_ok=missing_ok) if reference else check_uri(text, name)
     if uri is None:
         return None
     inputs.store.mark_used(uri)
-    inputs.seen.reads += [text, uri]
-    if alias:
-        inputs.seen.contents[name] = f"{alias}, which named {uri}"
+    inputs.seen.reads += [str(reference.alias) if reference else text, uri]
+    if reference:
+        inputs.seen.contents[name] = f"{reference}, which named {uri}"
     return Checkpoint.open(inputs.store.storage, uri)
+
+
+def resolved_version(inputs: Inputs, name: str, as_of: int | None) -> str | None:
+    """The version, as "delay@production:3", that `resolve_checkpoint` found for the argument `name`."""
+    return inputs.record.versions.get(str(_reference(inputs, name, inputs.given[name], as_of)[1]))
 
 
 def resolve_state(

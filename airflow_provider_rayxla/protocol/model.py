@@ -18,6 +18,8 @@ class ObjectArgument(TypedDict):
     version: str
     # Added by the job that reads it.
     sha256: NotRequired[str]
+    # Added by training, for a file that its owner may overwrite: the store's own copy, which is named by its content.
+    copy_uri: NotRequired[str]
 
 
 @dataclass(frozen=True)

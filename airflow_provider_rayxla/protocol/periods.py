@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
+
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 DROP = "drop"
 
@@ -10,6 +12,14 @@ DROP = "drop"
 def as_instant(text: str) -> int:
     moment = datetime.fromisoformat(text.strip())
     return (moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // timedelta(microseconds=1)
+
+
+def read_instant(name: str, value: object) -> int:
+    """The argument `name`, which is a date, a time or the text of one."""
+    try:
+        return as_instant(str(value))
+    except ValueError:
+        raise ConfigurationError(f"{name} is {value!r}, but must be an ISO date or time.") from None
 
 
 def as_text(instant: int) -> str:

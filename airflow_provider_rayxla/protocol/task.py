@@ -147,6 +147,8 @@ class Record:
     memo: Json = field(default_factory=dict)
     # What each alias and each table resolved to, so that a retry uses the same versions. A Clear empties it.
     pins: dict[str, str | None] = field(default_factory=dict)
+    # For each alias in `pins`, the version that it stood for, as "delay@production:3".
+    versions: dict[str, str] = field(default_factory=dict)
     # The value of `max_tries` for which `pins` is valid.
     pinned_at: int | None = None
     # The task's inputs, for OpenLineage. They are stored because a deferred task reports them from a different process

@@ -122,10 +122,13 @@ class Survey:
             return self._referenced_paths(document)
         file = path.removesuffix(METADATA_SUFFIX)
         shards = (shard_uri(file, name) for name in document.get("shards", ()))
-        return {file, run_pin_uri(file), *shards, *self._referenced_paths(model_needs(document))}
+        # A library may keep its encoders and scalers in files beside the weights.
+        run = unit_of(path)
+        artifacts = (member for member in self.members[run] if member.startswith(f"{run}/artifacts/"))
+        return {file, run_pin_uri(file), *shards, *artifacts, *self._referenced_paths(model_needs(document))}
 
     def _keep_models(self, uris: Any) -> None:
-        """Keep these URIs and what they need. For a checkpoint, that does not include the rest of its run."""
+        """Keep these URIs and what they need. For a checkpoint, that is not the rest of its run, but its artifacts."""
         paths = self._paths_in(uris)
         self._keep(path + end for path in paths if path.startswith("runs/") for end in ("", METADATA_SUFFIX))
         self._keep(self._referenced_paths([self.store.uri(path) for path in paths if not path.startswith("runs/")]))

@@ -225,6 +225,12 @@ def release(folder: Path) -> None:
         _remove_unless_held(folder)
 
 
+def let_go(folder: Path) -> None:
+    """Stop holding a folder of `made_once`, and leave it to be evicted. Forked children still hold it."""
+    if (descriptor := _held.pop(folder, None)) is not None:
+        os.close(descriptor)
+
+
 def wait_for_others(folder: Path) -> None:
     """Wait until every other process that holds the folder has released it."""
     while True:

@@ -33,9 +33,25 @@ def stage(store: Store, base: Path, name: str, uri: str) -> ObjectArgument:
     }
 
 
+def _is_named_by_content(store: Store, uri: str) -> bool:
+    return uri.startswith((store.uri("uploads", ""), store.uri("states", "")))
+
+
+def keep(store: Store, name: str, record: ObjectArgument, downloaded: Path) -> ObjectArgument:
+    """Copy an argument into the store, so that a model still loads after the original has been overwritten."""
+    if _is_named_by_content(store, record["uri"]):
+        return record
+    return {**record, "copy_uri": _upload(store, downloaded, name)}
+
+
+def source_of(record: ObjectArgument) -> str:
+    """Where to read an argument. Checkpoints of releases before 0.3 have no copy."""
+    return record.get("copy_uri", record["uri"])
+
+
 def version_of(store: Store, uri: str, entries: dict[str, Entry]) -> str:
-    # What this provider stores is named by its content, which is the version. A second upload may change the ETag.
-    if uri.startswith((store.uri("uploads", ""), store.uri("states", ""))):
+    # The content's name is the version. A second upload may change the ETag.
+    if _is_named_by_content(store, uri):
         return digest(store.relative(uri))
     return digest({name: [entry.size, entry.etag] for name, entry in entries.items()})
 
@@ -90,8 +106,8 @@ def fetch(storage: Storage, uri: str, target: Path, entries: dict[str, Entry]) -
 def check_unchanged(name: str, record: ObjectArgument, checksum: str | None) -> None:
     if checksum != record["sha256"]:
         raise DataError(
-            f"The object argument {name!r} at {record['uri']} {'has changed' if checksum else 'is gone'} since the "
-            "model was trained with it. Put the original back; give new versions new names."
+            f"The object argument {name!r} at {source_of(record)} {'has changed' if checksum else 'is gone'} since "
+            "the model was trained with it. Put the original back, or train again."
         )
 
 

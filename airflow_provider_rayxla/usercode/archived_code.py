@@ -20,6 +20,7 @@ import sysconfig
 import tempfile
 import threading
 import traceback
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, chdir, contextmanager
 from contextvars import ContextVar
@@ -45,21 +46,46 @@ _shadowing: ContextVar[ArchivedCode | None] = ContextVar("shadowing", default=No
 # Held by a thread while it lends the user's code something of which the process has only one: the current folder,
 # `sys.argv`, `__main__` or the global RNGs. One lock serves them all, because they are borrowed in different orders.
 PROCESS_LOCK = threading.RLock()
+# Guards the count of an archive's users. It is reentrant, because the garbage collector may end a user at any moment.
+_counting = threading.RLock()
 
 
-def archived_code(storage: Storage, code_uri: str) -> ArchivedCode:
-    """The archive at `code_uri`, unpacked. A process has one for each archive."""
-    return _open(node_cache.unpacked_code(storage, code_uri))
+def archived_code(storage: Storage, code_uri: str, user: object = None) -> ArchivedCode:
+    """The archive at `code_uri`, unpacked. A process has one for each archive.
+
+    It is unloaded once all its `user`s are gone. If any caller names none, it stays for the life of the process.
+    """
+    with _counting:
+        code = _open(node_cache.unpacked_code(storage, code_uri))
+        code.users += 1
+    if user is not None:
+        weakref.finalize(user, _leave, code).atexit = False
+    return code
 
 
 def _open(folder: Path) -> ArchivedCode:
     return _opened.setdefault(folder.name, ArchivedCode(folder))
 
 
+def _leave(code: ArchivedCode) -> None:
+    with _counting:
+        code.users -= 1
+        if code.users:
+            return
+        del _opened[code.folder.name]
+        for name in list(sys.modules):
+            if name == code.package or name.startswith(f"{code.package}."):
+                del sys.modules[name]
+        # Importing a package has made it an attribute of its parent, which is this module.
+        globals().pop(code.package.rpartition(".")[2], None)
+        node_cache.let_go(node_cache.cache_folder("code") / code.folder.name)
+
+
 class ArchivedCode:
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()
         self.package = _PREFIX + folder.name
+        self.users = 0
         # During `shadowing_host`, the top-level modules that both the archive and the host have.
         self.shadows: set[str] = set()
         self._host_path = list(sys.path)

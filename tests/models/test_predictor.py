@@ -1,6 +1,11 @@
+import gc
 import json
 import os
+import subprocess
+import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import lightning
@@ -186,3 +191,63 @@ def test_a_frames_layout_in_memory_changes_no_bit(models):
 
     for _ in range(2):
         assert predictor.predict(rows).prediction.tolist() == models.dataset.to_arrow()["x"].to_pylist()
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"a": "cut \ud83d", "b": 2}],
+        {"a": [1, "\ud83d"], "b": [2, 2]},
+        {"a": 1, "b": 2, "\ud83d": 3},
+        pd.DataFrame({"a": pd.Series(["\ud83d"], dtype=object), "b": [2]}),
+    ],
+)
+def test_half_of_a_surrogate_pair_is_a_data_error(models, source, rows):
+    predictor = models.train(source, "{'x': f.a * 10 + f.b}").predictor()
+
+    with pytest.raises(DataError, match="only half of a character") as raised:
+        predictor.predict(rows)
+
+    assert "\\ud83d" in raised.value.message
+
+
+def test_a_dropped_predictor_frees_its_model_modules_and_descriptors(models, source):
+    def loaded():
+        modules = {name for name in sys.modules if ".archived_code.code_" in name}
+        return modules, {path.resolve() for path in Path("/dev/fd").iterdir() if "/code/" in str(path.resolve())}
+
+    checkpoints = [models.train(source, f"{{'x': f.a * {n}}}") for n in (11, 12, 13)]
+    gc.disable()
+    try:
+        before, twin = loaded(), checkpoints[2].predictor()
+        for checkpoint in checkpoints:
+            predictor = checkpoint.predictor()
+            model = weakref.ref(predictor._scorer.step.args[0].model)
+            del predictor
+            assert model() is None
+        assert twin.predict({"a": 1, "b": 2})["prediction"].tolist() == [13]
+        modules, folders = loaded()
+        del twin
+        assert modules - before[0] and folders - loaded()[1]
+        assert loaded()[0] <= before[0] and loaded()[1] <= before[1]
+    finally:
+        gc.enable()
+
+
+FORKING = """
+import os, signal, sys, torch
+from airflow_provider_rayxla import open_checkpoint
+torch.set_num_threads(2)
+predictor, rows = open_checkpoint(sys.argv[1]).predictor(), [{"a": 1, "b": 2}] * 200
+expected = predictor.predict(rows)
+if not os.fork():
+    signal.alarm(60)
+    os._exit(int(not predictor.predict(rows).equals(expected)))
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+def test_a_child_that_is_forked_after_loading_predicts(models, source):
+    wide = '(batch["x"][:, None] * torch.ones(4096)).relu().sum(1)'
+
+    subprocess.run([sys.executable, "-c", FORKING, models.train(source, "{'x': f.a}", wide).uri], check=True)

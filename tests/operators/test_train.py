@@ -156,9 +156,12 @@ def test_every_kind_of_argument_and_800_mb_arrive_whole_on_two_workers_and_stay_
     assert set(records) == set(object_args)
     assert all(record["uri"].startswith("s3://") and record["sha256"] for record in records.values())
     data.put(s3, object_args["raw"], b"\0new")
+    storage.delete([object_args["big"]])
+    checkpoint.load_model()
+    data.put(s3, records["raw"]["copy_uri"], b"\0new")
     with pytest.raises(DataError, match=r"'raw' .* has changed"):
         checkpoint.load_model()
-    storage.delete([object_args["big"]])
+    storage.delete([records["big"]["copy_uri"]])
 
 
 def test_an_argument_too_large_for_the_object_store_is_refused_with_both_sizes(airflow, tmp_path):

@@ -66,15 +66,17 @@ def test_a_hit_keeps_its_dataset_and_the_shards_that_it_shares_stay_reusable(loc
     assert preprocess(source=days[1:])["files_reused"] == 2
 
 
-def test_a_promoted_scripts_dataset_stays_since_loading_reads_it_and_old_artifacts_go(local, preprocess, raw):
+def test_a_promoted_scripts_dataset_and_artifacts_stay_since_loading_reads_them(local, preprocess, raw):
     dataset = preprocess.open(preprocess(source=raw("a.csv", points(5))))
     promote(local, checkpoint(local, "one", 1, script=["train.py", "{dataset}"], dataset_uri=dataset.uri))
     local.storage.write(log := local.uri("runs", "one", "artifacts", "logs", "a b.txt"), b"")
+    checkpoint(local, "rejected", 1)
+    local.storage.write(other := local.uri("runs", "rejected", "artifacts", "scaler.json"), b"")
     age(local)
 
     removal.prune(local, DAY)
 
-    assert {dataset.uri, *dataset.files()} <= files(local) and log not in files(local)
+    assert {dataset.uri, *dataset.files(), log} <= files(local) and other not in files(local)
 
 
 def test_what_an_alias_and_its_history_need_stays_and_the_rest_of_their_runs_goes(local):
@@ -87,7 +89,7 @@ def test_what_an_alias_and_its_history_need_stays_and_the_rest_of_their_runs_goe
     metadata = {
         "code_uri": needs[0],
         "state_uri": needs[1],
-        "object_args": {"x": {"uri": needs[2]}},
+        "object_args": {"x": {"uri": "s3://daily/export", "copy_uri": needs[2]}},
         "recipe": Recipe(preparation=Preparation(Function("t:t", code_uri=transform))),
     }
     promoted = [checkpoint(local, "one", 1, **metadata), checkpoint(local, "two", 1)]

@@ -122,7 +122,7 @@ def test_its_sharded_checkpoint_and_that_of_a_script_give_their_recorded_metric(
 
 
 def test_its_champion_predicts_for_raw_rows_whatever_their_order(old, tmp_path, recwarn):
-    champion = Checkpoint.open(old.storage, Alias(old.store, "line", "production").checkpoint_uri())
+    champion = Checkpoint.open(old.storage, Alias(old.store, "line", "production").current().checkpoint_uri)
     # The sample's model has no predict_step of its own.
     code = Environment.of(data.write_files(tmp_path / "code", {"served.py": SERVED}).parent, "code", {}).archive
     record = replace(champion.record, model="served:Served", code_uri=old.store.put_bytes("code", code.data, ".zip"))

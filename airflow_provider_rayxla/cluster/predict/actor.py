@@ -78,4 +78,5 @@ class PredictingActor:
     def _predict(self, uri: str, piece: Piece) -> Written:
         shard, start, stop = piece
         table = read_shard(self.storage, shard).slice(start, stop - start)
-        return write(self.storage, uri, self._scorer(table, self.inputs, self.payload.spec.keep_columns, start))
+        predictions = self._scorer(table, self.inputs, self.payload.spec.keep_columns, start)
+        return write(self.storage, uri, predictions.replace_schema_metadata(self.payload.spec.origin))

@@ -35,8 +35,8 @@ def run(driver: Driver) -> PredictResult:
     dataset = model_inputs.prepared_dataset(driver, spec)
     assert dataset is not None
     total, shape = sum(map(dataset.rows, dataset.splits)), spec.shape
-    output = SingleFile(driver, spec.output) if spec.single_file else Parts(driver, spec.output)
-    result = PredictResult(spec.output, total, spec.checkpoint_uri)
+    output = SingleFile(driver, spec) if spec.single_file else Parts(driver, spec.output)
+    result = PredictResult(spec.output, total, spec.checkpoint_uri, spec.model_version)
     if output.is_published():
         return result
     inputs = scoring.model_inputs(dataset.columns, spec.keep_columns, collated=bool(spec.model.collate))

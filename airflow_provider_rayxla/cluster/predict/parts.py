@@ -21,7 +21,8 @@ def _widen(root: str, schema: str, uri: str) -> Written:
     with typed(" while giving the predictions one schema"):
         storage = tasks.worker_store(root).storage
         table = pq.ParquetFile(pa.py_buffer(storage.read(uri))).read()
-        return pieces.write(storage, uri, columns.conform(table, columns.decode_schema(schema)))
+        widened = columns.conform(table, columns.decode_schema(schema))
+        return pieces.write(storage, uri, widened.replace_schema_metadata(table.schema.metadata))
 
 
 class Parts:

@@ -144,7 +144,7 @@ def load_arguments(driver: Driver, model: ModelSpec) -> tuple[dict[str, Any], di
     storage, references, checked = driver.store.storage, {}, dict(records)
     for name, record in records.items():
         driver.update(phase="loading arguments", detail=f"{name} ({format_bytes(record['size'])})")
-        uri, scratch = record["uri"], Path(tempfile.mkdtemp(prefix="rayxla-"))
+        uri, scratch = object_arguments.source_of(record), Path(tempfile.mkdtemp(prefix="rayxla-"))
         try:
             entries = object_arguments.list_files(storage, uri)
             file = object_arguments.file_name(uri)
@@ -153,6 +153,8 @@ def load_arguments(driver: Driver, model: ModelSpec) -> tuple[dict[str, Any], di
                 object_arguments.check_unchanged(name, record, checksum)
             elif checksum is None or object_arguments.version_of(driver.store, uri, entries) != record["version"]:
                 raise SourceError(f"object_args[{name!r}] at {uri} changed after the task looked at it. Run it again.")
+            else:
+                record = object_arguments.keep(driver.store, name, record, scratch / file)
             if model.script or not file:
                 references[name] = _put_folder(scratch, str(checksum), file)
             else:

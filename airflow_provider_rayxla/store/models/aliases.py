@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
+from airflow_provider_rayxla.protocol import periods
 from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError, did_you_mean
 from airflow_provider_rayxla.protocol.scoring import Scoring
@@ -99,12 +100,6 @@ class Alias:
         count = _count(entry.uri for entry in self.store.storage.list(f"{self.folder}/"))
         return self._decoded(count, self.store.storage.read(self.entry_uri(count))) if count else None
 
-    def checkpoint_uri(self) -> str:
-        if current := self.current():
-            return current.checkpoint_uri
-        near = did_you_mean(str(self), map(str, self.all(self.store)))
-        raise ConfigurationError(f"Nothing was promoted to {self} in {self.store.root}.{near}")
-
     def history(self, *, may_write: bool = False) -> list[Version]:
         files = read_folder(self.store.storage, self.folder, may_write=may_write)
         return [self._decoded(version, files.get(self.entry_uri(version))) for version in range(1, _count(files) + 1)]
@@ -122,3 +117,49 @@ class Alias:
             if entry.version <= len(history) or self.store.create(uri, "alias", to_json(entry)):
                 return entry
         raise StoreError(f"{self} kept changing while it was being written. Run the task again.")
+
+
+@dataclass(frozen=True)
+class Reference:
+    """An alias now, or one `version` of it, or the version that was in use at the instant `as_of`."""
+
+    alias: Alias
+    version: int | None = None
+    as_of: int | None = None
+
+    @classmethod
+    def parse(cls, store: Store, text: str, as_of: int | None = None) -> Reference | None:
+        """Read `delay@production` or `delay@production:3`. Any other text, such as a URI, gives None."""
+        name, colon, version = text.partition(":")
+        alias = Alias.parse(store, name)
+        if alias and colon and not re.fullmatch("[0-9]{1,8}", version):
+            raise ConfigurationError(f"{text} must end in the number of a version, as in {alias}:3.")
+        if as_of is not None and (alias is None or colon):
+            raise ConfigurationError(f"as_of chooses a version of an alias, but {text} names one checkpoint already.")
+        return cls(alias, int(version) if colon else None, as_of) if alias else None
+
+    def __str__(self) -> str:
+        if self.as_of is not None:
+            return f"{self.alias} as of {periods.as_text(self.as_of)}"
+        return str(self.alias) if self.version is None else f"{self.alias}:{self.version}"
+
+    def find(self) -> Version | None:
+        """None if nothing had been promoted by then. A number that is no version is an error."""
+        if self.version is None and self.as_of is None:
+            return self.alias.current()
+        history = self.alias.history()
+        if self.as_of is not None:
+            return next((entry for entry in reversed(history) if entry.created_at * 1e6 <= self.as_of), None)
+        if not history:
+            raise self.missing()
+        if found := [entry for entry in history if entry.version == self.version]:
+            return found[0]
+        raise ConfigurationError(f"There is no {self}: that alias has the versions 1 to {len(history)}.")
+
+    def missing(self) -> ConfigurationError:
+        alias = self.alias
+        if history := alias.history():
+            first = periods.as_text(round(history[0].created_at * 1e6))
+            return ConfigurationError(f"There is no {self}: its first version was promoted at {first}.")
+        near = did_you_mean(str(alias), map(str, Alias.all(alias.store)))
+        return ConfigurationError(f"Nothing was promoted to {alias} in {alias.store.root}.{near}")

@@ -22,8 +22,11 @@ from airflow_provider_rayxla.models.scoring import Scorer
 from airflow_provider_rayxla.protocol.task import Record
 from airflow_provider_rayxla.pruning.removal import prune
 from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.models.aliases import Alias
+from airflow_provider_rayxla.store.root import Store
 from tests.released.result_keys import missing_keys
 from tests.released.task_instance import TaskInstance, connections
+from tests.support.checkpoints import next_entry
 from tests.support.planning import files_of, plan_of, recording
 from tests.support.predicting import Models
 from tests.support.preprocessing import in_process_tasks
@@ -101,6 +104,52 @@ def test_parts_sort_in_source_order_and_hold_what_the_single_file_does(predictio
     assert table.to_pydict() == {"id": list(range(120)), "prediction": [float(n) for n in range(120)]}
     assert table == pq.read_table(io.BytesIO(files.pop("predictions.parquet"))) and not files
     assert place == "store" or pq.read_table(parts.predictions_uri) == table
+
+
+@pytest.mark.parametrize(("name", "file"), [("day", "day/predictions.parquet"), ("day.parquet", "day.parquet")])
+def test_a_rerun_replaces_the_file_at_output_uri(predictions, store, name, file):
+    fixed = {"output_uri": f"{store}/out/{name}", "single_file": True}
+    predictions.run(predictions.plan(**fixed))
+
+    with pytest.raises(UserCodeError):
+        predictions.run(predictions.plan(**fixed), lambda given: 1 / 0)
+    (kept,) = stored(predictions.storage, f"{store}/out").values()
+    result = predictions.run(predictions.plan(**fixed), lambda given: given["x"] * 4)
+
+    files = stored(predictions.storage, f"{store}/out")
+    assert (list(files), result.predictions_uri) == ([file], fixed["output_uri"])
+    assert [pq.read_table(io.BytesIO(one))["prediction"][1].as_py() for one in (kept, files[file])] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("more", "words"), [({}, "needs single_file=True"), ({"output_prefix": "s3://b/p"}, "are both given")]
+)
+def test_output_uri_is_refused_where_it_could_not_replace_at_once(predictions, more, words):
+    with pytest.raises(ConfigurationError, match=words):
+        predictions.plan(output_uri="s3://b/out", **more)
+
+
+@pytest.mark.parametrize("single_file", [True, False])
+def test_predictions_record_the_version_that_made_them_even_if_the_alias_moves_before_a_retry(
+    predictions, store, single_file
+):
+    alias, uri, record = (
+        Alias(Store(predictions.storage, store), "m", "production"),
+        predictions.checkpoint.uri,
+        Record(0),
+    )
+    alias.append(lambda history: next_entry(history, uri))
+    predictions.plan(record, checkpoint="m@production")
+    alias.append(lambda history: replace(history[0], version=2))
+
+    result = predictions.run(predictions.plan(record, checkpoint="m@production", single_file=single_file))
+
+    assert result.model_version == "m@production:1"
+    for name, data in stored(predictions.storage, result.predictions_uri).items():
+        if name != "_SUCCESS":
+            origin = pq.read_schema(io.BytesIO(data)).metadata
+            assert origin == {b"rayxla.checkpoint_uri": uri.encode(), b"rayxla.model_version": b"m@production:1"}
+    assert predictions.plan(checkpoint="m@production", as_of="2999-01-01").spec.model_version == "m@production:2"
 
 
 def test_names_sort_beyond_five_digits(tmp_path):
