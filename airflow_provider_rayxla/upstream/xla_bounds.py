@@ -97,27 +97,20 @@ def _along_a_dimension(name: str, overloads: str, *, from_the_end: bool = False)
         return stock(tensor, dim, index, *args, **kwargs)
 
 
-def _both_forms(name: str, *overloads: str) -> str:
-    return " ".join(f"{name}{in_place}{overload}" for in_place in ("", "_") for overload in overloads or [""])
+for _name in ("gather", "index_select", "scatter_add", "index_add", "index_copy"):
+    _along_a_dimension(_name, _name)
+_along_a_dimension("one_hot or scatter", "scatter.src scatter.value scatter.reduce scatter.value_reduce")
+_along_a_dimension("scatter_reduce", "scatter_reduce.two")
+_along_a_dimension("index_fill", "index_fill.int_Scalar index_fill.int_Tensor", from_the_end=True)
 
 
-_along_a_dimension("gather", "gather")
-_along_a_dimension("index_select", "index_select")
-_along_a_dimension("one_hot or scatter", _both_forms("scatter", ".src", ".value", ".reduce", ".value_reduce"))
-_along_a_dimension("scatter_add", _both_forms("scatter_add"))
-_along_a_dimension("scatter_reduce", _both_forms("scatter_reduce", ".two"))
-_along_a_dimension("index_add", _both_forms("index_add"))
-_along_a_dimension("index_copy", _both_forms("index_copy"))
-_along_a_dimension("index_fill", _both_forms("index_fill", ".int_Scalar", ".int_Tensor"), from_the_end=True)
-
-
-@overriding("take", "put", "put_")
+@overriding("take", "put")
 def _flat(stock: Any, tensor: Tensor, index: Tensor, *args: Any) -> Any:
     _note(f"An index of take or put into {tensor.numel()} entries", index, -tensor.numel(), tensor.numel() - 1)
     return stock(tensor, index, *args)
 
 
-@overriding("index.Tensor", "index_put", "index_put_")
+@overriding("index.Tensor", "index_put")
 def _brackets(stock: Any, tensor: Tensor, indexes: list[Tensor | None], *args: Any) -> Any:
     dim = 0
     for index in indexes:

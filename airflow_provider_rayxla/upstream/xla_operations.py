@@ -45,16 +45,6 @@ def _celu(stock: Any, x: Tensor, alpha: Any = 1.0) -> Any:
     return _elu(stock, x, alpha, 1, 1 / alpha)
 
 
-@overriding("elu_")
-def _elu_in_place(stock: Any, x: Tensor, *args: Any) -> Any:
-    return x.copy_(_elu(stock, x.clone(), *args))
-
-
-@overriding("celu_")
-def _celu_in_place(stock: Any, x: Tensor, *args: Any) -> Any:
-    return x.copy_(_celu(stock, x.clone(), *args))
-
-
 @overriding("hardtanh_backward")
 def _hardtanh_backward(stock: Any, gradient: Tensor, x: Tensor, low: Any, high: Any) -> Any:
     """The gradient is not zero at the two ends, as for a zero in ReLU6."""
@@ -250,20 +240,10 @@ def _quotient(stock: Any, x: Any, divisor: Any, *, rounding_mode: str | None = "
     return quotient
 
 
-@overriding("div_.Tensor_mode", "div_.Scalar_mode", "floor_divide_.Tensor", "floor_divide_.Scalar")
-def _quotient_in_place(stock: Any, x: Tensor, divisor: Any, **options: Any) -> Any:
-    return x.copy_(_quotient(stock, x.clone(), divisor, **options))
-
-
 @overriding("__rshift__.Scalar", "__rshift__.Tensor")
 def _shift(stock: Any, x: Tensor, bits: Any) -> Any:
     """A negative number is rounded towards zero."""
     return torch.bitwise_right_shift(x, bits)
-
-
-@overriding("__irshift__.Scalar", "__irshift__.Tensor")
-def _shift_in_place(stock: Any, x: Tensor, bits: Any) -> Any:
-    return x.copy_(torch.bitwise_right_shift(x, bits))
 
 
 @overriding("cumsum", "cumprod")

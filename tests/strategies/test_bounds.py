@@ -23,6 +23,7 @@ USES = {
     "index_select": lambda x, ids: x.index_select(0, ids),
     "brackets": lambda x, ids: x[:, ids],
     "assignment": lambda x, ids: x.clone().index_put_((ids,), x),
+    "assignment in brackets": lambda x, ids: (y := x.clone(), y.__setitem__(ids, 5.0))[0],
     "scatter_add": lambda x, ids: x[0].scatter_add(0, ids, x[1]),
     "index_add": lambda x, ids: x.index_add(0, ids, x),
     "take": lambda x, ids: x[0].take(ids),
