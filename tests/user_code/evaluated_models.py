@@ -4,6 +4,7 @@ import lightning
 import torch
 import torch.distributed as dist
 import torchmetrics
+from omegaconf import OmegaConf
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from torchmetrics.classification import BinaryAccuracy, BinaryAUROC, BinaryF1Score
 from torchmetrics.functional.classification import binary_auroc
@@ -35,6 +36,10 @@ class Base(lightning.LightningModule):
 
 
 class Logs(Base):
+    def __init__(self):
+        super().__init__()
+        self.config = OmegaConf.create({"unset": "???", "elsewhere": "${hydra:job.name}"})
+
     def measure(self, y, index):
         self.log("mean", y.mean())
         self.log("rmse", y.square().mean().sqrt(), sync_dist=True)

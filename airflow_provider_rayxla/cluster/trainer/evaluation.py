@@ -6,7 +6,7 @@ batches, and afterwards each logs what all of them logged. Otherwise every rank 
 
 import copy
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -61,11 +61,12 @@ def _summary(value: Any, depth: int = _DEPTH) -> Any:
         value = {name: one for name, one in torchmetrics.settings(value).items() if name != metrics.IS_WHOLE}
     elif callable(value) or type(value).__module__.startswith(_KNOWN):
         return None
-    elif not isinstance(value, Mapping | list | tuple | set | deque):
+    elif not isinstance(value, dict | list | tuple | set | deque):
+        # Other mappings are not iterated, since reading a value of Hydra's config may raise an error.
         value = getattr(value, "__dict__", {})
     if not depth or len(value) > _ITEMS:
         return len(value)
-    return [_summary(one, depth - 1) for one in (value.values() if isinstance(value, Mapping) else value)]
+    return [_summary(one, depth - 1) for one in (value.values() if isinstance(value, dict) else value)]
 
 
 def _kept_by(model: LightningModule) -> dict[tuple[str, str], Any]:
