@@ -36,10 +36,9 @@ test-gpu: .venv/.installed-dev
 
 # The strategies of cpu and gpu, and one whole DAG.
 test-newest-torch: .tools/newest-torch/.installed
-	.tools/newest-torch/bin/pytest $(LANES) -m "not gpu" -k "(cpu- or nccl-) and not ddp-2-workers" \
-		tests/test_whole_retrain.py tests/strategies/test_native.py tests/cluster/trainer \
-		tests/cluster/train/test_stock_lightning.py tests/cluster/train/test_resume.py tests/checkpoints/test_sharded.py \
-		$(ARGS) || [ $$? = 5 ]
+	$(<D)/bin/pytest tests/test_whole_retrain.py -m long $(ARGS) || [ $$? = 5 ]
+	$(<D)/bin/pytest -m "slow and not long and not gpu" -k "(cpu- or nccl-) and not ddp-2 and not fsdp-4" \
+		tests/strategies/test_native.py tests/cluster/trainer tests/cluster/train tests/checkpoints $(ARGS) || [ $$? = 5 ]
 
 # pytest's status 5 says that ARGS chose none of these.
 test-oldest: .venv/.installed-dev .tools/oldest/.installed
