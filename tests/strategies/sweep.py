@@ -16,8 +16,8 @@ nn.functional.rrelu
 """
 # Among equal values PyTorch leaves the order open, and a rounded matrix may be singular.
 OPEN_ON_TIES = ("kthvalue", "msort", "topk", "triangular_solve", "linalg.")
-# Over one element the true gradient is 0, and both sides give their rounding error times 1 / sqrt(eps).
-NOISY = ("native_layer_norm", "nn.functional.layer_norm")
+# Some samples have a true gradient of 0, for which both sides give a magnified rounding error.
+NOISY = ("cov", "native_layer_norm", "nn.functional.layer_norm")
 # Large values would be sizes or overflow, and the samples' ranges have ends that a narrow type cannot hold.
 LEFT_OUT = {
     "large": ("bincount", "nn.functional.one_hot", "linspace", "logspace", "arange", "repeat_interleave", "__rpow__"),

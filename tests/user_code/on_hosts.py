@@ -18,10 +18,14 @@ class FromFiles(Regression):
     def forward(self, x):
         return super().forward(self.dropout(x)) + self.shift
 
-    def on_validation_epoch_end(self):
-        names = [None] * self.trainer.world_size
-        torch.distributed.all_gather_object(names, socket.gethostname())
-        self.log("hosts", float(len(set(names))))
+    def setup(self, stage):
+        if stage != "predict":
+            self.hosts = [None] * self.trainer.world_size
+            torch.distributed.all_gather_object(self.hosts, socket.gethostname())
+
+    def validation_step(self, batch):
+        super().validation_step(batch)
+        self.log("hosts", float(len(set(self.hosts))))
 
     def predict_step(self, batch):
         return self(batch["x"])
