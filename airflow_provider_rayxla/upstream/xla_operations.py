@@ -117,6 +117,13 @@ def _norm(stock: Any, x: Tensor, p: Any = 2, dim: Any = None, keepdim: bool = Fa
     return torch.linalg.vector_norm(x, 2 if p is None else p, dim or None, keepdim, dtype=dtype)
 
 
+@overriding("linalg_vector_norm")
+def _vector_norm(stock: Any, x: Tensor, order: Any = 2, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
+    """That of order -inf is a minimum."""
+    result = stock(x, order, dim, keepdim, **options)
+    return _with_infinity(x.abs(), result, -1, dim, keepdim) if order == -float("inf") else result
+
+
 @overriding("count_nonzero", "count_nonzero.dim_IntList")
 def _count_nonzero(stock: Any, x: Tensor, dim: Any = None) -> Any:
     """The count has the input's type."""
@@ -231,8 +238,10 @@ def _quotient(stock: Any, x: Any, divisor: Any, *, rounding_mode: str | None = "
     multiple = x - (x % divisor if rounding_mode == "floor" else x.fmod(divisor))
     if multiple.is_floating_point():
         # 7 / 0.1 rounds up to 70, though 0.1 goes into 7 only 69 times.
-        rough, exact = (x / divisor).floor(), (multiple / divisor).round().detach()
-        return torch.where(exact.isfinite(), exact, rough) if rounding_mode == "floor" else (x / divisor).trunc()
+        rough, exact = x / divisor, (multiple / divisor).round()
+        result = torch.where(exact.isfinite(), exact, rough.floor()) if rounding_mode == "floor" else rough.trunc()
+        # The gradient is zero, even for a divisor of zero.
+        return torch.where(torch.zeros_like(result, dtype=torch.bool), x + divisor, result.detach())
     # Each round divides what is left, and gains about 20 bits.
     quotient = torch.zeros_like(multiple)
     for _ in range(multiple.element_size() // 3 + 2):

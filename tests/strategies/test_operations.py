@@ -50,6 +50,8 @@ CORRECTED = [
     ("masked.amin", "float32", [38, 70]),
     ("masked.argmax", "float32", [13, 16]),
     ("masked.argmin", "float32", [13, 16]),
+    ("div.floor_rounding", "ties", [2]),
+    ("masked.norm", "float32", [262]),
     ("masked.logsumexp", "float32", [48, 49]),
     ("nn.functional.hardsigmoid", "ties", [0, 2]),
     ("nn.functional.hardtanh", "ties", [1, 2]),
