@@ -24,10 +24,10 @@ ui: .venv/.installed-demo
 test: .venv/.installed-dev
 	$(BIN)/pytest $(LANES) -m "not slow and not long" $(ARGS)
 
-test-integration: .venv/.installed-dev
+test-integration: .venv/.installed-dev .tools/libraries/.installed
 	$(BIN)/pytest $(LANES) -m "slow and not long and not gpu" $(ARGS)
 
-test-long: test-oldest test-newest-torch
+test-long: test-oldest test-newest-torch .tools/libraries/.installed
 	$(BIN)/pytest $(LANES) -m "long and not gpu" $(ARGS)
 
 test-gpu: .venv/.installed-dev
@@ -75,6 +75,12 @@ $(UV):
 	$(@D)/bin/pip install --quiet torch==$$($(BIN)/python -c 'from airflow_provider_rayxla.devices.versions import *; print(NEWEST_TORCH)')
 	$(UV) pip freeze --python .venv | grep -Ev '^(torch|torch-xla|triton|nvidia-.*)==' > $(@D)/requirements.txt
 	$(UV) pip install --python $(@D) --compile-bytecode --no-deps --requirement $(@D)/requirements.txt
+	touch $@
+
+# pytorch-forecasting's wheel has folders at its top whose names would hide ours.
+.tools/libraries/.installed: tests/libraries.txt | .venv/pyvenv.cfg
+	$(UV) pip install --python .venv --compile-bytecode --no-deps --target $(@D) --requirement $<
+	rm -rf $(@D)/docs $(@D)/examples $(@D)/tests
 	touch $@
 
 # A baseline of the benchmarks, with those of its requirements that .venv lacks.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_provider_rayxla.checkpoints import checkpoint, reading
-from airflow_provider_rayxla.models import loading
+from airflow_provider_rayxla.models import export, loading
 from airflow_provider_rayxla.protocol import periods
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.store.backends.storage import Storage
@@ -23,30 +23,31 @@ if TYPE_CHECKING:
 
 class Checkpoint(checkpoint.Checkpoint):
     def download(self, path: str | Path) -> Path:
-        """Write an ordinary Lightning file at `path`, or in it if that is a folder. Joining shards needs torch."""
-        target, name = Path(path), self.uri.rpartition("/")[2]
-        sharded = name.endswith(checkpoint.SHARDED_SUFFIX)
-        if target.is_dir():
-            target /= Path(name).with_suffix(".ckpt") if sharded else name
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{target.name}.partial")
-        try:
-            self.fetch(draft)
-            if sharded:
-                reading.write_whole(draft, self.uri, self.storage)
-            return draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        """Write the file that stock Lightning would have saved at `path`, or in it if that is a folder.
 
-    def load_model(self) -> Any:
+        That needs torch if the checkpoint is sharded or holds objects.
+        """
+        return reading.download(self, Path(path))
+
+    def load_model(self, *, allow_changed_model: bool = False) -> Any:
         """The model on the CPU, in evaluation mode, built from the code and arguments that it was trained with.
 
         This runs the archived code, so open only checkpoints from a store that you trust.
         """
-        return loading.load_model(self)
+        record = self.own_record()
+        if record.script and record.predictor:
+            raise ConfigurationError(
+                f"{record.model} is not run again, since it has a predictor class. Use predictor(), or pass what "
+                "download() gives to the model's load_from_checkpoint."
+            )
+        return loading.load_model(self, verifies=not allow_changed_model)
 
     def predictor(
-        self, *, batch_size: int | None = None, feature_columns: str | Sequence[str] | None = None
+        self,
+        *,
+        batch_size: int | None = None,
+        feature_columns: str | Sequence[str] | None = None,
+        allow_changed_model: bool = False,
     ) -> Predictor:
         """The model on the CPU with its own preparation of raw rows. It too runs the archived code.
 
@@ -55,7 +56,11 @@ class Checkpoint(checkpoint.Checkpoint):
         """
         from airflow_provider_rayxla.models.predictor import Predictor  # This imports torch and pandas.
 
-        return Predictor(self, batch_size, feature_columns)
+        return Predictor(self, batch_size, feature_columns, verifies=not allow_changed_model)
+
+    def export(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the model into a new folder, which `open_checkpoint` and MLflow open without the store."""
+        return export.export(self, folder)
 
 
 def open_dataset(
@@ -67,20 +72,26 @@ def open_dataset(
 
 
 def open_checkpoint(
-    checkpoint_uri: str | Mapping[str, Any],
+    checkpoint_uri: str | os.PathLike[str] | Mapping[str, Any],
     *,
     store: str | os.PathLike[str] | None = None,
     as_of: str | date | None = None,
     aws_conn_id: str | None = None,
     gcp_conn_id: str | None = None,
 ) -> Checkpoint:
-    """The checkpoint at a URI, in a task's result, or that an alias such as `delay@production` names in `store`.
+    """The checkpoint at a URI, in a task's result, in an exported folder, or that an alias names in `store`.
 
-    That is its latest version, unless the name has one, as in `delay@production:3`, or `as_of` gives a time.
-    Without a connection, credentials are ambient.
+    For an alias such as `delay@production`, that is its latest version, unless the name has one, as in
+    `delay@production:3`, or `as_of` gives a time. Without a connection, credentials are ambient.
     """
-    uri = checkpoint_uri if isinstance(checkpoint_uri, str) else checkpoint_uri["checkpoint_uri"]
-    storage = _storage(aws_conn_id, gcp_conn_id)
+    uri = checkpoint_uri["checkpoint_uri"] if isinstance(checkpoint_uri, Mapping) else os.fspath(checkpoint_uri)
+    return open_in(_storage(aws_conn_id, gcp_conn_id), uri, store, as_of)
+
+
+def open_in(storage: Storage, uri: str, store: str | os.PathLike[str] | None, as_of: str | date | None) -> Checkpoint:
+    is_alias = store is not None and "@" in uri and "/" not in uri
+    if not is_alias and "://" not in uri and os.path.isdir(uri):  # noqa: PTH112
+        uri = export.checkpoint_in(Path(uri))
     instant = None if as_of is None else periods.read_instant("as_of", as_of)
     if "@" in uri and "/" not in uri and store is None:
         raise ConfigurationError(f"{uri} is an alias. Say where it is, as in store='s3://bucket/prefix'.")

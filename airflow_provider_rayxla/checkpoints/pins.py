@@ -57,9 +57,9 @@ def model_needs(metadata: Json) -> list[str]:
     A model that a script built also needs its dataset, because the script runs again to load it.
     """
     keys = ["code_uri", "object_args", "state_uri", "recipe", "training_rows_uri"]
-    if metadata.get("script"):
+    if metadata.get("script") and not metadata.get("predictor"):
         keys.append("dataset_uri")
-    return list(strings_in([metadata.get(key) for key in keys]))
+    return list(strings_in([*map(metadata.get, keys), (metadata.get("contract") or {}).get("proof_uri")]))
 
 
 def run_pin_uri(checkpoint_uri: str) -> str:

@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from airflow_provider_rayxla.checkpoints import runs
+from airflow_provider_rayxla.checkpoints import pickled_objects, runs
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint, shard_uri
-from airflow_provider_rayxla.checkpoints.reading import SHARDS
+from airflow_provider_rayxla.checkpoints.reading import SHARDS, differs_from_stock
 from airflow_provider_rayxla.checkpoints.runs import Run
 from airflow_provider_rayxla.distributed.process import COLLECTIVE_TIMEOUT
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Saved
@@ -77,7 +77,7 @@ class Publisher:
         run: Run,
         attempt: int,
         spec: TrainSpec,
-        provenance: CheckpointMetadata,
+        provenance: Callable[[], CheckpointMetadata],
         ledger: list[Saved],
         before_upload: Callable[[], None],
         on_published: Callable[[list[Saved]], None],
@@ -145,11 +145,15 @@ class Publisher:
             )
         if checksums:
             pending.content[SHARDS] = checksums
+        objects: list[Json] = []
+        pickled_objects.set_apart(pending.content, objects)
+        if objects:
+            pending.content[pickled_objects.KEY] = objects
         score = pending.metrics.get(self.spec.monitor) if self.spec.monitor else None
         ledger = [*self.ledger, Saved(uri, pending.step, pending.epoch, score, pending.epoch_end, pending.resumable)]
         kept = runs.to_keep(ledger, self.spec.keep_checkpoints, pending.metric_mode)
         metadata = replace(
-            self.provenance,
+            self.provenance(),
             metric_mode=pending.metric_mode,
             metrics=pending.metrics,
             scoring=pending.scoring,
@@ -162,6 +166,7 @@ class Publisher:
             ledger=kept,
             shards=checksums,
             size=size,
+            has_objects=differs_from_stock(pending.content),
         )
         with tempfile.TemporaryDirectory(prefix="rayxla-") as folder:
             torch.save(pending.content, Path(folder, "model.ckpt"))

@@ -1,7 +1,8 @@
 """Reading torch's files without running anything in them: `torch.load(weights_only=True)` is the only reader.
 
 Stock checkpoints often hold arbitrary objects among their hyperparameters, which training does not need. torch is
-given an inert stand-in for each name that it does not trust.
+given an inert stand-in for each name that it does not trust. Our own checkpoints keep their objects apart, as
+`pickled_objects.py` describes.
 """
 
 import argparse
@@ -14,9 +15,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from airflow_provider_rayxla.checkpoints import pickled_objects
+from airflow_provider_rayxla.checkpoints.checkpoint import SHARDED_SUFFIX, Checkpoint
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import FormatError, name_some
 from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
 
 # PyTorch keeps one list of safe globals for the whole process, so only one thread may read at a time.
 _reading = threading.Lock()
@@ -58,15 +62,63 @@ def read_checkpoint(path: Path, uri: str, storage: Storage | None = None, lazy: 
     return content
 
 
-def write_whole(path: Path, uri: str, storage: Storage) -> None:
-    """Replace the file of a sharded checkpoint by the one that `checkpoint_format="file"` would have written."""
+def with_objects(content: Json, code: ArchivedCode | None = None) -> Json:
+    """Put a checkpoint's objects in their places. This unpickles, so call it only where its own code runs anyway."""
+    entries = content.pop(pickled_objects.KEY, [])
+    pickled_objects.put_back(content, entries, partial(pickled_objects.unpickle, code=code))
+    return content
+
+
+def _is_ours(key: Any) -> bool:
+    return str(key).startswith("rayxla")
+
+
+def differs_from_stock(content: Json) -> bool:
+    """Whether Lightning's own entries of a file's content hold a plain form in place of an object or an array."""
+
+    def has_tag(value: Any) -> bool:
+        if isinstance(value, dict):
+            return TAG in value or any(map(has_tag, value.values()))
+        return type(value) in (list, tuple) and any(map(has_tag, value))
+
+    places = (entry["place"] for entry in content.get(pickled_objects.KEY, ()))
+    return any(not _is_ours(place[0]) for place in places) or any(
+        has_tag(value) for key, value in content.items() if not _is_ours(key)
+    )
+
+
+def download(checkpoint: Checkpoint, target: Path) -> Path:
+    """Write the file that stock Lightning would have saved at `target`, or in it if that is a folder."""
+    name = checkpoint.uri.rpartition("/")[2]
+    sharded = name.endswith(SHARDED_SUFFIX)
+    if target.is_dir():
+        target /= Path(name).with_suffix(".ckpt") if sharded else name
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f".{target.name}.partial")
+    try:
+        checkpoint.fetch(draft)
+        if sharded or (checkpoint.record and checkpoint.record.has_objects):
+            _write_as_stock(draft, checkpoint.uri, checkpoint.storage)
+        return draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _write_as_stock(path: Path, uri: str, storage: Storage) -> None:
+    """Replace a checkpoint's file by the one that Lightning would have written. Nothing is unpickled."""
     import torch
 
     from airflow_provider_rayxla.checkpoints.shard_reading import ShardFiles, Stored
 
     content = _read(path, uri, mapped=False)
     files = ShardFiles(storage, uri, content.pop(SHARDS, {}))
-    torch.save(_untagged(content, lambda described: Stored(described, files)[...], only_shards=True), path)
+    for key in content:
+        content[key] = _untagged(content[key], lambda one: Stored(one, files)[...], only_shards=_is_ours(key))
+    entries = content.pop(pickled_objects.KEY, [])
+    pickled_objects.put_back(content, [e for e in entries if not _is_ours(e["place"][0])], pickled_objects.Deferred)
+    if ours := [entry for entry in entries if _is_ours(entry["place"][0])]:
+        content[pickled_objects.KEY] = ours
+    torch.save(content, path)
 
 
 def _read(path: Path, uri: str, mapped: bool) -> Json:

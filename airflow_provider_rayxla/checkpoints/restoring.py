@@ -7,8 +7,9 @@ from typing import Any
 from lightning.pytorch.plugins import CheckpointIO, TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
 
+from airflow_provider_rayxla.checkpoints import pickled_objects, proofs
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
-from airflow_provider_rayxla.checkpoints.reading import OPTIMIZERS, WEIGHTS, read_checkpoint
+from airflow_provider_rayxla.checkpoints.reading import OPTIMIZERS, WEIGHTS, read_checkpoint, with_objects
 from airflow_provider_rayxla.distributed import control, shards
 from airflow_provider_rayxla.protocol.codec import Json, digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
@@ -22,21 +23,30 @@ def local_copy(checkpoint: Checkpoint, job_id: str) -> Path:
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
-    """Reads any Lightning checkpoint without running what is pickled in it. `step` is then its global step.
+    """Reads any Lightning checkpoint. `step` is then its global step, and `proof` its entry of that name.
 
-    The tensors under the keys `lazy` are read only when they are used.
+    What is pickled in it is built only if `own_code` says that this process runs the code that wrote it. The tensors
+    under the keys `lazy` are read only when they are used.
     """
 
-    def __init__(self, uri: str, lazy: tuple[str, ...] = (OPTIMIZERS,)) -> None:
+    def __init__(self, uri: str, lazy: tuple[str, ...] = (OPTIMIZERS,), *, own_code: bool) -> None:
         super().__init__()
-        self.uri, self.lazy = uri, lazy
+        self.uri, self.lazy, self.own_code = uri, lazy, own_code
         self.step: int | None = None
+        self.proof: Json | None = None
 
     def load_checkpoint(self, path: Any, *args: Any, **kwargs: Any) -> Json:
         content = read_checkpoint(Path(path), self.uri, lazy=self.lazy)
         if "optimizer_states" not in content:
             raise ConfigurationError(f"{self.uri} holds weights only, so it cannot be resumed. Pass it as warm_start.")
-        self.step = int(content["global_step"])
+        self.step, self.proof = int(content["global_step"]), content.get(proofs.KEY)
+        if self.own_code:
+            return with_objects(content)
+        if places := pickled_objects.needed_places(content):
+            raise ConfigurationError(
+                f"{self.uri} cannot be resumed here: it has a pickled object at {list(places[0])}, which is built only "
+                "in its own store and by the code that wrote it. Pass it as warm_start, or use that working_dir."
+            )
         return content
 
 
@@ -79,7 +89,9 @@ def load_weights(
     path, uri = local_copy(checkpoint, job_id), checkpoint.uri
     try:
         content = read_checkpoint(path, uri, checkpoint.storage, (OPTIMIZERS, WEIGHTS))
-        _load_what_fits(strategy, content[WEIGHTS], uri, say, grows)
+        unbuilt = {place[1] for place in pickled_objects.needed_places(content) if place[0] == WEIGHTS}
+        weights = {name: value for name, value in content[WEIGHTS].items() if name not in unbuilt}
+        _load_what_fits(strategy, weights, uri, say, grows)
         # A barrier. Otherwise the first worker to finish would remove the file before the node's others have asked for
         # it.
         control.gather("loading the warm start", None)

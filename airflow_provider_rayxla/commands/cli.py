@@ -58,6 +58,13 @@ def _parser() -> argparse.ArgumentParser:
     _add_store_options(models)
     models.set_defaults(run=_models)
 
+    export = commands.add_parser("export", help="write a model into a folder that predicts without the store")
+    export.add_argument("checkpoint", help="a checkpoint's URI, or an alias such as delay@production:3")
+    export.add_argument("folder", help="a new or empty local folder")
+    export.add_argument("--as-of", metavar="TIME", help="the version that the alias had then")
+    _add_store_options(export)
+    export.set_defaults(run=_export)
+
     return parser
 
 
@@ -85,6 +92,13 @@ def _models(arguments: argparse.Namespace) -> int:
     from airflow_provider_rayxla.commands import models
 
     return models.main(arguments)
+
+
+def _export(arguments: argparse.Namespace) -> int:
+    use_airflow_database()
+    from airflow_provider_rayxla.commands import export
+
+    return export.main(arguments)
 
 
 def _demo(arguments: argparse.Namespace) -> int:

@@ -16,11 +16,10 @@ from airflow_provider_rayxla.strategies.precision import rounding_late
 
 
 class CpuModel:
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, *, verifies: bool = True) -> None:
         record = checkpoint.own_record()
         self._precision = record.trainer_kwargs.get("precision") or "32-true"
-        with loading.seeded(record.seed):
-            self.model = loading.load_model(checkpoint, self._set_up, user=self)
+        self.model = loading.load_model(checkpoint, self._set_up, user=self, verifies=verifies)
         self.trainer.precision_plugin.convert_module(self.model)
         self._takes_index = is_param_in_hook_signature(self.model.predict_step, "batch_idx", min_args=2)
         self._batches = 0

@@ -6,38 +6,47 @@ Importing this module does not import PyTorch, so that Airflow's side can open c
 from __future__ import annotations
 
 import contextlib
-import random
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
-from airflow_provider_rayxla.checkpoints.reading import OPTIMIZERS, read_checkpoint, read_tensors
-from airflow_provider_rayxla.models import script_settings
+from airflow_provider_rayxla.checkpoints.reading import OPTIMIZERS, read_checkpoint, read_tensors, with_objects
 from airflow_provider_rayxla.protocol import script_arguments
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
 from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ChangedModelError
 from airflow_provider_rayxla.protocol.model import ObjectArgument
-from airflow_provider_rayxla.store import object_arguments, private_views
+from airflow_provider_rayxla.store import node_cache, object_arguments, private_folders
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.upstream.lightning import loaded_models
-from airflow_provider_rayxla.upstream.lightning.scripts import initialize_on_cpu
+from airflow_provider_rayxla.upstream.lightning.scripts import initialize_for_inference
 from airflow_provider_rayxla.usercode import building, objects, scripts
-from airflow_provider_rayxla.usercode.archived_code import PROCESS_LOCK, ArchivedCode, archived_code
+from airflow_provider_rayxla.usercode.archived_code import ArchivedCode, archived_code
+from airflow_provider_rayxla.usercode.seeding import seeded
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 
 
 def load_model(
-    checkpoint: Checkpoint, set_up: Callable[[Any, Any], None] = lambda model, data: None, user: object = None
+    checkpoint: Checkpoint,
+    set_up: Callable[[Any, Any], None] = lambda model, data: None,
+    user: object = None,
+    *,
+    verifies: bool = True,
 ) -> Any:
     """The model on the CPU, in evaluation mode. `set_up` gets it and a script's DataModule before the weights load.
 
-    With a `user`, the archived code stays loaded only for as long as that object lives.
+    With a `user`, the archived code and the arguments' files stay only for as long as that object lives.
     """
+    # These import torch, which must be there before its generator can be seeded.
+    from airflow_provider_rayxla.checkpoints import proofs
+    from airflow_provider_rayxla.models import script_data
+
     metadata, storage = checkpoint.own_record(), checkpoint.storage
     code = archived_code(storage, metadata.code_uri, user) if metadata.code_uri else None
     with tempfile.TemporaryDirectory() as name:
@@ -45,60 +54,86 @@ def load_model(
         content = read_checkpoint(checkpoint.fetch(scratch / "model.ckpt"), checkpoint.uri, storage, (OPTIMIZERS,))
 
         def with_weights(model: Any, datamodule: Any = None) -> Any:
-            model = loaded_models.uncompiled(model)
-            if metadata.script:
-                script_settings.check_when_loaded(model, metadata.model)
+            model, proof = loaded_models.uncompiled(model), content.get(proofs.KEY)
             set_up(model, datamodule)
-            try:
-                return load_weights(model, content).eval()
-            except RuntimeError as error:
-                if "Unexpected key" not in str(error):
-                    raise
-            _run_setup_hooks(model, datamodule)
-            return load_weights(model, content).eval()
+            _load_into(model, datamodule, with_objects(content, code))
+            if verifies and proof:
+                _verify(partial(proofs.verify, proof, model, metadata, code), model, datamodule)
+            return model
 
-        building.import_all(metadata.imports, code)
+        def from_script(fit: scripts.Fit) -> Any:
+            if verifies and script_data.KEY in content:
+                script_data.check(content[script_data.KEY], fit, metadata.model)
+            return with_weights(fit.model, fit.datamodule)
+
+        folder = private_folders.folder_for(user) if metadata.object_args else scratch
+        paths = {name: _download(storage, name, record, folder) for name, record in metadata.object_args.items()}
+        with seeded(metadata.seed):
+            building.import_all(metadata.imports, code)
         if metadata.script:
             assert code is not None
-            return _from_script(storage, metadata, code, lambda fit: with_weights(fit.model, fit.datamodule))
-        values = {name: _argument(storage, name, record, scratch) for name, record in metadata.object_args.items()}
-        lenient = metadata.lenient_arguments
-        model = objects.build(metadata.model, metadata.model_kwargs, "model", code, values, lenient=lenient)
-        return with_weights(model)
+            return _run_script(storage, metadata, code, paths, from_script)
+        values = {name: _argument(metadata.object_args[name], path) for name, path in paths.items()}
+        with seeded(metadata.seed):
+            lenient = metadata.lenient_arguments
+            return with_weights(
+                objects.build(metadata.model, metadata.model_kwargs, "model", code, values, lenient=lenient)
+            )
 
 
-def _from_script(
-    storage: Storage, metadata: CheckpointMetadata, code: ArchivedCode, use: Callable[[scripts.Fit], Any]
+def _load_into(model: Any, datamodule: Any, content: Json) -> None:
+    try:
+        load_weights(model, content).eval()
+        return
+    except RuntimeError as error:
+        if "Unexpected key" not in str(error):
+            raise
+    _run_setup_hooks(model, datamodule)
+    load_weights(model, content).eval()
+
+
+def _verify(replay: Callable[[], None], model: Any, datamodule: Any) -> None:
+    """A step may need a Trainer. One is made only then, since that is slow where torch-xla is installed."""
+    with contextlib.suppress(ChangedModelError):
+        replay()
+        return
+    with loaded_models.trainer_restored(model):
+        attach_trainer(model, datamodule)
+        replay()
+
+
+def _run_script(
+    storage: Storage,
+    metadata: CheckpointMetadata,
+    code: ArchivedCode,
+    arguments: dict[str, Path],
+    use: Callable[[scripts.Fit], Any],
 ) -> Any:
     assert metadata.script is not None
-    paths = {name: _argument_path(storage, name, record) for name, record in metadata.object_args.items()}
-    if metadata.dataset_uri:
-        paths[script_arguments.DATASET] = str(Dataset.open(storage, metadata.dataset_uri).local_folder())
-    # Scripts write logs and other files into the current folder, so this one runs in a copy.
-    with code.entered(copy=True), seeded(metadata.seed):
+    paths = {name: str(path) for name, path in arguments.items()}
+    with contextlib.ExitStack() as stack:
+        if metadata.dataset_uri:
+            folder = Dataset.open(storage, metadata.dataset_uri).local_folder()
+            stack.callback(node_cache.let_go, folder)
+            paths[script_arguments.DATASET] = str(folder)
+        # Scripts write logs and other files into the current folder, so this one runs in a copy.
+        stack.enter_context(code.entered(copy=True))
+        stack.enter_context(seeded(metadata.seed))
         return scripts.until_fit(script_arguments.filled(metadata.script, paths), use, code, seed=metadata.seed)
 
 
-def _argument(storage: Storage, name: str, record: ObjectArgument, scratch: Path) -> Any:
+def _download(storage: Storage, name: str, record: ObjectArgument, folder: Path) -> Path:
+    target = Path(tempfile.mkdtemp(dir=folder), object_arguments.file_name(record["uri"]))
+    return object_arguments.download(storage, name, record, target)
+
+
+def _argument(record: ObjectArgument, path: Path) -> Any:
     """An object argument as the model's constructor gets it: a folder as its path, and a file as its content."""
     if record["uri"].endswith("/"):
-        return _argument_path(storage, name, record)
-    path = _download(storage, name, record, scratch / f"argument-{name}")
-    return object_arguments.decode(record["uri"], path, read_tensors)
-
-
-def _argument_path(storage: Storage, name: str, record: ObjectArgument) -> str:
-    file = object_arguments.file_name(record["uri"])
-    key = object_arguments.folder_key(record["sha256"], file)
-    return str(private_views.own_folder(key, lambda to: _download(storage, name, record, to / file)) / file)
-
-
-def _download(storage: Storage, name: str, record: ObjectArgument, target: Path) -> Path:
-    uri = object_arguments.source_of(record)
-    entries = object_arguments.list_files(storage, uri)
-    checksum = object_arguments.fetch(storage, uri, target, entries) if entries else None
-    object_arguments.check_unchanged(name, record, checksum)
-    return target
+        return str(path)
+    value = object_arguments.decode(record["uri"], path, read_tensors)
+    path.unlink()
+    return value
 
 
 def load_weights(model: Any, content: Json) -> Any:
@@ -115,27 +150,12 @@ def load_weights(model: Any, content: Json) -> Any:
     return model
 
 
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed the global RNGs for the block, so that building a model draws the same numbers as it did in training."""
-    import numpy as np
-    import torch
-    from lightning.pytorch.utilities.seed import isolate_rng
-
-    with PROCESS_LOCK, isolate_rng(include_cuda=False):
-        # `seed_everything` would also set environment variables, which would outlast the block.
-        for set_seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-            set_seed(seed)
-        yield
-
-
 def attach_trainer(model: LightningModule, datamodule: LightningDataModule | None, precision: Any = None) -> Trainer:
     """Give the model a Trainer on this CPU, as its hooks expect, and return that Trainer."""
     from lightning.pytorch import Trainer
 
     trainer = Trainer.__new__(Trainer)
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    initialize_on_cpu(trainer, trainer.__init__, {"precision": precision, **quiet})  # type: ignore[misc]
+    initialize_for_inference(trainer, trainer.__init__, {"precision": precision}, "cpu")  # type: ignore[misc]
     trainer.strategy.connect(model)
     model.trainer, trainer.datamodule = trainer, datamodule  # type: ignore[attr-defined]
     return trainer

@@ -5,7 +5,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -15,9 +15,10 @@ import pandas as pd
 import pyarrow as pa
 import torch
 
+from airflow_provider_rayxla.checkpoints import predictors
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.data import readers
-from airflow_provider_rayxla.data.prepare import batches
+from airflow_provider_rayxla.data.prepare import batches, transform_proof
 from airflow_provider_rayxla.data.prepare.preparation import Preparer
 from airflow_provider_rayxla.data.schema import columns, raw_types
 from airflow_provider_rayxla.data.sources.recovery import recover
@@ -25,12 +26,14 @@ from airflow_provider_rayxla.data.sources.training_rows import training_rows
 from airflow_provider_rayxla.models import raw_input
 from airflow_provider_rayxla.models.cpu_model import CpuModel
 from airflow_provider_rayxla.models.scoring import Scorer, model_inputs
+from airflow_provider_rayxla.models.user_predictor import UserPredictor
 from airflow_provider_rayxla.protocol.contract import Contract
 from airflow_provider_rayxla.protocol.dataset import Recipe
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.secrets import check_variables
 from airflow_provider_rayxla.usercode.archived_code import ArchivedCode, archived_code
 from airflow_provider_rayxla.usercode.batching import Batching, make_collate
+from airflow_provider_rayxla.usercode.seeding import seeded
 from airflow_provider_rayxla.usercode.transform import load_transform
 
 # A forked child, such as a worker of `gunicorn --preload`, lacks the threads of its parent's OpenMP pool, and would
@@ -54,7 +57,7 @@ def _step(model: CpuModel, batching: Batching, given: dict[str, Any], first: int
     return model.predict(batching(given, training=False, epoch=0, step=first))
 
 
-def _free(model: CpuModel) -> None:
+def _free(model: object) -> None:
     """A model and its Trainer refer to each other. Python may take hours to collect such a cycle, however large."""
     vars(model).clear()
     gc.collect()
@@ -64,7 +67,12 @@ class Predictor:
     """Gives for raw rows what `RayXLAPredictOperator` gives. Calls from several threads take turns."""
 
     def __init__(
-        self, checkpoint: Checkpoint, batch_size: int | None = None, feature_columns: str | Sequence[str] | None = None
+        self,
+        checkpoint: Checkpoint,
+        batch_size: int | None = None,
+        feature_columns: str | Sequence[str] | None = None,
+        *,
+        verifies: bool = True,
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise ConfigurationError(f"batch_size is {batch_size}, but must be at least 1.")
@@ -81,20 +89,33 @@ class Predictor:
         function = recipe.preparation.transform
         transform_uri = (function and function.code_uri) or record.code_uri
         self._transform_code = archived_code(checkpoint.storage, transform_uri, self) if transform_uri else None
-        self._model_code = archived_code(checkpoint.storage, record.code_uri, self) if record.code_uri else None
-        with _in_folder_of(self._transform_code):
+        of_class = predictors.find(checkpoint)
+        code_uri = of_class.code_uri if of_class else record.code_uri
+        self._model_code = archived_code(checkpoint.storage, code_uri, self) if code_uri else None
+        with _in_folder_of(self._transform_code), seeded(record.seed):
             transform = load_transform(
                 checkpoint.storage, recipe.preparation, self._transform_code, lenient=record.lenient_arguments
             )
             real_rows = partial(training_rows, checkpoint.storage, record.dataset_uri, contract.raw)
             self._preparer = Preparer(recipe, contract.raw, transform, real_rows)
-        with _in_folder_of(self._model_code):
-            model = CpuModel(checkpoint)
-            self._batching = Batching(record.seed, 0, make_collate(record, self._model_code))
+            if verifies:
+                transform_proof.verify(checkpoint.storage, self._preparer)
         # Nothing here may refer back to the predictor, so that dropping it frees the model at once.
-        step = partial(_step, model, self._batching)
-        self._scorer = Scorer(step, contract, batch_size or record.global_batch_size or 32, pad=False)
-        weakref.finalize(self, _free, model).atexit = False
+        self._score: Callable[[pa.Table, list[str], list[str]], pa.Table]
+        with _in_folder_of(self._model_code):
+            if of_class:
+                own = UserPredictor(checkpoint, of_class, self._model_code)
+                weakref.finalize(self, _free, own).atexit = False
+                if verifies:
+                    own.verify()
+                self._score, self._takes_any_column = partial(own.predict, batch_size=batch_size), True
+            else:
+                model = CpuModel(checkpoint, verifies=verifies)
+                weakref.finalize(self, _free, model).atexit = False
+                batching = Batching(record.seed, 0, make_collate(record, self._model_code))
+                size = batch_size or record.global_batch_size or 32
+                self._score = Scorer(partial(_step, model, batching), contract, size, pad=False)
+                self._takes_any_column = bool(batching.collate)
 
     def predict(self, rows: Any, keep_columns: str | Sequence[str] | None = None) -> pd.DataFrame:
         """`rows` is a DataFrame, an Arrow table, a list of dicts, or one dict. The result has the `keep_columns` and
@@ -105,9 +126,9 @@ class Predictor:
                 prepared = self._prepared(rows, keep)
             if not len(prepared):
                 return pd.DataFrame(columns=keep)
-            inputs = model_inputs(columns.describe(prepared), keep, collated=bool(self._batching.collate))
+            inputs = model_inputs(columns.describe(prepared), keep, collated=self._takes_any_column)
             with _in_folder_of(self._model_code):
-                return batches.to_frame(self._scorer(prepared, inputs, keep))
+                return batches.to_frame(self._score(prepared, inputs, keep))
 
     def _prepared(self, rows: Any, keep: list[str]) -> pa.Table:
         # A DataFrame may be able to skip the conversion to Arrow and back, which is much of a small request's time.

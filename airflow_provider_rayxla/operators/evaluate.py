@@ -19,7 +19,7 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
 
     template_fields: Sequence[str] = (
         *("checkpoint", "missing_ok", "dataset", "split", "global_batch_size", "datamodule", "datamodule_kwargs"),
-        *("source_conn_id", "as_of"),
+        *("source_conn_id", "as_of", "allow_changed_model"),
         *BaseDeviceOperator.template_fields,
     )
     planner = staticmethod(evaluate.plan)
@@ -37,6 +37,7 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
         datamodule_kwargs: Json | str | None = None,
         source_conn_id: str | None = None,
         as_of: str | date | None = None,
+        allow_changed_model: bool | str = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -49,6 +50,7 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
         self.datamodule_kwargs = datamodule_kwargs
         self.source_conn_id = source_conn_id
         self.as_of = as_of
+        self.allow_changed_model = allow_changed_model
 
     def finish(self, context: Any, value: Any, job_id: str | None) -> Any:
         named = {key: item for key, item in value.items() if item or key != "datamodule"}

@@ -19,7 +19,7 @@ class RayXLAPredictOperator(BaseDeviceOperator):
 
     template_fields: Sequence[str] = (
         *("checkpoint", "source", "dataset", "keep_columns", "global_batch_size", "output_prefix", "single_file"),
-        *("source_conn_id", "feature_columns", "as_of", "output_uri"),
+        *("source_conn_id", "feature_columns", "as_of", "output_uri", "allow_changed_model"),
         *BaseDeviceOperator.template_fields,
     )
     planner = staticmethod(predict.plan)
@@ -40,6 +40,7 @@ class RayXLAPredictOperator(BaseDeviceOperator):
         feature_columns: str | Sequence[str] | None = None,
         as_of: str | date | None = None,
         output_uri: str | None = None,
+        allow_changed_model: bool | str = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -53,4 +54,5 @@ class RayXLAPredictOperator(BaseDeviceOperator):
         self.source_conn_id = source_conn_id
         self.feature_columns = feature_columns
         self.as_of = as_of
+        self.allow_changed_model = allow_changed_model
         self.output_uri = output_uri

@@ -22,7 +22,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
         *("collate", "collate_kwargs", "collate_workers", "sample_weight", "val_batch_size"),
         *("datamodule", "datamodule_kwargs", "trainer_kwargs", "seed", "strategy", "monitor", "metric_mode"),
         *("checkpoint_every", "keep_checkpoints", "warm_start", "allow_state_change", "resume_from", "resume_on_retry"),
-        *("max_failures", "skip_if_unchanged", "checkpoint_format"),
+        *("max_failures", "skip_if_unchanged", "checkpoint_format", "predictor"),
         *BaseDeviceOperator.template_fields,
     )
     planner = staticmethod(train.plan)
@@ -34,6 +34,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
         *,
         model: Code | None = None,
         script: Sequence[Any] | str | None = None,
+        predictor: Code | None = None,
         model_kwargs: Json | str | None = None,
         object_args: Mapping[str, Any] | str | None = None,
         dataset: Any = None,
@@ -65,6 +66,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
         super().__init__(**kwargs)
         self.model = model
         self.script = script
+        self.predictor = predictor
         self.model_kwargs = model_kwargs
         self.object_args = object_args
         self.dataset = dataset

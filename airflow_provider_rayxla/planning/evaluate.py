@@ -36,7 +36,11 @@ def plan(inputs: Inputs) -> Plan:
     if checkpoint is None:
         return Plan(named, inputs.environment, ready=asked)
     trained = TrainedModel(inputs, checkpoint)
-    model, shape = _model(inputs, trained.record.model_spec), _shape(given, trained.record.workers)
+    model, shape = _model(inputs, trained.model), _shape(given, trained.record.workers)
+    if trained.predictor:
+        shape = trained.shape_for_predictor(worker_shape(given), alone=True)
+        if dataset is None or model.datamodule:
+            raise ConfigurationError(f"The predictor {model.predictor} scores rows. Give a dataset, and no datamodule.")
     rows, resizes = _rows(inputs, trained, model, dataset, split), given.has("global_batch_size")
     size = trained.batch_size(shape) if resizes else DEFAULT_BATCH_SIZE
     if dataset is None and model.datamodule:
@@ -46,7 +50,7 @@ def plan(inputs: Inputs) -> Plan:
         asked = replace(asked, warning=cause)
         inputs.log.warning("[rayxla] %s A promotion refuses this score.", cause)
     notes = []
-    if not resizes and (trained.record.global_batch_size or size) < size:
+    if not (resizes or trained.predictor) and (trained.record.global_batch_size or size) < size:
         notes.append(
             f"The model was trained on batches of {trained.record.global_batch_size} rows, and gets {size} here. If "
             "a worker runs out of memory, give the candidate's and the champion's evaluation one global_batch_size."
@@ -59,8 +63,15 @@ def plan(inputs: Inputs) -> Plan:
     spec = EvaluateSpec(checkpoint.uri, model, shape, size, rows.uri, rows.request, asked, code_uri, resizes)
     # If the task gives no batch size, the identity holds training's and not the default. Jobs that an earlier release
     # submitted have that identity, and a retry must still find them.
-    identity = {"asked": named, **keys.of_model(model, shape, trained.batch_size(shape))}
-    return Plan(identity, trained.environment, spec, imports=trained.record.imports, uploads=uploads, notes=notes)
+    identity = {"asked": named, **keys.of_model(model, shape, trained.batch_size(shape)), **trained.identity}
+    return Plan(
+        identity,
+        trained.environment,
+        trained.for_job(spec),
+        imports=trained.record.imports,
+        uploads=uploads,
+        notes=notes,
+    )
 
 
 def _model(inputs: Inputs, model: ModelSpec) -> ModelSpec:
@@ -93,6 +104,6 @@ def _rows(
     rows = trained.rows_of(dataset, dataset.splits if model.reads_dataset else [split])
     if rows.dataset is not dataset:
         inputs.log.info("[rayxla] The dataset was not prepared as the model's was. Its own way is used.")
-    if rows.dataset and not (model.reads_dataset or model.collate):
+    if rows.dataset and not (model.reads_dataset or model.collate or model.predictor):
         check_tensors(rows.dataset.columns)
     return rows

@@ -41,6 +41,8 @@ def plan(inputs: Inputs) -> Plan:
     checkpoint = resolve_checkpoint(inputs, "checkpoint", given["checkpoint"], missing_ok=False, as_of=as_of)
     assert checkpoint is not None
     trained = TrainedModel(inputs, checkpoint, features)
+    all_at_once = bool(trained.predictor) and not given.has("global_batch_size")
+    shape = trained.shape_for_predictor(shape, alone=all_at_once) if trained.predictor else shape
     record, size = trained.record, trained.batch_size(shape)
     recipe = replace(record.recipe or Recipe(), splitting=Splitting())
     sources = Sources(inputs, recipe.reading.format)
@@ -56,7 +58,8 @@ def plan(inputs: Inputs) -> Plan:
         rows = trained.prepare(recipe, {"predict": files}, keep, predicting=True)
     prefix = check_uri(given.optional("output_prefix", as_text) or store.uri("predictions"), "output_prefix")
     identity = {
-        **keys.of_model(record.model_spec, shape, size),
+        **keys.of_model(trained.model, shape, None if all_at_once else size),
+        **trained.identity,
         "checkpoint_uri": checkpoint.uri,
         "keep_columns": keep,
         "rows": dataset.uri if dataset else [file.id if file.table else file.id_by_name for file in files],
@@ -70,7 +73,8 @@ def plan(inputs: Inputs) -> Plan:
     if inputs.record.returned or memo.get("identity") != digest(identity):
         memo = {"identity": digest(identity), "output": fixed or f"{prefix.rstrip('/')}/{inputs.task.new_name()}"}
     spec = PredictSpec(
-        checkpoint.uri, record.model_spec, shape, size, rows.uri, rows.request, keep, memo["output"], single_file
+        checkpoint.uri, trained.model, shape, size, rows.uri, rows.request, keep, memo["output"], single_file
     )
     spec = replace(spec, replaces=bool(fixed), model_version=resolved_version(inputs, "checkpoint", as_of))
+    spec = trained.for_job(replace(spec, all_at_once=all_at_once))
     return Plan(identity, trained.environment, spec, imports=record.imports, uploads=sources.uploads, memo=memo)

@@ -22,10 +22,11 @@ from airflow_provider_rayxla.planning.plan import Inputs, Plan
 from airflow_provider_rayxla.planning.promote import read_metric_mode
 from airflow_provider_rayxla.planning.references import resolve_checkpoint, resolve_dataset
 from airflow_provider_rayxla.planning.resources import worker_shape
-from airflow_provider_rayxla.planning.runtime_env import without_secrets
+from airflow_provider_rayxla.planning.runtime_env import in_environment, without_secrets
 from airflow_provider_rayxla.planning.script import script_model
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
 from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.protocol.dataset import Preparation
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DivergedError
 from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.protocol.train import TrainResult, TrainSpec
@@ -62,6 +63,7 @@ def plan(inputs: Inputs) -> Plan:
     mixed = memo.setdefault("reuse_key", key) != key
     rows_uri, rows = _training_rows(inputs, spec)
     spec = replace(spec, run_uri=str(memo["run_uri"]), reuse_key=None if mixed else key, training_rows_uri=rows_uri)
+    spec = replace(spec, variables=in_environment(Preparation(), environment).variables)
     return Plan(identity, environment, spec, uploads={rows_uri: rows}, notes=[note], memo=memo)
 
 
@@ -136,7 +138,7 @@ def _spec(inputs: Inputs) -> TrainSpec:
     spec = TrainSpec(
         run_uri="",
         shape=worker_shape(given, given.read("strategy", as_choice, ("ddp", "fsdp"))),
-        model=_model(inputs),
+        model=replace(_model(inputs), predictor=inputs.reference("predictor")),
         seed=given.read("seed", as_int, minimum=0),
         dataset_uri=dataset.uri if dataset else None,
         global_batch_size=given.optional("global_batch_size", as_int),

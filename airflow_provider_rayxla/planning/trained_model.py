@@ -3,23 +3,31 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
+from airflow_provider_rayxla.checkpoints import predictors
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
+from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.jobs.packaging.archives import Archive
 from airflow_provider_rayxla.planning import arguments
 from airflow_provider_rayxla.planning.plan import Inputs
 from airflow_provider_rayxla.planning.runtime_env import alike, as_trained, over_stored
+from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.contract import Contract, as_seen
 from airflow_provider_rayxla.protocol.dataset import WHOLE, Recipe, Request, SourceFile
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, name_some
+from airflow_provider_rayxla.protocol.model import ModelSpec, TrainedModelSpec
 from airflow_provider_rayxla.protocol.secrets import texts_in
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.store.backends.storage import in_parallel
 from airflow_provider_rayxla.store.datasets.cache import Cache
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.store.datasets.parts import upgrades
 from airflow_provider_rayxla.store.datasets.raw_columns import mixed_in
 from airflow_provider_rayxla.store.datasets.sources import storage_of
 from airflow_provider_rayxla.store.node_cache import read_code
+
+S = TypeVar("S", bound=TrainedModelSpec)
 
 
 @dataclass(frozen=True)
@@ -40,12 +48,39 @@ class TrainedModel:
     def __init__(self, inputs: Inputs, checkpoint: Checkpoint, feature_columns: Sequence[str] = ()) -> None:
         self.feature_columns = list(feature_columns)
         self.store, self.given, self.record = inputs.store, inputs.given, checkpoint.own_record()
-        self.log, self.recipe, code = inputs.log, self.record.recipe, self.record.code_uri
+        self.log, self.recipe, self.predictor = inputs.log, self.record.recipe, predictors.find(checkpoint)
+        self.may_have_changed = inputs.given.read("allow_changed_model", arguments.as_bool)
+        code = self.predictor.code_uri if self.predictor else self.record.code_uri
         self.environment = replace(
             over_stored(inputs.environment, self.record.runtime_env),
             files={},
             stored=Archive(read_code(self.store.storage, code)) if code else None,
         )
+
+    @property
+    def model(self) -> ModelSpec:
+        """With a predictor class, nothing else of the model is built."""
+        return (
+            ModelSpec(self.record.model, predictor=self.predictor.reference)
+            if self.predictor
+            else self.record.model_spec
+        )
+
+    @property
+    def identity(self) -> Json:
+        return {"allow_changed_model": True} if self.may_have_changed else {}
+
+    def for_job(self, spec: S) -> S:
+        return replace(spec, allow_changed_model=self.may_have_changed, predictor=self.predictor)
+
+    def shape_for_predictor(self, shape: Shape, *, alone: bool) -> Shape:
+        """A predictor class is ordinary Python, which would leave an XLA device idle."""
+        if get_device(shape.device).xla:
+            self.log.info("[rayxla] The predictor class runs on the CPU, and not on %s.", shape.device)
+            shape = get_device("cpu").complete(
+                Shape("cpu", shape.num_workers, resources_per_worker=shape.resources_per_worker)
+            )
+        return replace(shape, num_workers=1) if alone else shape
 
     def batch_size(self, shape: Shape) -> int:
         workers, size = shape.num_workers, self.given.optional("global_batch_size", arguments.as_int)
@@ -59,6 +94,9 @@ class TrainedModel:
             return True
         ours, theirs = self.record.contract, dataset.record.contract
         if not alike(self.recipe.preparation, dataset.record.recipe.preparation) or ours is None or theirs is None:
+            return False
+        # With other packages the rows may differ. Preparing them again replays the transform's proof.
+        if ours.proof_uri and not self.may_have_changed and upgrades(ours.packages, theirs.packages):
             return False
         if self._lenient_arguments or self._more_null_values(dataset.record.recipe):
             return False
@@ -118,13 +156,14 @@ class TrainedModel:
             # The output may include each file's path, which must be its current one. Without `place`, the cache
             # identifies a file by its full path.
             sources = {group: [replace(file, place=None) for file in files] for group, files in sources.items()}
+        contract = self.record.contract or Contract()
         recipe = Recipe(
             theirs.reading,
             theirs.splitting,
             as_trained((self.recipe or theirs).preparation, self.environment),
             sorted(carried),
             # The job fills in an empty contract, for a checkpoint that recorded none.
-            (self.record.contract or Contract()) if self.recipe else None,
+            (replace(contract, proof_uri=None) if self.may_have_changed else contract) if self.recipe else None,
             feature_columns=self.recipe.feature_columns if self.recipe else [],
             null_values=self._more_null_values(theirs),
             lenient_arguments=self._lenient_arguments,

@@ -6,6 +6,7 @@ from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.contract import Contract
 from airflow_provider_rayxla.protocol.dataset import Recipe
 from airflow_provider_rayxla.protocol.model import ModelSpec
+from airflow_provider_rayxla.protocol.proof import Dependencies
 from airflow_provider_rayxla.protocol.scoring import Scoring
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.protocol.tables import SourceVersion
@@ -63,6 +64,8 @@ class CheckpointMetadata(ModelSpec):
     mixing: Mixing | None = None
     # The document that says which rows the model and its ancestors were trained on. None before release 0.3.
     training_rows_uri: str | None = None
+    # None before release 0.3.
+    dependencies: Dependencies | None = None
     # The rest describes this one checkpoint. `finished` says that early stopping ended the run here, and `ledger` lists
     # the checkpoints that the run had kept by then.
     metrics: Metrics = field(default_factory=dict)
@@ -78,6 +81,8 @@ class CheckpointMetadata(ModelSpec):
     sha256: str = ""
     # For a sharded checkpoint, each shard's checksum by its name. `size` includes the shards.
     shards: dict[str, str] = field(default_factory=dict)
+    # Whether the file has plain forms in place of objects or arrays, which a download puts back.
+    has_objects: bool = False
 
     @property
     def model_spec(self) -> ModelSpec:

@@ -68,6 +68,9 @@ class Contract:
     # get them when it predicts. None means that they are not known yet, because `feature_columns` was given at
     # prediction.
     withheld: list[str] | None = field(default_factory=list)
+    # The `RowsProof` of the transform, and the versions of the packages that it ran with.
+    proof_uri: str | None = None
+    packages: dict[str, str] = field(default_factory=dict)
 
     @property
     def forms(self) -> dict[str, str]:

@@ -265,6 +265,9 @@ class Manifest:
     layouts: dict[str, str] = field(default_factory=dict)
     # Whether some file lacks a column of `raw`.
     has_gaps: bool = False
+    # See `Contract.proof_uri`.
+    proof_uri: str | None = None
+    packages: Packages = field(default_factory=dict)
 
     @property
     def nullable(self) -> list[str]:
@@ -281,4 +284,6 @@ class Manifest:
             complete=True,
             null_forms=null_forms.choose(self.columns, self.statistics),
             withheld=self.withheld,
+            proof_uri=self.proof_uri,
+            packages=self.packages,
         )

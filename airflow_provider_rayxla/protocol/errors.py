@@ -59,6 +59,10 @@ class DataError(RayXLAError):
     retryable = False
 
 
+class ChangedModelError(DataError):
+    """A trained model, its transform or its script's data is no longer what it was in training."""
+
+
 class SourceError(RayXLAError):
     """A source is missing, or changed while it was read. Data that is late may be there on the next try."""
 

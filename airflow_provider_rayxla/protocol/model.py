@@ -5,6 +5,7 @@ from typing import NotRequired, TypedDict
 
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.dataset import Request
+from airflow_provider_rayxla.protocol.proof import Dependencies
 from airflow_provider_rayxla.protocol.script_arguments import DATASET, named_in
 from airflow_provider_rayxla.protocol.shape import Shape
 
@@ -38,11 +39,23 @@ class ModelSpec:
     script: list[str] | None = None
     # True for a checkpoint of a release before 0.3, whose keyword arguments are read by that release's rules.
     lenient_arguments: bool = False
+    # The user's class that loads the trained model, and predicts and scores with it.
+    predictor: str | None = None
 
     @property
     def reads_dataset(self) -> bool:
         """Whether the user's code reads the dataset's files itself, instead of getting batches from our data loader."""
         return bool(self.datamodule) or DATASET in named_in(self.script or [])
+
+
+@dataclass(frozen=True)
+class PredictorRecord:
+    """What builds a checkpoint's predictor class: the code of the run's last attempt, and a copy of its artifacts."""
+
+    reference: str
+    code_uri: str | None
+    files: ObjectArgument | None
+    dependencies: Dependencies
 
 
 @dataclass(frozen=True)
@@ -56,3 +69,5 @@ class TrainedModelSpec:
     # The URI of a dataset that is already prepared for the model. If it is None, the job makes one from `request`.
     rows: str | None
     request: Request | None
+    allow_changed_model: bool = field(default=False, kw_only=True)
+    predictor: PredictorRecord | None = field(default=None, kw_only=True)

@@ -17,6 +17,8 @@ class PredictSpec(TrainedModelSpec):
     replaces: bool = False
     # As "delay@production:3", if the checkpoint was named by an alias.
     model_version: str | None = None
+    # True if a predictor class gets all rows at once.
+    all_at_once: bool = False
 
     @property
     def origin(self) -> dict[str, str]:

@@ -45,6 +45,8 @@ class TrainSpec:
     recipe: Recipe | None = None
     # It follows from the dataset and the starting checkpoint, so it is no part of a key.
     training_rows_uri: str | None = None
+    # A checksum of each variable of `runtime_env`.
+    variables: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

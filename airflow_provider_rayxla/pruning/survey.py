@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from airflow_provider_rayxla.checkpoints import predictors
 from airflow_provider_rayxla.checkpoints.checkpoint import METADATA_SUFFIX, shard_uri
 from airflow_provider_rayxla.checkpoints.pins import CHECKPOINT_STEM, Pin, model_needs, run_pin_uri, strings_in
 from airflow_provider_rayxla.protocol.codec import from_json
@@ -34,6 +35,7 @@ _MANIFESTS = {
     r"jobs/[^/]+/progress\.json": "progress",
     rf"pins/{_HASH}\.json|runs/[^/]+/pins/[\w.-]+\.json": "pin",
     rf"{_CHECKPOINT}\.json": "checkpoint",
+    r"runs/[^/]+/predictors/[\w-]+\.(ckpt|sharded)\.json": "predictor",
     rf"datasets/{_HASH}\.json": "dataset",
     rf"cache/{_HASH}/parts/{_HASH}\.json": "part",
     rf"cache/{_HASH}/widened/{_HASH}\.json": "shard",
@@ -42,7 +44,7 @@ _MANIFESTS = {
 DATA = re.compile(
     rf"cache/{_HASH}/(shards/{_HASH}\.parquet|(parts|widened)/{INDEX})|states/{_HASH}\.state|code/{_HASH}\.zip"
     rf"|uploads/{_HASH}(\.npy|/.+)|{_CHECKPOINT}|{CHECKPOINT_STEM}\.shards/\d+-\w+\.bin"
-    r"|runs/[^/]+/((attempts|history)/[\w.-]+\.json|curves\.json|artifacts/.+)"
+    r"|runs/[^/]+/((attempts|history|predictors)/[\w.-]+\.json|curves\.json|artifacts/.+)"
     r"|jobs/[^/]+/(staged/\d+\.parquet|probe-[0-9a-f]{8})"
 )
 _PATTERNS = [(re.compile(pattern), kind) for pattern, kind in _MANIFESTS.items()]
@@ -110,7 +112,7 @@ class Survey:
         while new := [path for path in waiting if path in self.entries and path not in self.kept]:
             self.kept.update(new)
             waiting.clear()
-            small = [path for path in new if self.kinds.get(path) in ("checkpoint", "part", "shard")]
+            small = [path for path in new if self.kinds.get(path) in ("checkpoint", "predictor", "part", "shard")]
             in_parallel(lambda path: waiting.update(self._needs(path)), small)
             # A dataset's manifest lists all its source files and can be large, so these are read one at a time.
             for path in (path for path in new if self.kinds.get(path) == "dataset"):
@@ -125,7 +127,8 @@ class Survey:
         # A library may keep its encoders and scalers in files beside the weights.
         run = unit_of(path)
         artifacts = (member for member in self.members[run] if member.startswith(f"{run}/artifacts/"))
-        return {file, run_pin_uri(file), *shards, *artifacts, *self._referenced_paths(model_needs(document))}
+        beside = (name(file) for name in (run_pin_uri, predictors.record_uri, predictors.proof_uri))
+        return {file, *beside, *shards, *artifacts, *self._referenced_paths(model_needs(document))}
 
     def _keep_models(self, uris: Any) -> None:
         """Keep these URIs and what they need. For a checkpoint, that is not the rest of its run, but its artifacts."""

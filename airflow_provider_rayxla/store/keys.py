@@ -69,6 +69,8 @@ def recipe_key(store: Store, recipe: Recipe) -> str:
         "lenient_arguments": recipe.lenient_arguments,
     }
     hashed |= {name: value for name, value in since_format_3.items() if value}
+    if contract and contract.proof_uri:
+        hashed["proof_uri"] = contract.proof_uri
     if contract and contract.withheld != []:
         hashed["withheld"] = contract.withheld
     return digest(store.relative(hashed))
@@ -113,6 +115,7 @@ def of_model(model: ModelSpec, shape: Shape, global_batch_size: int | None) -> J
             "datamodule": model.datamodule,
             "datamodule_kwargs": model.datamodule_kwargs,
             **({"script": model.script} if model.script else {}),
+            **({"predictor": model.predictor} if model.predictor else {}),
         },
         "shape": {
             "device": shape.device,

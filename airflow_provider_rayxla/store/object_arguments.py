@@ -19,9 +19,7 @@ TENSOR_SUFFIXES = (".pt", ".pth", ".safetensors")
 def stage(store: Store, base: Path, name: str, uri: str) -> ObjectArgument:
     """On the Airflow side: record an argument's current version, and upload it if only this worker can see it."""
     local = "://" not in uri.removeprefix("file://") and not uri.startswith(f"{store.root}/")
-    uri = (
-        _upload(store, base / uri.removeprefix("file://"), name) if local else check_uri(uri, f"object_args[{name!r}]")
-    )
+    uri = upload(store, base / uri.removeprefix("file://"), name) if local else check_uri(uri, f"object_args[{name!r}]")
     entries = list_files(store.storage, uri)
     if not entries:
         hint = "" if uri.endswith("/") else " A folder's URI must end in '/'."
@@ -41,7 +39,7 @@ def keep(store: Store, name: str, record: ObjectArgument, downloaded: Path) -> O
     """Copy an argument into the store, so that a model still loads after the original has been overwritten."""
     if _is_named_by_content(store, record["uri"]):
         return record
-    return {**record, "copy_uri": _upload(store, downloaded, name)}
+    return {**record, "copy_uri": upload(store, downloaded, name)}
 
 
 def source_of(record: ObjectArgument) -> str:
@@ -56,7 +54,7 @@ def version_of(store: Store, uri: str, entries: dict[str, Entry]) -> str:
     return digest({name: [entry.size, entry.etag] for name, entry in entries.items()})
 
 
-def _upload(store: Store, path: Path, name: str) -> str:
+def upload(store: Store, path: Path, name: str) -> str:
     if path.is_file():
         return store.put(store.upload_uri(file_sha256(path), path.name), path)
     files = {file.relative_to(path).as_posix(): file for file in sorted(path.rglob("*")) if file.is_file()}
@@ -101,6 +99,14 @@ def fetch(storage: Storage, uri: str, target: Path, entries: dict[str, Entry]) -
 
     sums = dict(zip(entries, in_parallel(one, entries, threads=4), strict=True))
     return digest(sums) if uri.endswith("/") else sums[""]
+
+
+def download(storage: Storage, name: str, record: ObjectArgument, target: Path) -> Path:
+    """Download what a model was trained with, or refuse if that is no longer there."""
+    uri = source_of(record)
+    entries = list_files(storage, uri)
+    check_unchanged(name, record, fetch(storage, uri, target, entries) if entries else None)
+    return target
 
 
 def check_unchanged(name: str, record: ObjectArgument, checksum: str | None) -> None:

@@ -42,7 +42,7 @@ OWNERS = {
     "lightning": [
         Owner("lightning.fabric.utilities.data", "_set_sampler_epoch"),
         Owner("lightning.fabric.utilities.distributed:_DatasetSamplerWrapper", "_sampler reset"),
-        Owner(f"{_PL}:LightningModule", "_hparams _hparams_initial _trainer"),
+        Owner(f"{_PL}:LightningModule", "_device _dtype _hparams _hparams_initial _trainer"),
         Owner(f"{_PL}:Trainer", "_checkpoint_connector _data_connector _logger_connector _results _teardown"),
         Owner(f"{_PL}:Trainer", "fit_loop predict_loop test_loop validate_loop"),
         Owner(f"{_PL}.callbacks:BatchSizeFinder", "_batch_arg_name _early_exit"),
@@ -102,7 +102,7 @@ OWNERS = {
         Owner(f"{_FSDP}._fsdp_param_group", "foreach_reduce", _without_xla),
         Owner("torch.distributed.tensor:DTensor", "__create_chunk_list__", _without_xla),
         Owner("torch.distributed._functional_collectives", "wait_tensor", _on_xla),
-        Owner("torch.nn:Module", "_forward_pre_hooks"),
+        Owner("torch.nn:Module", "_buffers _forward_hooks _forward_pre_hooks _parameters"),
         Owner("torch.nn:MultiheadAttention", "_reset_parameters"),
         Owner("torch.nn.utils.prune:BasePruningMethod", "_tensor_name"),
         Owner("torch.utils._python_dispatch", "TorchDispatchMode"),

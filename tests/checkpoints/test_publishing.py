@@ -43,7 +43,7 @@ def writing(tmp_path, monkeypatch):
     run = Run(Store(Uploads(), str(tmp_path)), f"{tmp_path}/runs/r")
     spec = TrainSpec(run.uri, Shape("cpu"), ModelSpec("m:M"), 0)
     attempt = run.claim_attempt("job")
-    return publishing.Publisher(run, attempt, spec, metadata(), [], lambda: None, lambda _: None, lambda _: None)
+    return publishing.Publisher(run, attempt, spec, metadata, [], lambda: None, lambda _: None, lambda _: None)
 
 
 def pending(step):

@@ -222,7 +222,7 @@ def test_a_dropped_predictor_frees_its_model_modules_and_descriptors(models, sou
         before, twin = loaded(), checkpoints[2].predictor()
         for checkpoint in checkpoints:
             predictor = checkpoint.predictor()
-            model = weakref.ref(predictor._scorer.step.args[0].model)
+            model = weakref.ref(predictor._score.step.args[0].model)
             del predictor
             assert model() is None
         assert twin.predict({"a": 1, "b": 2})["prediction"].tolist() == [13]

@@ -16,7 +16,7 @@ from airflow_provider_rayxla.store.root import Store
 RECIPE = Recipe(preparation=Preparation(Function("a:b")), contract=Contract([RawColumn("a", "int64")]))
 IN_THE_REQUESTS_KEY = ("tables", "by_time")
 # From the dataset and the warm start, or only a permission to refuse less.
-DERIVED = ("recipe", "grows", "allow_state_change", "training_rows_uri", "lenient_arguments")
+DERIVED = ("recipe", "grows", "allow_state_change", "training_rows_uri", "lenient_arguments", "variables")
 
 
 def each_field_changed(message):
@@ -33,7 +33,7 @@ def each_field_changed(message):
         (
             lambda r: keys.recipe_key(Store(Storage(), "/s"), r),
             RECIPE,
-            {"nullable", "null_forms", *IN_THE_REQUESTS_KEY},
+            {"nullable", "null_forms", "packages", *IN_THE_REQUESTS_KEY},
         ),
         (keys.of_training, TrainSpec("run", Shape("cpu"), ModelSpec("m:M"), 0), {"run_uri", "reuse_key", *DERIVED}),
     ],

@@ -15,7 +15,7 @@ from airflow_provider_rayxla.store.models.aliases import Alias
 def metadata(**given):
     needed = {f.name: None for f in fields(CheckpointMetadata) if f.default is f.default_factory is MISSING}
     plain = {"model": "m:M", "imports": [], "workers": Shape("cpu"), "airflow": TaskRef("d", "r", "t")}
-    plain["lenient_arguments"] = False
+    plain |= {"lenient_arguments": False, "seed": 0}
     empty = {name: {} for name in ("trainer_kwargs", "runtime_env", "versions")}
     return CheckpointMetadata(**{**needed, **plain, **empty, **given})
 

@@ -5,6 +5,8 @@ import venv
 from fnmatch import fnmatch
 from pathlib import Path
 
+# Where the Makefile installs tests/libraries.txt.
+LIBRARIES = Path(__file__).parents[2] / ".tools" / "libraries"
 AIRFLOW = ("airflow*", "apache_airflow*")
 THIS_PACKAGE = ("*airflow_provider_rayxla*",)
 # Lightning and torch import these wherever they are installed, which costs each worker a second.

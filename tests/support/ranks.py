@@ -104,7 +104,10 @@ def _serve(pipe, device, rank, world, devices, environment, run_id):
 
 
 def set_variable(name, value):
-    os.environ[name] = value
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
 
 
 class Ranks:

@@ -22,6 +22,7 @@ from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.protocol.task import TaskRef
 from airflow_provider_rayxla.protocol.train import TrainSpec
 from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.node_cache import unpacked_code
 from airflow_provider_rayxla.store.root import Store
 
 
@@ -59,7 +60,8 @@ def own_modules():
     finally:
         sys.path[:], logging.root.handlers = path, handlers
         for name, module in list(sys.modules.items()):
-            if "/workspaces/" in str(vars(module).get("__file__") if isinstance(module, ModuleType) else ""):
+            file = str(vars(module).get("__file__") if isinstance(module, ModuleType) else "")
+            if "/workspaces/" in file or ("/code/" in file and "archived_code" not in name):
                 del sys.modules[name]
 
 
@@ -76,6 +78,9 @@ def work(root, job_id, spec, code_uri, object_args=None):
     link = RecordingLink(process.current().rank)
     attempt = Attempt(link, Payload(root, job, spec, object_args or {}))
     with mock.patch.object(object_store, "get", lambda value: value), own_modules():
+        if code_uri:
+            # As Ray does with a job's working_dir.
+            sys.path.insert(0, str(unpacked_code(Storage(), code_uri)))
         result = train(attempt)
     return {
         **(to_json(result) if result else {}),
@@ -115,7 +120,7 @@ def weights(result, key="last_checkpoint_uri"):
 
 def content(result, key="last_checkpoint_uri"):
     with tempfile.TemporaryDirectory() as folder:
-        return torch.load(open_checkpoint(result[key]).download(folder), weights_only=True)
+        return torch.load(open_checkpoint(result[key]).download(folder), weights_only=False)
 
 
 def assert_identical(one, other):

@@ -1,5 +1,6 @@
 import enum
 import zlib
+from collections import defaultdict
 from pathlib import Path
 
 import lightning
@@ -72,9 +73,39 @@ class Kind(enum.Enum):
     WIDE = 1
 
 
+class Scaler:
+    def __init__(self):
+        self.calls, self.mean = 0, torch.zeros(2)
+
+
+class WithObjects(Regression):
+    """It keeps objects of its own wherever a checkpoint has room for them."""
+
+    def __init__(self, kind=Kind.WIDE, folder=Path("data"), activation=torch.nn.ReLU):
+        super().__init__()
+        self.save_hyperparameters()
+        self.scaler, self.counts = Scaler(), defaultdict(int)
+
+    def get_extra_state(self):
+        return self.scaler
+
+    def set_extra_state(self, state):
+        self.scaler = state
+
+    def on_train_batch_end(self, *args):
+        self.scaler.calls += 1
+        self.counts[self.current_epoch] += 1
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["more"] = self.counts, {Kind.WIDE: np.arange(2)}, np.ones(1)
+
+    def on_load_checkpoint(self, checkpoint):
+        self.counts, self.by_kind, self.ones = checkpoint["more"]
+
+
 class Unsavable(Regression):
     def on_save_checkpoint(self, checkpoint):
-        checkpoint["kind"] = Kind.WIDE
+        checkpoint["kind"] = lambda: Kind.WIDE
 
     def training_step(self, batch):
         raise AssertionError("a step was taken")

@@ -17,6 +17,9 @@ def _import_work() -> Work:
 
 def run(driver: Driver) -> EvaluateResult:
     spec = from_json(EvaluateSpec, driver.spec.params)
-    payload = partial(model_inputs.payload, driver, spec, model_inputs.prepared_dataset(driver, spec))
+    dataset = model_inputs.prepared_dataset(driver, spec)
+    if spec.predictor and dataset:
+        model_inputs.check_fits_at_once(dataset, [spec.asked.split], "Evaluate on a smaller split.")
+    payload = partial(model_inputs.payload, driver, spec, dataset)
     result: EvaluateResult = Workers(driver, spec.shape).run(_import_work, payload)
     return result

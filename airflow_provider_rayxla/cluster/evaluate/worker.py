@@ -12,16 +12,18 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch.utils.data import DataLoader
 
-from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint, plain_metrics
-from airflow_provider_rayxla.checkpoints.restoring import SafeCheckpointIO, local_copy
+from airflow_provider_rayxla.checkpoints.checkpoint import plain_metrics
+from airflow_provider_rayxla.checkpoints.pickled_objects import set_apart
+from airflow_provider_rayxla.checkpoints.restoring import local_copy
 from airflow_provider_rayxla.checkpoints.snapshots import snapshot
+from airflow_provider_rayxla.cluster.evaluate import user_predictor
 from airflow_provider_rayxla.cluster.feed.loaders import EvaluationFeed
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.cluster.trainer import builders
 from airflow_provider_rayxla.cluster.trainer.cpus import collate_processes
 from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
 from airflow_provider_rayxla.cluster.trainer.scoring import ScoringRecorder
-from airflow_provider_rayxla.cluster.trainer.trained import with_model
+from airflow_provider_rayxla.cluster.trainer.trained import Verifying, with_model
 from airflow_provider_rayxla.cluster.trainer.workspace import workspace
 from airflow_provider_rayxla.distributed import process, solo
 from airflow_provider_rayxla.protocol.codec import digest
@@ -111,12 +113,15 @@ def _data_of_script(call: Fit, split: str, script: list[str]) -> LightningDataMo
 
 def _name_of(datamodule: LightningDataModule, script: list[str]) -> str:
     """A name for a script's data. If the DataModule saves no hyperparameters, the script's arguments identify it."""
-    settings = snapshot(dict(datamodule.hparams), lambda tensor, _: tensor.tolist(), "hyper_parameters") or script
-    return f"{type(datamodule).__name__} of {script[0]} with arguments {digest(repr(settings))[:12]}"
+    settings = snapshot(dict(datamodule.hparams), lambda tensor, _: tensor.tolist(), "hyper_parameters")
+    arguments = set_apart(settings, []) or script
+    return f"{type(datamodule).__name__} of {script[0]} with arguments {digest(repr(arguments))[:12]}"
 
 
 def work(link: Link, payload: Payload[EvaluateSpec]) -> EvaluateResult:
     dataset = Dataset.open(Storage(), payload.spec.rows) if payload.spec.rows else None
+    if payload.spec.predictor and dataset:
+        return user_predictor.evaluate(link, payload, dataset)
     code_uri = payload.spec.datamodule_code_uri
 
     def evaluate(call: Fit) -> EvaluateResult:
@@ -157,9 +162,10 @@ def _evaluate(link: Link, payload: Payload[EvaluateSpec], dataset: Dataset | Non
 
     recorder = ScoringRecorder(None if feed is None else feed.rows_in, has_dataset=asked.dataset_uri is not None)
     options = payload.trainer_kwargs(xla=place.device.xla)
-    trainer = builders.build_trainer(options, payload.spec.shape.strategy, [_Progress(link), recorder])
-    trainer.strategy.checkpoint_io = SafeCheckpointIO(payload.spec.checkpoint_uri)
-    path = local_copy(Checkpoint(storage, payload.spec.checkpoint_uri, payload.metadata), payload.job_id)
+    verifying = Verifying(payload)
+    trainer = builders.build_trainer(options, payload.spec.shape.strategy, [verifying, _Progress(link), recorder])
+    trainer.strategy.checkpoint_io = verifying.reader
+    path = local_copy(payload.checkpoint, payload.job_id)
     try:
         (trainer.test if tests else trainer.validate)(model, feed, ckpt_path=path, verbose=False, datamodule=datamodule)
     except (MemoryError, RuntimeError) as error:

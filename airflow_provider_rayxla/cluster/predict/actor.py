@@ -1,6 +1,7 @@
 """A Ray Data actor that turns one piece of prepared rows into one file of predictions."""
 
 import os
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any
@@ -35,8 +36,7 @@ class PredictingActor:
         self.payload, self.inputs, self.pieces, self.storage = payload, inputs, list(pieces.items()), Storage()
         self.link = Link(mailbox, os.getpid())
 
-    @cached_property
-    def _scorer(self) -> Scorer:
+    def _start(self) -> None:
         shape, host = self.payload.spec.shape, ray.util.get_node_ip_address()
         device = get_device(shape.device)
         worker = Worker(
@@ -56,27 +56,34 @@ class PredictingActor:
         device.watch_compile_cache(self.storage, group, 0)
         old_imports.redirect()
         building.import_all(self.payload.imports)
+
+    @cached_property
+    def _scorer(self) -> Callable[[pa.Table, list[str], list[str], int], pa.Table]:
+        self._start()
         # Imported late, because torch-xla reads the variables that were just set.
         with process.importing():
             from airflow_provider_rayxla.cluster.predict.session import Session
+            from airflow_provider_rayxla.cluster.trainer.trained import build_predictor
             from airflow_provider_rayxla.usercode.batching import Batching, make_collate
 
+        size = self.payload.spec.global_batch_size // self.payload.spec.shape.num_workers
+        if self.payload.spec.predictor:
+            own, own_size = build_predictor(self.payload), None if self.payload.spec.all_at_once else size
+            return lambda table, inputs, keep, start: own.predict(table, inputs, keep, own_size)
         batching = Batching(self.payload.metadata.seed, 0, make_collate(self.payload.spec.model))
-        session = Session(self.payload, self.storage)
+        session = Session(self.payload)
 
         def step(given: dict[str, Any], first: int) -> Any:
             self.link.tick()
             return session.predict(batching(given, training=False, epoch=0, step=first))
 
-        size = self.payload.spec.global_batch_size // shape.num_workers
-        return Scorer(step, self.payload.metadata.contract, size, pad=device.xla)
+        return Scorer(step, self.payload.metadata.contract, size, pad=process.current().device.xla)
 
     def __call__(self, batch: dict[str, Any]) -> pa.Table:
         with typed(" while predicting"):
             return pa.Table.from_pylist([asdict(self._predict(*self.pieces[index])) for index in batch["id"]])
 
     def _predict(self, uri: str, piece: Piece) -> Written:
-        shard, start, stop = piece
-        table = read_shard(self.storage, shard).slice(start, stop - start)
-        predictions = self._scorer(table, self.inputs, self.payload.spec.keep_columns, start)
+        table = pa.concat_tables(read_shard(self.storage, shard)[start:stop] for shard, start, stop in piece)
+        predictions = self._scorer(table, self.inputs, self.payload.spec.keep_columns, piece[0][1])
         return write(self.storage, uri, predictions.replace_schema_metadata(self.payload.spec.origin))

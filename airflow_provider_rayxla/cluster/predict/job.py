@@ -1,5 +1,7 @@
 """The prediction job's driver: Ray Data actors write each piece's predictions, which are then published together."""
 
+from dataclasses import replace
+
 from airflow_provider_rayxla.cluster.predict import pieces
 from airflow_provider_rayxla.cluster.predict.actor import PredictingActor
 from airflow_provider_rayxla.cluster.predict.parts import Parts
@@ -37,11 +39,18 @@ def run(driver: Driver) -> PredictResult:
     total, shape = sum(map(dataset.rows, dataset.splits)), spec.shape
     output = SingleFile(driver, spec) if spec.single_file else Parts(driver, spec.output)
     result = PredictResult(spec.output, total, spec.checkpoint_uri, spec.model_version)
+    # A predictor class may give more or fewer predictions than it gets rows, as a forecaster does.
     if output.is_published():
-        return result
-    inputs = scoring.model_inputs(dataset.columns, spec.keep_columns, collated=bool(spec.model.collate))
+        return (
+            replace(result, rows=pieces.count_rows(driver.store.storage, output.files())) if spec.predictor else result
+        )
+    if spec.all_at_once:
+        model_inputs.check_fits_at_once(dataset, dataset.splits, "If its rows are independent, give global_batch_size.")
+    inputs = scoring.model_inputs(
+        dataset.columns, spec.keep_columns, collated=bool(spec.model.collate or spec.predictor)
+    )
     payload = model_inputs.payload(driver, spec, dataset)
-    runs = pieces.cut(dataset, shape.num_workers)
+    runs = pieces.cut(dataset, shape.num_workers, all_at_once=spec.all_at_once)
     uris, workers = output.begin(len(runs)), Workers(driver, shape)
     workers.expect()
     arguments = payload, inputs, dict(zip(uris, runs, strict=True)), workers.mailbox
@@ -49,9 +58,9 @@ def run(driver: Driver) -> PredictResult:
     for row in tasks.on_actors(PredictingActor, arguments, len(runs), shape.num_workers, **actor_options(shape)):
         file = pieces.Written(str(row["uri"]), int(row["rows"]), int(row["size"]), str(row["schema"]))
         written[file.uri], done = file, done + file.rows
-        driver.update(phase="predicting", done=done, total=total, unit="rows")
-    if done != total:
+        driver.update(phase="predicting", done=min(done, total), total=total, unit="rows")
+    if done != total and not spec.predictor:
         raise JobFailedError(f"There are {done} predictions for {total} rows, so none were published.")
     driver.update(phase="uploading")
     output.publish([written[uri] for uri in uris])
-    return result
+    return replace(result, rows=done)

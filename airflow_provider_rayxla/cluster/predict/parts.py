@@ -32,6 +32,9 @@ class Parts:
     def is_published(self) -> bool:
         return self.storage.stat(f"{self.folder}/{MARKER}") is not None
 
+    def files(self) -> list[str]:
+        return list(self._sizes())
+
     def begin(self, count: int) -> list[str]:
         """The URI for each piece. An earlier try may have divided the rows differently, so its parts are deleted."""
         in_parallel(lambda uri: self.storage.delete([uri]), self._sizes())

@@ -11,8 +11,8 @@ from airflow_provider_rayxla.protocol.dataset import Shard
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 
-# A shard, and the start and stop of a range of its rows.
-Piece = tuple[Shard, int, int]
+# Ranges of rows, each as a shard with a start and a stop.
+Piece = list[tuple[Shard, int, int]]
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,13 @@ class Written:
     schema: str
 
 
-def cut(dataset: Dataset, workers: int) -> list[Piece]:
+def cut(dataset: Dataset, workers: int, *, all_at_once: bool = False) -> list[Piece]:
     """Shards in source order, cut up if there are too few of them to keep every worker busy."""
     shards = [shard for split in dataset.splits for shard in dataset.shards(split)]
+    if all_at_once:
+        return [[(shard, 0, shard.rows) for shard in shards]]
     most = math.ceil(sum(shard.rows for shard in shards) / workers)
-    return [(shard, start, min(shard.rows, start + most)) for shard in shards for start in range(0, shard.rows, most)]
+    return [[(shard, start, min(shard.rows, start + most))] for shard in shards for start in range(0, shard.rows, most)]
 
 
 def write(storage: Storage, uri: str, table: pa.Table) -> Written:
@@ -38,3 +40,7 @@ def write(storage: Storage, uri: str, table: pa.Table) -> Written:
     data = sink.getvalue()
     storage.write(uri, data.to_pybytes())
     return Written(uri, len(table), data.size, columns.encode_schema(pq.read_schema(data)))
+
+
+def count_rows(storage: Storage, uris: list[str]) -> int:
+    return sum(pq.read_metadata(pa.py_buffer(storage.read(uri))).num_rows for uri in uris)

@@ -9,15 +9,13 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
-from airflow_provider_rayxla.checkpoints.restoring import SafeCheckpointIO, local_copy
+from airflow_provider_rayxla.checkpoints.restoring import local_copy
 from airflow_provider_rayxla.cluster.trainer import builders
 from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
-from airflow_provider_rayxla.cluster.trainer.trained import with_model
+from airflow_provider_rayxla.cluster.trainer.trained import Verifying, with_model
 from airflow_provider_rayxla.distributed import process
 from airflow_provider_rayxla.protocol.predict import PredictSpec
 from airflow_provider_rayxla.store import node_cache
-from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.usercode.scripts import Fit
 
 
@@ -35,17 +33,17 @@ class _Inbox:
 
 
 class Session(Callback):
-    def __init__(self, payload: Payload[PredictSpec], storage: Storage) -> None:
+    def __init__(self, payload: Payload[PredictSpec]) -> None:
         self._inbox = _Inbox()
         self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._path = local_copy(Checkpoint(storage, payload.spec.checkpoint_uri, payload.metadata), payload.job_id)
+        self._path = local_copy(payload.checkpoint, payload.job_id)
         threading.Thread(target=self._serve, args=(payload,), daemon=True).start()
 
     def _serve(self, payload: Payload[PredictSpec]) -> None:
         def predict(call: Fit) -> None:
-            xla = process.current().device.xla
-            trainer = builders.build_trainer(payload.trainer_kwargs(xla=xla), "ddp" if xla else None, [self])
-            trainer.strategy.checkpoint_io = SafeCheckpointIO(payload.spec.checkpoint_uri)
+            xla, verifying = process.current().device.xla, Verifying(payload)
+            trainer = builders.build_trainer(payload.trainer_kwargs(xla=xla), "ddp" if xla else None, [verifying, self])
+            trainer.strategy.checkpoint_io = verifying.reader
             trainer.predict(call.model, self._inbox, return_predictions=False, ckpt_path=self._path)
 
         try:

@@ -23,6 +23,9 @@ class SingleFile:
     def is_published(self) -> bool:
         return not self.spec.replaces and self.storage.stat(self.uri) is not None
 
+    def files(self) -> list[str]:
+        return [self.uri]
+
     def begin(self, count: int) -> list[str]:
         """Where the workers write each piece."""
         return [

@@ -6,11 +6,11 @@ from functools import cached_property, partial
 
 import pyarrow as pa
 
-from airflow_provider_rayxla.cluster.preprocess.packages import PackageUse, running_user_code
 from airflow_provider_rayxla.cluster.preprocess.recipe_code import RecipeCode
 from airflow_provider_rayxla.cluster.preprocess.shard_reader import read_shard
 from airflow_provider_rayxla.cluster.preprocess.shard_writer import ShardWriter
 from airflow_provider_rayxla.cluster.runtime.failures import typed
+from airflow_provider_rayxla.data.prepare import transform_proof
 from airflow_provider_rayxla.data.prepare.preparation import Preparer
 from airflow_provider_rayxla.data.schema import columns
 from airflow_provider_rayxla.data.sources.raw import Pieces, RawReader, format_in
@@ -19,9 +19,10 @@ from airflow_provider_rayxla.data.sources.training_rows import training_rows
 from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import READER_VERSION, Packages, Recipe, SourceFile
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, name_some
-from airflow_provider_rayxla.store.datasets.cache import RecipeCache
+from airflow_provider_rayxla.store.datasets.cache import RecipeCache, proof_in
 from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartFile, upgrades, with_columns
 from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.usercode.packages import PackageUse, running_user_code
 from airflow_provider_rayxla.usercode.transform import load_transform
 
 
@@ -82,6 +83,8 @@ class Builder:
         self.cache = RecipeCache(store, recipe)
         self.reader = RawReader(store.storage, recipe)
         self._loaded: dict[str, tuple[str, pa.Table]] = {}
+        # A few raw rows of the current build, if it records the transform's proof.
+        self._sample: pa.Table | None = None
 
     @cached_property
     def preparer(self) -> Preparer:
@@ -90,7 +93,9 @@ class Builder:
                 self.store.storage, self.recipe.preparation, self.code.archive, lenient=self.recipe.lenient_arguments
             )
             real_rows = partial(training_rows, self.store.storage, self.trained_on, self.raw)
-            return Preparer(self.recipe, self.raw, transform, real_rows)
+            preparer = Preparer(self.recipe, self.raw, transform, real_rows)
+            transform_proof.verify(self.store.storage, preparer)
+            return preparer
 
     @cached_property
     def _package_use(self) -> PackageUse:
@@ -104,14 +109,17 @@ class Builder:
         if build.to_process:
             withheld |= self.preparer.withheld
             packages.append(self._package_use.so_far())
-        return replace(part, reader=READER_VERSION, packages=common_packages(packages), withheld=sorted(withheld))
+        part = replace(part, reader=READER_VERSION, packages=common_packages(packages), withheld=sorted(withheld))
+        if self._sample is None:
+            return replace(part, proof_uri=proof_in(build.origins))
+        return replace(part, proof_uri=transform_proof.record(self.store, self.preparer, self._sample, part.packages))
 
     def build(self, build: Build, refreshed_at: float) -> Part:
         optional = has_optional_columns(self.recipe, build.files)
         writers: dict[str, ShardWriter] = {}
         files = []
         schemas: dict[str, int] = {}
-        raw = self.reader.files(build.to_process, self.raw)
+        raw, self._sample = self.reader.files(build.to_process, self.raw), None
         for file in build.files:
             counts: dict[str, int] = {}
             own: dict[str, pa.Schema] = {}
@@ -121,7 +129,7 @@ class Builder:
                 earlier = next(held for held in origin.files if held.id == file.id)
                 pieces, read = self._copied(origin, earlier), [earlier.rows_read]
             else:
-                pieces = self._processed(*next(raw), read)
+                pieces = self._processed(*next(raw), read, proves=build.proves)
             for split, table in pieces:
                 counts[split] = counts.get(split, 0) + len(table)
                 seen = (own.get(split, table.schema), table.schema)
@@ -139,7 +147,7 @@ class Builder:
         self._loaded.clear()
         return part
 
-    def _processed(self, file: SourceFile, pieces: Pieces, read: list[int]) -> Pieces:
+    def _processed(self, file: SourceFile, pieces: Pieces, read: list[int], *, proves: bool) -> Pieces:
         """The transform sees one file and one split at a time, so a row's result never depends on other files."""
         preparer = self.preparer
         for split, rows in pieces:
@@ -150,6 +158,8 @@ class Builder:
             except DataError as error:
                 raise DataError(f"{file.name}: {error.message}", traceback=error.traceback) from None
             if len(prepared):
+                if proves and self._sample is None:
+                    self._sample = transform_proof.sample_of(rows)
                 yield split, prepared
 
     def _copied(self, origin: Part, file: PartFile) -> Iterator[tuple[str, pa.Table]]:

@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 import ray
 
-from airflow_provider_rayxla.cluster.preprocess import exact_numbers, packages
+from airflow_provider_rayxla.cluster.preprocess import exact_numbers
 from airflow_provider_rayxla.cluster.preprocess.survey import task_reader
 from airflow_provider_rayxla.cluster.preprocess.workers import Workers
 from airflow_provider_rayxla.cluster.runtime import tasks
@@ -17,7 +17,7 @@ from airflow_provider_rayxla.protocol.errors import name_some
 from airflow_provider_rayxla.store.datasets import states
 from airflow_provider_rayxla.store.datasets.cache import Cache
 from airflow_provider_rayxla.store.datasets.parts import upgrades
-from airflow_provider_rayxla.usercode import building
+from airflow_provider_rayxla.usercode import building, packages
 
 
 def state_is_current(cache: Cache, request: Request, raw: list[RawColumn]) -> bool:

@@ -1,6 +1,6 @@
 """The preprocessing job: survey the sources, fit if needed, build the missing parts, and publish the dataset."""
 
-from airflow_provider_rayxla.cluster.preprocess import fitting, packages, survey
+from airflow_provider_rayxla.cluster.preprocess import fitting, survey
 from airflow_provider_rayxla.cluster.preprocess.builder import common_packages
 from airflow_provider_rayxla.cluster.preprocess.parts import build_missing, in_one_schema, installed_for_transform
 from airflow_provider_rayxla.cluster.preprocess.workers import Workers
@@ -16,6 +16,7 @@ from airflow_provider_rayxla.store.datasets.cache import Cache, RecipeCache, Van
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.datasets.holdings import Holdings, parts_of
 from airflow_provider_rayxla.store.datasets.parts import upgrades
+from airflow_provider_rayxla.usercode import packages
 
 
 def run(driver: Driver) -> PreprocessResult:

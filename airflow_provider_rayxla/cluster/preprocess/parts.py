@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
-from airflow_provider_rayxla.cluster.preprocess import packages, shard_writer
+from airflow_provider_rayxla.cluster.preprocess import shard_writer
 from airflow_provider_rayxla.cluster.preprocess.builder import Builder, has_optional_columns, joined
 from airflow_provider_rayxla.cluster.preprocess.survey import FileColumns
 from airflow_provider_rayxla.cluster.preprocess.workers import Workers
@@ -22,11 +22,13 @@ from airflow_provider_rayxla.store.datasets.cache import (
     Cache,
     RecipeCache,
     Shards,
+    proof_in,
     shards_by_split,
 )
 from airflow_provider_rayxla.store.datasets.holdings import Planned, parts_of
 from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartShard
 from airflow_provider_rayxla.store.root import Store
+from airflow_provider_rayxla.usercode import packages
 
 _REPORT_SECONDS = 30
 
@@ -81,6 +83,11 @@ def build_missing(
     reused, done = count_files(request.files) - total, set[str]()
     for build in builds:
         build.own = {file.id: by_file[file.id] for file in build.files} if by_file else {}
+    held = [*parts_of(planned), *(origin for build in builds for origin in build.origins)]
+    if request.recipe.preparation.transform and not request.recipe.contract and not proof_in(held):
+        # The largest build is the least likely to have no rows.
+        largest = max(builds, key=lambda build: sum(file.size for file in build.to_process), default=Build())
+        largest.proves = True
     driver.update(phase="preprocessing", done=0, total=total, unit="files", reused=reused)
     say(f"Processing {total} files, and reusing {reused}.")
     refreshed_at = time.time() if request.refresh else 0
@@ -110,9 +117,9 @@ def _run_builds(
     """Each build's index and part, as they finish. A large Parquet file's part is joined from several tasks."""
     spread = workers.spread(recipe, [[] if build.copies else build.files for build in builds])
     work = [
-        (index, replace(build, files=files) if len(spread[index]) > 1 else build)
+        (index, replace(build, files=files, proves=build.proves and not at) if len(spread[index]) > 1 else build)
         for index, build in enumerate(builds)
-        for files in spread[index]
+        for at, files in enumerate(spread[index])
     ]
     made: dict[int, dict[int, Part]] = {}
     for at, part in workers.each(make, [build for _, build in work]):

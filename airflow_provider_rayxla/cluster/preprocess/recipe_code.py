@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from airflow_provider_rayxla.cluster.preprocess.packages import running_user_code
 from airflow_provider_rayxla.protocol.dataset import Recipe
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.usercode import building
 from airflow_provider_rayxla.usercode.archived_code import ArchivedCode, archived_code
+from airflow_provider_rayxla.usercode.packages import running_user_code
 
 
 class RecipeCode:

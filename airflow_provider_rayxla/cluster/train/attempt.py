@@ -4,9 +4,10 @@ An attempt begins at the run's own latest checkpoint. If there is none, it begin
 of `warm_start`, or with the model's initial weights.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 
 from lightning.pytorch import Trainer
 
@@ -32,6 +33,7 @@ from airflow_provider_rayxla.protocol.errors import (
     JobStoppedError,
     did_you_mean,
 )
+from airflow_provider_rayxla.protocol.proof import Dependencies
 from airflow_provider_rayxla.protocol.train import TrainResult, TrainSpec
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage
@@ -40,7 +42,7 @@ from airflow_provider_rayxla.store.job_files import JobFiles
 from airflow_provider_rayxla.store.models import directions
 from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.upstream.lightning import user_objects
-from airflow_provider_rayxla.usercode import building
+from airflow_provider_rayxla.usercode import building, dependencies
 
 _SHOWN_CHECKPOINTS = 20
 
@@ -86,6 +88,14 @@ class Attempt:
         self.history = History(self.run, self.number) if link.rank == 0 else None
         link.tick()
 
+    @property
+    def runs_code_of_start(self) -> bool:
+        """Whether the checkpoint to resume from is this run's, or was written in this store by the same code."""
+        record = self.start.metadata
+        is_here = (self.start.uri or "").startswith(self.store.uri("runs", ""))
+        same = record and (record.code_uri, record.model) == (self.payload.job.code_uri, self.spec.model.model)
+        return self.start.own or bool(is_here and same)
+
     def _claim(self) -> int:
         job = self.payload.job
         # A job that was replaced may still restart its workers. It must not take the run back from its successor.
@@ -100,7 +110,18 @@ class Attempt:
             load = partial(load_weights, trainer.strategy, checkpoint, job_id, self.link.say, grows=self.spec.grows)
             user_objects.when_weights_load(trainer, load)
 
-    def begin_publishing(self, trainer: Trainer, before: Callable[[], None], after: Callable[[float], None]) -> None:
+    def dependencies(self, workspace: Path, modules: Iterable[str]) -> Dependencies:
+        """The packages and variables that the user's code has used so far."""
+        model = self.spec.model
+        named = (one.partition(":")[0] for one in (model.collate, model.datamodule) if one)
+        script = [workspace / model.script[0]] if model.script else []
+        return dependencies.of_folder(
+            workspace, [*modules, *named, *self.payload.job.imports], self.spec.variables, script
+        )
+
+    def begin_publishing(
+        self, trainer: Trainer, workspace: Path, before: Callable[[], None], after: Callable[[float], None]
+    ) -> None:
         """Start the background uploads. Call this once the Trainer has all its callbacks.
 
         `before()` is called before each upload, and `after(step)` after it.
@@ -120,7 +141,10 @@ class Attempt:
 
         first = self.link.rank == 0
         ledger = _ledger_for(self.store.storage, self.start, self.spec.monitor) if first else []
-        provenance = self._provenance(str(trainer.precision))
+        known = self._provenance(str(trainer.precision))
+        layers = {type(layer).__module__ for layer in trainer.lightning_module.modules()}
+        # The upload's thread asks for it, so that finding the packages does not hold up the first step.
+        provenance = cache(lambda: replace(known, dependencies=self.dependencies(workspace, layers)))
         self.publisher = Publisher(
             self.run, self.number, self.spec, provenance, ledger, before, published, self._fail, uploads
         )

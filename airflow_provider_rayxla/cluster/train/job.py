@@ -23,9 +23,7 @@ from airflow_provider_rayxla.usercode.building import no_such_module
 
 def _check_modules(model: ModelSpec) -> None:
     """Catch a mistyped module before any worker is asked for, and without importing it."""
-    if model.script:
-        return
-    for argument in ("model", "collate", "datamodule"):
+    for argument in ("predictor",) if model.script else ("model", "collate", "datamodule", "predictor"):
         reference = getattr(model, argument)
         if reference and find_spec(top := reference.partition(":")[0].partition(".")[0]) is None:
             raise no_such_module(top, f"{argument}={reference!r}")

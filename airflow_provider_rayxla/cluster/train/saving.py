@@ -18,6 +18,7 @@ from airflow_provider_rayxla.cluster.feed.loaders import TrainingFeed
 from airflow_provider_rayxla.cluster.train.attempt import Attempt
 from airflow_provider_rayxla.cluster.train.monitoring import Monitoring
 from airflow_provider_rayxla.cluster.train.progress import Reporting
+from airflow_provider_rayxla.cluster.train.proving import Proving
 from airflow_provider_rayxla.cluster.train.resuming import Resuming
 from airflow_provider_rayxla.cluster.train.user_checkpoints import Retention
 from airflow_provider_rayxla.distributed import control, drift, process, shards
@@ -41,10 +42,16 @@ class Saving(Callback):
     """
 
     def __init__(
-        self, attempt: Attempt, reporting: Reporting, resuming: Resuming, retention: Retention, monitoring: Monitoring
+        self,
+        attempt: Attempt,
+        reporting: Reporting,
+        resuming: Resuming,
+        retention: Retention,
+        monitoring: Monitoring,
+        proving: Proving,
     ) -> None:
         self.attempt, self.reporting, self.resuming, self.retention = attempt, reporting, resuming, retention
-        self.monitoring = monitoring
+        self.monitoring, self.proving = monitoring, proving
         self._before_end: Any = None
         self._saved_at = self._checked_at = self._next_preemption_check = time.monotonic()
         self._step = self._next_check_step = self._checked_step = 0
@@ -177,7 +184,7 @@ class Saving(Callback):
     def _submit(
         self, trainer: Trainer, content: Json, metrics: Metrics, epoch_end: bool, resumable: bool, finished: bool
     ) -> None:
-        publisher, staged = self.attempt.publisher, None
+        publisher, staged, weights = self.attempt.publisher, None, content["state_dict"]
         parameters = [name for name, _ in trainer.lightning_module.named_parameters(remove_duplicate=False)]
         if self.spec.checkpoint_format == "sharded":
             # Imported here, because torch.distributed.checkpoint is slow to import.
@@ -187,8 +194,9 @@ class Saving(Callback):
             content = staged.rest
         else:
             content = snapshot(content, lambda tensor, _: shards.on_first_worker(tensor))
+        proof = self.proving.entry(trainer, weights, content["state_dict"])
         if publisher:
-            content = {**content, **self.attempt.extras, TAG: "checkpoint"}
+            content = {**content, **self.attempt.extras, **proof, TAG: "checkpoint"}
             step, epoch = trainer.global_step, trainer.current_epoch - epoch_end
             pending = Pending(content, parameters, step, epoch, epoch_end, resumable, finished, metrics, staged)
             publisher.submit(

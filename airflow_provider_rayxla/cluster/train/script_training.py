@@ -11,8 +11,8 @@ from airflow_provider_rayxla.cluster.train.artifacts import Artifacts
 from airflow_provider_rayxla.cluster.train.attempt import Attempt
 from airflow_provider_rayxla.cluster.trainer import builders
 from airflow_provider_rayxla.cluster.trainer.workspace import command_line
-from airflow_provider_rayxla.distributed import process
-from airflow_provider_rayxla.models import script_settings
+from airflow_provider_rayxla.distributed import control, process
+from airflow_provider_rayxla.models import script_data
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.train import TrainResult
@@ -35,7 +35,7 @@ class ScriptTraining:
         fit: Callable[[scripts.Fit], TrainResult | None],
     ) -> None:
         self.attempt, self.artifacts, self.script, self.fit = attempt, artifacts, script, fit
-        self._said = self._fitted = False
+        self._said = self._has_called_fit = self._fitted = False
         self._result: TrainResult | None = None
 
     def run(self) -> TrainResult | None:
@@ -85,11 +85,22 @@ class ScriptTraining:
                 f"with {shape.strategy}. Each worker's loader has the script's batch size."
             )
 
+    def _keep_fingerprint(self, own: Json | None) -> None:
+        first, *others = control.gather("describing the script's data", own)
+        # Rows that the script divides among the ranks itself would be others with another number of workers.
+        if first and all(other and script_data.is_same(first, other) for other in others):
+            self.attempt.extras[script_data.KEY] = first
+        else:
+            self.attempt.link.say(
+                "The script's training rows cannot be compared later. A predictor class would be safer."
+            )
+
     def _on_fit(self, call: scripts.Fit) -> None:
         call = replace(call, model=builders.for_device(call.model))
-        # Record the settings at the first call of `fit`, because loading the model later runs the script up to that
-        # call.
-        self.attempt.extras.setdefault(script_settings.KEY, script_settings.of(call.model))
+        # Loading the model later runs the script up to its first call of `fit`, which may be a Tuner's.
+        if not self._has_called_fit and not self.attempt.spec.model.predictor:
+            script_data.record(call, self._keep_fingerprint)
+        self._has_called_fit = True
         if trainers.is_tuning(call.trainer):
             self.attempt.prepare_warm_start(call.trainer)
             call.run()

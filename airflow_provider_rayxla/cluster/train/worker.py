@@ -19,6 +19,7 @@ from airflow_provider_rayxla.cluster.train.attempt import Attempt
 from airflow_provider_rayxla.cluster.train.monitoring import Monitoring
 from airflow_provider_rayxla.cluster.train.payload import Payload
 from airflow_provider_rayxla.cluster.train.progress import DataWait, Reporting, advice_for
+from airflow_provider_rayxla.cluster.train.proving import Proving
 from airflow_provider_rayxla.cluster.train.resuming import Resuming, skip_tuning
 from airflow_provider_rayxla.cluster.train.saving import Saving
 from airflow_provider_rayxla.cluster.train.script_training import ScriptTraining
@@ -65,6 +66,11 @@ def train(attempt: Attempt) -> TrainResult | None:
             # The node's other workers may still write. A barrier would fail if a script has ended the process group.
             node_cache.wait_for_others(folder)
         artifacts.close()
+        if result and spec.model.predictor:
+            # Imported here, because it imports pandas.
+            from airflow_provider_rayxla.cluster.train import predictor_files
+
+            predictor_files.publish(attempt, spec.model.predictor, result, artifacts.workspace)
         return result
 
 
@@ -98,9 +104,10 @@ def fit(
     resuming = Resuming(attempt)
     recorder = ScoringRecorder(rows_in, has_dataset=attempt.dataset is not None)
     monitoring = Monitoring(attempt, recorder)
-    saving = Saving(attempt, reporting, resuming, retention, monitoring)
+    proving = Proving(attempt)
+    saving = Saving(attempt, reporting, resuming, retention, monitoring, proving)
     # `reporting` stays, for a script that tests or predicts after `fit`.
-    during_fit = [_Setup(attempt, artifacts, retention), recorder, monitoring, saving, resuming]
+    during_fit = [_Setup(attempt, artifacts, retention), recorder, monitoring, proving, saving, resuming]
     # Lightning sets `callbacks` from outside the class, so mypy does not know of it.
     trainer.callbacks += [reporting, *during_fit]  # type: ignore[attr-defined]
 
@@ -141,7 +148,7 @@ class _Setup(Callback):
         self.attempt, self.artifacts, self.retention = attempt, artifacts, retention
 
     def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
-        self.attempt.begin_publishing(trainer, self.artifacts.sync, self.retention.published)
+        self.attempt.begin_publishing(trainer, self.artifacts.workspace, self.artifacts.sync, self.retention.published)
         for folder in user_checkpoints.folders_left_on_the_node(trainer):
             self.attempt.link.say(
                 f"WARNING: ModelCheckpoint writes to {folder}, outside the root folder, so not to artifacts_uri."
@@ -164,7 +171,7 @@ def _set_start(attempt: Attempt, call: Fit, cleanup: ExitStack) -> tuple[Fit, Sa
     attempt.link.say(f"Resuming from {f'step {start.metadata.step}, ' if start.metadata else ''}{start.uri}")
     # A worker that holds only a shard of each parameter reads only that part of each tensor.
     lazy = (OPTIMIZERS, WEIGHTS) if getattr(strategy, "shards_parameters", False) else ()
-    reader = SafeCheckpointIO(start.uri, lazy)
+    reader = SafeCheckpointIO(start.uri, lazy, own_code=attempt.runs_code_of_start)
     strategy.checkpoint_io = ResumeCheckpointIO(strategy.checkpoint_io, path, reader)
     if start.own:
         loops.end_even_if_done(call.trainer)

@@ -1,5 +1,6 @@
 """What the drivers of evaluation and prediction both do before a model runs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
@@ -8,10 +9,14 @@ from airflow_provider_rayxla.cluster.runtime import object_store
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
 from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.model import TrainedModelSpec
+from airflow_provider_rayxla.store.backends.base import format_bytes
+from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 
 S = TypeVar("S", bound=TrainedModelSpec)
+_MOST_BYTES_AT_ONCE = 4 << 30
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,10 @@ class Payload(Generic[S]):
     spec: S
     metadata: CheckpointMetadata
     objects: dict[str, Any]
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return Checkpoint(Storage(), self.spec.checkpoint_uri, self.metadata)
 
     def trainer_kwargs(self, *, xla: bool) -> Json:
         """Of the training's options, only the precision is used again, and only if this device supports it."""
@@ -47,6 +56,16 @@ def prepared_dataset(driver: Driver, spec: TrainedModelSpec) -> Dataset | None:
             request = replace(request, recipe=replace(request.recipe, contract=contract))
         return Preprocessing(driver, archived=True).dataset(request)[0]
     return Dataset.open(driver.store.storage, spec.rows) if spec.rows else None
+
+
+def check_fits_at_once(dataset: Dataset, splits: Sequence[str], way_out: str) -> None:
+    """A predictor class gets its rows as one DataFrame."""
+    size = sum(shard.decoded_size for split in splits for shard in dataset.shards(split))
+    if size > _MOST_BYTES_AT_ONCE:
+        raise ConfigurationError(
+            f"The rows take {format_bytes(size)}, and a predictor class gets at most "
+            f"{format_bytes(_MOST_BYTES_AT_ONCE)} at once. {way_out}"
+        )
 
 
 def payload(driver: Driver, spec: S, dataset: Dataset | None) -> Payload[S]:

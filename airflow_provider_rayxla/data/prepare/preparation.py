@@ -153,8 +153,12 @@ class Preparer:
     def _batch(self, rows: pa.Table) -> Any:
         return batches.to_batch(rows, self.recipe.preparation.batch_format, self.raw)
 
+    def transformed(self, rows: pa.Table) -> pa.Table:
+        """What the transform returns for these rows, with no check and no conversion."""
+        return columns.from_batch(self.transform(self._batch(rows)) if self.transform else rows)
+
     def _trial(self, rows: pa.Table) -> pa.Table:
-        return self._as_trained(columns.from_batch(self.transform(self._batch(rows)) if self.transform else rows))
+        return self._as_trained(self.transformed(rows))
 
     def _with_first_nulls_as_nan(self, given: pa.Table) -> pa.Table:
         """Convert integer columns to floats if they have a null here and had none in training.

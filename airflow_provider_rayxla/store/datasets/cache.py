@@ -222,16 +222,16 @@ class Cache:
         manifest = Manifest(
             request.recipe, state_uri, request.sources, columns, splits, *facts, measured, withheld_in(parts)
         )
-        manifest = _with_layouts(manifest, parts)
+        packages = {name: version for part in parts for name, version in part.packages.items()}
+        manifest = replace(_with_layouts(manifest, parts), proof_uri=proof_in(parts), packages=packages)
         cache = RecipeCache(self.store, request.recipe)
         # If an upgrade has changed no row, the dataset keeps its URI, by which trainings and scores know it.
         earlier = self._known(cache, request)
-        if earlier and earlier.record == manifest:
-            uri = earlier.uri
+        if earlier and replace(earlier.record, proof_uri=manifest.proof_uri, packages=packages) == manifest:
+            uri, manifest = earlier.uri, earlier.record
         else:
             uri = self.store.publish(self.store.uri("datasets"), "dataset", to_json(manifest))
         self._check_not_pruned(cache, uri, every)
-        packages = {name: version for part in parts for name, version in part.packages.items()}
         self._point("datasets", self._dataset_key(cache, request), uri, reader=READER_VERSION, packages=packages)
         return Dataset(self.store, uri, manifest)
 
@@ -291,6 +291,10 @@ def _with_layouts(manifest: Manifest, parts: Sequence[Part]) -> Manifest:
         # A file without rows has no columns, and gave the transform nothing.
         has_gaps |= any(0 < len(columns) < len(raw) for columns in part.columns)
     return replace(manifest, layouts={id: one for id, one in layouts.items() if one != usual}, has_gaps=has_gaps)
+
+
+def proof_in(parts: Sequence[Part]) -> str | None:
+    return next((part.proof_uri for part in parts if part.proof_uri), None)
 
 
 def withheld_in(parts: Sequence[Part]) -> list[str]:

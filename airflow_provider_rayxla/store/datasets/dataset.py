@@ -78,9 +78,9 @@ class Dataset:
     def local_folder(self, training: Dataset | None = None) -> Path:
         """Download the dataset to this machine, with a folder for each split: `train/00000.parquet` and so on.
 
-        If `training` is given, the split `train` is taken from that dataset instead.
+        If `training` is given, the split `train` is taken from that dataset instead, as is any that this one lacks.
         """
-        splits = {split: self.files(split) for split in self.splits}
+        splits = {split: one.files(split) for one in (training or self, self) for split in one.splits}
         splits |= {"train": training.files("train")} if training and "train" in training.splits else {}
 
         def fill(folder: Path) -> None:

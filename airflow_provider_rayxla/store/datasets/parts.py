@@ -71,6 +71,7 @@ class Part:
     - `reader`: the `READER_VERSION` that read the files.
     - `packages`: the versions of the packages that the transform used.
     - `withheld`: the prepared columns that cannot be made from `feature_columns` alone, as in `Contract`.
+    - `proof_uri`: the transform's proof, as in `Contract`. One part of a dataset has it.
     """
 
     files: list[PartFile]
@@ -81,6 +82,7 @@ class Part:
     reader: int = 1
     packages: Packages = field(default_factory=dict)
     withheld: list[str] = field(default_factory=list)
+    proof_uri: str | None = None
 
     @property
     def all_shards(self) -> list[PartShard]:
@@ -109,6 +111,7 @@ class Build:
       `origins`. All other files are read and transformed.
     - `stamps`: the `refreshed_at` to record for a file that has been refreshed.
     - `own`: the raw columns that a file has when it is read on its own.
+    - `proves`: whether this build records the transform's proof.
     """
 
     files: list[SourceFile] = field(default_factory=list)
@@ -116,6 +119,7 @@ class Build:
     origins: list[Part] = field(default_factory=list)
     stamps: dict[str, float] = field(default_factory=dict)
     own: dict[str, list[RawColumn]] = field(default_factory=dict)
+    proves: bool = False
 
     @property
     def to_process(self) -> list[SourceFile]:

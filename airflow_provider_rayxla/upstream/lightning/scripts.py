@@ -7,8 +7,11 @@ Lightning.
 from __future__ import annotations
 
 import inspect
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial, wraps
 from importlib import import_module
 from importlib.util import find_spec
@@ -27,6 +30,11 @@ OnFit = Callable[["Trainer", Callable[..., None], dict[str, Any]], None]
 
 # Lightning is published twice. The two packages have the same source, but each has its own classes.
 _PACKAGE, _STANDALONE_PACKAGE = "lightning.pytorch", "pytorch_lightning"
+_initializing = threading.RLock()
+# The accelerator for the Trainers that this thread makes within `trainers_for_inference`.
+_inference_on: ContextVar[str | None] = ContextVar("inference_on", default=None)
+_QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+_NOT_FOR_INFERENCE = {"Checkpoint", "EarlyStopping", "LearningRateMonitor", "ModelSummary", "ProgressBar"}
 
 
 def trainer_classes(*, standalone_too: bool) -> set[type[Trainer]]:
@@ -59,13 +67,63 @@ def intercepted(trainer_class: type[Trainer], make_trainer: MakeTrainer, on_fit:
         yield
 
 
-def initialize_on_cpu(trainer: Trainer, init: Callable[..., None], options: Json) -> None:
+def _package_of(value: object) -> str:
+    is_standalone = any(base.__module__.startswith(f"{_STANDALONE_PACKAGE}.") for base in type(value).__mro__)
+    return _STANDALONE_PACKAGE if is_standalone else _PACKAGE
+
+
+def initialize_on_cpu(trainer: Trainer, init: Callable[..., None], options: Json, accelerator: str = "cpu") -> None:
     """Initialize a Trainer that uses this process's CPU, looks for no device and joins no other process."""
-    is_standalone = any(base.__module__.startswith(f"{_STANDALONE_PACKAGE}.") for base in type(trainer).__mro__)
-    package = _STANDALONE_PACKAGE if is_standalone else _PACKAGE
+    package = _package_of(trainer)
     environment = import_module(f"{package}.plugins.environments").LightningEnvironment()
-    alone = {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto", "plugins": [environment]}
+    alone = {"accelerator": accelerator, "devices": 1, "num_nodes": 1, "strategy": "auto", "plugins": [environment]}
     # Lightning logs which devices are available. Where torch-xla is installed, finding that out sends a request to
     # the cloud's metadata host, and no option turns it off.
-    with replaced(import_module(f"{package}.trainer.setup"), "_log_device_info", lambda trainer: None):
+    with _initializing, replaced(import_module(f"{package}.trainer.setup"), "_log_device_info", lambda trainer: None):
         init(**{**options, **alone})
+
+
+def initialize_for_inference(trainer: Trainer, init: Callable[..., None], options: Json, accelerator: str) -> None:
+    """As `initialize_on_cpu`, for a Trainer that writes and shows nothing.
+
+    Callbacks that a library pickled on a worker are of the other package, and this Trainer would refuse them.
+    """
+    given = options.get("callbacks") or []
+    callbacks = [
+        one
+        for one in (given if isinstance(given, list) else [given])
+        if _package_of(one) == _package_of(trainer)
+        and _NOT_FOR_INFERENCE.isdisjoint(base.__name__ for base in type(one).__mro__)
+    ]
+    initialize_on_cpu(trainer, init, {**options, **_QUIET, "callbacks": callbacks}, accelerator)
+
+
+def _follow_inference(trainer_class: Any) -> None:
+    stock = trainer_class.__init__
+
+    @wraps(stock)
+    def init(self: Trainer, **options: Any) -> None:
+        if accelerator := _inference_on.get():
+            initialize_for_inference(self, partial(stock, self), options, accelerator)
+        else:
+            stock(self, **options)
+
+    init.follows_inference = True  # type: ignore[attr-defined]
+    trainer_class.__init__ = init
+
+
+@contextmanager
+def trainers_for_inference(accelerator: str) -> Iterator[None]:
+    """The Trainers that this thread makes within the block are initialized for inference.
+
+    The patch stays, and does nothing outside the block. So a service's requests need no lock.
+    """
+    for package in (_PACKAGE, _STANDALONE_PACKAGE):
+        trainer_class = getattr(sys.modules.get(package), "Trainer", None)
+        if trainer_class and not hasattr(trainer_class.__init__, "follows_inference"):
+            _follow_inference(trainer_class)
+    token = _inference_on.set(accelerator)
+    try:
+        yield
+    finally:
+        _inference_on.reset(token)

@@ -1,5 +1,7 @@
+import shutil
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -8,7 +10,8 @@ import torch
 from airflow_provider_rayxla import open_checkpoint
 from airflow_provider_rayxla.checkpoints.checkpoint import plain_metrics
 from airflow_provider_rayxla.errors import ConfigurationError
-from tests.support.ranks import RankError
+from tests.support.data import write_files
+from tests.support.ranks import USER_CODE, RankError
 from tests.user_code import models
 
 
@@ -73,8 +76,42 @@ def test_a_loss_that_stays_non_finite_fails_and_such_weights_are_never_saved(tra
 
 @pytest.mark.parametrize("shape", ["ddp-1-worker", "ddp-2-workers"])
 def test_state_that_cannot_be_saved_fails_before_the_first_step(trainings, shape):
-    with pytest.raises(RankError, match=r"ConfigurationError: .*\['kind'\].*Kind"):
+    with pytest.raises(RankError, match=r"ConfigurationError: .*\['kind'\].*pickle fails"):
         trainings(shape)("odd_models:Unsavable")
+
+
+@pytest.mark.parametrize(("shape", "kind"), [("ddp-2-workers", "file"), ("cpu-2-workers", "sharded")])
+def test_objects_are_resumed_and_are_in_the_downloaded_file(trainings, tmp_path, monkeypatch, shape, kind):
+    monkeypatch.syspath_prepend(USER_CODE)
+    odd, train = import_module("odd_models"), trainings(shape, checkpoint_format=kind)
+    train("odd_models:WithObjects", run="r", trainer_kwargs={"max_epochs": 1})
+
+    result = train("odd_models:WithObjects", run="r")
+
+    assert result["resumed_from_step"] == 12 and torch.load(result["checkpoint_uri"], weights_only=True)
+    checkpoint = open_checkpoint(result)
+    stock = odd.WithObjects.load_from_checkpoint(checkpoint.download(tmp_path), weights_only=False)
+    assert [stock.hparams[name] for name in ("kind", "folder", "activation")] == [
+        odd.Kind.WIDE,
+        Path("data"),
+        torch.nn.ReLU,
+    ]
+    for model in (stock, checkpoint.load_model()):
+        assert (model.scaler.calls, model.counts, model.counts["new"]) == (24, {0: 12, 1: 12, "new": 0}, 0)
+        assert (model.by_kind[odd.Kind.WIDE].tolist(), model.ones.tolist()) == ([0, 1], [1])
+
+
+def test_objects_are_not_built_for_other_code_or_in_another_store(trainings, tmp_path):
+    train, longer = trainings("cpu-1-worker"), {"trainer_kwargs": {"max_epochs": 3}}
+    uri = train("odd_models:WithObjects")["checkpoint_uri"]
+    copy = uri.replace(str(tmp_path / "store"), str(shutil.copytree(tmp_path / "store", tmp_path / "other")))
+    edited = train.archive(write_files(tmp_path / "edited", {"new.py": ""}))
+
+    assert train("odd_models:WithObjects", resume_from=uri, **longer)["resumed_from_step"] == 24
+    for options in ({"resume_from": copy}, {"resume_from": uri, "code_uri": edited}):
+        with pytest.raises(RankError, match=r"pickled object at \['state_dict', '_extra_state'\].*warm_start"):
+            train("odd_models:WithObjects", **options, **longer)
+    assert open_checkpoint(train("odd_models:WithObjects", warm_start=copy)).load_model().scaler.calls == 24
 
 
 def test_metrics_are_plain_numbers():

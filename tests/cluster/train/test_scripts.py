@@ -225,7 +225,7 @@ def test_a_script_that_now_builds_its_model_from_other_data_is_refused(script, t
 
     table.write_text('{"offset": 0.7}')
 
-    with pytest.raises(DataError, match="builds the model with another 'offset'"):
+    with pytest.raises(DataError, match="no longer answers as in its training"):
         checkpoint.load_model()
 
 

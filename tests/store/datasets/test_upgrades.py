@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from airflow_provider_rayxla.cluster.preprocess import packages
 from airflow_provider_rayxla.errors import ConfigurationError
 from airflow_provider_rayxla.store.datasets import parts
+from airflow_provider_rayxla.usercode import packages
 from tests.support.data import write_files
 
 pytestmark = pytest.mark.directory_store

@@ -1,4 +1,4 @@
-"""Which installed packages a transform or a fit uses, and their versions.
+"""Which installed packages the user's code uses, and their versions.
 
 The cache's key has the user's own code, but Airflow cannot see what is installed on the cluster. So each part and each
 state records the packages that made it, and a job reuses it only if it finds the same versions.
@@ -10,6 +10,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from importlib import metadata, util
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def running_user_code() -> Iterator[None]:
         _imported_by_user.update(name for name, spec in specs.items() if spec and spec.name == name)
 
 
-def _named_in(files: Iterable[str]) -> Iterator[str]:
+def named_in(files: Iterable[str]) -> Iterator[str]:
     """The modules in the files' import statements. `running_user_code` misses those that were already imported."""
     for file in files:
         # `working_dir` may hold scripts that nothing imports, and that do not even parse.
@@ -57,7 +58,7 @@ class PackageUse:
         modules, self._own, self._always = list(imports), set[str](), set[str]()
         if function:
             files = [file for file in function.code if file.endswith(".py")]
-            modules += [function.reference.partition(":")[0], *_named_in(files)]
+            modules += [function.reference.partition(":")[0], *named_in(files)]
             self._own = {Path(file).parts[0].removesuffix(".py") for file in files}
             self._always = {_PYTHON, *_OF_BATCHES[batch_format]}
         self._named = {module.partition(".")[0] for module in modules}
@@ -92,19 +93,55 @@ def _places_of(name: str) -> list[Path]:
     return []
 
 
+def is_installed(file: str) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(Path(file).parts))
+
+
+def without_device(version: str) -> str:
+    return _BUILD_FOR_A_DEVICE.sub("", version)
+
+
+@cache
+def _providers(folder: Path, modified: int) -> dict[str, list[metadata.Distribution]]:
+    """The distributions that have installed each entry of a folder. An installation changes `modified`.
+
+    `packages_distributions` would say the same, but parses every list of files, which takes seconds.
+    """
+    found: dict[str, list[metadata.Distribution]] = {}
+    for distribution in metadata.distributions(path=[str(folder)]):
+        for entry in set(re.findall(r"\n([^/,\n]+)", "\n" + (distribution.read_text("RECORD") or ""))):
+            found.setdefault(entry, []).append(distribution)
+    return found
+
+
+def _distributions(places: list[Path]) -> list[metadata.Distribution]:
+    there = (place for place in places if place.exists())
+    return [one for at in there for one in _providers(at.parent, at.parent.stat().st_mtime_ns).get(at.name, [])]
+
+
 def _release(places: list[Path]) -> str:
     """The version of what was installed at `places`. It is empty if that does not tell which code is there."""
-    versions = set()
-    for place in places:
-        # `packages_distributions` would say the same, but parses every list of files, which takes seconds.
-        entry = f"\n{place.name}/" if place.is_dir() else f"\n{place.name},"
-        for distribution in metadata.distributions(path=[str(place.parent)]):
-            if entry in "\n" + (distribution.read_text("RECORD") or ""):
-                # A repository or a folder can be installed again with other code, and keep its version.
-                if re.search("vcs_info|dir_info", distribution.read_text("direct_url.json") or ""):
-                    return ""
-                versions.add(_BUILD_FOR_A_DEVICE.sub("", distribution.version))
-    return ", ".join(sorted(versions))
+    found = _distributions(places)
+    # A repository or a folder can be installed again with other code, and keep its version.
+    if any(re.search("vcs_info|dir_info", one.read_text("direct_url.json") or "") for one in found):
+        return ""
+    return ", ".join(sorted({without_device(one.version) for one in found}))
+
+
+def requirements(modules: Iterable[str]) -> dict[str, str]:
+    """The versions of the distributions that provide these modules, and of all that those require on every platform."""
+    waiting = [one for name in modules for one in _distributions(_places_of(name))]
+    found: dict[str, str] = {}
+    asked: set[str] = set()
+    while waiting:
+        about = waiting.pop().metadata
+        found[re.sub(r"[-_.]+", "-", about["Name"]).lower()] = without_device(about["Version"])
+        needed = {re.split(r"[^\w.-]", line)[0] for line in about.get_all("Requires-Dist") or () if ";" not in line}
+        for name in needed - asked:
+            with suppress(metadata.PackageNotFoundError):
+                waiting.append(metadata.distribution(name))
+        asked |= needed
+    return dict(sorted(found.items()))
 
 
 def _checksum(places: list[Path]) -> str:
