@@ -16,6 +16,10 @@ def run(bench):
         data = bench.operator(RayPreprocessOperator, source=flights.SOURCE, **steps, **shared)
         training |= {"dataset": data, "object_args": {"vocabulary": data}, "device": "cpu"}
         uri = bench.operator(RayXLATrainOperator, **training, **shared)["checkpoint_uri"]
+    first = [[bench.process("first_load.py", uri, *more) for more in ((), ("unchecked",))] for _ in range(bench.rounds)]
+    report("A process's first load, with its proofs", *zip(*first, strict=True), "at most 1.1")
+    later = [[1000 * seconds for seconds in bench.process("loading.py", uri)] for _ in range(bench.rounds)]
+    report("A later load, with its proofs", *zip(*later, strict=True), "at most 1.1", "ms")
     rounds = [bench.process("serving.py", uri) for _ in range(bench.rounds)]
     for case in rounds[0]:
         ours, by_hand = ([1000 * measured[case][index] for measured in rounds] for index in (0, 1))

@@ -1,4 +1,4 @@
-"""Retrain a flight delay model every day, and promote it if it beats the champion on today's held-out flights."""
+"""Retrain a flight delay model every day, and promote it if it surely beats the champion on held-out flights."""
 
 from airflow.sdk import DAG
 
@@ -39,15 +39,17 @@ with DAG("retrain_flights", schedule="@daily", params={"device": "xla-cpu"}, def
         metric_mode="max",
     ).output
 
-    new = RayXLAEvaluateOperator(task_id="score", checkpoint=trained["checkpoint_uri"], dataset=data).output
-    old = RayXLAEvaluateOperator(task_id="score_champion", checkpoint=CHAMPION, dataset=data, missing_ok=True).output
+    scores = RayXLAEvaluateOperator(
+        task_id="score", checkpoint=trained["checkpoint_uri"], baseline=CHAMPION, dataset=data, slice_by="origin"
+    ).output
 
     PromoteCheckpointOperator(
         task_id="promote",
-        candidate=new,
-        baseline=old,
+        candidate=scores,
         model_name="delay",
         metric="test_auc",
         metric_mode="max",
         threshold=0.65,
+        # No airport may clearly lose more than this.
+        guards={"test_auc": 0.01},
     )

@@ -46,12 +46,9 @@ with DAG("retrain_on_tpu", schedule="@daily", default_args={"working_dir": "flig
 
     # Both models are scored on today's rows, on the head, so the slice is not kept for it.
     on_head = {"ray_cluster": cluster, "dataset": data, "device": "cpu"}
-    new = RayXLAEvaluateOperator(task_id="new", checkpoint=trained, **on_head).output
-    old = RayXLAEvaluateOperator(task_id="old", checkpoint="delay_tpu@production", missing_ok=True, **on_head).output
+    scores = RayXLAEvaluateOperator(task_id="score", checkpoint=trained, baseline="delay_tpu@production", **on_head)
 
-    PromoteCheckpointOperator(
-        task_id="promote", candidate=new, baseline=old, model_name="delay_tpu", metric="test_auc", metric_mode="max"
-    )
+    PromoteCheckpointOperator(task_id="promote", candidate=scores.output, model_name="delay_tpu", metric="test_auc")
 
     # It follows the tasks above that use the cluster, and does not wait for the promotion.
     RayClusterDeleteOperator(task_id="delete_cluster", ray_cluster=cluster, retries=3)

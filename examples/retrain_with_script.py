@@ -19,10 +19,7 @@ with DAG("retrain_with_script", schedule="@weekly", default_args={"store": "s3:/
         script=["train.py", "fit", "--config", "config.yaml", "--data.folder", "{dataset}"],
         dataset=prices.output,
     )
-    score = RayXLAEvaluateOperator(task_id="evaluate", checkpoint=train.output, dataset=prices.output)
-    champion = RayXLAEvaluateOperator(
-        task_id="champion", checkpoint="prices@production", dataset=prices.output, missing_ok=True
+    scores = RayXLAEvaluateOperator(
+        task_id="evaluate", checkpoint=train.output, baseline="prices@production", dataset=prices.output
     )
-    PromoteCheckpointOperator(
-        task_id="promote", model_name="prices", candidate=score.output, baseline=champion.output, metric="test_loss"
-    )
+    PromoteCheckpointOperator(task_id="promote", model_name="prices", candidate=scores.output, metric="test_loss")

@@ -57,7 +57,7 @@ def test_every_example_that_promotes_on_a_schedule_can_do_so_again_when_its_data
     promotions = [task for task in tasks if task.task_type == "PromoteCheckpointOperator" and task.dag.schedule]
 
     assert "retrain_with_script" in {task.dag_id for task in promotions}
-    assert [task.dag_id for task in promotions if task.baseline is None] == []
+    assert [task.dag_id for task in promotions if task.candidate.operator.baseline is None] == []
 
 
 @pytest.fixture(scope="module")
@@ -128,7 +128,7 @@ def test_the_tutorial_ends_with_a_promoted_model(stack):
     run = Run(stack, "retrain_air_time", CPU)
 
     assert run.result("promote")["version"] == 1
-    assert run.result("new")["metrics"]["minutes_off"] < 12
+    assert run.result("score")["metrics"]["minutes_off"] < 12
 
 
 @pytest.mark.long

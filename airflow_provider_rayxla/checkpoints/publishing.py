@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from airflow_provider_rayxla.checkpoints import pickled_objects, runs
+from airflow_provider_rayxla.checkpoints import pickled_objects, proofs, runs
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint, shard_uri
 from airflow_provider_rayxla.checkpoints.reading import SHARDS, differs_from_stock
 from airflow_provider_rayxla.checkpoints.runs import Run
@@ -166,6 +166,7 @@ class Publisher:
             ledger=kept,
             shards=checksums,
             size=size,
+            has_proof=proofs.KEY in pending.content,
             has_objects=differs_from_stock(pending.content),
         )
         with tempfile.TemporaryDirectory(prefix="rayxla-") as folder:

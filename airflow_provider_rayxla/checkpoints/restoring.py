@@ -14,6 +14,7 @@ from airflow_provider_rayxla.distributed import control, shards
 from airflow_provider_rayxla.protocol.codec import Json, digest
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, name_some
 from airflow_provider_rayxla.store import node_cache
+from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
 
 
 def local_copy(checkpoint: Checkpoint, job_id: str) -> Path:
@@ -25,13 +26,15 @@ def local_copy(checkpoint: Checkpoint, job_id: str) -> Path:
 class SafeCheckpointIO(TorchCheckpointIO):
     """Reads any Lightning checkpoint. `step` is then its global step, and `proof` its entry of that name.
 
-    What is pickled in it is built only if `own_code` says that this process runs the code that wrote it. The tensors
-    under the keys `lazy` are read only when they are used.
+    What is pickled in it is built only if `own_code` says that this process runs the code that wrote it, as its
+    own or as the archive `code`. The tensors under the keys `lazy` are read only when they are used.
     """
 
-    def __init__(self, uri: str, lazy: tuple[str, ...] = (OPTIMIZERS,), *, own_code: bool) -> None:
+    def __init__(
+        self, uri: str, lazy: tuple[str, ...] = (OPTIMIZERS,), *, own_code: bool, code: ArchivedCode | None = None
+    ) -> None:
         super().__init__()
-        self.uri, self.lazy, self.own_code = uri, lazy, own_code
+        self.uri, self.lazy, self.own_code, self.code = uri, lazy, own_code, code
         self.step: int | None = None
         self.proof: Json | None = None
 
@@ -41,7 +44,7 @@ class SafeCheckpointIO(TorchCheckpointIO):
             raise ConfigurationError(f"{self.uri} holds weights only, so it cannot be resumed. Pass it as warm_start.")
         self.step, self.proof = int(content["global_step"]), content.get(proofs.KEY)
         if self.own_code:
-            return with_objects(content)
+            return with_objects(content, self.code)
         if places := pickled_objects.needed_places(content):
             raise ConfigurationError(
                 f"{self.uri} cannot be resumed here: it has a pickled object at {list(places[0])}, which is built only "

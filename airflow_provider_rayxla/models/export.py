@@ -123,7 +123,9 @@ def _copy_model(checkpoint: Checkpoint, target: Store) -> tuple[str, list[Depend
         state_uri=copier.file(record.state_uri, "states"),
         recipe=record.recipe and copier.recipe(record.recipe),
         contract=contract,
-        object_args={} if predictor else {name: copier.argument(name, one) for name, one in record.object_args.items()},
+        object_args={}
+        if predictor and record.script
+        else {name: copier.argument(name, one) for name, one in record.object_args.items()},
         dataset_uri=copier.dataset(record.dataset_uri) if record.dataset_uri and script_runs else None,
         training_rows_uri=copier.file(record.training_rows_uri, "uploads"),
         ledger=[],

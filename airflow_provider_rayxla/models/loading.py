@@ -46,6 +46,7 @@ def load_model(
     # These import torch, which must be there before its generator can be seeded.
     from airflow_provider_rayxla.checkpoints import proofs
     from airflow_provider_rayxla.models import script_data
+    from airflow_provider_rayxla.upstream import modules
 
     metadata, storage = checkpoint.own_record(), checkpoint.storage
     code = archived_code(storage, metadata.code_uri, user) if metadata.code_uri else None
@@ -55,10 +56,11 @@ def load_model(
 
         def with_weights(model: Any, datamodule: Any = None) -> Any:
             model, proof = loaded_models.uncompiled(model), content.get(proofs.KEY)
+            before_setup = modules.settings_of(model)
             set_up(model, datamodule)
             _load_into(model, datamodule, with_objects(content, code))
             if verifies and proof:
-                _verify(partial(proofs.verify, proof, model, metadata, code), model, datamodule)
+                _verify(partial(proofs.verify, proof, model, before_setup, metadata, code), model, datamodule)
             return model
 
         def from_script(fit: scripts.Fit) -> Any:

@@ -4,6 +4,7 @@ A script may fit encoders and scalers as it reads its data. With other data, the
 training records a fingerprint of the rows that its loader draws from, as the script has prepared them.
 """
 
+import copy
 import io
 import multiprocessing
 import os
@@ -13,19 +14,20 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, default_collate
 
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import ChangedModelError
-from airflow_provider_rayxla.upstream.lightning import loaded_models
-from airflow_provider_rayxla.upstream.patching import around
+from airflow_provider_rayxla.upstream.patching import around, replaced
 from airflow_provider_rayxla.usercode import replay
 from airflow_provider_rayxla.usercode.scripts import Fit
 from airflow_provider_rayxla.usercode.seeding import seeded
+
+T = TypeVar("T")
 
 KEY = "rayxla_script_data"
 # A dataset's items are read until there are `_MOST_ITEMS`, or until the time is up.
@@ -36,13 +38,24 @@ _ROUNDING = 1e-4
 _PATIENCE_SECONDS = 60
 
 
-def _datasets(loaders: Any) -> list[Any]:
-    """The dataset of each loader. A loader of another kind, or a list of batches, is read as it is."""
-    loaders = getattr(loaders, "iterables", loaders)
-    several = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
-    if isinstance(several, list | tuple) and all(hasattr(one, "dataset") for one in several):
-        return [one.dataset for one in several]
-    return [getattr(loaders, "dataset", loaders)]
+def _loaders(given: Any) -> list[Any]:
+    """Each of the training loaders. A list of batches is one loader."""
+    given = getattr(given, "iterables", given)
+    several = list(given.values()) if isinstance(given, Mapping) else given
+    is_several = isinstance(several, list | tuple) and all(hasattr(one, "dataset") for one in several)
+    return list(several) if is_several else [given]
+
+
+def _dataset(loader: Any) -> Any:
+    return getattr(loader, "dataset", loader)
+
+
+def _collated(loader: Any, item: Any) -> Any:
+    """The loader's own `collate_fn` may be where a vocabulary is applied."""
+    if getattr(loader, "batch_sampler", None) is not None and loader.collate_fn is not default_collate:
+        with suppress(Exception):
+            return loader.collate_fn([item])
+    return item
 
 
 def _is_indexed(dataset: Any) -> bool:
@@ -70,42 +83,42 @@ def _number(array: Any) -> float:
     return float(values @ np.cos(np.arange(values.size)) / max(values.size, 1) ** 0.5)
 
 
-def _summaries(dataset: Any, seed: int, count: int | None = None) -> Any:
+def _summaries(loader: Any, seed: int, count: int | None = None) -> Any:
     """A row of numbers for each of `count` items, or for as many as there is time for."""
     rows, deadline = [], time.monotonic() + _SECONDS
     with seeded(seed):
-        for item in islice(_items(dataset), count):
+        for item in islice(_items(_dataset(loader)), count):
             rows.append(row := [0.0] * _PARTS)
-            for index, (_, array) in enumerate(replay.leaves(item)):
+            for index, (_, array) in enumerate(replay.leaves(_collated(loader, item))):
                 row[index % _PARTS] += _number(array)
             if count is None and len(rows) >= _FEWEST_ITEMS and time.monotonic() > deadline:
                 break
     return np.array(rows).reshape(-1, _PARTS)
 
 
-def _fingerprint(dataset: Any) -> Json:
-    first = _summaries(dataset, 0)
+def _fingerprint(loader: Any) -> Json:
+    dataset, first = _dataset(loader), _summaries(loader, 0)
     # The parts that random augmentation changes say nothing.
-    stable = (first == _summaries(dataset, 1, len(first))).all(0)
+    stable = (first == _summaries(loader, 1, len(first))).all(0)
     length = len(dataset) if _is_indexed(dataset) else None
     return {"length": length, "parts": np.flatnonzero(stable).tolist(), "items": first[:, stable].tolist()}
 
 
-def _in_a_child(loaders: Any) -> list[Json] | None:
-    """Reading an item may advance a dataset's own generator or open its files, so a forked process does it."""
+def _in_a_child(action: Callable[[], T], seconds: float | None) -> T | None:
+    """The result of `action` in a forked process, or None if it fails. What it changes in memory is lost with it."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
 
     def work() -> None:
         torch.set_num_threads(1)
-        with suppress(Exception):
-            theirs.send([_fingerprint(dataset) for dataset in _datasets(loaders)])
+        with suppress(Exception), replaced(torch.distributed, "is_initialized", lambda: False):
+            theirs.send(action())
 
-    child = context.Process(target=work, daemon=True)
+    child = context.Process(target=work)
     child.start()
     theirs.close()
     try:
-        return ours.recv() if ours.poll(_PATIENCE_SECONDS) else None
+        return ours.recv() if ours.poll(seconds) else None
     except EOFError:
         return None
     finally:
@@ -132,7 +145,8 @@ def record(call: Fit, keep: Callable[[Json | None], None]) -> None:
     states: Json = {}
 
     def take(loaders: Any) -> None:
-        datasets = _in_a_child(loaders)
+        # Reading an item may advance a dataset's own generator, or open its files.
+        datasets = _in_a_child(lambda: list(map(_fingerprint, _loaders(loaders))), _PATIENCE_SECONDS)
         keep(None if datasets is None else {"datasets": datasets, "rng": states})
 
     def watch_first_call(owner: Any, hook: str) -> None:
@@ -163,12 +177,13 @@ def is_same(one: Json, other: Json) -> bool:
     )
 
 
-def _training_loaders(call: Fit, states: Json, *, in_job: bool, downloads: bool) -> Any:
+def _training_loaders(call: Fit, states: Json, *, on_a_copy: bool, downloads: bool) -> Any:
     if call.train_dataloaders is not None:
         return call.train_dataloaders
     owner = call.datamodule or call.model
-    with loaded_models.trainer_restored(call.model), seeded(0, alone=in_job):
-        owner.trainer = call.trainer
+    owner = copy.deepcopy(owner, {id(call.trainer): call.trainer}) if on_a_copy else owner
+    owner.trainer = call.trainer
+    with seeded(0):
         if downloads:
             owner.prepare_data()
         _set_rng_state(states.get("setup"))
@@ -177,10 +192,11 @@ def _training_loaders(call: Fit, states: Json, *, in_job: bool, downloads: bool)
         return owner.train_dataloader()
 
 
-def _change(dataset: Any, then: Json) -> str | None:
+def _change(loader: Any, then: Json) -> str | None:
+    dataset = _dataset(loader)
     if then["length"] is not None and len(dataset) != then["length"]:
         return f"it had {then['length']:,} training rows, and now has {len(dataset):,}"
-    now, count = _summaries(dataset, 0, len(then["items"]))[:, then["parts"]], len(then["items"])
+    now, count = _summaries(loader, 0, len(then["items"]))[:, then["parts"]], len(then["items"])
     if len(now) < count:
         return f"it had at least {count:,} training rows, and now has {len(now):,}"
     differing = (abs(now - np.array(then["items"]).reshape(now.shape)) > _ROUNDING).any(1).sum()
@@ -189,12 +205,16 @@ def _change(dataset: Any, then: Json) -> str | None:
 
 def check(entry: Json, call: Fit, script: str, *, in_job: bool = False, downloads: bool = False) -> None:
     """Raise `ChangedModelError` if the script has other training rows. With `downloads`, `prepare_data` is called."""
-    changes = []
-    # Data that cannot be read, as in a service, cannot have been used to fit anything either.
-    with suppress(Exception):
-        datasets = _datasets(_training_loaders(call, entry["rng"], in_job=in_job, downloads=downloads))
-        changes += [_change(*pair) for pair in zip(datasets, entry["datasets"], strict=False)]
-    if change := next(filter(None, changes), None):
+
+    def find_change() -> str | None:
+        # Data that cannot be read, as in a service, cannot have been used to fit anything either.
+        with suppress(Exception):
+            loaders = _loaders(_training_loaders(call, entry["rng"], on_a_copy=not in_job, downloads=downloads))
+            return next(filter(None, map(_change, loaders, entry["datasets"])), None)
+        return None
+
+    # A second `setup` might scale the data twice. A service is not forked, since its other threads may hold locks.
+    if change := _in_a_child(find_change, None) if in_job else find_change():
         raise ChangedModelError(
             f"{script} is run again to load its model, but its data or their preparation have changed since training: "
             f"{change}. What it fits on them, such as an encoder, would not suit the weights. Give it the data of its "

@@ -11,15 +11,15 @@ from airflow_provider_rayxla.protocol.evaluate import EvaluateResult
 
 
 class RayXLAEvaluateOperator(BaseDeviceOperator):
-    """Runs a checkpoint's `test_step`, else its `validation_step`, over every row of a split exactly once.
+    """Runs a checkpoint's `test_step`, else its `validation_step`, over a split, and measures each metric's noise.
 
-    The model's code comes from the checkpoint. Returns `metrics`, `rows`, `checkpoint_uri`, `dataset_uri`, `split`,
-    `scoring`, `warning` and `job_id`.
+    The model's code comes from the checkpoint. A `baseline` is scored in the same job. Returns `metrics` with their
+    `intervals`, `baseline_metrics`, `differences`, the worst `slices`, `report_uri`, and what was scored on which rows.
     """
 
     template_fields: Sequence[str] = (
         *("checkpoint", "missing_ok", "dataset", "split", "global_batch_size", "datamodule", "datamodule_kwargs"),
-        *("source_conn_id", "as_of", "allow_changed_model"),
+        *("source_conn_id", "as_of", "allow_changed_model", "baseline", "slice_by", "resample_by", "intervals"),
         *BaseDeviceOperator.template_fields,
     )
     planner = staticmethod(evaluate.plan)
@@ -29,6 +29,10 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
         self,
         *,
         checkpoint: Any,
+        baseline: Any = None,
+        slice_by: str | Sequence[str] | None = None,
+        resample_by: str | Sequence[str] | None = None,
+        intervals: bool | str = True,
         missing_ok: bool | str = False,
         dataset: Any = None,
         split: str = "test",
@@ -42,6 +46,10 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
     ) -> None:
         super().__init__(**kwargs)
         self.checkpoint = checkpoint
+        self.baseline = baseline
+        self.slice_by = slice_by
+        self.resample_by = resample_by
+        self.intervals = intervals
         self.missing_ok = missing_ok
         self.dataset = dataset
         self.split = split

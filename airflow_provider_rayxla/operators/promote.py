@@ -22,29 +22,32 @@ from airflow_provider_rayxla.planning.arguments import (
     as_bool,
     as_choice,
     as_int,
-    as_number,
     as_text,
     literal,
     unset,
 )
-from airflow_provider_rayxla.planning.promote import Scores, read_metric_mode
+from airflow_provider_rayxla.planning.promote import Scores, read_rules
 from airflow_provider_rayxla.protocol.codec import Json, digest, to_json
 from airflow_provider_rayxla.protocol.errors import RejectedError
-from airflow_provider_rayxla.store.models import promotion
+from airflow_provider_rayxla.protocol.evidence import Comparison
+from airflow_provider_rayxla.store.models import comparisons, promotion
 from airflow_provider_rayxla.store.models.aliases import Alias, Version
 from airflow_provider_rayxla.store.models.origins import origins
-from airflow_provider_rayxla.store.models.promotion import Rules
+from airflow_provider_rayxla.store.models.promotion import Measured
 
 # Outlets are fixed when a DAG is parsed, and model_name may be a template. An asset alias names the asset at run time.
 _OUTLET = AssetAlias("rayxla-models")
 _TOKEN_KEY = "rayxla_alias_token"
 _COMPARISON_KEY = "rayxla_comparison"
 _MOVE_KEY = "rayxla_move"
+_DECISION_KEY = "rayxla_decision"
+_MOST_SLICE_COMPARISONS = 40
 
 
 class BaseAliasOperator(BaseStoreOperator):
     template_fields: Sequence[str] = ("model_name", "alias", *BaseStoreOperator.template_fields)
     ui_color = "#dff0d8"
+    result_keys: Sequence[str] = ("checkpoint_uri", "previous_checkpoint_uri", "version")
 
     def __init__(self, *, model_name: str, alias: str = "production", **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -89,26 +92,28 @@ class BaseAliasOperator(BaseStoreOperator):
             self.log.warning("[rayxla] %s is on hold: nothing is promoted until a task has release_hold=True.", alias)
         extra = {key: value for key, value in to_json(entry).items() if key not in ("token", "parent")}
         extra = xcom.masked(extra) | {"model_name": alias.model_name, "alias": alias.name}
-        context["outlet_events"][_OUTLET].add(model_asset(alias.model_name, alias.name), extra=extra)
+        # The Models page reads many events at once.
+        event = {**extra, "comparisons": [check for check in extra["comparisons"] if not check["slice"]]}
+        context["outlet_events"][_OUTLET].add(model_asset(alias.model_name, alias.name), extra=event)
         context["ti"].xcom_push(_MOVE_KEY, extra)
         self._reads, self._writes = [entry.checkpoint_uri], [str(alias)]
-        return self.returning(
-            context, {key: extra[key] for key in ("checkpoint_uri", "previous_checkpoint_uri", "version")}
-        )
+        return self.returning(context, {key: extra[key] for key in self.result_keys})
 
 
 class PromoteCheckpointOperator(BaseAliasOperator):
-    """Moves an alias to the candidate if it passes `threshold` and beats the champion on the same batches.
+    """Moves an alias to the candidate if it passes `threshold`, surely beats the champion, and no guard objects.
 
-    Returns `checkpoint_uri`, `previous_checkpoint_uri` and `version`. A rejection skips the task, or fails it.
+    Returns `checkpoint_uri`, `previous_checkpoint_uri`, `version`, `comparisons` and `comparisons_uri`. A rejection
+    skips the task, or fails it.
     """
 
+    result_keys = (*BaseAliasOperator.result_keys, "comparisons", "comparisons_uri")
     template_fields: Sequence[str] = (
         *("candidate", "baseline", "metric", "metric_mode", "min_improvement", "threshold", "on_reject"),
-        *("allow_older", "allow_seen_rows", "release_hold", *BaseAliasOperator.template_fields),
+        *("allow_older", "allow_seen_rows", "release_hold", "confidence", "guards", *BaseAliasOperator.template_fields),
     )
     template_fields_renderers: ClassVar[dict[str, str]] = dict.fromkeys(
-        ("candidate", "baseline", "metric_mode"), "json"
+        ("candidate", "baseline", "metric_mode", "guards"), "json"
     )
 
     def __init__(
@@ -119,6 +124,8 @@ class PromoteCheckpointOperator(BaseAliasOperator):
         baseline: Any = None,
         metric_mode: str | Mapping[str, str] | None = None,
         min_improvement: float | str = 0,
+        confidence: float | str | None = 0.95,
+        guards: Mapping[str, float] | str | None = None,
         threshold: float | str | None = None,
         on_reject: str = "skip",
         allow_older: bool | str = False,
@@ -132,6 +139,8 @@ class PromoteCheckpointOperator(BaseAliasOperator):
         self.baseline = baseline
         self.metric_mode = metric_mode
         self.min_improvement = min_improvement
+        self.confidence = confidence
+        self.guards = guards
         self.threshold = threshold
         self.on_reject = on_reject
         self.allow_older = allow_older
@@ -151,36 +160,53 @@ class PromoteCheckpointOperator(BaseAliasOperator):
                 raise
 
     def _promote(self, context: Any) -> Json:
-        alias, rules, given = self.open_alias(), self._rules(), literal(self.candidate)
+        alias, rules, given = self.open_alias(), read_rules(Arguments(self)), literal(self.candidate)
         results = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
-        scores = Scores(alias.store.storage, rules.metric)
+        scores = Scores(alias.store.storage, [rules.metric, *rules.guards])
         candidates = [scores.of_result("candidate", result) for result in results]
-        best = promotion.best_of(candidates, rules, alias.history() if len(candidates) > 1 else ())
-        trained_by = Checkpoint.open(alias.store.storage, best.checkpoint_uri).record
+        candidates = promotion.ranked(candidates, rules, alias.history() if len(candidates) > 1 else ())
         baseline = None if unset(self.baseline) else scores.of_result("baseline", self.baseline, may_be_empty=True)
-        warnings = promotion.warnings(best, baseline)
-        for warning in warnings:
-            self.log.warning("[rayxla] %s", warning)
 
         def decide(history: Sequence[Version]) -> Version:
-            entry, numbers = promotion.promote(history, best, baseline, rules, scores.of_champion)
-            self.log.info("[rayxla] The candidate wins with %s.", numbers)
+            champion = history[-1] if history else None
+            try:
+                winner, entry, numbers = promotion.choose(history, candidates, baseline, rules, scores.of_champion)
+            except RejectedError as rejection:
+                _record(context, alias, candidates[0], champion, list(rejection.comparisons))
+                raise
+            notes = [check.note for check in entry.comparisons if check.rule == "min_improvement" and check.note]
+            warnings = promotion.warnings(winner, baseline or winner.baseline)
+            self.log.info("[rayxla] %s", " ".join([f"The candidate wins with {numbers}.", *notes]))
+            for warning in warnings:
+                self.log.warning("[rayxla] %s", warning)
             xcom.push(context, _COMPARISON_KEY, " ".join([f"The candidate won with {numbers}.", *warnings]))
-            return replace(entry, **origins(alias.store, trained_by, best.job_id))
+            return replace(entry, **_record(context, alias, winner, champion, entry.comparisons))
 
-        return self.move(context, alias, best.checkpoint_uri, decide)
+        return self.move(context, alias, candidates[0].checkpoint_uri, decide)
 
-    def _rules(self) -> Rules:
-        metric = as_text("metric", self.metric)
-        return Rules(
-            metric=metric,
-            metric_mode=read_metric_mode(self.metric_mode, metric),
-            min_improvement=as_number("min_improvement", self.min_improvement),
-            threshold=Arguments(self).optional("threshold", as_number),
-            allow_older=as_bool("allow_older", self.allow_older),
-            release_hold=as_bool("release_hold", self.release_hold),
-            allow_seen_rows=as_bool("allow_seen_rows", self.allow_seen_rows),
-        )
+
+def _record(
+    context: Any, alias: Alias, candidate: Measured, champion: Version | None, checks: list[Comparison]
+) -> Json:
+    """Put all comparisons in the store, and the decision in XCom for the tab. Returns the fields for a `Version`."""
+    store, uri = alias.store, None
+    if checks:
+        document = store.encode("comparisons", {"comparisons": list(map(to_json, checks))})
+        uri = store.put(store.content_uri("uploads", document, "/comparisons.json"), document)
+    kept = comparisons.most_telling(checks, _MOST_SLICE_COMPARISONS)
+    record = Checkpoint.open(store.storage, candidate.checkpoint_uri).record
+    made_by = origins(store, record, candidate.job_id)
+    shown = ("checkpoint_uri", "version", "trained_by", "evaluated_by", "prepared_by")
+    decision = {
+        "model_name": alias.model_name,
+        "alias": alias.name,
+        "candidate": {"checkpoint_uri": candidate.checkpoint_uri, **made_by},
+        "champion": champion and {key: getattr(champion, key) for key in shown},
+        "comparisons": list(map(to_json, kept)),
+        "comparisons_uri": uri,
+    }
+    xcom.push(context, _DECISION_KEY, decision)
+    return {**made_by, "comparisons": kept, "comparisons_uri": uri}
 
 
 class RollbackModelOperator(BaseAliasOperator):

@@ -48,10 +48,7 @@ def plan(inputs: Inputs) -> Plan:
     sources = Sources(inputs, recipe.reading.format)
     files = sources.files(given["source"]) if given.has("source") else []
     if dataset := resolve_dataset(inputs):
-        # A transform may have changed the values of a column in `keep_columns`. So the dataset's own columns are used
-        # only if no transform was involved.
-        raw = not any(one.preparation.transform for one in (recipe, dataset.record.recipe))
-        as_is = raw and set(keep) <= set(dataset.columns) and trained.is_as_trained(dataset)
+        as_is = trained.uses_raw_columns(dataset, keep)
         rows = trained.rows_of(dataset, dataset.splits, () if as_is else keep, predicting=True)
     else:
         recipe = replace(recipe, reading=replace(recipe.reading, tables=sources.tables))

@@ -20,6 +20,7 @@ _IF_ALIAS_IS_MISSING = {
     "warm_start": "does not exist yet, so this is a cold start",
     "state_from": "does not exist yet, so `fit` runs",
     "extend_from": "does not exist yet, so `fit` gets previous=None",
+    "baseline": "does not exist yet, so there is nothing to compare with",
     "checkpoint": "does not exist yet, so there is nothing to evaluate",
 }
 

@@ -50,7 +50,8 @@ class TrainedModel:
         self.store, self.given, self.record = inputs.store, inputs.given, checkpoint.own_record()
         self.log, self.recipe, self.predictor = inputs.log, self.record.recipe, predictors.find(checkpoint)
         self.may_have_changed = inputs.given.read("allow_changed_model", arguments.as_bool)
-        code = self.predictor.code_uri if self.predictor else self.record.code_uri
+        self.uri = checkpoint.uri
+        self.code_uri = code = self.predictor.code_uri if self.predictor else self.record.code_uri
         self.environment = replace(
             over_stored(inputs.environment, self.record.runtime_env),
             files={},
@@ -87,6 +88,11 @@ class TrainedModel:
         if size is not None and size % workers:
             raise ConfigurationError(f"global_batch_size={size} does not divide evenly over {workers} workers.")
         return size or math.ceil((self.record.global_batch_size or 32) / workers) * workers
+
+    def uses_raw_columns(self, dataset: Dataset, columns: Sequence[str]) -> bool:
+        """Whether the model gets the dataset's own rows, and those have `columns` with no transform involved."""
+        has_transform = any(one and one.preparation.transform for one in (self.recipe, dataset.record.recipe))
+        return not has_transform and set(columns) <= set(dataset.columns) and self.is_as_trained(dataset)
 
     def is_as_trained(self, dataset: Dataset) -> bool:
         """Whether the dataset was prepared exactly as the model's training rows were."""

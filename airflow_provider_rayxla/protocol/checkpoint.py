@@ -83,6 +83,7 @@ class CheckpointMetadata(ModelSpec):
     shards: dict[str, str] = field(default_factory=dict)
     # Whether the file has plain forms in place of objects or arrays, which a download puts back.
     has_objects: bool = False
+    has_proof: bool = False
 
     @property
     def model_spec(self) -> ModelSpec:

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from airflow_provider_rayxla.protocol.codec import storable
@@ -156,9 +156,10 @@ class ReplicaError(JobFailedError):
 
 
 class RejectedError(RayXLAError):
-    """A candidate was not promoted."""
+    """A candidate was not promoted. `comparisons` has the checks that were made of its metrics."""
 
     retryable = False
+    comparisons: Sequence[Any] = ()
 
 
 # The errors that mean that a request was refused. They are not retryable, but their cause can be temporary: a gateway,

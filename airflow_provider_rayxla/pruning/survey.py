@@ -146,7 +146,7 @@ class Survey:
     def _keep_promoted(self) -> None:
         """Keep every version of this store's aliases, and whatever a pin protects for an alias in another store."""
         for alias in Alias.all(self.store):
-            self._keep_models([entry.checkpoint_uri for entry in alias.history()])
+            self._keep_models([[one.checkpoint_uri, one.report_uri, one.comparisons_uri] for one in alias.history()])
 
         def held_by(path: str) -> list[str]:
             body = self._read(path)

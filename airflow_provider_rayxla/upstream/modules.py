@@ -1,13 +1,14 @@
 """The private attributes in which a module keeps its tensors, its hooks, its device and its Trainer."""
 
-import copy
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from airflow_provider_rayxla.upstream.attributes import copied, small_copy
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _STRATEGIES = (
@@ -39,7 +40,7 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
         for path, module in model.named_modules(remove_duplicate=False)
         for holder in (module._parameters, module._buffers, vars(module))
         for name, tensor in holder.items()
-        if isinstance(tensor, Tensor)
+        if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor)
     }
 
 
@@ -51,13 +52,15 @@ def on_host(model: nn.Module, host_tensor: Callable[[Tensor], Tensor]) -> Iterat
     methods and closures would still refer to the original, and FSDP refuses to be copied.
     """
 
-    def stand_in(value: Any) -> Any:
+    layers = {id(module) for module in model.modules()} | {id(trainer_of(model))}
+
+    def of_tensor(value: Tensor) -> Tensor:
         if isinstance(value, nn.Parameter):
             return nn.Parameter(host_tensor(value), requires_grad=False)
-        if isinstance(value, Tensor):
-            return host_tensor(value).clone()
-        # A step may append to a list.
-        return copy.copy(value) if type(value) in (list, dict, set, deque) else value
+        return small_copy(host_tensor(value))  # type: ignore[no-any-return]
+
+    def stand_in(value: Any) -> Any:
+        return copied(value, layers, of_tensor)
 
     before = [(module, dict(vars(module))) for module in model.modules()]
     try:
@@ -65,6 +68,7 @@ def on_host(model: nn.Module, host_tensor: Callable[[Tensor], Tensor]) -> Iterat
             changed = {name: stand_in(value) for name, value in own.items() if name not in _STOCK}
             for holder in ("_parameters", "_buffers"):
                 changed[holder] = {name: stand_in(tensor) for name, tensor in own[holder].items()}
+            changed["_modules"] = dict(own["_modules"])
             if "_device" in own:
                 changed["_device"] = _CPU
             if isinstance(dtype := own.get("_dtype"), torch.dtype):
@@ -80,3 +84,12 @@ def on_host(model: nn.Module, host_tensor: Callable[[Tensor], Tensor]) -> Iterat
 def trainer_of(model: nn.Module) -> Any:
     """A LightningModule's Trainer, or None. The public `trainer` raises if it has none."""
     return vars(model).get("_trainer")
+
+
+def settings_of(model: nn.Module) -> dict[str, Any]:
+    """The model's own plain attributes and functions, and its children without weights, such as an activation."""
+    own = {name: value for name, value in vars(model).items() if not name.startswith("_") and name not in _STOCK}
+    plain = {
+        name: value for name, value in own.items() if callable(value) or isinstance(value, str | int | float | None)
+    }
+    return plain | {name: one for name, one in model.named_children() if not one.state_dict()}

@@ -66,7 +66,7 @@ OWNERS = {
         ),
         Owner(
             f"{_PL}.loops:_EvaluationLoop",
-            "_combined_loader _evaluation_step _is_sequential _results inference_mode max_batches reset "
+            "_combined_loader _evaluation_step _is_sequential _results inference_mode max_batches on_run_end reset "
             "reset_restart_stage restarting run setup_data",
         ),
         Owner(f"{_PL}.loops:_PredictionLoop", "inference_mode"),
@@ -76,6 +76,11 @@ OWNERS = {
         Owner(f"{_PL}.trainer.connectors.checkpoint_connector:_CheckpointConnector", "dump_checkpoint"),
         Owner(f"{_PL}.trainer.connectors.data_connector:_DataConnector", "prepare_data"),
         Owner(f"{_LOGGING}.logger_connector:_LoggerConnector", "_progress_bar_metrics progress_bar_metrics", _on_xla),
+        Owner(
+            f"{_LOGGING}.logger_connector:_LoggerConnector",
+            "epoch_end_reached on_epoch_end reset_metrics reset_results update_eval_epoch_metrics",
+        ),
+        Owner(f"{_PL}.trainer.call", "_call_callback_hooks _call_lightning_module_hook"),
         Owner(f"{_LOGGING}.result", "convert_tensors_to_scalars", _on_xla),
         Owner(f"{_LOGGING}.result:_Metadata", "is_max_reduction is_mean_reduction is_min_reduction on_epoch reduce_fx"),
         Owner(f"{_LOGGING}.result:_ResultCollection", "_forked_name batch_size dataloader_idx log"),
@@ -102,7 +107,7 @@ OWNERS = {
         Owner(f"{_FSDP}._fsdp_param_group", "foreach_reduce", _without_xla),
         Owner("torch.distributed.tensor:DTensor", "__create_chunk_list__", _without_xla),
         Owner("torch.distributed._functional_collectives", "wait_tensor", _on_xla),
-        Owner("torch.nn:Module", "_buffers _forward_hooks _forward_pre_hooks _parameters"),
+        Owner("torch.nn:Module", "_buffers _forward_hooks _forward_pre_hooks _modules _parameters"),
         Owner("torch.nn:MultiheadAttention", "_reset_parameters"),
         Owner("torch.nn.utils.prune:BasePruningMethod", "_tensor_name"),
         Owner("torch.utils._python_dispatch", "TorchDispatchMode"),

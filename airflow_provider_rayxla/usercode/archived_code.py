@@ -142,6 +142,9 @@ class ArchivedCode:
         The host's modules of those names are out of `sys.modules` meanwhile, so this is not for a service's requests.
         """
         with PROCESS_LOCK:
+            if _shadowing.get() is self:
+                yield
+                return
             entries = (entry for folder in self.search_path() for entry in Path(folder).iterdir())
             names = {entry.name.removesuffix(".py") for entry in entries}
             self.shadows = {

@@ -73,7 +73,7 @@ def _summary(outputs: Any) -> Answers:
     found = {}
     for name, array in leaves(outputs):
         some = array.reshape(-1)[np.linspace(0, array.size - 1, min(array.size, _MOST_VALUES)).astype(int)]
-        found[name] = Answer(list(array.shape), as_text(some), array.dtype.kind == "f")
+        found[name] = Answer([size for size in array.shape if size != 1], as_text(some), array.dtype.kind == "f")
     return found
 
 

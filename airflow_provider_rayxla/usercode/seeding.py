@@ -11,15 +11,12 @@ from airflow_provider_rayxla.usercode.archived_code import PROCESS_LOCK
 
 
 @contextmanager
-def seeded(seed: int, *, alone: bool = False) -> Iterator[None]:
-    """Within the block, this thread's draws from the global generators are those that follow `seed_everything`.
-
-    With `alone`, the caller knows that no other thread draws, as in a job that has yet to start its model.
-    """
+def seeded(seed: int) -> Iterator[None]:
+    """Within the block, this thread's draws from the global generators are those that follow `seed_everything`."""
     import numpy as np
 
     with PROCESS_LOCK, ExitStack() as undo:
-        if threading.active_count() > 1 and not alone:
+        if threading.active_count() > 1:
             undo.enter_context(own_generators(seed))
         else:
             # Nobody else can draw meanwhile, so the real generators can be lent. That covers every way to reach them.

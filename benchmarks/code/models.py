@@ -6,6 +6,7 @@ from pathlib import Path
 
 import lightning
 import torch
+from torchmetrics.classification import BinaryAUROC
 
 
 class Lookup(lightning.LightningModule):
@@ -83,3 +84,23 @@ class Large(lightning.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())
+
+
+class Classifier(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1))
+        self.auc = BinaryAUROC(validate_args=False)
+
+    def training_step(self, batch):
+        return torch.nn.functional.binary_cross_entropy_with_logits(self.layers(batch["x"])[:, 0], batch["y"].float())
+
+    def test_step(self, batch):
+        logits, y = self.layers(batch["x"])[:, 0], batch["y"]
+        self.auc.update(logits.sigmoid(), y)
+        self.log("auc", self.auc)
+        self.log("accuracy", ((logits > 0) == y).float().mean())
+        self.log("loss", torch.nn.functional.binary_cross_entropy_with_logits(logits, y.float()))
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=0.01)

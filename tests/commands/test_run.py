@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import psutil
 import pytest
 
@@ -17,6 +18,7 @@ from airflow_provider_rayxla.local import flights
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.store.backends.storage import Storage
 from tests.support.data import points, write_files
+from tests.support.interpreters import LIBRARIES
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "retrain_with_script.py"
 BROKEN = {
@@ -76,7 +78,7 @@ def test_a_dag_for_tpus_and_s3_trains_its_script_evaluates_and_promotes_here(run
     code, output = run(EXAMPLE, "--source", "sample.csv", "--max-steps", "3")
 
     assert code == 0, output
-    assert all(f"{task}: success" in output for task in ("prepare", "train", "evaluate", "champion", "promote"))
+    assert all(f"{task}: success" in output for task in ("prepare", "train", "evaluate", "promote"))
     record = open_checkpoint("prices@production", store=tmp_path / "trial").record
     assert (record.workers.device, record.monitor) == ("xla-cpu", "val_loss")
     assert record.step == 3 and "val_loss" in record.metrics
@@ -182,3 +184,31 @@ def test_packages_are_installed_only_on_request(install, kept):
     train = RayXLATrainOperator(task_id="t", model="m:M", device="neuron", runtime_env=runtime_env)
 
     assert set(localized(train, install=install).runtime_env) == kept
+
+
+@pytest.mark.long
+@pytest.mark.services
+def test_a_library_model_with_a_predictor_class_goes_through_a_whole_dag(run, tmp_path):
+    from tests.models.test_libraries import PROJECT, write_sales
+
+    write_sales(sales := tmp_path / "sales.csv")
+    dag = f"""from airflow.sdk import DAG
+import airflow_provider_rayxla as x
+shared = dict(working_dir="{PROJECT}", device="tpu", runtime_env=dict(env_vars=dict(PYTHONPATH="{LIBRARIES}")))
+with DAG("sales", default_args=shared):
+    data = x.RayPreprocessOperator(task_id="data", source=dict(test="{sales}")).output
+    script = dict(script=["train_neural.py", "{{sales}}"], object_args=dict(sales="{sales}"))
+    trained = x.RayXLATrainOperator(task_id="train", predictor="serve_neural:Model", **script).output
+    given = dict(checkpoint=trained, baseline=trained, dataset=data, resample_by="shop")
+    scores = x.RayXLAEvaluateOperator(task_id="score", **given).output
+    promote = x.PromoteCheckpointOperator(task_id="promote", candidate=scores, model_name="sales", metric="mae")
+    promote >> x.RayXLAPredictOperator(task_id="predict", checkpoint="sales@production", source="{sales}")
+"""
+
+    status, output = run(write_files(tmp_path, {"dag.py": dag}) / "dag.py", "--store", tmp_path / "store")
+
+    assert status == 0, output
+    (expected,), (found,) = (
+        tmp_path.glob(name) for name in ("store/runs/*/artifacts/expected.csv", "store/predictions/*")
+    )
+    assert pd.read_parquet(found).forecast.tolist() == pytest.approx(pd.read_csv(expected).expected.tolist(), rel=1e-4)

@@ -9,6 +9,7 @@ from tests.support.data import points, write_files
 from tests.support.datasets import make_dataset
 from tests.support.loop import Loop
 from tests.support.ranks import RankError, set_variable
+from tests.support.training import assert_identical, weights
 
 MODEL = """
 import os, time, lightning, numpy as np, torch
@@ -54,8 +55,9 @@ def scale(groups, monkeypatch):
     ranks = groups("cpu-1-worker")[1]
 
     def set_to(value):
-        monkeypatch.setenv("MODEL_SCALE", value)
+        # In this order, the workers' parent process cannot inherit it.
         ranks.run(set_variable, "MODEL_SCALE", value)
+        monkeypatch.setenv("MODEL_SCALE", value)
 
     yield set_to
     ranks.run(set_variable, "MODEL_SCALE", None)
@@ -145,12 +147,76 @@ def test_a_model_that_samples_loads_and_is_refused_once_it_has_changed(loop, mon
         checkpoint.predictor()
 
 
+ORDINARY = {
+    "a gather": "    def predict_step(self, batch):\n        return self.all_gather(self.answer(batch)).flatten()\n",
+    "a generator and nested outputs": """
+    def setup(self, stage):
+        self.own, self.outputs = torch.Generator().manual_seed(3), {"all": []}
+    def answer(self, batch):
+        return self(torch.stack([batch["a"], batch["b"] + torch.rand(1, generator=self.own) / 99], 1))
+    def predict_step(self, batch):
+        self.outputs["all"].append(self.answer(batch))
+        return self.outputs["all"][-1] * len(self.outputs["all"])
+""",
+    "an index that hooks build": """
+    def on_predict_start(self):
+        self.index = self.layers[0].weight.sum()
+    on_train_epoch_end = on_predict_start
+    def predict_step(self, batch):
+        return self.answer(batch) * self.index
+""",
+    "a setting by stage": """
+    squashes = False
+    def setup(self, stage):
+        self.squashes = stage == "predict"
+    def predict_step(self, batch):
+        return self.answer(batch).sigmoid() if self.squashes else self.answer(batch)
+""",
+    "other weights on loading": PLAIN
+    + "    def on_load_checkpoint(self, checkpoint):\n        checkpoint['state_dict']['layers.2.bias'] += 1\n",
+}
+
+
+@pytest.mark.parametrize("case", ORDINARY)
+def test_recording_changes_no_weight_and_refuses_no_ordinary_model(loop, case):
+    trained = train(loop, ORDINARY[case], "cpu-2-workers")
+    unrecorded = train(
+        loop, ORDINARY[case] + "    def predict_step(self, batch):\n        raise ValueError\n", "cpu-2-workers"
+    )
+
+    assert [open_checkpoint(one).record.has_proof for one in (trained, unrecorded)] == [True, False]
+    assert_identical(weights(trained), weights(unrecorded))
+    assert len(open_checkpoint(trained).predictor(batch_size=48).predict(ROWS)) == 48
+    assert open_checkpoint(trained).load_model() and loop.evaluate(trained, dataset=loop.dataset)["rows"] == 48
+
+
+@pytest.mark.parametrize(
+    ("layers", "has_proof"),
+    [("torch.nn.LazyLinear(1)", True), ("torch.jit.script(torch.nn.Linear(2, 1))", False)],
+)
+def test_lazy_and_scripted_layers_train(loop, layers, has_proof):
+    code = write_files(
+        loop.folder / "code",
+        {
+            "train.py": f"""{MODEL}
+model, rows = Model(), dict(a=torch.ones(2), b=torch.ones(2), c=torch.ones(2))
+model.layers = {layers}
+lightning.Trainer(max_epochs=1).fit(model, torch.utils.data.DataLoader([rows], batch_size=None))
+"""
+        },
+    )
+
+    assert open_checkpoint(loop.train(code, ["train.py"])).record.has_proof == has_proof
+
+
 SCRIPT = """
 import sys, lightning, pandas as pd, torch
 from torch.utils.data import DataLoader, TensorDataset, random_split
+ROWS = pd.read_csv(sys.argv[1])
 class Data(lightning.LightningDataModule):
     def setup(self, stage):
-        rows = pd.read_csv(sys.argv[1])
+        ROWS["y"] /= 2
+        rows = ROWS
         codes = {name: code for code, name in enumerate(rows.shop[rows.part == "train"].unique())}
         of = lambda part: TensorDataset(torch.tensor(part.shop.map(codes).values), torch.tensor(part.y.values).float())
         self.train, _ = random_split(of(rows[rows.part == "train"]), [0.9, 0.1])
@@ -184,7 +250,8 @@ def test_a_script_whose_training_rows_have_changed_is_refused_and_new_test_rows_
     )
     shops.to_csv(file := loop.folder / "shops.csv")
     trained = loop.train(write_files(loop.folder / "code", {"train.py": SCRIPT}), ["train.py", file, given], shape)
-    first = loop.evaluate(trained)
+    first, means = loop.evaluate(trained), weights(trained)["means.weight"][:, 0].numpy()
+    assert first["metrics"]["loss"] == pytest.approx(((means - shops.y[:5] / 2) ** 2).mean(), rel=1e-4)
 
     pd.concat([shops, shops[50:]]).to_csv(file)
     more = loop.evaluate(trained)

@@ -1,12 +1,14 @@
 """A model always sees data prepared as it was in its training."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.errors import ConfigurationError, DataError
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
+from airflow_provider_rayxla.planning.arguments import Arguments
 from airflow_provider_rayxla.planning.plan import Inputs
 from airflow_provider_rayxla.planning.trained_model import TrainedModel
 from tests.support.checkpoints import metadata
@@ -17,8 +19,17 @@ SPLITS = {"train": 0.5, "test": 0.5}
 
 def trained_on(dataset, runtime_env=None):
     record = metadata(recipe=dataset.record.recipe, dataset_uri=dataset.uri, contract=dataset.record.contract)
-    inputs = Inputs(None, Environment(Path(), runtime_env or {}), dataset.store, None, None, None)
-    return TrainedModel(inputs, Checkpoint(dataset.store.storage, "", record))
+    inputs = Inputs(
+        Arguments(SimpleNamespace(allow_changed_model=False)),
+        Environment(Path(), runtime_env or {}),
+        dataset.store,
+        None,
+        None,
+        None,
+    )
+    return TrainedModel(
+        inputs, Checkpoint(dataset.store.storage, dataset.store.uri("runs/r/checkpoints/c.ckpt"), record)
+    )
 
 
 @pytest.fixture

@@ -95,7 +95,7 @@ def test_three_days_then_a_rollback_a_pruning_and_a_prediction_with_the_old_mode
     one = day()
     champion = one["train"]["checkpoint_uri"]
     assert (one["old"]["metrics"], one["old"]["job_id"]) == (None, None)
-    assert one["promote"] == {"checkpoint_uri": champion, "previous_checkpoint_uri": None, "version": 1}
+    assert one["promote"].items() >= {"checkpoint_uri": champion, "previous_checkpoint_uri": None, "version": 1}.items()
     assert events("points") == [one["preprocess"]]
 
     # Day two: one more file, and a model that learns nothing.

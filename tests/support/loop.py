@@ -32,8 +32,15 @@ class Loop:
 
     def _run(self, kind, work, shape, working_dir=None, **arguments):
         ranks = self.groups(shape)[1]
-        device, workers, *_ = ranks.settings
-        operator = recording(kind)(task_id="t", device=device, num_workers=workers, **self.store, **arguments)
+        device, workers, devices, *_ = ranks.settings
+        operator = recording(kind)(
+            task_id="t",
+            device=device,
+            num_workers=workers,
+            devices_per_worker=devices if devices > 1 else None,
+            **self.store,
+            **arguments,
+        )
         plan = plan_of(operator, Environment.of(self.folder, working_dir, {}))
         if plan.ready:
             return to_json(plan.ready)

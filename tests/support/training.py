@@ -120,7 +120,9 @@ def weights(result, key="last_checkpoint_uri"):
 
 def content(result, key="last_checkpoint_uri"):
     with tempfile.TemporaryDirectory() as folder:
-        return torch.load(open_checkpoint(result[key]).download(folder), weights_only=False)
+        checkpoint = open_checkpoint(result[key])
+        has_plain_form = checkpoint.record.has_objects and not checkpoint.record.shards
+        return torch.load(checkpoint.uri if has_plain_form else checkpoint.download(folder), weights_only=True)
 
 
 def assert_identical(one, other):

@@ -193,6 +193,11 @@ def test_models_show_their_history_to_those_who_may_see_it_and_to_nobody_else(vi
 
     expect(visitor.training_tab(*second.key)).to_contain_text("Version 2The candidate won with score 0.25 against")
     expect(visitor.training_tab(*rejected.key)).to_contain_text(re.compile("^Not promoted.*0.4 against"))
+    tab = visitor.training_tab(*rejected.key)
+    expect(tab).to_contain_text(re.compile(f"Alias{name}@production.*Champion, version 2.*Decided by min_improvement"))
+    expect(tab).to_contain_text("failedThere is no interval: a training task")
+    expect(tab.get_by_role("link", name="Training").nth(1)).to_be_visible()
+    visitor.screenshot("rejected")
     assert rollback.result() is None
     tab = visitor.training_tab(*rollback.key)
     expect(tab).to_contain_text(re.compile("^Rolled back.*on hold.*Version 3It returned to version 1.*still in use"))

@@ -71,10 +71,10 @@ def runs(airflow, s3, folder):
         assert not failed, airflow.task_log("retrain", run_id, failed[0]["task_id"], map_index=failed[0]["map_index"])
         return airflow.api.get(f"/dags/retrain/dagRuns/{run_id}").json()["bundle_version"]
 
-    data.put(s3, f"{source}/0.csv", data.points(300))
+    data.put(s3, f"{source}/0.csv", data.points(300).assign(side=["<b>left", "right"] * 150))
     first = run("monday")
     late = data.points(300, seed=1, first_id=300)
-    data.put(s3, f"{source}/1.csv", late.assign(d=late["d"] * 10 + 30))
+    data.put(s3, f"{source}/1.csv", late.assign(d=late["d"] * 10 + 30, side="right"))
     # The DAG's file too, or this Airflow would not parse it again.
     for file in (repository / "models.py", repository / "retrain.py"):
         file.write_text(f"{file.read_text()}# edited\n")
@@ -108,7 +108,7 @@ def test_sources_dataset_checkpoint_alias_and_predictions_form_one_graph(runs, a
 
     assert graph["prepare", -1] == [{runs.source, "s3://raw/declared"}, {dataset}]
     assert graph["train", 1] == [{dataset}, {checkpoint}]
-    assert graph["score", -1] == [{dataset, checkpoint}, set()]
+    assert graph["score", -1] == [{dataset, checkpoint, result("train", "checkpoint_uri", 0)}, set()]
     assert graph["promote", -1] == [{checkpoint}, {alias}]
     assert graph["predict", -1] == [{alias, checkpoint, f"{runs.source}/0.csv"}, {result("predict", "predictions_uri")}]
 
@@ -164,8 +164,16 @@ def test_evaluation_and_prediction_show_their_results(runs, visit, airflow):
     visitor = visit()
     scored, predicted = (airflow.xcom("retrain", "monday", task_id) for task_id in ("score", "predict"))
 
-    shown = visitor.training_tab("retrain", "monday", "score").locator(".figures div:has(dt:text-is('val_loss')) dd")
-    assert float(shown.inner_text()) == pytest.approx(scored["metrics"]["val_loss"], 1e-3)
+    tab = visitor.training_tab("retrain", "monday", "score")
+    overall, slices = (tab.locator(f"section:has(h2:has-text('{title}'))") for title in ("Over ", "Slices"))
+    row = overall.locator("tr:has(td:text-is('val_loss'))")
+    expect(row.locator(".badge")).to_have_text("better")
+    values = [scored[key]["val_loss"] for key in ("metrics", "baseline_metrics", "differences")]
+    assert list(map(float, row.locator("b").all_inner_texts())) == pytest.approx(values, 1e-3)
+    bounds = row.locator(".muted").last.inner_text().split(" to ")
+    assert list(map(float, bounds)) == pytest.approx(scored["difference_intervals"]["val_loss"], 1e-2)
+    expect(slices.locator(".short")).to_have_text([f"side={one['value']}" for one in scored["slices"]])
+    assert {one["value"] for one in scored["slices"]} == {"<b>left", "right"}
     visitor.screenshot("evaluate")
     tab = visitor.training_tab("retrain", "monday", "predict")
     expect(tab).to_contain_text(f"300 predictions{predicted['predictions_uri']}")

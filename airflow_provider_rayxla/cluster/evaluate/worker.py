@@ -1,8 +1,10 @@
 """What each evaluation worker does."""
 
+import gc
 import re
 import time
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -17,23 +19,28 @@ from airflow_provider_rayxla.checkpoints.pickled_objects import set_apart
 from airflow_provider_rayxla.checkpoints.restoring import local_copy
 from airflow_provider_rayxla.checkpoints.snapshots import snapshot
 from airflow_provider_rayxla.cluster.evaluate import user_predictor
+from airflow_provider_rayxla.cluster.evaluate.resampling import Resampling
+from airflow_provider_rayxla.cluster.evaluate.subsets import Subset
 from airflow_provider_rayxla.cluster.feed.loaders import EvaluationFeed
+from airflow_provider_rayxla.cluster.runtime.failures import is_peer_gone
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.cluster.trainer import builders
 from airflow_provider_rayxla.cluster.trainer.cpus import collate_processes
 from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
 from airflow_provider_rayxla.cluster.trainer.scoring import ScoringRecorder
-from airflow_provider_rayxla.cluster.trainer.trained import Verifying, with_model
+from airflow_provider_rayxla.cluster.trainer.trained import Verifying, with_model, with_own_code
 from airflow_provider_rayxla.cluster.trainer.workspace import workspace
 from airflow_provider_rayxla.distributed import process, solo
 from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.protocol.dataset import CARRIED
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, OutOfMemoryError
-from airflow_provider_rayxla.protocol.evaluate import EvaluateResult, EvaluateSpec
+from airflow_provider_rayxla.protocol.evaluate import EvaluateResult, Scored, ScoredModel
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.batch_checks import check_tensors
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.upstream.lightning import user_objects
+from airflow_provider_rayxla.upstream.lightning import evaluation_loop, user_objects
+from airflow_provider_rayxla.usercode import building
 from airflow_provider_rayxla.usercode.archived_code import archived_code
 from airflow_provider_rayxla.usercode.batching import Batching, make_collate
 from airflow_provider_rayxla.usercode.scripts import Fit
@@ -76,7 +83,7 @@ def _resized(loader: Any, batch_size: int) -> Any:
     return DataLoader(loader.dataset, batch_size, sampler=sampler, **{name: getattr(loader, name) for name in kept})
 
 
-def _redirect(owner: LightningDataModule | LightningModule, spec: EvaluateSpec, hook: str) -> None:
+def _redirect(owner: LightningDataModule | LightningModule, spec: ScoredModel, hook: str) -> None:
     """Make `owner`, a DataModule or the model, serve the split through `hook`."""
     split = spec.asked.split
     if not is_overridden(f"{split}_dataloader", owner):
@@ -118,24 +125,55 @@ def _name_of(datamodule: LightningDataModule, script: list[str]) -> str:
     return f"{type(datamodule).__name__} of {script[0]} with arguments {digest(repr(arguments))[:12]}"
 
 
-def work(link: Link, payload: Payload[EvaluateSpec]) -> EvaluateResult:
+@contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
+            raise OutOfMemoryError(
+                "Evaluation ran out of memory. Give the candidate's and the champion's evaluation the same, smaller "
+                f"global_batch_size. {type(error).__name__}: {str(error)[:500]}"
+            ) from None
+        raise
+
+
+def work(link: Link, assignments: list[tuple[Payload[ScoredModel], list[Subset]]]) -> list[Scored]:
+    """What the driver calls on each worker. It scores the model, and then any baseline."""
+    return [_score(link, payload, chosen) for payload, chosen in assignments]
+
+
+def _score(link: Link, payload: Payload[ScoredModel], chosen: list[Subset]) -> Scored:
     dataset = Dataset.open(Storage(), payload.spec.rows) if payload.spec.rows else None
-    if payload.spec.predictor and dataset:
-        return user_predictor.evaluate(link, payload, dataset)
     code_uri = payload.spec.datamodule_code_uri
 
-    def evaluate(call: Fit) -> EvaluateResult:
+    def evaluate(call: Fit) -> Scored:
         # The job's folder is the model's. A DataModule of this task must find today's files by their relative paths.
         with workspace(Storage(), code_uri, payload.job_id, "datamodule") if code_uri else nullcontext():
-            return _evaluate(link, payload, dataset, call)
+            return _evaluate(link, payload, dataset, call, chosen)
 
-    return with_model(payload, evaluate, dataset)
+    # The first model's Trainer and weights refer to each other, and would otherwise still take their memory.
+    if payload.spec.is_baseline:
+        gc.collect()
+    try:
+        with with_own_code(payload):
+            if payload.spec.predictor and dataset:
+                return user_predictor.evaluate(link, payload, dataset, chosen)
+            return with_model(payload, evaluate, dataset)
+    except Exception as error:
+        if not payload.spec.is_baseline or is_peer_gone(error):
+            raise
+        cause = building.as_typed(error)
+        cause.message = f"In the baseline {payload.spec.checkpoint_uri}: {cause.message}"
+        raise cause from None
 
 
-def _evaluate(link: Link, payload: Payload[EvaluateSpec], dataset: Dataset | None, call: Fit) -> EvaluateResult:
+def _evaluate(
+    link: Link, payload: Payload[ScoredModel], dataset: Dataset | None, call: Fit, chosen: list[Subset]
+) -> Scored:
     storage, place, asked, model = Storage(), process.current(), payload.spec.asked, call.model
     split, script, code_uri = asked.split, payload.spec.model.script, payload.spec.datamodule_code_uri
-    code = archived_code(storage, code_uri) if code_uri else None
+    code = archived_code(storage, code_uri) if code_uri else payload.code
     given, trained = payload.spec.model, payload.metadata
     # Keywords that this task gave are checked strictly, even if the checkpoint's own are read leniently.
     lenient = given.lenient_arguments and given.datamodule_kwargs == trained.datamodule_kwargs
@@ -152,8 +190,8 @@ def _evaluate(link: Link, payload: Payload[EvaluateSpec], dataset: Dataset | Non
     tests, feed = _uses_test_step(model), None
     if dataset is not None and datamodule is None:
         if payload.spec.model.collate is None:
-            check_tensors(dataset.columns)
-        batching = Batching(payload.metadata.seed, link.rank, make_collate(payload.spec.model))
+            check_tensors({name: one for name, one in dataset.columns.items() if not name.startswith(CARRIED)})
+        batching = Batching(payload.metadata.seed, link.rank, make_collate(payload.spec.model, payload.code))
         feed = EvaluationFeed(dataset, split, payload.spec.global_batch_size, batching)
         feed.keep_forms(payload.metadata.contract.forms if payload.metadata.contract else {})
         feed.collate_workers = collate_processes(payload.spec.shape)
@@ -162,23 +200,27 @@ def _evaluate(link: Link, payload: Payload[EvaluateSpec], dataset: Dataset | Non
 
     recorder = ScoringRecorder(None if feed is None else feed.rows_in, has_dataset=asked.dataset_uri is not None)
     options = payload.trainer_kwargs(xla=place.device.xla)
-    verifying = Verifying(payload)
-    trainer = builders.build_trainer(options, payload.spec.shape.strategy, [verifying, _Progress(link), recorder])
+    verifying, resampling = Verifying(payload), Resampling(link, payload.spec, feed, chosen)
+    trainer = builders.build_trainer(
+        options, payload.spec.shape.strategy, [verifying, resampling, _Progress(link), recorder]
+    )
     trainer.strategy.checkpoint_io = verifying.reader
+    results: list[EvaluateResult] = []
+
+    def after_test() -> None:
+        metrics, rows = plain_metrics(trainer.callback_metrics), recorder.batches.rows if recorder.batches else 0
+        if rows:
+            results.append(replace(asked, metrics=metrics, rows=rows, scoring=recorder.scoring(trainer, metrics)))
+            resampling.after_test(trainer, rows)
+
+    evaluation_loop.after_pass(trainer, after_test)
     path = local_copy(payload.checkpoint, payload.job_id)
     try:
-        (trainer.test if tests else trainer.validate)(model, feed, ckpt_path=path, verbose=False, datamodule=datamodule)
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error)):
-            raise OutOfMemoryError(
-                "Evaluation ran out of memory. Give the candidate's and the champion's evaluation the same, smaller "
-                f"global_batch_size. {type(error).__name__}: {str(error)[:500]}"
-            ) from None
-        raise
+        with _explaining_memory():
+            run = trainer.test if tests else trainer.validate
+            run(model, feed, ckpt_path=path, verbose=False, datamodule=datamodule)
     finally:
         node_cache.release(path.parent)
-    rows = recorder.batches.rows if recorder.batches else 0
-    if not rows:
+    if not results:
         raise ConfigurationError(f"The {split} loader gave no batch with a tensor whose rows could be counted.")
-    metrics = plain_metrics(trainer.callback_metrics)
-    return replace(asked, metrics=metrics, rows=rows, scoring=recorder.scoring(trainer, metrics))
+    return Scored(results[0], resampling.evidence)

@@ -167,5 +167,16 @@ class EvaluationFeed(_Feed):
         runs = [[index for _, index in run] for _, run in groupby(enumerate(indexes), lambda one: one[1] - one[0])]
         return ahead(lambda: chain.from_iterable(self._between(run[0], run[-1] + 1) for run in runs))
 
+    def of_rows(self, batches: Sequence[tuple[int, Any]]) -> Iterator[Any]:
+        """A batch for each list of positions in the split. The number beside the list seeds `collate`."""
+        work = zip((step for step, _ in batches), self.reader.pick(rows for _, rows in batches), strict=True)
+
+        def make(step: int, columns: Columns) -> Any:
+            return self.batching(columns, training=False, epoch=0, step=step)
+
+        if self.batching.collate and self.collate_workers:
+            return collating.in_processes(make, work, self.collate_workers, [self.batching.seed, 0, 0])
+        return (make(*one) for one in work)
+
     def __iter__(self) -> Iterator[Any]:
         return self.select(range(len(self)))

@@ -18,7 +18,7 @@ from airflow_provider_rayxla.cluster.feed.permutation import Indices
 from airflow_provider_rayxla.cluster.feed.shard_cache import OpenShard, ShardCache
 from airflow_provider_rayxla.data.prepare.collate_columns import for_collate
 from airflow_provider_rayxla.data.schema.arrays import to_arrow
-from airflow_provider_rayxla.protocol.dataset import Shard
+from airflow_provider_rayxla.protocol.dataset import CARRIED, Shard
 from airflow_provider_rayxla.store.backends.storage import in_parallel
 
 Columns = dict[str, NDArray[Any]]
@@ -42,7 +42,7 @@ def _gather(
 ) -> Columns:
     """Copies, never views: a batch may be changed in place, and the shard is read-only."""
     columns = {}
-    for name in shards[parts[0][0]].columns:
+    for name in (name for name in shards[parts[0][0]].columns if not name.startswith(CARRIED)):
         taken = [_take(name, shards[owner].columns[name], places, forms.get(name)) for owner, places in parts]
         columns[name] = (
             np.require(taken[0], requirements="W") if back is None else np.concatenate(taken).take(back, axis=0)
@@ -80,6 +80,14 @@ class Reader:
                 in_parallel(lambda shard: bool(self.cache.open(shard)), self.shards, _DOWNLOADS)
 
         threading.Thread(target=fetch, daemon=True, name="rayxla-shards").start()
+
+    def pick(self, wanted: Iterable[Indices]) -> Iterator[Columns]:
+        """The rows at each list of positions in the split."""
+        opened = in_parallel(self.cache.open, self.shards, _DOWNLOADS)
+        starts = np.cumsum([0, *(shard.rows for shard in self.shards)])
+        for rows in wanted:
+            owners = np.searchsorted(starts, rows, side="right") - 1
+            yield _gather(opened, *_by_owner(owners, rows - starts[owners], len(opened)), self.forms)
 
     def _rows_of_part(self, source: Source, table: pa.Table) -> Indices:
         assert source.part is not None

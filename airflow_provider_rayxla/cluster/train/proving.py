@@ -1,7 +1,7 @@
 """Choosing a few inputs from the first batch, and recording with each checkpoint what the model answers for them."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from torchmetrics import Metric
 from airflow_provider_rayxla.checkpoints import proofs
 from airflow_provider_rayxla.checkpoints.snapshots import pickle_on_host
 from airflow_provider_rayxla.cluster.train.attempt import Attempt
-from airflow_provider_rayxla.distributed import control, shards
+from airflow_provider_rayxla.distributed import control, shards, solo
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.upstream import modules
 
@@ -102,6 +102,13 @@ class Proving(Callback):
             self._candidates = []
             self.attempt.link.say("The model is too large to record its answers, so loading cannot check them.")
             return
+        if any(isinstance(layer, torch.jit.ScriptModule) for layer in module.modules()):
+            # Its tensors and its mode cannot be replaced for the recording.
+            self._candidates = []
+            self.attempt.link.say(
+                "The answers of a model with TorchScript are not recorded, so loading cannot check them."
+            )
+            return
         predicts = is_overridden("predict_step", module)
         if predicts:
             self._note(proofs.PREDICT_STEP, module, (batch,), {})
@@ -126,7 +133,7 @@ class Proving(Callback):
             return
         self._hooks.close()
         seen, self._seen = apply_to_collection(self._seen, Tensor, shards.whole_result, allow_frozen=True), {}
-        weights = sum(parameter.numel() for parameter in module.parameters())
+        weights = sum(parameter.numel() for parameter in module.parameters() if not nn.parameter.is_lazy(parameter))
         of_step = {name: seen.pop(name) for name in seen.keys() & {proofs.PREDICT_STEP}}
         groups = (group for group in (of_step, seen) if group)
         own = [calls for group in groups for calls in _cut_and_whole(group, weights)]
@@ -145,13 +152,17 @@ class Proving(Callback):
             copy = on_host[name] if is_saved else shards.on_first_worker(own)
             copy = shards.on_first_worker(saved[name]) if is_saved and self._is_sharded else copy
             tensors[name] = None if copy is None else copy.to(own.dtype)
-        if self.attempt.link.rank:
-            return {}
-        host = proofs.HostModel(trainer.lightning_module, tensors, str(trainer.precision))  # type: ignore[arg-type]
-        for calls in self._candidates:
+        # The model may gather from all ranks, and only rank 0 calls it here.
+        with solo.alone() if trainer.world_size > 1 else nullcontext():
+            return {} if self.attempt.link.rank else self._record(trainer, tensors, saved)
+
+    def _record(self, trainer: Trainer, tensors: dict[str, Any], saved: Mapping[str, Any]) -> Json:
+        host = proofs.HostModel(trainer.lightning_module, tensors, str(trainer.precision))
+        names = [name for name, _ in trainer.lightning_module.named_parameters() if name in saved]
+        for calls in self._candidates or ():
             # A model need not be able to predict, and that is no reason to end its training.
             with suppress(Exception), torch.random.fork_rng(devices=[]):
-                entry = proofs.record(host, calls, self._unstable)
+                entry = proofs.record(host, calls, names, self._unstable)
                 self._candidates, self._unstable = [calls], entry["proof"]["unstable"]
                 return {proofs.KEY: entry}
         if self._unstable is None:

@@ -43,11 +43,11 @@ def _shared_memory(values: Sequence[Any]) -> list[Any]:
     return [leaf for leaf in leaves if isinstance(leaf, np.ndarray | torch.Tensor)]
 
 
-def build_model(spec: ModelSpec, references: dict[str, Any]) -> LightningModule:
+def build_model(spec: ModelSpec, references: dict[str, Any], code: ArchivedCode | None = None) -> LightningModule:
     values = {name: object_store.get(reference) for name, reference in references.items()}
     shared = _shared_memory(list(values.values()))
     with hyperparameters.never_copying(values.values()):
-        built = objects.build(spec.model, spec.model_kwargs, "model", ready=values, lenient=spec.lenient_arguments)
+        built = objects.build(spec.model, spec.model_kwargs, "model", code, values, lenient=spec.lenient_arguments)
     model = _expect(for_device(built), LightningModule, "model", spec.model)
     # Small values such as None or 1 are the same object as unrelated hyperparameters, and cost nothing to keep.
     hyperparameters.hide_hyperparameters(model, [v for v in values.values() if not isinstance(v, int | None)])

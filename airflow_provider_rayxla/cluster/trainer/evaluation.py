@@ -38,7 +38,7 @@ def _stage(trainer: Trainer) -> str:
     return "test" if trainer.testing else "validation"
 
 
-def _own_hook(trainer: Trainer) -> str | None:
+def own_hook(trainer: Trainer) -> str | None:
     """The name of a hook of the user's that could read the results of all steps."""
     names = [f"on_{_stage(trainer)}_{hook}" for hook in _HOOKS]
     if trainer.state.fn == "fit":
@@ -171,7 +171,7 @@ class AsOneProcess:
     def stand_ins(self, trainer: Trainer, loaders: list[Any], limits: list[int | float], *, plain: bool) -> list[Any]:
         # The hosts of one mesh divide each batch among their devices.
         if not process.current().spans_hosts:
-            hook = _own_hook(trainer)
+            hook = own_hook(trainer)
             if plain and not hook:
                 evaluate = _Pass(trainer, self).evaluate
                 return [[WholeLoader(partial(evaluate, *each))] for each in zip(loaders, limits, strict=True)]

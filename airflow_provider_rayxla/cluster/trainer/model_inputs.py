@@ -14,6 +14,7 @@ from airflow_provider_rayxla.protocol.model import TrainedModelSpec
 from airflow_provider_rayxla.store.backends.base import format_bytes
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
+from airflow_provider_rayxla.usercode.archived_code import ArchivedCode, archived_code
 
 S = TypeVar("S", bound=TrainedModelSpec)
 _MOST_BYTES_AT_ONCE = 4 << 30
@@ -33,6 +34,11 @@ class Payload(Generic[S]):
     @property
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(Storage(), self.spec.checkpoint_uri, self.metadata)
+
+    @property
+    def code(self) -> ArchivedCode | None:
+        """None if the model's code is the job's own."""
+        return archived_code(Storage(), self.spec.other_code_uri) if self.spec.other_code_uri else None
 
     def trainer_kwargs(self, *, xla: bool) -> Json:
         """Of the training's options, only the precision is used again, and only if this device supports it."""

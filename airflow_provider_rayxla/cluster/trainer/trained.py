@@ -1,6 +1,7 @@
 """A checkpoint's model on a worker: built as it was for its training, and checked against what that recorded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar, cast
 
 import lightning
@@ -18,7 +19,8 @@ from airflow_provider_rayxla.models import script_data
 from airflow_provider_rayxla.models.user_predictor import UserPredictor
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.usercode import scripts
+from airflow_provider_rayxla.upstream import modules
+from airflow_provider_rayxla.usercode import building, scripts
 
 T = TypeVar("T")
 
@@ -33,7 +35,9 @@ def with_model(payload: Payload[Any], use: Callable[[scripts.Fit], T], dataset: 
     lightning.seed_everything(metadata.seed, workers=True, verbose=False)
     if not spec.script:
         # Only a script brings a Trainer. Evaluation and prediction build their own.
-        return use(scripts.Fit(cast(lightning.Trainer, None), builders.build_model(spec, payload.objects)))
+        return use(
+            scripts.Fit(cast(lightning.Trainer, None), builders.build_model(spec, payload.objects, payload.code))
+        )
     training = Dataset.open(storage, metadata.dataset_uri) if metadata.dataset_uri else None
     builders.quieten()
 
@@ -43,10 +47,24 @@ def with_model(payload: Payload[Any], use: Callable[[scripts.Fit], T], dataset: 
             _check_data(payload, call)
         return use(call)
 
-    with workspace(storage, metadata.code_uri, payload.job_id):
+    with workspace(storage, metadata.code_uri, payload.job_id, metadata.code_uri):
         return scripts.until_fit(
-            command_line(spec.script, payload.objects, dataset or training, training), unwrapped, seed=metadata.seed
+            command_line(spec.script, payload.objects, dataset or training, training),
+            unwrapped,
+            payload.code,
+            seed=metadata.seed,
         )
+
+
+@contextmanager
+def with_own_code(payload: Payload[Any]) -> Iterator[None]:
+    """Within the block, relative paths and imports by name find the files of a model whose code is not the job's."""
+    with ExitStack() as stack:
+        if code := payload.code:
+            stack.enter_context(workspace(Storage(), payload.spec.other_code_uri, payload.job_id, "other code"))
+            stack.enter_context(code.shadowing_host())
+        building.import_all(payload.metadata.imports, code)
+        yield
 
 
 def _check_data(payload: Payload[Any], call: scripts.Fit) -> None:
@@ -63,12 +81,17 @@ class Verifying(Callback):
 
     def __init__(self, payload: Payload[Any]) -> None:
         self.metadata, self.is_wanted = payload.metadata, not payload.spec.allow_changed_model
-        self.reader = SafeCheckpointIO(payload.spec.checkpoint_uri, own_code=True)
+        self.reader = SafeCheckpointIO(payload.spec.checkpoint_uri, own_code=True, code=payload.code)
+
+    def setup(self, trainer: Trainer, module: LightningModule, stage: str) -> None:
+        self._before_setup = modules.settings_of(module)
 
     def _verify(self, trainer: Trainer, module: LightningModule) -> None:
         if self.is_wanted and self.reader.proof:
             with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-                proofs.verify(self.reader.proof, module, self.metadata, to_host=shards.whole)
+                proofs.verify(
+                    self.reader.proof, module, self._before_setup, self.metadata, self.reader.code, to_host=shards.whole
+                )
 
     on_validation_start = on_test_start = on_predict_start = _verify  # type: ignore[assignment]
 
@@ -76,7 +99,7 @@ class Verifying(Callback):
 def build_predictor(payload: Payload[Any]) -> UserPredictor:
     builders.quieten()
     accelerator = "cuda" if process.current().device.process_group == "nccl" else "cpu"
-    predictor = UserPredictor(payload.checkpoint, payload.spec.predictor, accelerator=accelerator)
+    predictor = UserPredictor(payload.checkpoint, payload.spec.predictor, payload.code, accelerator)
     if not payload.spec.allow_changed_model:
         predictor.verify()
     return predictor

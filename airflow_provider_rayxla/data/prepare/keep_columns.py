@@ -3,29 +3,58 @@
 If it cannot be established which raw row a prepared row came from, the task fails rather than attach a wrong id.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from airflow_provider_rayxla.data.prepare.origins import TransformCall
 from airflow_provider_rayxla.data.schema.columns import from_batch
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, did_you_mean
 
+_MOST_PARTS = 250
 
-def _untraced(name: str, call: TransformCall) -> ConfigurationError:
+
+def _untraced(argument: str, name: str, call: TransformCall) -> ConfigurationError:
     way_out = f"return {name!r} unchanged, or" if name in call.given.column_names else "return"
     unseen = ""
     if name not in call.given.column_names:
         unseen = f" It does not get {name!r}, which was no column in training or is not among feature_columns."
     return ConfigurationError(
-        f"keep_columns names {name!r}, but the transform's rows cannot be traced to the raw ones. Let it "
+        f"{argument} names {name!r}, but the transform's rows cannot be traced to the raw ones. Let it "
         f"{way_out} a DataFrame that keeps its index, which merge and reset_index replace.{unseen}"
     )
 
 
-def kept_columns(names: Sequence[str], raw: pa.Table, prepared: pa.Table, call: TransformCall | None) -> dict[str, Any]:
+def _as_keys(table: pa.Table) -> list[str]:
+    return [repr(row) for row in zip(*(values.to_pylist() for values in table.columns), strict=True)]
+
+
+def _by_parts(values: pa.ChunkedArray, call: TransformCall) -> list[int] | None:
+    """For each prepared row, a raw row with the right one of a few `values`. None if that cannot be established.
+
+    The rows of each value are transformed on their own, and the results are matched with the prepared rows by their
+    content. Equal prepared rows may so trade their values, which changes no metric of a slice.
+    """
+    codes = pc.dictionary_encode(values.combine_chunks(), null_encoding="encode").indices.fill_null(-1).to_numpy()
+    if len(distinct := np.unique(codes)) > _MOST_PARTS:
+        return None
+    waiting: dict[str, list[int]] = defaultdict(list)
+    for code in distinct:
+        rows = np.flatnonzero(codes == code)
+        for key in _as_keys(from_batch(call.transform(call.to_batch(call.given.take(rows))))):
+            waiting[key].append(int(rows[0]))
+    found = [waiting[key].pop() if waiting[key] else -1 for key in _as_keys(call.prepared)]
+    return None if -1 in found or any(waiting.values()) else found
+
+
+def kept_columns(
+    names: Sequence[str], raw: pa.Table, prepared: pa.Table, call: TransformCall | None, *, for_slices: bool = False
+) -> dict[str, Any]:
     """Return the named columns, with one value for each prepared row.
 
     A name stands for the raw column if there is one, and otherwise for the prepared column. `call` is None if there was
@@ -33,18 +62,19 @@ def kept_columns(names: Sequence[str], raw: pa.Table, prepared: pa.Table, call: 
     """
     traced = call and any(name in raw.column_names for name in names)
     origins = call.origins(names) if call and traced else np.arange(len(raw))
-    kept = {}
+    kept, argument = {}, "slice_by or resample_by" if for_slices else "keep_columns"
     for name in names:
         if name in raw.column_names:
             rows = call.as_returned(name) if call and origins is None else origins
+            if call and rows is None and for_slices:
+                with suppress(Exception):
+                    rows = np.array(_by_parts(raw[name], call), np.int64)
             if call and rows is None:
-                raise _untraced(name, call)
+                raise _untraced(argument, name, call)
             kept[name] = from_batch({name: raw[name].take(rows)})[name]
         elif name in prepared.column_names:
             kept[name] = prepared[name]
         else:
             near = did_you_mean(name, {*raw.column_names, *prepared.column_names})
-            raise ConfigurationError(
-                f"keep_columns names {name!r}, which is neither a raw nor a prepared column.{near}"
-            )
+            raise ConfigurationError(f"{argument} names {name!r}, which is neither a raw nor a prepared column.{near}")
     return kept

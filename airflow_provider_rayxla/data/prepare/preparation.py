@@ -79,7 +79,9 @@ class Preparer:
             effect.refuse_unless_label()
             self.withheld.update(effect.withheld)
         call = TransformCall(given, self._batch, self.transform, result, prepared) if self.transform else None
-        return self._finished(prepared, kept_columns(keep, rows, prepared, call) if len(prepared) else {})
+        for_slices = bool(self.contract) and not self.recipe.predicting
+        kept = kept_columns(keep, rows, prepared, call, for_slices=for_slices) if len(prepared) else {}
+        return self._finished(prepared, kept)
 
     def _as_in_training(self, rows: pa.Table) -> pa.Table:
         """Select the columns for the transform. A prediction gets only its `feature_columns`, if it has any."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from airflow_provider_rayxla.protocol import periods
 from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError, did_you_mean
+from airflow_provider_rayxla.protocol.evidence import Comparison
 from airflow_provider_rayxla.protocol.scoring import Scoring
 from airflow_provider_rayxla.store.folder_index import read_folder
 from airflow_provider_rayxla.store.root import Store
@@ -54,6 +55,11 @@ class Version:
     seen_rows: str | None = None
     # False in versions written before release 0.3, where a `metric_mode` of "min" may only have been the default.
     direction_known: bool = False
+    # The report of the evaluation that measured `metrics`.
+    report_uri: str | None = None
+    # The checks that the promotion made. Of many slices only the closest calls are here, and all at `comparisons_uri`.
+    comparisons: list[Comparison] = field(default_factory=list)
+    comparisons_uri: str | None = None
 
 
 def check_name(argument: str, value: str) -> str:

@@ -62,5 +62,5 @@ def settle(metric: str, known: Mapping[str, str]) -> str:
     disagreement = ", ".join(f"{who} says {mode}" for who, mode in said.items())
     raise ConfigurationError(
         f"It is not known whether a lower or a higher {metric!r} is better{f': {disagreement}' if said else ''}. "
-        "Give this task metric_mode='min' or metric_mode='max'."
+        f"Give this task metric_mode='min' or metric_mode='max', or for a guard metric_mode={{{metric!r}: ...}}."
     )

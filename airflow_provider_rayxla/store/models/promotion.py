@@ -6,9 +6,11 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, RejectedError, did_you_mean, name_some
-from airflow_provider_rayxla.protocol.scoring import Scoring
-from airflow_provider_rayxla.store.models import directions
+from airflow_provider_rayxla.protocol.evidence import Comparison, Evidence, Measurement
+from airflow_provider_rayxla.protocol.scoring import Directions, Scoring
+from airflow_provider_rayxla.store.models import comparisons, directions
 from airflow_provider_rayxla.store.models.aliases import Version
+from airflow_provider_rayxla.store.models.intervals import are_paired
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,16 @@ class Measured:
     job_id: str | None = None
     # None if an earlier release measured the metrics.
     scoring: Scoring | None = None
-    # Whether "min" or "max" of the deciding metric is better, by each source in training and evaluation that says so.
-    direction: dict[str, str] = field(default_factory=dict)
+    # What training and evaluation say of the direction of each metric that the promotion looks at.
+    directions: Directions = field(default_factory=dict)
     # For metrics without `scoring`: training's batch size and number of workers, from which earlier releases took the
     # batches for evaluation. It is not set if the batches are known to have been different.
     training_batches: str | None = None
+    # What an evaluation measured beside the bare metrics, and where its report is.
+    evidence: Evidence | None = None
+    report_uri: str | None = None
+    # The model that the same evaluation scored beside this one.
+    baseline: "Measured | None" = None
 
     @property
     def data(self) -> str:
@@ -50,20 +57,35 @@ class Rules:
     allow_older: bool = False
     release_hold: bool = False
     allow_seen_rows: bool = False
+    confidence: float | None = 0.95
+    # By how much each of these metrics may be worse, and the directions that the task gives for them.
+    guards: dict[str, float] = field(default_factory=dict)
+    guard_modes: dict[str, str] = field(default_factory=dict)
+    # How many candidates there were to choose from.
+    candidates: int = 1
 
     def gain(self, new: float, old: float) -> float:
         return {"max": new - old, "min": old - new}[str(self.metric_mode)]
 
 
-def _with_direction(rules: Rules, history: Sequence[Version], models: dict[str, Measured]) -> Rules:
-    if rules.metric_mode:
-        return rules
-    known = {f"{source} for {who}": mode for who, one in models.items() for source, mode in one.direction.items()}
+def _direction(metric: str, history: Sequence[Version], models: dict[str, Measured]) -> str:
+    known = {
+        f"{source} for {who}": mode
+        for who, one in models.items()
+        for source, mode in one.directions.get(metric, {}).items()
+    }
     for entry in reversed(history):
-        if entry.metric == rules.metric and (entry.direction_known or entry.metric_mode == "max"):
+        if entry.metric == metric and (entry.direction_known or entry.metric_mode == "max"):
             known[f"the promotion of version {entry.version}"] = entry.metric_mode
             break
-    return replace(rules, metric_mode=directions.settle(rules.metric, known))
+    return directions.settle(metric, known)
+
+
+def _with_direction(rules: Rules, history: Sequence[Version], models: dict[str, Measured]) -> Rules:
+    mode = rules.metric_mode or _direction(rules.metric, history, models)
+    given = {**rules.guard_modes, rules.metric: mode}
+    of_guards = {name: given.get(name) or _direction(name, history, models) for name in rules.guards}
+    return replace(rules, metric_mode=mode, guard_modes=of_guards)
 
 
 def _check_logged(who: str, measured: Measured, metric: str) -> None:
@@ -126,11 +148,12 @@ def _check_comparable(models: dict[str, Measured], metric: str) -> None:
         )
 
 
-def best_of(candidates: Sequence[Measured], rules: Rules, history: Sequence[Version] = ()) -> Measured:
+def ranked(candidates: Sequence[Measured], rules: Rules, history: Sequence[Version] = ()) -> list[Measured]:
+    """The best first. Those whose metric is not a number come last."""
     if not candidates:
         raise RejectedError("There is no candidate: the list is empty.")
     if len(candidates) == 1:
-        return candidates[0]
+        return list(candidates)
     named = {f"candidate {number}": one for number, one in enumerate(candidates, 1)}
     for who, one in named.items():
         _check_logged(who, one, rules.metric)
@@ -139,8 +162,9 @@ def best_of(candidates: Sequence[Measured], rules: Rules, history: Sequence[Vers
     for who, one in list(named.items())[1:]:
         _check_comparable({"candidate 1": candidates[0], who: one}, rules.metric)
     rules = _with_direction(rules, history, named)
-    scored = [candidate for candidate in candidates if candidate.value(rules.metric) is not None]
-    return max(scored, key=lambda one: rules.gain(one.value(rules.metric) or 0, 0), default=candidates[0])
+    values = ((one, one.value(rules.metric)) for one in candidates)
+    gains = [(one, -math.inf if value is None else rules.gain(value, 0)) for one, value in values]
+    return [one for one, _ in sorted(gains, key=lambda pair: -pair[1])]
 
 
 def rolled_back(history: Sequence[Version]) -> set[str]:
@@ -168,7 +192,7 @@ def _objection(history: Sequence[Version], candidate: Measured, rules: Rules) ->
 
 
 def _own_objection(history: Sequence[Version], candidate: Measured, rules: Rules) -> str | None:
-    """Why the candidate is rejected, whatever the champion's score is."""
+    """Why the candidate is rejected, whatever its score is."""
     value = candidate.value(rules.metric)
     if value is None:
         return f"its {rules.metric} is not a number"
@@ -178,15 +202,13 @@ def _own_objection(history: Sequence[Version], candidate: Measured, rules: Rules
     # A first model with no threshold is judged by no score, so it needs no validation.
     if history or rules.threshold is not None:
         _check_not_of_training("the candidate", candidate, rules)
-    if rules.threshold is not None and rules.gain(value, rules.threshold) < 0:
-        return f"it does not pass the threshold of {rules.threshold:g}"
     return None
 
 
 def as_promoted(champion: Version) -> Measured:
     """What an alias's version itself says of the champion's score."""
     measured = Measured(champion.checkpoint_uri, champion.metrics, champion.dataset_uri, champion.split)
-    return replace(measured, seen_rows=champion.seen_rows, scoring=champion.scoring)
+    return replace(measured, seen_rows=champion.seen_rows, scoring=champion.scoring, report_uri=champion.report_uri)
 
 
 def _champions_score(champion: Version, rival: Measured, candidate: Measured, rules: Rules) -> float | None:
@@ -206,6 +228,44 @@ def _champions_score(champion: Version, rival: Measured, candidate: Measured, ru
     return rival.value(rules.metric)
 
 
+def _evidence(measured: Measured) -> Evidence:
+    if measured.evidence:
+        return measured.evidence
+    batches = measured.scoring and measured.scoring.batches
+    metrics = {name: measured.value(name) for name in measured.metrics}
+    reason = "a training task, or an earlier release, measured the metrics"
+    return Evidence(Measurement(batches.rows if batches else 0, metrics), no_intervals=reason)
+
+
+def _against_champion(candidate: Measured, rival: Measured, rules: Rules) -> list[Comparison]:
+    ours, theirs = _evidence(candidate), _evidence(rival)
+    for metric in rules.guards:
+        _check_logged("the champion", rival, metric)
+        _check_comparable({"the candidate": candidate, "the champion": rival}, metric)
+    differing = ["slice_by"] if rules.guards and ours.slice_by != theirs.slice_by else []
+    if rules.confidence and ours.overall.block_rows and theirs.overall.block_rows:
+        is_paired = ours.resample_by == theirs.resample_by and are_paired(ours.overall, theirs.overall)
+        differing += [] if is_paired else ["resample_by"]
+    if differing:
+        raise ConfigurationError(
+            f"The candidate and the champion were evaluated with different {differing[0]}. Evaluate both with the "
+            "same, as one evaluation with the alias as its baseline does."
+        )
+    pair = comparisons.Pair(ours, theirs, {**rules.guard_modes, rules.metric: str(rules.metric_mode)})
+    risk = rules.confidence and 1 - rules.confidence
+    # Among several candidates that are no better, each is one more chance to look so.
+    main = comparisons.improvement(pair, rules.metric, rules.min_improvement, risk and risk / rules.candidates)
+    return [main, *comparisons.guards(pair, rules.guards, risk)]
+
+
+def _against_threshold(candidate: Measured, rules: Rules) -> list[Comparison]:
+    value = candidate.value(rules.metric)
+    if value is None or rules.threshold is None:
+        return []
+    gain = rules.gain(value, rules.threshold)
+    return [Comparison("threshold", rules.metric, gain >= 0, value, rules.threshold, gain, 0)]
+
+
 def _as_recorded(champion: Version, recorded: Measured, candidate: Measured, metric: str, *, stale: bool) -> Measured:
     if champion.dataset_uri and recorded.data == candidate.data and metric in recorded.metrics:
         return recorded
@@ -220,6 +280,13 @@ def warnings(candidate: Measured, baseline: Measured | None) -> list[str]:
     """A warning for each model that was scored on rows that it was trained on, which `allow_seen_rows` permits."""
     pairs = (("candidate", candidate), ("champion", baseline))
     return [f"The {who}'s score may be too good. {one.seen_rows}" for who, one in pairs if one and one.seen_rows]
+
+
+def _in_words(metric: str, value: float | None, other: float | None, *, has_champion: bool) -> str:
+    own = f"no finite {metric}" if value is None else f"{metric} {value:.6g}"
+    if other is None:
+        return own if has_champion else f"{own} against no champion"
+    return f"{own} against the champion's {other:.6g}"
 
 
 def promote(
@@ -239,28 +306,28 @@ def promote(
     models = {"the candidate": candidate, **({"the baseline": rival} if rival else {})}
     for who, one in models.items():
         _check_logged(who, one, metric)
+    for name in rules.guards:
+        _check_logged("the candidate", candidate, name)
     rules = _with_direction(rules, history, models)
     objection = _own_objection(history, candidate, rules)
-    other = None
+    checks, other = [] if objection else _against_threshold(candidate, rules), None
     try:
         if champion:
             rival = rival or _as_recorded(champion, recall(champion), candidate, metric, stale=baseline is not None)
             other = _champions_score(champion, rival, candidate, rules)
+            checks += [] if objection else _against_champion(candidate, rival, rules)
     except ConfigurationError:
         # A candidate that is rejected anyway needs no comparison.
-        if objection is None:
+        if objection is None and all(check.passed for check in checks):
             raise
-    shown = ["none" if number is None else f"{number:.6g}" for number in (value, other)]
-    numbers = f"{metric} {shown[0]} against " + (f"the champion's {shown[1]}" if champion else "no champion")
-    if objection is None and value is not None and other is not None:
-        gain = round(rules.gain(value, other), 12)
-        if gain < rules.min_improvement or gain == rules.min_improvement == 0:
-            objection = (
-                f"it is not better by {rules.min_improvement:g}" if rules.min_improvement else "it is not better"
-            )
-    if objection:
+    numbers = _in_words(metric, value, other, has_champion=champion is not None)
+    failed = [check for check in comparisons.most_telling(checks, 1) if not check.passed]
+    if objection or failed:
+        reason = objection or comparisons.why_failed(failed[0])
         doubts = "".join(f" {warning}" for warning in warnings(candidate, rival))
-        raise RejectedError(f"Rejected {candidate.checkpoint_uri} with {numbers}: {objection}.{doubts}")
+        rejection = RejectedError(f"Rejected {candidate.checkpoint_uri} with {numbers}: {reason}.{doubts}")
+        rejection.comparisons = checks
+        raise rejection
     entry = Version(
         version=len(history) + 1,
         action="promote",
@@ -276,8 +343,31 @@ def promote(
         scoring=candidate.scoring,
         seen_rows=candidate.seen_rows,
         direction_known=True,
+        report_uri=candidate.report_uri,
+        comparisons=checks,
     )
     return entry, numbers
+
+
+def choose(
+    history: Sequence[Version],
+    candidates: Sequence[Measured],
+    baseline: Measured | None,
+    rules: Rules,
+    recall: Callable[[Version], Measured] = as_promoted,
+) -> tuple[Measured, Version, str]:
+    """Promote the first of the `ranked` candidates that no guard stops. Raises the first one's rejection otherwise."""
+    champion, rejections = history[-1].checkpoint_uri if history else None, []
+    for candidate in candidates:
+        scores = [one for one in (baseline, candidate.baseline) if one]
+        rival = next((one for one in scores if one.checkpoint_uri == champion), scores[0] if scores else None)
+        try:
+            return candidate, *promote(history, candidate, rival, replace(rules, candidates=len(candidates)), recall)
+        except RejectedError as rejection:
+            rejections.append(rejection)
+            if {check.rule for check in rejection.comparisons if not check.passed} != {"guard"}:
+                break
+    raise rejections[0]
 
 
 def roll_back(history: Sequence[Version], to_version: int | None, *, hold: bool) -> Version:
@@ -300,4 +390,6 @@ def roll_back(history: Sequence[Version], to_version: int | None, *, hold: bool)
         previous_checkpoint_uri=champion.checkpoint_uri,
         hold=hold or champion.hold,
         returned_to=to_version,
+        comparisons=[],
+        comparisons_uri=None,
     )

@@ -88,9 +88,9 @@ export const indexes = ({ instance }) =>
   instance.map_index >= 0 ? latest("indexes", LIVE_SECONDS, () => loadIndexes(instance)) : null;
 
 /** The version in use of the alias that a task moved. Undefined if that alias is not known, or not yet. */
-export function inUseNow({ instance, move }) {
+export function inUseNow({ instance, move, decision }) {
   // A task of format 1 does not say which alias it moved.
-  const { model_name: model, alias } = move ?? instance.rendered_fields ?? {};
+  const { model_name: model, alias } = move ?? decision ?? instance.rendered_fields ?? {};
   const find = async () => {
     const history = (await histories(() => ALIAS_EVENTS, `${model}/${alias}`)).find(({ name }) => name === alias);
     return history?.current ?? null;

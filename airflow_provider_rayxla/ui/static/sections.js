@@ -4,6 +4,7 @@ import { comparison } from "./comparing.js";
 import { curves } from "./curves.js";
 import { columns } from "./differences.js";
 import { badge, bar, card, copyable, el, facts, figures, metrics, muted, notice, swatch, table } from "./dom.js";
+import { evaluation, slices } from "./evidence.js";
 import { clock, count, duration, number, plural, sentence } from "./format.js";
 import { inUseNow } from "./peers.js";
 import { aliasMove } from "./versions.js";
@@ -94,13 +95,6 @@ function cache(result, reason, reused, total) {
   );
 }
 
-function evaluation(result) {
-  if (!result) return null;
-  if (!result.metrics) return muted("The alias does not exist yet, so there was nothing to evaluate.");
-  const warning = result.warning && el("p", {}, result.warning);
-  return card(`Over ${plural(result.rows, "row")} of the split “${result.split}”`, metrics(result.metrics), warning);
-}
-
 function prediction(result) {
   return result && card(`${plural(result.rows, "prediction")}`, copyable(result.predictions_uri));
 }
@@ -109,9 +103,8 @@ function prediction(result) {
 export function sectionsOf(task) {
   const { kind, progress, result } = task;
   if (["promote", "rollback"].includes(kind)) {
-    return [
-      [aliasMove, { result, move: task.move, comparison: task.comparison, rejection: task.rejection }, inUseNow(task)],
-    ];
+    const { move, decision, rejection } = task;
+    return [[aliasMove, { result, move, decision, comparison: task.comparison, rejection }, inUseNow(task)]];
   }
   const { overlays, choice, sweep, changes } = comparison(task);
   const at = progress ?? {};
@@ -119,6 +112,8 @@ export function sectionsOf(task) {
     ["Dataset", result?.dataset_uri ?? at.dataset_uri],
     ["Fitted state", result?.state_uri],
     ["Checkpoint", ["evaluate", "predict"].includes(kind) ? (result?.checkpoint_uri ?? at.checkpoint) : null],
+    ["Baseline", result?.baseline?.checkpoint_uri],
+    ["Report", result?.report_uri],
     ["Run", result?.run_uri ?? at.run_uri],
     ["Artifacts", result?.artifacts_uri ?? at.artifacts_uri],
     ["Ray job", at.job_id],
@@ -147,7 +142,7 @@ export function sectionsOf(task) {
             [checkpoints, at.checkpoints, at.checkpoint_uri, at.monitor],
             [timeSpent, at.seconds, at.xla],
           ],
-    evaluate: [[evaluation, result], sweep, changes],
+    evaluate: [[evaluation, result], [slices, result], sweep, changes],
     predict: [[prediction, result], sweep, changes],
   };
   return [[restarts, at.restarts], ...own[kind], [details, workers(at), uris]];

@@ -8,6 +8,7 @@ const KEYS = {
   comparison: "rayxla_comparison",
   rejection: "rejection",
   move: "rayxla_move",
+  decision: "rayxla_decision",
   facts: "rayxla_facts",
   data: "rayxla_data",
   result: "return_value",
@@ -85,7 +86,7 @@ export class Task {
     await Promise.all([read("progress"), read("error")]);
     found.kind = kindOf(instance.operator, entries, found.progress);
     if (found.kind) {
-      const objects = ["result", "shown", "move", "facts", "data"].map((name) => read(name));
+      const objects = ["result", "shown", "move", "decision", "facts", "data"].map((name) => read(name));
       await Promise.all([...objects, read("comparison", "string"), read("rejection", "string")]);
       found.result ??= found.shown;
     }

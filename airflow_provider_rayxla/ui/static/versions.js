@@ -1,6 +1,7 @@
 // One version of an alias: where its model comes from, and what the task that wrote it shows.
 
 import { card, copyable, el, facts, muted, notice } from "./dom.js";
+import { checks } from "./evidence.js";
 import { airflowLink } from "./frame.js";
 import { tabOf } from "./task.js";
 
@@ -44,19 +45,41 @@ function hold(move, current) {
   );
 }
 
+const aliasOf = (record) => record?.model_name && `${record.model_name}@${record.alias}`;
+
+function rejected(rejection, decision, current) {
+  const { candidate, champion } = decision ?? {};
+  const models = facts([
+    ["Alias", aliasOf(decision)],
+    ["Candidate", copyable(candidate?.checkpoint_uri)],
+    ["From", origins(candidate)],
+    [`Champion, version ${champion?.version}`, copyable(champion?.checkpoint_uri)],
+    ["Champion from", origins(champion)],
+  ]);
+  return [
+    notice("warn", "The alias did not move", el("p", {}, rejection)),
+    models && card("Models", models),
+    checks(decision?.comparisons, decision?.comparisons_uri),
+    champion && current !== undefined && card("Now", today(null, current)),
+  ];
+}
+
 /** `move` is the version that the task wrote. A task of format 1 has only its `result`. */
-export function aliasMove({ result, move, comparison, rejection }, current) {
-  if (rejection) return notice("warn", "The alias did not move", el("p", {}, rejection));
+export function aliasMove({ result, move, decision, comparison, rejection }, current) {
+  if (rejection) return rejected(rejection, decision, current);
   if (!result) return null;
   const then = facts([
+    ["Alias", aliasOf(move)],
     ["Moved to", copyable(result.checkpoint_uri)],
     ["From", origins(move)],
     ["Replaced", copyable(result.previous_checkpoint_uri)],
+    ["Replaced one from", origins(decision?.champion)],
   ]);
   const back = move?.returned_to && el("p", {}, `It returned to version ${move.returned_to}.`);
   return [
     hold(move, current),
     card(`Version ${result.version}`, back, comparison && el("p", {}, comparison), then),
+    checks(move?.comparisons, move?.comparisons_uri),
     current !== undefined && card("Now", today(result.version, current)),
   ];
 }

@@ -1,6 +1,6 @@
 """A subclass of Lightning's loop for validation and testing, through which the caller can divide the batches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,6 +9,7 @@ import torch
 from lightning.fabric.utilities import data
 from lightning.pytorch import Trainer
 from lightning.pytorch.loops import _EvaluationLoop
+from lightning.pytorch.trainer import call as hooks
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection, _Sync
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 
@@ -137,3 +138,43 @@ def log_instead(trainer: Trainer, calls: list[Logged]) -> None:
         if value is None:
             value = objects[attribute] if attribute in objects else trainer.lightning_module.get_submodule(attribute)  # type: ignore[assignment,arg-type]
         results.log(call.hook, call.name, value, **call.options)
+
+
+def after_pass(trainer: Trainer, action: Callable[[], None]) -> None:
+    """Call `action` at the end of `validate` or `test`. No hook comes after its metrics and before its teardown."""
+    for loop in (trainer.validate_loop, trainer.test_loop):
+
+        def on_run_end(stock: Callable[[], Any] = loop.on_run_end) -> Any:
+            outputs = stock()
+            action()
+            return outputs
+
+        loop.on_run_end = on_run_end  # type: ignore[method-assign]
+
+
+def run_again(trainer: Trainer, batches: Iterable[Any]) -> None:
+    """Within `after_pass`, test on `batches` with the hooks of the model and the callbacks, and replace the metrics.
+
+    The strategy's own hooks for the start and the end are left out, since they need all ranks.
+    """
+    loop, stage = (trainer.test_loop, "test") if trainer.testing else (trainer.validate_loop, "validation")
+    connector = trainer._logger_connector
+
+    def call_hooks(name: str) -> None:
+        hooks._call_callback_hooks(trainer, name)
+        hooks._call_lightning_module_hook(trainer, name)
+
+    connector.reset_results()
+    connector.reset_metrics()
+    _results(trainer).clear()
+    hooks._call_lightning_module_hook(trainer, f"on_{stage}_model_eval")
+    call_hooks(f"on_{stage}_start")
+    call_hooks(f"on_{stage}_epoch_start")
+    for index, batch in enumerate(batches):
+        loop._evaluation_step(batch, index, 0, None)
+    connector.epoch_end_reached()
+    connector.update_eval_epoch_metrics()
+    call_hooks(f"on_{stage}_epoch_end")
+    connector.on_epoch_end()
+    call_hooks(f"on_{stage}_end")
+    connector.reset_results()

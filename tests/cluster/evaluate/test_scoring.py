@@ -1,19 +1,14 @@
 """From training through evaluation to promotion, with the workers' own code."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 from airflow.sdk.exceptions import AirflowSkipException
 
-from airflow_provider_rayxla import PromoteCheckpointOperator, RayXLAEvaluateOperator, open_checkpoint
+from airflow_provider_rayxla import open_checkpoint
 from airflow_provider_rayxla.errors import ConfigurationError
-from airflow_provider_rayxla.jobs.packaging.environment import Environment
-from airflow_provider_rayxla.protocol.codec import to_json
-from tests.released.task_instance import TaskInstance
+from tests.support import loop as loop_of_tasks
 from tests.support.data import write_files
 from tests.support.datasets import make_dataset
-from tests.support.planning import plan_of, recording
 from tests.support.ranks import RankError
 from tests.user_code.scored_models import TARGETS
 
@@ -21,20 +16,10 @@ ROWS = {"y": np.array(TARGETS, np.float32)}
 ONE_EPOCH = {"trainer_kwargs": {"max_epochs": 1}}
 
 
-def work(spec):
-    from airflow_provider_rayxla.cluster.evaluate import worker
-    from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
-    from airflow_provider_rayxla.distributed import process
-
-    payload = Payload("", "job", [], spec, open_checkpoint(spec.checkpoint_uri).record, {})
-    return to_json(worker.work(mock.Mock(rank=process.current().rank), payload))
-
-
-class Loop:
-    def __init__(self, trainings, folder):
-        self.trainings, self.folder = trainings, folder
-        self.store = {"store": str(folder / "store"), "aws_conn_id": None}
-        self.dataset = make_dataset(folder / "store", train=ROWS, val=ROWS).uri
+class Loop(loop_of_tasks.Loop):
+    def __init__(self, groups, trainings, folder):
+        super().__init__(groups, folder)
+        self.trainings, self.dataset = trainings, make_dataset(self.root, train=ROWS, val=ROWS).uri
 
     def train(self, value, batch, shape="cpu-1-worker", **datamodule):
         data = {"dataset_uri": self.dataset, "global_batch_size": batch}
@@ -42,23 +27,17 @@ class Loop:
             data = {"datamodule": "scored_models:Targets", "datamodule_kwargs": {"batch_size": batch, **datamodule}}
         return self.trainings(shape, **data, **ONE_EPOCH)("scored_models:Constant", model_kwargs={"value": value})
 
-    def evaluate(self, trained, shape="cpu-1-worker", working_dir=None, **arguments):
-        ranks = self.trainings(shape).ranks
-        given = {"checkpoint": trained, "dataset": trained["dataset_uri"], "split": "val", **self.store, **arguments}
-        operator = recording(RayXLAEvaluateOperator)(task_id="t", device="cpu", num_workers=ranks.settings[1], **given)
-        plan = plan_of(operator, Environment.of(self.folder, working_dir, {}))
-        for uri, content in plan.uploads.items():
-            operator.open_store().put(uri, content)
-        return ranks.run(work, plan.spec)[0]
+    def evaluate(self, trained, shape="cpu-1-worker", **arguments):
+        return super().evaluate(trained, shape, **{"dataset": trained["dataset_uri"], "split": "val", **arguments})
 
     def promote(self, candidate, metric="rmse", **arguments):
-        given = {"model_name": "m", "candidate": candidate, "metric": metric, **self.store, **arguments}
-        return TaskInstance(self.folder, "run").execute(PromoteCheckpointOperator(task_id="task", **given))
+        """These few rows show no gain with confidence."""
+        return super().promote(candidate, metric, **{"confidence": None, **arguments})
 
 
 @pytest.fixture
-def loop(trainings, tmp_path):
-    return Loop(trainings, tmp_path)
+def loop(groups, trainings, tmp_path):
+    return Loop(groups, trainings, tmp_path)
 
 
 def test_models_that_trained_at_other_batch_sizes_are_evaluated_on_the_same_batches(loop):

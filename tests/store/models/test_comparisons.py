@@ -9,7 +9,7 @@ from airflow_provider_rayxla.planning.promote import Scores, read_metric_mode
 from airflow_provider_rayxla.protocol.scoring import Batches, Scoring
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.directions import by_name
-from airflow_provider_rayxla.store.models.promotion import Measured, Rules, best_of, promote
+from airflow_provider_rayxla.store.models.promotion import Measured, Rules, promote, ranked
 from airflow_provider_rayxla.store.root import Store
 from tests.support.checkpoints import publish
 
@@ -56,7 +56,7 @@ def test_the_min_of_an_earlier_release_says_nothing():
 
 
 def test_sources_that_disagree_are_named_and_the_task_overrules_them():
-    candidate = measured("b", 0.9, direction={"torchmetrics": "min"})
+    candidate = measured("b", 0.9, directions={"test_auc": {"torchmetrics": "min"}})
 
     with pytest.raises(ConfigurationError, match="torchmetrics for the candidate says min, its name says max"):
         promote([], candidate, None, Rules("test_auc"))
@@ -64,9 +64,9 @@ def test_sources_that_disagree_are_named_and_the_task_overrules_them():
 
 
 def test_the_best_of_several_needs_a_direction_too():
-    assert best_of([measured("a", 0.6), measured("b", 0.8)], Rules("test_auc")).checkpoint_uri == "b"
+    assert ranked([measured("a", 0.6), measured("b", 0.8)], Rules("test_auc"))[0].checkpoint_uri == "b"
     with pytest.raises(ConfigurationError, match="metric_mode"):
-        best_of([measured("a", 0.6, "score"), measured("b", 0.8, "score")], Rules("score"))
+        ranked([measured("a", 0.6, "score"), measured("b", 0.8, "score")], Rules("score"))
 
 
 def test_metric_mode_may_be_a_dict_by_metric():
@@ -82,7 +82,7 @@ def test_a_metric_that_was_never_logged_fails_and_lists_the_names():
     with pytest.raises(ConfigurationError, match=f"the candidate.*{words}"):
         promote([], lacks, None, rules)
     with pytest.raises(ConfigurationError, match=f"candidate 2.*{words}"):
-        best_of([has, lacks], rules)
+        ranked([has, lacks], rules)
     with pytest.raises(ConfigurationError, match=f"the baseline.*{words}"):
         promote(champion(0.2, "test_loss", "min"), has, lacks, replace(rules, threshold=0))
 
@@ -107,7 +107,7 @@ def test_even_a_metric_over_all_rows_needs_the_same_rows():
 
 
 def test_scores_of_an_earlier_release_are_compared_only_if_the_models_had_one_batch_size(tmp_path):
-    store, scores, rules = Store(Storage(), str(tmp_path)), Scores(Storage(), "loss"), Rules("loss")
+    store, scores, rules = Store(Storage(), str(tmp_path)), Scores(Storage(), ["loss"]), Rules("loss")
 
     def result(name, loss, batch, **more):
         uri = publish(store, store.uri("runs", name, "model.ckpt"), global_batch_size=batch)

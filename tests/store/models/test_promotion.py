@@ -6,7 +6,7 @@ import pytest
 from airflow_provider_rayxla.errors import ConfigurationError, RejectedError
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.aliases import Alias
-from airflow_provider_rayxla.store.models.promotion import Measured, Rules, best_of, promote, roll_back
+from airflow_provider_rayxla.store.models.promotion import Measured, Rules, promote, ranked, roll_back
 from airflow_provider_rayxla.store.root import Store
 
 RULES = Rules("auc", "max")
@@ -77,9 +77,9 @@ def test_the_baseline_counts_and_not_what_the_champion_once_scored():
 def test_the_best_of_a_sweep_is_never_nan_and_all_share_their_data():
     sweep = [measured("a", float("nan")), measured("b", 0.6), measured("c", 0.8)]
 
-    assert [best_of(sweep, Rules("auc", mode)).checkpoint_uri for mode in ("max", "min")] == ["c", "b"]
+    assert [ranked(sweep, Rules("auc", mode))[0].checkpoint_uri for mode in ("max", "min")] == ["c", "b"]
     with pytest.raises(ConfigurationError, match="different data"):
-        best_of([*sweep, measured("d", 0.9, split="val")], RULES)
+        ranked([*sweep, measured("d", 0.9, split="val")], RULES)
 
 
 def test_rollbacks_go_further_back_and_what_was_rolled_back_is_not_promoted_again():

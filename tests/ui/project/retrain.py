@@ -28,8 +28,18 @@ with DAG("retrain", default_args=defaults, params={"store": "", "source": "", "e
     def best(results, params=None):
         return params["ships"] and min(results, key=lambda result: result["metrics"]["val_loss"])
 
+    @task
+    def worst(results):
+        return max(results, key=lambda result: result["metrics"]["val_loss"])
+
     score = rayxla.RayXLAEvaluateOperator(
-        task_id="score", checkpoint=best(sweep.output), dataset=dataset, split="val", deferrable=True
+        task_id="score",
+        checkpoint=best(sweep.output),
+        baseline=worst(sweep.output),
+        slice_by="side",
+        dataset=dataset,
+        split="val",
+        deferrable=True,
     )
     promote = rayxla.PromoteCheckpointOperator(
         task_id="promote", candidate=score.output, model_name="line", metric="val_loss"
