@@ -86,7 +86,7 @@ OWNERS = {
         Owner(f"{_LOGGING}.result:_ResultCollection", "_forked_name batch_size dataloader_idx log"),
         Owner(f"{_LOGGING}.result:_Metadata", "dataloader_idx fx metric_attribute sync"),
         Owner(f"{_LOGGING}.result:_Sync", "no_op should"),
-        Owner(f"{_LOGGING}.result:_ResultMetric", "cumulated_batch_size is_tensor meta value"),
+        Owner(f"{_LOGGING}.result:_ResultMetric", "cumulated_batch_size is_tensor meta to value"),
         Owner(f"{_PL}.trainer.setup", "_log_device_info"),
         Owner(f"{_PL}.trainer.setup:_init_debugging_flags", "_val_check_time_interval"),
         Owner(f"{_PL}.utilities.parsing", "copy"),

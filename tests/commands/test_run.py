@@ -205,10 +205,10 @@ with DAG("sales", default_args=shared):
     promote >> x.RayXLAPredictOperator(task_id="predict", checkpoint="sales@production", source="{sales}")
 """
 
-    status, output = run(write_files(tmp_path, {"dag.py": dag}) / "dag.py", "--store", tmp_path / "store")
+    status, output = run(write_files(tmp_path, {"dag.py": dag}) / "dag.py")
 
     assert status == 0, output
     (expected,), (found,) = (
-        tmp_path.glob(name) for name in ("store/runs/*/artifacts/expected.csv", "store/predictions/*")
+        tmp_path.glob(name) for name in ("trial/runs/*/artifacts/expected.csv", "trial/predictions/*")
     )
     assert pd.read_parquet(found).forecast.tolist() == pytest.approx(pd.read_csv(expected).expected.tolist(), rel=1e-4)

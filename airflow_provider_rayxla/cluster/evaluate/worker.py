@@ -39,7 +39,7 @@ from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.batch_checks import check_tensors
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.upstream.lightning import evaluation_loop, user_objects
+from airflow_provider_rayxla.upstream.lightning import evaluation_loop, logged_values, user_objects
 from airflow_provider_rayxla.usercode import building
 from airflow_provider_rayxla.usercode.archived_code import archived_code
 from airflow_provider_rayxla.usercode.batching import Batching, make_collate
@@ -216,7 +216,7 @@ def _evaluate(
     evaluation_loop.after_pass(trainer, after_test)
     path = local_copy(payload.checkpoint, payload.job_id)
     try:
-        with _explaining_memory():
+        with _explaining_memory(), logged_values.moved_once():
             run = trainer.test if tests else trainer.validate
             run(model, feed, ckpt_path=path, verbose=False, datamodule=datamodule)
     finally:

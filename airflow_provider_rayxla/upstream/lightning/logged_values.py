@@ -1,7 +1,7 @@
 """The values that `self.log` keeps."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,22 @@ def read_bar_values_late(trainer: Trainer, undo: ExitStack) -> None:
     undo.enter_context(replaced(connector, "progress_bar_metrics", property(when_asked)))
     kept = trainer._logger_connector
     undo.callback(lambda: kept._progress_bar_metrics.update(read(kept._progress_bar_metrics)))
+
+
+def moved_once() -> AbstractContextManager[None]:
+    """Within the block, what is logged under a name is moved to its device only when that changes.
+
+    Lightning moves it in every `self.log`. For a metric that keeps all rows, that takes longer with each batch.
+    """
+    stock = result._ResultMetric.to
+
+    def to(item: Any, *args: Any, **kwargs: Any) -> Any:
+        if vars(item).get("rayxla_moved") != (place := repr((args, kwargs))):
+            stock(item, *args, **kwargs)
+            vars(item)["rayxla_moved"] = place
+        return item
+
+    return replaced(result._ResultMetric, "to", to)
 
 
 def read_bar_values_together(undo: ExitStack) -> None:
