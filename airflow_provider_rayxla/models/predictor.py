@@ -33,6 +33,7 @@ from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.secrets import check_variables
 from airflow_provider_rayxla.usercode.archived_code import ArchivedCode, archived_code
 from airflow_provider_rayxla.usercode.batching import Batching, make_collate
+from airflow_provider_rayxla.usercode.building import giving_columns
 from airflow_provider_rayxla.usercode.seeding import seeded
 from airflow_provider_rayxla.usercode.transform import load_transform
 
@@ -90,6 +91,7 @@ class Predictor:
         transform_uri = (function and function.code_uri) or record.code_uri
         self._transform_code = archived_code(checkpoint.storage, transform_uri, self) if transform_uri else None
         of_class = predictors.find(checkpoint)
+        self._of_script = bool(record.script) and not of_class
         code_uri = of_class.code_uri if of_class else record.code_uri
         self._model_code = archived_code(checkpoint.storage, code_uri, self) if code_uri else None
         with _in_folder_of(self._transform_code), seeded(record.seed):
@@ -126,8 +128,10 @@ class Predictor:
                 prepared = self._prepared(rows, keep)
             if not len(prepared):
                 return pd.DataFrame(columns=keep)
-            inputs = model_inputs(columns.describe(prepared), keep, collated=self._takes_any_column)
-            with _in_folder_of(self._model_code):
+            inputs = model_inputs(
+                columns.describe(prepared), keep, collated=self._takes_any_column, of_script=self._of_script
+            )
+            with _in_folder_of(self._model_code), giving_columns(of_script=self._of_script):
                 return batches.to_frame(self._score(prepared, inputs, keep))
 
     def _prepared(self, rows: Any, keep: list[str]) -> pa.Table:

@@ -14,15 +14,19 @@ from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataErro
 from airflow_provider_rayxla.store.datasets.batch_checks import check_tensors
 
 
-def model_inputs(facts: Mapping[str, Column], kept: Sequence[str], *, collated: bool) -> list[str]:
+def model_inputs(
+    facts: Mapping[str, Column], kept: Sequence[str], *, collated: bool, of_script: bool = False
+) -> list[str]:
     """The columns that the model gets. Without `collate`, those `keep_columns` that cannot be tensors are left out."""
     names = [name for name in facts if not name.startswith(CARRIED)]
     if collated:
         return names
     names = [name for name in names if name not in kept or facts[name]["tensor"]]
     try:
-        check_tensors({name: facts[name] for name in names if name not in kept})
+        check_tensors({name: facts[name] for name in names if name not in kept}, of_script=of_script)
     except DataError as error:
+        if of_script:
+            raise
         raise DataError(f"{error.message} If one is a label that is not known yet, pass feature_columns.") from None
     return names
 

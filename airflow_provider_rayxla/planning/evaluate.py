@@ -12,7 +12,6 @@ from airflow_provider_rayxla.planning.references import resolve_checkpoint, reso
 from airflow_provider_rayxla.planning.resources import worker_shape
 from airflow_provider_rayxla.planning.trained_model import DatasetOrRequest, TrainedModel
 from airflow_provider_rayxla.protocol.codec import Json, digest
-from airflow_provider_rayxla.protocol.dataset import CARRIED
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, did_you_mean
 from airflow_provider_rayxla.protocol.evaluate import EvaluateResult, EvaluateSpec, ScoredModel
 from airflow_provider_rayxla.protocol.model import ModelSpec
@@ -168,7 +167,7 @@ def _rows(
     if rows.dataset is not dataset and not carried:
         inputs.log.info("[rayxla] The dataset was not prepared as the model's was. Its own way is used.")
     if rows.dataset and not (model.reads_dataset or model.collate or model.predictor):
-        check_tensors({name: one for name, one in rows.dataset.columns.items() if not name.startswith(CARRIED)})
+        check_tensors(rows.dataset.columns, of_script=bool(model.script))
     return rows
 
 

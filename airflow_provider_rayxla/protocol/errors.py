@@ -166,6 +166,12 @@ class RejectedError(RayXLAError):
 # a token that was just rotated, or a failed look-up of a connection.
 REFUSALS = (ConfigurationError, StoreAccessError)
 
+# The advice for a script's model that cannot take the rows that it is given.
+USE_A_PREDICTOR = (
+    "A script's model gets the rows' columns as a dict of tensors. If the script makes its batches in another way, "
+    'give the training task predictor="module:Class", which loads what the script saved and takes raw rows.'
+)
+
 
 def did_you_mean(name: str, candidates: Iterable[str]) -> str:
     """A sentence that suggests similar names, with a leading space. It is empty if there are none."""

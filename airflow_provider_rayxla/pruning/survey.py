@@ -184,7 +184,7 @@ class Survey:
         def refers_to_kept(path: str) -> bool:
             document = self._read(path)
             if self.kinds[path] == "part":
-                return not self.kept.isdisjoint(self._paths_in(document))
+                return not self.kept.isdisjoint(self._paths_in(document.get("shards")))
             targets = self._paths_in([document.get(key) for key in ("uri", "checkpoint_uri")])
             return bool(targets) and targets <= self.kept
 

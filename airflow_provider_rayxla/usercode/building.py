@@ -5,12 +5,19 @@ import pkgutil
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError, UserCodeError, did_you_mean
+from airflow_provider_rayxla.protocol.errors import (
+    USE_A_PREDICTOR,
+    ConfigurationError,
+    RayXLAError,
+    UserCodeError,
+    did_you_mean,
+)
 from airflow_provider_rayxla.usercode import text_values
 from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
 
@@ -45,6 +52,18 @@ def as_typed(error: BaseException, where: str = "", rank: int | None = None) -> 
         return ConfigurationError(f"{message}. {advice}", rank=rank, traceback=text)
     final = isinstance(error, SyntaxError | ImportError) or type(error).__name__ == "MisconfigurationException"
     return (ConfigurationError if final else UserCodeError)(message, rank=rank, traceback=text)
+
+
+@contextmanager
+def giving_columns(*, of_script: bool) -> Iterator[None]:
+    """Explain why a script's model fails on a batch of columns: it is used to the batches of the script's loaders."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        if not of_script:
+            raise
+        typed = as_typed(error)
+        raise ConfigurationError(f"{typed.message}. {USE_A_PREDICTOR}", traceback=typed.traceback) from error
 
 
 def import_user_module(name: str, argument: str, code: ArchivedCode | None = None) -> Any:

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from airflow_provider_rayxla import open_checkpoint
-from airflow_provider_rayxla.errors import ChangedModelError
+from airflow_provider_rayxla.errors import ChangedModelError, ConfigurationError, DataError
 from tests.support.data import points, write_files
 from tests.support.datasets import make_dataset
 from tests.support.loop import Loop
@@ -233,6 +233,8 @@ class Model(lightning.LightningModule):
         return (self.means(batch[0])[:, 0] - batch[1]).square().mean()
     def test_step(self, batch):
         self.log("loss", self.training_step(batch))
+    def predict_step(self, batch):
+        return self.means(batch[0])[:, 0]
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.5)
 data, model = Data(), Model()
@@ -263,3 +265,32 @@ def test_a_script_whose_training_rows_have_changed_is_refused_and_new_test_rows_
             loop.evaluate(trained)
         with pytest.raises(ChangedModelError, match=words):
             open_checkpoint(trained).predictor()
+
+
+def script(loop, text=SCRIPT):
+    rows = pd.DataFrame({"shop": list("abcde") * 30, "y": range(150), "part": ["train"] * 50 + ["test"] * 100})
+    rows.to_csv(file := loop.folder / "shops.csv")
+    return loop.train(write_files(loop.folder / "code", {"train.py": text}), ["train.py", file, "datamodule"])
+
+
+def test_a_scripts_baseline_runs_its_own_script(loop):
+    old, new = script(loop), script(loop, SCRIPT.replace(".square()", ".abs()"))
+
+    both, alone = loop.evaluate(new, baseline=old), [loop.evaluate(one) for one in (new, old)]
+
+    assert [both["metrics"], both["baseline_metrics"]] == [one["metrics"] for one in alone]
+    assert [both["intervals"], both["baseline_intervals"]] == [one["intervals"] for one in alone]
+    assert both["metrics"]["loss"] ** 2 <= 2 * both["baseline_metrics"]["loss"]
+    assert both["difference_intervals"]["loss"][1] < 0
+
+
+@pytest.mark.parametrize(("shop", "cause"), [("a", "cannot become tensors: 'shop'"), (0, "KeyError: 0")])
+def test_a_scripts_model_that_cannot_take_columns_is_told_of_predictor_classes(loop, shop, cause):
+    trained, rows = script(loop), pd.DataFrame({"shop": [shop] * 4, "y": 1.0})
+    data, words = make_dataset(loop.root, test=rows).uri, f'{cause}.*predictor="module:Class"'
+
+    for use in (loop.evaluate, loop.predict):
+        with pytest.raises((RankError, DataError), match=words):
+            use(trained, dataset=data)
+    with pytest.raises((ConfigurationError, DataError), match=words):
+        open_checkpoint(trained).predictor().predict(rows)

@@ -10,6 +10,7 @@ import pytest
 
 from airflow_provider_rayxla.checkpoints import pins, runs
 from airflow_provider_rayxla.errors import ConfigurationError, StoreError
+from airflow_provider_rayxla.protocol.contract import Contract
 from airflow_provider_rayxla.protocol.dataset import Function, Preparation, Recipe
 from airflow_provider_rayxla.protocol.job import JobSpec
 from airflow_provider_rayxla.protocol.progress import Progress
@@ -64,6 +65,18 @@ def test_a_hit_keeps_its_dataset_and_the_shards_that_it_shares_stay_reusable(loc
     assert {old["dataset_uri"], old_shards[0]} <= before - files(local)
     assert len(preprocess.frame(kept)) == 10
     assert preprocess(source=days[1:])["files_reused"] == 2
+
+
+def test_a_kept_proof_of_the_transform_keeps_no_rows(local, preprocess, raw, tmp_path):
+    write_files(tmp_path / "code", {"pruned.py": "def double(frame):\n    return frame[['a']] * 2\n"})
+    data = preprocess.open(preprocess(source=raw("rows.csv", points(5)), transform="pruned:double"))
+    proof = data.record.proof_uri
+    promote(local, checkpoint(local, "run", 1, contract=Contract(proof_uri=proof)))
+    age(local)
+
+    removal.prune(local, DAY)
+
+    assert proof in files(local) and files(local).isdisjoint(data.files())
 
 
 def test_a_promoted_scripts_dataset_and_artifacts_stay_since_loading_reads_them(local, preprocess, raw):

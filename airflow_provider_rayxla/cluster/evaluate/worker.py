@@ -32,7 +32,6 @@ from airflow_provider_rayxla.cluster.trainer.trained import Verifying, with_mode
 from airflow_provider_rayxla.cluster.trainer.workspace import workspace
 from airflow_provider_rayxla.distributed import process, solo
 from airflow_provider_rayxla.protocol.codec import digest
-from airflow_provider_rayxla.protocol.dataset import CARRIED
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, OutOfMemoryError
 from airflow_provider_rayxla.protocol.evaluate import EvaluateResult, Scored, ScoredModel
 from airflow_provider_rayxla.store import node_cache
@@ -190,7 +189,7 @@ def _evaluate(
     tests, feed = _uses_test_step(model), None
     if dataset is not None and datamodule is None:
         if payload.spec.model.collate is None:
-            check_tensors({name: one for name, one in dataset.columns.items() if not name.startswith(CARRIED)})
+            check_tensors(dataset.columns, of_script=bool(script))
         batching = Batching(payload.metadata.seed, link.rank, make_collate(payload.spec.model, payload.code))
         feed = EvaluationFeed(dataset, split, payload.spec.global_batch_size, batching)
         feed.keep_forms(payload.metadata.contract.forms if payload.metadata.contract else {})
@@ -216,7 +215,11 @@ def _evaluate(
     evaluation_loop.after_pass(trainer, after_test)
     path = local_copy(payload.checkpoint, payload.job_id)
     try:
-        with _explaining_memory(), logged_values.moved_once():
+        with (
+            _explaining_memory(),
+            logged_values.moved_once(),
+            building.giving_columns(of_script=bool(script and feed is not None)),
+        ):
             run = trainer.test if tests else trainer.validate
             run(model, feed, ckpt_path=path, verbose=False, datamodule=datamodule)
     finally:

@@ -85,5 +85,7 @@ class PredictingActor:
 
     def _predict(self, uri: str, piece: Piece) -> Written:
         table = pa.concat_tables(read_shard(self.storage, shard)[start:stop] for shard, start, stop in piece)
-        predictions = self._scorer(table, self.inputs, self.payload.spec.keep_columns, piece[0][1])
-        return write(self.storage, uri, predictions.replace_schema_metadata(self.payload.spec.origin))
+        spec, score = self.payload.spec, self._scorer
+        with building.giving_columns(of_script=bool(spec.model.script) and not spec.predictor):
+            predictions = score(table, self.inputs, spec.keep_columns, piece[0][1])
+        return write(self.storage, uri, predictions.replace_schema_metadata(spec.origin))

@@ -47,7 +47,10 @@ def run(driver: Driver) -> PredictResult:
     if spec.all_at_once:
         model_inputs.check_fits_at_once(dataset, dataset.splits, "If its rows are independent, give global_batch_size.")
     inputs = scoring.model_inputs(
-        dataset.columns, spec.keep_columns, collated=bool(spec.model.collate or spec.predictor)
+        dataset.columns,
+        spec.keep_columns,
+        collated=bool(spec.model.collate or spec.predictor),
+        of_script=bool(spec.model.script),
     )
     payload = model_inputs.payload(driver, spec, dataset)
     runs = pieces.cut(dataset, shape.num_workers, all_at_once=spec.all_at_once)

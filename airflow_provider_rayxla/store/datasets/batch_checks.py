@@ -2,8 +2,14 @@
 
 from collections.abc import Mapping
 
-from airflow_provider_rayxla.protocol.dataset import Column
-from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, did_you_mean, name_some
+from airflow_provider_rayxla.protocol.dataset import CARRIED, Column
+from airflow_provider_rayxla.protocol.errors import (
+    USE_A_PREDICTOR,
+    ConfigurationError,
+    DataError,
+    did_you_mean,
+    name_some,
+)
 from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 
@@ -17,17 +23,17 @@ def check_batch_size(global_batch_size: int, shape: Shape) -> None:
         )
 
 
-def check_tensors(columns: Mapping[str, Column]) -> None:
+def check_tensors(columns: Mapping[str, Column], *, of_script: bool = False) -> None:
     """Refuse columns that cannot become tensors. Without `collate`, every column has to."""
     bad = [
         f"{name!r} ({facts['nulls']} nulls)" if facts["nulls"] else f"{name!r} ({facts['type']})"
         for name, facts in columns.items()
-        if facts["nulls"] or not facts["tensor"]
+        if (facts["nulls"] or not facts["tensor"]) and not name.startswith(CARRIED)
     ]
     if bad:
+        advice = "Drop, fill or encode them in the transform, or pass collate= to make the batches yourself."
         raise DataError(
-            f"These columns cannot become tensors: {name_some(bad, 10)}. Drop, fill or encode them in the transform, "
-            "or pass collate= to make the batches yourself."
+            f"These columns cannot become tensors: {name_some(bad, 10)}. {USE_A_PREDICTOR if of_script else advice}"
         )
 
 
