@@ -50,8 +50,8 @@ def plan(inputs: Inputs) -> Plan:
     first, *second = (_scored(inputs, one, dataset, workers, code_uri) for one in models)
     identity, spec = _identity(trained, first), EvaluateSpec(**vars(first))
     if other:
-        own_code = None if other.code_uri == trained.code_uri else other.code_uri
-        spec = replace(spec, baseline=replace(second[0], is_baseline=True, other_code_uri=own_code))
+        # Even the same code is imported anew, since its modules may hold the first model's arguments or results.
+        spec = replace(spec, baseline=replace(second[0], is_baseline=True, other_code_uri=other.code_uri))
         identity["baseline"] = _identity(other, second[0])
     notes = [note for one in models for note in _notes(one, first)]
     return Plan(identity, trained.environment, spec, imports=trained.record.imports, uploads=uploads, notes=notes)

@@ -137,4 +137,6 @@ def evidence(spec: ScoredModel, subsets: Sequence[Subset], overall: Metrics, mea
             )
         )
     reason = None if spec.intervals else "the evaluation had intervals=False"
+    if found[0].block_rows and all(value is None for values in found[0].blocks.values() for value in values):
+        reason = "the model gave no metric on any part of the rows"
     return Evidence(found[0], found[1:], spec.slice_by, spec.resample_by, reason)

@@ -27,8 +27,6 @@ from airflow_provider_rayxla.upstream.lightning import evaluation_loop
 from airflow_provider_rayxla.upstream.lightning.evaluation_loop import Logged, Step, WholeLoader
 
 _HOOKS = ("start", "epoch_start", "batch_start", "batch_end", "epoch_end", "end")
-# The hooks and objects of these packages keep no results of steps.
-_KNOWN = ("lightning.", "airflow_provider_rayxla.")
 _STOCK_ATTRIBUTES = vars(LightningModule()).keys() - {"_buffers"} | {metrics.IS_WHOLE}
 # How deep and how wide `_summary` looks.
 _DEPTH, _ITEMS, _ELEMENTS = 4, 200, 100_000
@@ -38,6 +36,11 @@ def _stage(trainer: Trainer) -> str:
     return "test" if trainer.testing else "validation"
 
 
+def _keeps_no_results(module: str) -> bool:
+    """This holds for Lightning's hooks and objects and for ours. A user's archived code is named below our package."""
+    return module.startswith(("lightning.", "airflow_provider_rayxla.")) and ".archived_code." not in module
+
+
 def own_hook(trainer: Trainer) -> str | None:
     """The name of a hook of the user's that could read the results of all steps."""
     names = [f"on_{_stage(trainer)}_{hook}" for hook in _HOOKS]
@@ -45,7 +48,7 @@ def own_hook(trainer: Trainer) -> str | None:
         names.append("on_train_epoch_end")
     for owner in (trainer.lightning_module, *trainer.callbacks):  # type: ignore[attr-defined]
         for name in names:
-            if not (getattr(getattr(owner, name), "__module__", None) or "").startswith(_KNOWN):
+            if not _keeps_no_results(getattr(getattr(owner, name), "__module__", None) or ""):
                 return f"{type(owner).__name__}.{name}"
     return None
 
@@ -59,7 +62,7 @@ def _summary(value: Any, depth: int = _DEPTH) -> Any:
         return repr(value)
     if isinstance(value, Metric):
         value = {name: one for name, one in torchmetrics.settings(value).items() if name != metrics.IS_WHOLE}
-    elif callable(value) or type(value).__module__.startswith(_KNOWN):
+    elif callable(value) or _keeps_no_results(type(value).__module__):
         return None
     elif not isinstance(value, dict | list | tuple | set | deque):
         # Other mappings are not iterated, since reading a value of Hydra's config may raise an error.

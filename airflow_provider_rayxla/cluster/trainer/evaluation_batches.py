@@ -69,7 +69,7 @@ def _require_same(what: object) -> None:
         )
 
 
-def _fetched(batches: Iterable[Any], indexes: Iterable[int]) -> Iterator[Any]:
+def fetched(batches: Iterable[Any], indexes: Iterable[int]) -> Iterator[Any]:
     """Fetch each batch with the global generators seeded by its index, and so alike on all ranks."""
     iterator = None
     for index in indexes:
@@ -89,7 +89,7 @@ class Checked:
         self.loader = loader
 
     def __iter__(self) -> Iterator[Any]:
-        for batch in _fetched(self.loader, count()):
+        for batch in fetched(self.loader, count()):
             _require_same(checksum(batch))
             yield batch
         _require_same(None)
@@ -151,7 +151,7 @@ class InBlocks:
         # A DataLoader refuses a new sampler, and its subclass may have any constructor.
         loader = copy.copy(self._loader)
         vars(loader).update({self._sampler: [self._samples[index] for index in indexes]}, persistent_workers=False)
-        yield from _fetched(loader, indexes)
+        yield from fetched(loader, indexes)
 
     def first(self) -> list[Any]:
         found = list(islice(self._batches, min(self._count, 1)))

@@ -1,9 +1,10 @@
 """The checks of a promotion that compare two models' numbers, and allow for their noise. Pure functions."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.evidence import Comparison, Evidence, Measurement
 from airflow_provider_rayxla.store.models.intervals import estimate
 
@@ -29,7 +30,7 @@ class Pair:
         passed = old is None or (gain is not None and gain >= required)
         bare = Comparison(rule, metric, passed, new, old, gain, required, slice=ours.slice, rows=ours.rows or None)
         if gain is None:
-            return bare
+            return replace(bare, note="The champion's value is not a number." if passed else None)
         if risk is None or (found := estimate(metric, ours, theirs)) is None:
             reason = _NOT_ASKED if risk is None else self.ours.no_intervals or self.theirs.no_intervals or _TOO_FEW
             return replace(bare, note=f"There is no interval: {reason}.")
@@ -52,13 +53,28 @@ def improvement(pair: Pair, metric: str, required: float, risk: float | None) ->
     return replace(found, rows_needed=max(ours.rows + 1, int(float(f"{rows:.2g}"))))
 
 
+def _paired_slices(pair: Pair, metrics: Iterable[str]) -> list[tuple[Measurement, Measurement]]:
+    """Each slice of the candidate with the champion's. It refuses slices of which a guard could learn nothing."""
+    ours, theirs = ({(one.column, one.value): one for one in found.slices} for found in (pair.ours, pair.theirs))
+    for key, one in {**ours, **theirs}.items():
+        if key not in ours or key not in theirs or ours[key].rows != theirs[key].rows:
+            raise ConfigurationError(
+                f"The slice {one.slice} has other rows for the candidate than for the champion, as when each has its "
+                "own codes for a prepared column. Slice by a raw column."
+            )
+    for metric in metrics:
+        if ours and all(one.metrics.get(metric) is None for one in (*ours.values(), *theirs.values())):
+            raise ConfigurationError(f"{metric} cannot be a guard, since it is not a number in any slice.")
+    return [(one, theirs[key]) for key, one in ours.items()]
+
+
 def guards(pair: Pair, allowed: Mapping[str, float], risk: float | None) -> Iterator[Comparison]:
     """Each fails only if the candidate is surely worse than allowed.
 
     The risk of a false alarm is for all of them together. The slices share one half of it, however many they are.
     """
-    theirs = {(one.column, one.value): one for one in pair.theirs.slices}
-    slices = [(one, theirs[key]) for one in pair.ours.slices if (key := (one.column, one.value)) in theirs]
+    slices = _paired_slices(pair, allowed) if allowed else []
+    has_intervals = risk and not (pair.ours.no_intervals or pair.theirs.no_intervals)
     for parts in filter(None, ([(pair.ours.overall, pair.theirs.overall)], slices)):
         share = risk and risk / (2 if slices else 1) / len(parts) / max(len(allowed), 1)
         for metric, loss in allowed.items():
@@ -66,7 +82,7 @@ def guards(pair: Pair, allowed: Mapping[str, float], risk: float | None) -> Iter
                 found = pair.compare("guard", metric, -loss, share, ours, other)
                 if found.interval:
                     found = replace(found, passed=found.interval[1] >= -loss)
-                elif risk and ours.slice and found.gain is not None:
+                elif has_intervals and ours.slice and found.gain is not None:
                     found = replace(found, passed=True, note="The slice is too small to judge.")
                 yield found
 
@@ -92,10 +108,11 @@ def why_failed(failed: Comparison) -> str:
         return f"it is not better by {required:g}" if required else "it is not better"
     if not failed.interval:
         return "one row, or one group of resample_by, cannot show that it is better"
-    needed = f". About {failed.rows_needed:,} rows would show such a gain, and there were {failed.rows:,}"
+    rows = failed.rows_needed
+    needed = f". About {rows:,} rows would show such a gain, and there were {failed.rows:,}" if rows else ""
     return (
         f"its gain of {gain:.3g} may be luck. With {percent(failed.confidence)} confidence it is only at least "
-        f"{failed.interval[0]:.3g}, and it must exceed {required:g}{needed if failed.rows_needed else ''}"
+        f"{failed.interval[0]:.3g}, and it must exceed {required:g}{needed}"
     )
 
 

@@ -54,6 +54,19 @@ def _block_values(measurement: Measurement, metric: str, whole: float) -> list[f
     return list(values)
 
 
+def _degrees_of_freedom(shares: list[float]) -> int:
+    """One less than the blocks, or fewer where large groups make some blocks much larger (after Satterthwaite)."""
+    # A block's part of the variance grows with its rows if they are independent, and with their square if all alike.
+    parts = [share**1.5 for share in shares]
+    return max(round(sum(parts) ** 2 / sum(part**2 for part in parts)) - 1, 1)
+
+
+def _common_shrinkage(wholes: list[float], means: list[float]) -> float:
+    """By what factor the blocks understate both models, as they do an average over more classes than they hold."""
+    first, second = (whole / (mean or math.inf) for whole, mean in zip(wholes, means, strict=True))
+    return max((first + second) / 2, 1) if math.isclose(first, second, rel_tol=0.1) else 1
+
+
 def are_paired(one: Measurement, other: Measurement) -> bool:
     return (one.units, len(one.block_rows)) == (other.units, len(other.block_rows))
 
@@ -84,8 +97,16 @@ def estimate(metric: str, ours: Measurement, theirs: Measurement | None = None) 
     if not choices:
         return None
     used = min(choices, key=lambda some: math.dist(means(some), wholes))
-    total, mean = sum(rows for rows, _ in used), signed(means(used))
-    variance = math.fsum((rows / total * (signed(own) - mean)) ** 2 / (1 - rows / total) for rows, own in used)
+    total = sum(rows for rows, _ in used)
+    shares, mean = [rows / total for rows, _ in used], signed(means(used))
+    variance = math.fsum(
+        (share * (signed(own) - mean)) ** 2 / (1 - share) for share, (_, own) in zip(shares, used, strict=True)
+    )
     # For a mean, the blocks add up to the whole exactly. Where they are too small to stand for it, as they are for a
     # maximum, the gap widens the interval.
-    return Estimate(signed(wholes), math.sqrt(variance + (signed(wholes) - mean) ** 2), len(used) - 1)
+    factor = _common_shrinkage(wholes, means(used)) if theirs else 1
+    variance = factor**2 * variance + (signed(wholes) - factor * mean) ** 2
+    if theirs and 4 * sum(signed(own) == 0 for _, own in used) >= len(used):
+        # Hardly a row differs. Even if none of n does, 3 in n may (the rule of three), each by the metric's whole size.
+        variance += 3 * (max(1, *map(abs, wholes)) / (ours.units or total)) ** 2
+    return Estimate(signed(wholes), math.sqrt(variance), _degrees_of_freedom(shares))

@@ -20,7 +20,7 @@ def _intervals(ours: Measurement, theirs: Measurement | None = None) -> Interval
 
 def _summary(ours: Measurement, theirs: Measurement | None, *, same_rows: bool) -> Summary:
     differences = None
-    if theirs and same_rows:
+    if theirs and same_rows and (ours.column is None or ours.rows == theirs.rows):
         pairs = ((name, ours.metrics[name], theirs.metrics[name]) for name in ours.metrics if name in theirs.metrics)
         differences = {name: None if new is None or old is None else new - old for name, new, old in pairs}
     return Summary(

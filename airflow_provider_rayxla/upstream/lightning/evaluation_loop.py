@@ -152,29 +152,34 @@ def after_pass(trainer: Trainer, action: Callable[[], None]) -> None:
         loop.on_run_end = on_run_end  # type: ignore[method-assign]
 
 
-def run_again(trainer: Trainer, batches: Iterable[Any]) -> None:
-    """Within `after_pass`, test on `batches` with the hooks of the model and the callbacks, and replace the metrics.
+def _call_hooks(trainer: Trainer, event: str) -> None:
+    name = f"on_{'test' if trainer.testing else 'validation'}_{event}"
+    hooks._call_callback_hooks(trainer, name)
+    hooks._call_lightning_module_hook(trainer, name)
 
-    The strategy's own hooks for the start and the end are left out, since they need all ranks.
+
+def run_again(trainer: Trainer, batches: Iterable[Any]) -> None:
+    """Within `after_pass`, test on `batches`, and replace the metrics by what the steps log. `end_again` must follow.
+
+    The hooks of the model and the callbacks run. The strategy's for the start and the end do not: they need all ranks.
     """
     loop, stage = (trainer.test_loop, "test") if trainer.testing else (trainer.validate_loop, "validation")
     connector = trainer._logger_connector
-
-    def call_hooks(name: str) -> None:
-        hooks._call_callback_hooks(trainer, name)
-        hooks._call_lightning_module_hook(trainer, name)
-
     connector.reset_results()
     connector.reset_metrics()
     _results(trainer).clear()
     hooks._call_lightning_module_hook(trainer, f"on_{stage}_model_eval")
-    call_hooks(f"on_{stage}_start")
-    call_hooks(f"on_{stage}_epoch_start")
+    _call_hooks(trainer, "start")
+    _call_hooks(trainer, "epoch_start")
     for index, batch in enumerate(batches):
         loop._evaluation_step(batch, index, 0, None)
     connector.epoch_end_reached()
     connector.update_eval_epoch_metrics()
-    call_hooks(f"on_{stage}_epoch_end")
-    connector.on_epoch_end()
-    call_hooks(f"on_{stage}_end")
-    connector.reset_results()
+
+
+def end_again(trainer: Trainer) -> None:
+    """Run the hooks that end a test, and add the metrics that they log."""
+    _call_hooks(trainer, "epoch_end")
+    trainer._logger_connector.on_epoch_end()
+    _call_hooks(trainer, "end")
+    trainer._logger_connector.reset_results()

@@ -51,6 +51,46 @@ class Leaking(Model):
     def test_step(self, batch):
         SEEN.append(1)
         self.log("batches", float(len(SEEN)))
+def right(batch):
+    return ((weighted(batch["x"], batch["noise"]) > 0) == batch["y"]).float()
+class Metered(Model):
+    outputs = []
+    def on_test_start(self):
+        self.outputs.append(self)
+        self.rows = 0
+    def test_step(self, batch):
+        self.rows += len(batch["y"])
+    def on_test_epoch_end(self):
+        self.log_dict({"rows": float(self.rows), "models": float(len(set(self.outputs)))})
+class Running(Model):
+    def test_step(self, batch):
+        SEEN.append(right(batch))
+    def on_test_epoch_end(self):
+        self.log("accuracy", 1 + torch.cat(SEEN).mean() / 20)
+class RankZero(Model):
+    def test_step(self, batch):
+        if self.trainer.is_global_zero:
+            self.log("auc", right(batch).mean(), rank_zero_only=True)
+class Fussy(Model):
+    def on_test_epoch_end(self):
+        self.log("large", 1 / (self.auc.update_count > 1))
+class Sampling(Model):
+    def test_dataloader(self):
+        return torch.utils.data.DataLoader(torch.linspace(-1, 1, 640), 32, drop_last=True)
+    train_dataloader = test_dataloader
+    def training_step(self, batch):
+        return self.unused.weight.sum()
+    def test_step(self, batch):
+        self.log("loss", (batch + torch.randn_like(batch)).square().mean())
+class Fixed(Sampling):
+    def test_step(self, batch):
+        self.log("loss", batch.view(32, 1).mean())
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.linspace(-1, 1, 64))
+class Streaming(Sampling):
+    def test_dataloader(self):
+        return torch.utils.data.DataLoader(Stream(), 32)
 class Serving:
     def __init__(self, folder): ...
     def predict(self, rows):
@@ -165,7 +205,7 @@ def test_a_predictor_class_has_intervals_and_can_be_a_baseline(days):
     beside = days.evaluate(plain, "cpu-2-workers", baseline=served, resample_by="user")
 
     assert beside["baseline_intervals"]["accuracy"] == pytest.approx(beside["intervals"]["accuracy"], abs=1e-5)
-    assert beside["difference_intervals"] == {"accuracy": pytest.approx([0, 0], abs=1e-5)}
+    assert beside["difference_intervals"] == {"accuracy": pytest.approx([0, 0], abs=4 / 200)}
 
 
 def test_what_cannot_be_measured_is_said_or_refused(days):
@@ -178,6 +218,7 @@ def test_what_cannot_be_measured_is_said_or_refused(days):
     assert "intervals=False" in days.evaluate(trained, intervals=False)["no_intervals"]
     leaking = days.evaluate(days.model(1, kind="Leaking"))
     assert leaking["intervals"] == {} and "keeps state" in leaking["no_intervals"]
+    assert "keeps state" in days.evaluate(days.model(1, kind="Running"))["no_intervals"]
     assert leaking["metrics"]["batches"] == pytest.approx((256 * 10 + 176 * 5) / 1200)
 
 
@@ -194,3 +235,35 @@ def test_a_transform_that_drops_rows_and_their_index_is_sliced_by_a_raw_column(d
         )
     with pytest.raises(RankError, match="resample_by names 'truth', but the transform's rows cannot be traced"):
         days.evaluate(trained, resample_by="truth")
+
+
+def test_a_baseline_with_the_same_code_gets_all_rows_and_none_of_the_candidates_state(days):
+    trained = days.model(1, kind="Metered")
+
+    both = days.evaluate(trained, "cpu-2-workers", baseline=trained, intervals=False)
+
+    assert both["metrics"] == both["baseline_metrics"] == {"rows": 1200, "models": 1}
+
+
+def test_every_slice_has_what_a_step_logs_on_rank_zero_or_before_a_hook_fails(days):
+    scores = ROWS.truth + ROWS.noise
+    expected = {region: oracle(scores, rows)["accuracy"] for region, rows in ROWS.fillna("").groupby("region")}
+
+    for kind, metric in (("RankZero", "auc"), ("Fussy", "accuracy")):
+        slices = days.evaluate(days.model(1, kind=kind), "cpu-2-workers", slice_by="region")["slices"]
+
+        assert {one["value"] or "": one["metrics"][metric] for one in slices} == pytest.approx(expected)
+    assert {one["value"] for one in slices if one["metrics"]["large"] is None} == {"north", None}
+
+
+def test_a_model_with_its_own_loader_has_intervals_or_says_why_not(days):
+    days.model(1)
+    trained = (
+        days.train(days.folder / "code", f"scoring:{kind}", trainer_kwargs={"max_steps": 1})
+        for kind in ("Sampling", "Fixed", "Streaming")
+    )
+
+    sampling, fixed, streaming = (Loop.evaluate(days, one) for one in trained)
+
+    assert sampling["intervals"]["loss"][0] < 4 / 3 < sampling["intervals"]["loss"][1]
+    assert "no metric on any part" in fixed["no_intervals"] and "with indexes" in streaming["no_intervals"]

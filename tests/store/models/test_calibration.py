@@ -1,5 +1,6 @@
 """How often a promotion is wrong, in simulations with the evaluation's own blocks."""
 
+import uuid
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -205,3 +206,66 @@ def test_the_standard_error_of_a_mean_a_total_and_a_maximum(of, low, high):
 def test_the_quantiles_are_scipys(freedom):
     for risk in (0.4, 0.05, 1e-6):
         assert t_quantile(risk, freedom) == pytest.approx(stats.t.isf(risk, freedom), rel=1e-6)
+
+
+def measured(chosen, metric, *, intervals=True):
+    """`metric` gives the accuracy of some rows."""
+    spec = SimpleNamespace(intervals=intervals, slice_by=[], resample_by=[])
+    parts = ({"accuracy": metric(rows)} for rows in subsets.to_measure(chosen))
+    whole = {"accuracy": metric(chosen[0].rows)}
+    return Measured(uuid.uuid4().hex, whole, "today", "test", evidence=subsets.evidence(spec, chosen, whole, parts))
+
+
+def of_means(chosen, values, **options):
+    return [measured(chosen, lambda rows, own=own: own[rows].mean(), **options) for own in values]
+
+
+def test_rows_that_show_no_difference_do_not_prove_that_there_is_none():
+    rules, rng = Rules("accuracy", min_improvement=-0.005), np.random.default_rng(0)
+
+    def promoted(rows, errors):
+        chosen, new = subsets.choose(rows), rng.random((200, rows)) >= errors
+        return share_promoted(of_means(chosen, np.ones((200, rows))), of_means(chosen, new), rules)
+
+    assert promoted(100, 0.01) <= 0.07 and promoted(1000, 0.0055) <= 0.07 and promoted(1000, 0) == 1
+
+
+def test_a_few_very_large_groups_do_not_promote_on_luck():
+    rng, sizes = np.random.default_rng(0), np.arange(1, 201) ** -1.3
+    users = rng.choice(200, ROWS, p=sizes / sizes.sum())
+    chosen = subsets.choose(ROWS, pa.table({"user": users}), [], ["user"])
+    old, new = rng.normal(size=(2, 500, ROWS)) + 2 * rng.normal(size=(2, 500, 200))[..., users]
+
+    assert share_promoted(of_means(chosen, old), of_means(chosen, new), Rules("accuracy")) <= 0.07
+
+
+def test_an_average_over_more_classes_than_a_block_holds_can_win():
+    rng, chosen = np.random.default_rng(0), subsets.choose(5000)
+    classes = rng.integers(200, size=5000)
+
+    def macro(accuracy):
+        right = rng.random(5000) < accuracy
+        counts = partial(np.bincount, minlength=200)
+        return measured(
+            chosen, lambda rows: np.mean(counts(classes[rows], right[rows]) / counts(classes[rows]).clip(1))
+        )
+
+    def promoted(accuracy):
+        old = [macro(0.6) for _ in range(500)]
+        return share_promoted(old, [macro(accuracy) for _ in old], Rules("accuracy"))
+
+    assert promoted(0.6) <= 0.07 and promoted(0.66) >= 0.95
+
+
+def test_a_guard_never_passes_over_slices_that_it_cannot_judge():
+    rules, regions = Rules("accuracy", guards={"accuracy": 0.02}), np.arange(400) // 300
+    right = [np.arange(400) % 2 == 0, regions == 0]
+
+    def sliced(keys):
+        return subsets.choose(400, pa.table({"region": keys}), ["region"])
+
+    old, new = of_means([replace(one, units=0, blocks=[]) for one in sliced(regions)], right, intervals=False)
+    assert "its accuracy where region=1 (100 rows) is worse by 0.5" in decide(old, [new], rules).message
+    for other_codes in (1 - regions, 2 * regions):
+        with pytest.raises(ConfigurationError, match="has other rows for the candidate"):
+            decide(*of_means(sliced(regions), right[:1]), of_means(sliced(other_codes), right[1:]), rules)
