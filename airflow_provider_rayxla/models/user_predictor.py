@@ -21,7 +21,7 @@ from airflow_provider_rayxla.protocol.model import PredictorRecord
 from airflow_provider_rayxla.protocol.proof import RowsProof
 from airflow_provider_rayxla.store import object_arguments
 from airflow_provider_rayxla.store.private_folders import folder_for
-from airflow_provider_rayxla.upstream import standard_library
+from airflow_provider_rayxla.upstream import pytorch, standard_library
 from airflow_provider_rayxla.upstream.lightning.scripts import trainers_for_inference
 from airflow_provider_rayxla.usercode import building, replay
 from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
@@ -61,7 +61,7 @@ class UserPredictor:
             building.import_all(metadata.imports, code)
             kind = building.resolve(record.reference, "predictor", code)
             building.check_call(kind, [], "its folder", 1)
-            with trainers_for_inference(accelerator):
+            with trainers_for_inference(accelerator), pytorch.xla_tensors_on_cpu():
                 self.instance = kind(folder)
         self._method("predict")
 

@@ -97,7 +97,7 @@ OWNERS = {
         Owner("ray.train.v2.api.data_parallel_trainer:DataParallelTrainer", "_create_default_callbacks"),
     ],
     "torch": [
-        Owner("torch", "_C _VF _register_device_module"),
+        Owner("torch", "_C _VF _register_device_module _utils"),
         Owner("torch:Tensor", "_backward_hooks _make_wrapper_subclass _post_accumulate_grad_hooks _version"),
         Owner("torch._C", "_disabled_torch_function_impl _swap_tensor_impl"),
         Owner("torch._C:_VariableFunctions", "_pack_padded_sequence", _on_xla),
@@ -107,6 +107,7 @@ OWNERS = {
         Owner(f"{_FSDP}._fsdp_param_group", "foreach_reduce", _without_xla),
         Owner("torch.distributed.tensor:DTensor", "__create_chunk_list__", _without_xla),
         Owner("torch.distributed._functional_collectives", "wait_tensor", _on_xla),
+        Owner("torch._utils", "_get_restore_location"),
         Owner("torch.nn:Module", "_buffers _forward_hooks _forward_pre_hooks _modules _parameters"),
         Owner("torch.nn:MultiheadAttention", "_reset_parameters"),
         Owner("torch.nn.utils.prune:BasePruningMethod", "_tensor_name"),

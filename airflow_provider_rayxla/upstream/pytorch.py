@@ -144,3 +144,13 @@ def recompute_without_reentering(undo: ExitStack) -> None:
 def pruned_tensors(layer: nn.Module) -> list[str]:
     """The names of the layer's tensors that `torch.nn.utils.prune` has masked."""
     return [hook._tensor_name for hook in layer._forward_pre_hooks.values() if isinstance(hook, BasePruningMethod)]
+
+
+def xla_tensors_on_cpu() -> AbstractContextManager[None]:
+    """Within the block, a tensor that was pickled on an XLA device is loaded on the CPU, even by pickle itself."""
+    stock = torch._utils._get_restore_location
+
+    def location(device: Any) -> Any:
+        return "cpu" if str(device).startswith("xla") else stock(device)  # type: ignore[no-untyped-call]
+
+    return replaced(torch._utils, "_get_restore_location", location)
