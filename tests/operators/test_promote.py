@@ -29,7 +29,7 @@ def test_a_retry_returns_its_own_entry_and_emits_its_event_and_a_rejection_emits
     assert promotion.result(try_number=2)["version"] == 2
     rollback = Task(airflow, "RollbackModelOperator", retried=True, fail_once=True, **model)
     assert rollback.result(try_number=2) == {
-        **first,
+        "checkpoint_uri": first["checkpoint_uri"],
         "previous_checkpoint_uri": scored(3)["checkpoint_uri"],
         "version": 3,
     }
