@@ -48,15 +48,25 @@ class Checkpoint(checkpoint.Checkpoint):
         batch_size: int | None = None,
         feature_columns: str | Sequence[str] | None = None,
         allow_changed_model: bool = False,
+        join_sources: Sequence[str | Sequence[str] | None] | None = None,
+        allow_unmatched_rows: bool = False,
     ) -> Predictor:
         """The model on the CPU with its own preparation of raw rows. It too runs the archived code.
 
         The model gets `batch_size` rows at a time, which is the `global_batch_size` of its training unless it is given.
         `feature_columns` are the raw columns that a prediction needs, in place of those that were recorded.
+        `join_sources` has another place for each joined table, or None where it is as in training.
         """
         from airflow_provider_rayxla.models.predictor import Predictor  # This imports torch and pandas.
 
-        return Predictor(self, batch_size, feature_columns, verifies=not allow_changed_model)
+        return Predictor(
+            self,
+            batch_size,
+            feature_columns,
+            verifies=not allow_changed_model,
+            join_sources=join_sources,
+            allow_unmatched_rows=allow_unmatched_rows,
+        )
 
     def export(self, folder: str | os.PathLike[str]) -> Path:
         """Write the model into a new folder, which `open_checkpoint` and MLflow open without the store."""

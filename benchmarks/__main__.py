@@ -12,7 +12,7 @@ from benchmarks.harness import Bench
 NAMES = (
     *("cache", "feed", "shuffle", "decoding", "collate", "arguments", "checkpoints", "predictor", "parts"),
     *("sharded", "startup", "step", "retrain", "latency", "imports", "triggers", "growth", "years"),
-    *("large_file", "evaluation"),
+    *("large_file", "evaluation", "windows"),
 )
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
 from airflow_provider_rayxla.protocol.codec import digest, from_json, to_json
 from airflow_provider_rayxla.protocol.conditions import Condition, negated
-from airflow_provider_rayxla.protocol.contract import layout_of
+from airflow_provider_rayxla.protocol.contract import layout_of, of_source
 from airflow_provider_rayxla.protocol.dataset import WHOLE, Manifest, Recipe, SourceFile
 from airflow_provider_rayxla.protocol.errors import name_some
 from airflow_provider_rayxla.protocol.periods import Period
@@ -95,7 +95,7 @@ def _rule_of(recipe: Recipe, split: str, manifest: Manifest | None) -> Portion:
     # Splits take their shares of the hash in the order of their names.
     start = sum(share for name, share in splitting.splits.items() if name < split)
     bounds = round(start, 9), round(start + splitting.splits[split], 9)
-    hashed = [column for column in (manifest and manifest.raw) or () if splitting.hashes(column.name)]
+    hashed = [column for column in of_source((manifest and manifest.raw) or []) if splitting.hashes(column.name)]
     share = Share(
         "",
         *bounds,

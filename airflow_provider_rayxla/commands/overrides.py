@@ -50,6 +50,8 @@ class Overrides:
         sample = self.sources.get(task.task_id) or self.sources.get(None)
         if sample and getattr(task, "source", None) is not None:
             task.source = _sample_for(sample, task.source)
+            if getattr(task, "history", None) is not None:
+                task.history = []
 
     def after_rendering(self, task: Any) -> None:
         if hasattr(task, "device") and task.device not in _LOCAL_DEVICES and not self.device:

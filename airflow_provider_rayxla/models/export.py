@@ -5,6 +5,7 @@ Nothing of the model is run, and no ML library is imported.
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from dataclasses import replace
@@ -27,6 +28,7 @@ from airflow_provider_rayxla.store.models import proofs
 from airflow_provider_rayxla.store.root import Store
 
 INDEX = "rayxla.json"
+_INLINE_TABLE = re.compile(r"/uploads/[0-9a-f]{32}/(dataframe|records)-\w+\.\w+$")
 _PACKAGE = Path(__file__).parent.parent
 # The parts of this package that load a model. They go into the folder, since installing it would bring Airflow.
 _SERVING_SIDE = (
@@ -75,7 +77,12 @@ class _Copier:
         preparation, function = recipe.preparation, recipe.preparation.transform
         function = function and replace(function, code_uri=self.file(function.code_uri, "code"))
         state_uri = self.file(preparation.state_uri, "states")
-        return replace(recipe, preparation=replace(preparation, transform=function, state_uri=state_uri))
+        joins = [replace(join, source=[self.table(uri) for uri in join.source]) for join in preparation.joins]
+        return replace(recipe, preparation=replace(preparation, transform=function, state_uri=state_uri, joins=joins))
+
+    def table(self, source: str) -> str:
+        """A joined table stays where it is, unless it was a DataFrame or records, which only the store has."""
+        return (self.file(source, "uploads") or source) if _INLINE_TABLE.search(source) else source
 
     def dataset(self, uri: str) -> str:
         record = Dataset.open(self.storage, uri).record

@@ -5,12 +5,13 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
@@ -19,17 +20,19 @@ from airflow_provider_rayxla.checkpoints import predictors
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.data import readers
 from airflow_provider_rayxla.data.prepare import batches, transform_proof
+from airflow_provider_rayxla.data.prepare.grouped import HISTORY, GroupPreparer
 from airflow_provider_rayxla.data.prepare.preparation import Preparer
 from airflow_provider_rayxla.data.schema import columns, raw_types
 from airflow_provider_rayxla.data.sources.recovery import recover
 from airflow_provider_rayxla.data.sources.training_rows import training_rows
 from airflow_provider_rayxla.models import raw_input
 from airflow_provider_rayxla.models.cpu_model import CpuModel
+from airflow_provider_rayxla.models.joined_tables import JoinedTables, Sources
 from airflow_provider_rayxla.models.scoring import Scorer, model_inputs
 from airflow_provider_rayxla.models.user_predictor import UserPredictor
 from airflow_provider_rayxla.protocol.contract import Contract
-from airflow_provider_rayxla.protocol.dataset import Recipe
-from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.dataset import Recipe, check_history
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, SourceError
 from airflow_provider_rayxla.protocol.secrets import check_variables
 from airflow_provider_rayxla.usercode.archived_code import ArchivedCode, archived_code
 from airflow_provider_rayxla.usercode.batching import Batching, make_collate
@@ -58,6 +61,12 @@ def _step(model: CpuModel, batching: Batching, given: dict[str, Any], first: int
     return model.predict(batching(given, training=False, epoch=0, step=first))
 
 
+def _training_rows(checkpoint: Checkpoint, contract: Contract, tables: JoinedTables) -> Iterator[pa.Table]:
+    with suppress(SourceError):
+        for rows in training_rows(checkpoint.storage, checkpoint.own_record().dataset_uri, contract.raw):
+            yield tables.join(rows, checks_matches=False)
+
+
 def _free(model: object) -> None:
     """A model and its Trainer refer to each other. Python may take hours to collect such a cycle, however large."""
     vars(model).clear()
@@ -74,6 +83,8 @@ class Predictor:
         feature_columns: str | Sequence[str] | None = None,
         *,
         verifies: bool = True,
+        join_sources: Sources | None = None,
+        allow_unmatched_rows: bool = False,
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise ConfigurationError(f"batch_size is {batch_size}, but must be at least 1.")
@@ -87,6 +98,8 @@ class Predictor:
         self._contract = contract
         self._recipe = recipe = trained.for_prediction(_as_names(feature_columns))
         check_variables(recipe.preparation.variables)
+        self._tables = JoinedTables(checkpoint.storage, recipe.preparation.joins, contract, join_sources)
+        self._checks_matches = not allow_unmatched_rows
         function = recipe.preparation.transform
         transform_uri = (function and function.code_uri) or record.code_uri
         self._transform_code = archived_code(checkpoint.storage, transform_uri, self) if transform_uri else None
@@ -98,8 +111,9 @@ class Predictor:
             transform = load_transform(
                 checkpoint.storage, recipe.preparation, self._transform_code, lenient=record.lenient_arguments
             )
-            real_rows = partial(training_rows, checkpoint.storage, record.dataset_uri, contract.raw)
-            self._preparer = Preparer(recipe, contract.raw, transform, real_rows)
+            real_rows = partial(_training_rows, checkpoint, contract, self._tables)
+            kind = GroupPreparer if recipe.preparation.grouping else Preparer
+            self._preparer = kind(recipe, contract.raw, transform, real_rows)
             if verifies:
                 transform_proof.verify(checkpoint.storage, self._preparer)
         # Nothing here may refer back to the predictor, so that dropping it frees the model at once.
@@ -119,13 +133,18 @@ class Predictor:
                 self._score = Scorer(partial(_step, model, batching), contract, size, pad=False)
                 self._takes_any_column = bool(batching.collate)
 
-    def predict(self, rows: Any, keep_columns: str | Sequence[str] | None = None) -> pd.DataFrame:
-        """`rows` is a DataFrame, an Arrow table, a list of dicts, or one dict. The result has the `keep_columns` and
-        then what `predict_step` returns, for each row that the transform returns, in its order."""
+    def refresh(self) -> None:
+        """Read the joined tables as they are now. Other threads may go on predicting meanwhile."""
+        self._tables.refresh()
+
+    def predict(self, rows: Any, keep_columns: str | Sequence[str] | None = None, history: Any = None) -> pd.DataFrame:
+        """`rows` is a DataFrame, an Arrow table, a list of dicts, or one dict, and so is their `history`. The result
+        has the `keep_columns` and then what `predict_step` returns, for each row that the transform returns."""
         keep = _as_names(keep_columns)
+        check_history(self._recipe.preparation.grouping, is_given=history is not None)
         with self._lock:
             with _in_folder_of(self._transform_code):
-                prepared = self._prepared(rows, keep)
+                prepared = self._prepared(rows, keep, history)
             if not len(prepared):
                 return pd.DataFrame(columns=keep)
             inputs = model_inputs(
@@ -134,14 +153,23 @@ class Predictor:
             with _in_folder_of(self._model_code), giving_columns(of_script=self._of_script):
                 return batches.to_frame(self._score(prepared, inputs, keep))
 
-    def _prepared(self, rows: Any, keep: list[str]) -> pa.Table:
+    def _prepared(self, rows: Any, keep: list[str], history: Any) -> pa.Table:
         # A DataFrame may be able to skip the conversion to Arrow and back, which is much of a small request's time.
-        plain = isinstance(rows, pd.DataFrame) and len(rows) and not keep
+        plain = isinstance(rows, pd.DataFrame) and len(rows) and not keep and not self._recipe.preparation.key_columns
         plain = plain and "null_values" not in self._recipe.reading.read_options
         if plain and (prepared := self._preparer.of_frame(rows, self._conformed)) is not None:
             return prepared
-        table = self._conformed(rows)
-        return self._preparer(table, keep) if len(table) else table
+        if not len(table := self._conformed(rows)):
+            return table
+        table = self._tables.join(table, checks_matches=self._checks_matches)
+        if not isinstance(self._preparer, GroupPreparer):
+            return self._preparer(table, keep)
+        tables = [self._preparer.select(table, keep, is_history=False)]
+        if len(earlier := self._conformed([] if history is None else history)):
+            tables.insert(
+                0, self._preparer.select(self._tables.join(earlier, checks_matches=False), keep, is_history=True)
+            )
+        return self._preparer.prepare(tables, np.repeat([HISTORY, 0], [len(earlier), len(table)]), keep).rows
 
     def _conformed(self, rows: Any) -> pa.Table:
         options, contract = self._recipe.reading.read_options, self._contract

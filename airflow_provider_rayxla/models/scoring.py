@@ -61,10 +61,7 @@ class Scorer:
     def __call__(self, table: pa.Table, inputs: list[str], keep: Sequence[str], start: int = 0) -> pa.Table:
         given, size = table.select(inputs), self.batch_size
         parts = [self._predict(given.slice(at, size), start + at) for at in range(0, len(table), size)]
-        output = parts[0]
-        if len(parts) > 1:
-            schema = columns.common_schema((("a batch", part.schema) for part in parts), optional_columns=False)
-            output = pa.concat_tables(columns.conform(part, schema) for part in parts)
+        output = columns.concatenate([("a batch", part) for part in parts], optional_columns=False)
         for name in reversed(dict.fromkeys(keep)):
             if name in output.column_names:
                 raise ConfigurationError(f"{name!r} is both in keep_columns and returned by predict_step.")

@@ -116,8 +116,7 @@ class UserPredictor:
         """The predictions for the `inputs` of `table`. Without a `batch_size`, the class gets all rows at once."""
         size = batch_size or len(table)
         parts = [self._with_kept(table.slice(at, size), inputs, keep) for at in range(0, len(table), size)]
-        schema = columns.common_schema((("a batch", part.schema) for part in parts), optional_columns=False)
-        return pa.concat_tables(columns.conform(part, schema) for part in parts)
+        return columns.concatenate([("a batch", part) for part in parts], optional_columns=False)
 
     def _with_kept(self, table: pa.Table, inputs: list[str], keep: Sequence[str]) -> pa.Table:
         frame = self._predict(table.select(inputs))

@@ -20,6 +20,7 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
     template_fields: Sequence[str] = (
         *("checkpoint", "missing_ok", "dataset", "split", "global_batch_size", "datamodule", "datamodule_kwargs"),
         *("source_conn_id", "as_of", "allow_changed_model", "baseline", "slice_by", "resample_by", "intervals"),
+        "allow_unmatched_rows",
         *BaseDeviceOperator.template_fields,
     )
     planner = staticmethod(evaluate.plan)
@@ -42,6 +43,7 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
         source_conn_id: str | None = None,
         as_of: str | date | None = None,
         allow_changed_model: bool | str = False,
+        allow_unmatched_rows: bool | str = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -59,6 +61,7 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
         self.source_conn_id = source_conn_id
         self.as_of = as_of
         self.allow_changed_model = allow_changed_model
+        self.allow_unmatched_rows = allow_unmatched_rows
 
     def finish(self, context: Any, value: Any, job_id: str | None) -> Any:
         named = {key: item for key, item in value.items() if item or key != "datamodule"}

@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import date
 from typing import Any
 
+from airflow_provider_rayxla.operators.base import Duration
 from airflow_provider_rayxla.operators.store_base import BaseStoreJobOperator, Code
 from airflow_provider_rayxla.planning import preprocess
 from airflow_provider_rayxla.planning.plan import Inputs, Plan
@@ -18,14 +19,15 @@ from airflow_provider_rayxla.store.datasets.dataset import Dataset
 class RayPreprocessOperator(BaseStoreJobOperator):
     """Turns source files or tables into Parquet shards in the store, processing only what the cache does not have.
 
-    Returns `dataset_uri`, `state_uri`, `cache`, `rows_by_split`, `files_processed`, `files_reused`, `source_version`
-    and `job_id`.
+    Returns `dataset_uri`, `state_uri`, `cache`, `rows_by_split`, `files_processed`, `files_reused`, `source_version`,
+    `joins` and `job_id`.
     """
 
     template_fields: Sequence[str] = (
         *("source", "missing_ok", "format", "read_options", "transform", "transform_kwargs", "batch_format"),
         *("fit", "fit_kwargs", "state_from", "splits", "split_hash_by", "cache_version", "refresh"),
         *("source_conn_id", "split_time_by", "split_null_times", "split_end", "extend_from", "feature_columns"),
+        *("joins", "group_by", "order_by", "lookback", "allow_batch_dependence"),
         *BaseStoreJobOperator.template_fields,
     )
     planner = staticmethod(preprocess.plan)
@@ -55,6 +57,11 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         split_end: str | date | None = None,
         extend_from: str | Json | None = None,
         feature_columns: str | Sequence[str] | None = None,
+        joins: Sequence[Mapping[str, Any]] | str | None = None,
+        group_by: str | Sequence[str] | None = None,
+        order_by: str | Sequence[str] | None = None,
+        lookback: Duration | None = None,
+        allow_batch_dependence: bool | str = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -78,6 +85,11 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         self.split_end = split_end
         self.extend_from = extend_from
         self.feature_columns = feature_columns
+        self.joins = joins
+        self.group_by = group_by
+        self.order_by = order_by
+        self.lookback = lookback
+        self.allow_batch_dependence = allow_batch_dependence
 
     def plan_job(self, inputs: Inputs, context: Any) -> Plan:
         # With a timetable of data intervals, the logical date is the start of the interval: the run of 8 January covers

@@ -43,6 +43,9 @@ def plan(inputs: Inputs) -> Plan:
     if all(one.predictor for one in models):
         workers = trained.shape_for_predictor(workers, alone=True)
     uploads: dict[str, bytes | Path] = {}
+    for one in models if dataset else []:
+        one.list_joins(dataset)
+        uploads |= one.uploads
     code_uri = None
     if given.has("datamodule") and (code := inputs.environment.archive):
         code_uri = inputs.store.content_uri("code", code.data, ".zip")

@@ -82,7 +82,11 @@ def _argument(inputs: Inputs, name: str) -> Any:
         if name != "dataset":
             keys.insert(0, "checkpoint_uri")
         return next(filter(None, map(value.get, keys)), None)
-    return _without_rows(value) if name == "source" else value
+    if name == "joins" and isinstance(value, list | tuple):
+        return {str(at): {**join, "source": _without_rows(literal(join["source"]))} for at, join in enumerate(value)}
+    if name == "join_sources" and isinstance(value, list | tuple):
+        return [_without_rows(literal(source)) for source in value]
+    return _without_rows(value) if name in ("source", "history", "joins") else value
 
 
 def _at_most(most: int, entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:

@@ -2,19 +2,20 @@
 
 from dataclasses import replace
 
-from airflow_provider_rayxla.planning.arguments import Arguments, as_bool, as_names, as_text
+from airflow_provider_rayxla.planning.arguments import Arguments, as_bool, as_names, as_text, literal
 from airflow_provider_rayxla.planning.plan import Inputs, Plan
 from airflow_provider_rayxla.planning.references import resolve_checkpoint, resolve_dataset, resolved_version
 from airflow_provider_rayxla.planning.resources import worker_shape
 from airflow_provider_rayxla.planning.sources import Sources
 from airflow_provider_rayxla.planning.trained_model import TrainedModel
 from airflow_provider_rayxla.protocol.codec import digest
-from airflow_provider_rayxla.protocol.dataset import Recipe, Splitting
+from airflow_provider_rayxla.protocol.dataset import Recipe, SourceFile, Splitting, check_history
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.periods import read_instant
 from airflow_provider_rayxla.protocol.predict import PredictSpec
 from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.backends.storage import check_uri
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
 
 
 def _fixed_place(given: Arguments) -> str | None:
@@ -28,6 +29,15 @@ def _fixed_place(given: Arguments) -> str | None:
             "output_prefix, and read the task's predictions_uri."
         )
     return check_uri(given.read("output_uri", as_text), "output_uri").rstrip("/")
+
+
+def _history(given: Arguments, sources: Sources, trained: Recipe, dataset: Dataset | None) -> list[SourceFile]:
+    grouping = trained.preparation.grouping
+    # The rows of a dataset that was prepared in the same groups are each other's history.
+    if given.has("history") or not (dataset and dataset.record.recipe.preparation.grouping == grouping):
+        check_history(grouping, is_given=given.has("history"))
+    history = literal(given["history"]) if given.has("history") else []
+    return [] if isinstance(history, list | tuple) and not history else sources.files(history)
 
 
 def plan(inputs: Inputs) -> Plan:
@@ -47,12 +57,18 @@ def plan(inputs: Inputs) -> Plan:
     recipe = replace(record.recipe or Recipe(), splitting=Splitting())
     sources = Sources(inputs, recipe.reading.format)
     files = sources.files(given["source"]) if given.has("source") else []
-    if dataset := resolve_dataset(inputs):
+    dataset = resolve_dataset(inputs)
+    trained.list_joins(dataset, literal(given["join_sources"]) if given.has("join_sources") else None)
+    earlier = Sources(inputs, recipe.reading.format, argument="history")
+    history = _history(given, earlier, recipe, dataset)
+    if dataset and earlier.tables:
+        raise ConfigurationError("history is a table, which needs source in place of dataset.")
+    if dataset:
         as_is = trained.uses_raw_columns(dataset, keep)
-        rows = trained.rows_of(dataset, dataset.splits, () if as_is else keep, predicting=True)
+        rows = trained.rows_of(dataset, dataset.splits, () if as_is else keep, predicting=True, history=history)
     else:
-        recipe = replace(recipe, reading=replace(recipe.reading, tables=sources.tables))
-        rows = trained.prepare(recipe, {"predict": files}, keep, predicting=True)
+        recipe = replace(recipe, reading=replace(recipe.reading, tables=[*sources.tables, *earlier.tables]))
+        rows = trained.prepare(recipe, {"predict": files}, keep, history, predicting=True)
     prefix = check_uri(given.optional("output_prefix", as_text) or store.uri("predictions"), "output_prefix")
     identity = {
         **keys.of_model(trained.model, shape, None if all_at_once else size),
@@ -64,6 +80,7 @@ def plan(inputs: Inputs) -> Plan:
         **({} if single_file else {"single_file": False}),
         **({"feature_columns": features} if features else {}),
         **({"output_uri": fixed} if fixed else {}),
+        **({"history": [file.id for file in history]} if history else {}),
     }
     # A retry of the same work writes to the same folder, so that it cannot leave two.
     memo = inputs.record.memo
@@ -74,4 +91,5 @@ def plan(inputs: Inputs) -> Plan:
     )
     spec = replace(spec, replaces=bool(fixed), model_version=resolved_version(inputs, "checkpoint", as_of))
     spec = trained.for_job(replace(spec, all_at_once=all_at_once))
-    return Plan(identity, trained.environment, spec, imports=record.imports, uploads=sources.uploads, memo=memo)
+    uploads = sources.uploads | earlier.uploads | trained.uploads
+    return Plan(identity, trained.environment, spec, imports=record.imports, uploads=uploads, memo=memo)

@@ -5,16 +5,17 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from airflow_provider_rayxla.data.read_options import FORMATS, TABLE_FORMATS, TABLE_OPTIONS, check_read_options
+from airflow_provider_rayxla.data.read_options import FORMATS, check_read_options
 from airflow_provider_rayxla.jobs.packaging.archives import Archive
 from airflow_provider_rayxla.jobs.packaging.import_graph import checksums, module_file, reachable
 from airflow_provider_rayxla.planning.arguments import as_bool, as_choice, as_dict, as_names, literal
+from airflow_provider_rayxla.planning.joins import read_grouping, read_joins
 from airflow_provider_rayxla.planning.plan import Inputs, Plan
 from airflow_provider_rayxla.planning.references import resolve_state
 from airflow_provider_rayxla.planning.runtime_env import in_environment
 from airflow_provider_rayxla.planning.sources import Sources
 from airflow_provider_rayxla.planning.splitting import read_splitting
-from airflow_provider_rayxla.protocol.codec import Json, digest
+from airflow_provider_rayxla.protocol.codec import digest
 from airflow_provider_rayxla.protocol.dataset import (
     WHOLE,
     Function,
@@ -37,12 +38,8 @@ def plan(inputs: Inputs) -> Plan:
     environment, cache = inputs.environment, Cache(inputs.store)
     format = inputs.given.optional("format", as_choice, FORMATS)
     options = check_read_options(format, inputs.given.read("read_options", as_dict))
-    of_tables = {name: options.pop(name) for name in TABLE_OPTIONS if name in options}
-    wanted = {**of_tables, "columns": options.get("columns")}
-    sources = Sources(inputs, format, wanted, missing_ok=inputs.given.read("missing_ok", as_bool))
-    request = _request(inputs, sources, options)
-    if of_tables and not sources.tables:
-        raise ConfigurationError(f"read_options[{min(of_tables)!r}] is for Delta and Iceberg, but source is no table.")
+    sources = Sources(inputs, format, options, missing_ok=inputs.given.read("missing_ok", as_bool))
+    request = _request(inputs, sources)
     identity = {"request": keys.request_key(inputs.store, request), "refresh": request.refresh}
     if by_time := request.recipe.splitting.by_time:
         periods = "; ".join(f"{split} has {by_time.period(split)}" for split in by_time.starts)
@@ -80,12 +77,20 @@ def plan(inputs: Inputs) -> Plan:
     )
 
 
-def _request(inputs: Inputs, sources: Sources, options: Json) -> Request:
+def _request(inputs: Inputs, sources: Sources) -> Request:
     given, transform, fit = inputs.given, _function(inputs, "transform"), _function(inputs, "fit")
-    reading = Reading(None if sources.format in TABLE_FORMATS else sources.format, options)
     extends = given.has("extend_from")
     if extends and (given.has("state_from") or fit is None):
         raise ConfigurationError("extend_from gives a state to `fit`, so it needs `fit`, and no state_from.")
+    source, splitting = literal(given["source"]), read_splitting(given, inputs.interval_end or inputs.task.logical_date)
+    if not isinstance(source, Mapping):
+        listed = {WHOLE if splitting.splits or splitting.by_time else "train": sources.files(source)}
+    elif splitting.splits or splitting.by_time:
+        raise ConfigurationError("source is a dict, which gives the splits itself. Leave `splits` out.")
+    else:
+        listed = sources.by_split(source)
+    reading, grouping = sources.reading, read_grouping(given)
+    joins, joined = read_joins(inputs, sources.uploads)
     earlier, fitted_on = resolve_state(inputs, "extend_from" if extends else "state_from", reading, can_fit=bool(fit))
     state_uri, previous = (None, earlier) if extends else (earlier, None)
     preparation = Preparation(
@@ -94,24 +99,20 @@ def _request(inputs: Inputs, sources: Sources, options: Json) -> Request:
         state_uri=state_uri,
         imports=given.read("imports", as_names),
         cache_version=_cache_version(inputs, transform),
+        joins=joins,
+        grouping=grouping,
     )
-    source, splitting = literal(given["source"]), read_splitting(given, inputs.interval_end or inputs.task.logical_date)
-    if not isinstance(source, Mapping):
-        listed = {WHOLE if splitting.splits or splitting.by_time else "train": sources.files(source)}
-    elif splitting.splits or splitting.by_time:
-        raise ConfigurationError("source is a dict, which gives the splits itself. Leave `splits` out.")
-    else:
-        listed = sources.by_split(source)
     if splitting.splits and any(_hash_depends_on_path(file, reading, splitting) for file in listed[WHOLE]):
         splitting = replace(splitting, by_content=True)
     recipe = Recipe(
-        replace(reading, tables=sources.tables),
+        reading,
         splitting,
         in_environment(preparation, inputs.environment),
         feature_columns=sorted(set(given.read("feature_columns", as_names))),
+        allow_batch_dependence=given.read("allow_batch_dependence", as_bool),
     )
     refresh = given.read("refresh", as_bool)
-    request = Request(recipe, listed, None if state_uri else fit, refresh, fitted_on, extends, previous)
+    request = Request(recipe, listed, None if state_uri else fit, refresh, fitted_on, extends, previous, joined=joined)
     if not request.files or (not request.training_files and (request.fit or "train" in listed)):
         wanted = source.get("train", source) if isinstance(source, Mapping) else source
         lacking = "no rows, or none that pass the filter, are in" if sources.tables else "no file matches"

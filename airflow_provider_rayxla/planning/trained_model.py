@@ -3,19 +3,22 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 from airflow_provider_rayxla.checkpoints import predictors
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.jobs.packaging.archives import Archive
 from airflow_provider_rayxla.planning import arguments
+from airflow_provider_rayxla.planning.joins import list_table
 from airflow_provider_rayxla.planning.plan import Inputs
 from airflow_provider_rayxla.planning.runtime_env import alike, as_trained, over_stored
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.contract import Contract, as_seen
-from airflow_provider_rayxla.protocol.dataset import WHOLE, Recipe, Request, SourceFile
+from airflow_provider_rayxla.protocol.dataset import WHOLE, Listing, Recipe, Request, SourceFile
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, name_some
+from airflow_provider_rayxla.protocol.joins import Join, one_for_each
 from airflow_provider_rayxla.protocol.model import ModelSpec, TrainedModelSpec
 from airflow_provider_rayxla.protocol.secrets import texts_in
 from airflow_provider_rayxla.protocol.shape import Shape
@@ -46,6 +49,11 @@ class TrainedModel:
     """The checkpoint that a task evaluates or predicts with. `feature_columns` is the prediction's own argument."""
 
     def __init__(self, inputs: Inputs, checkpoint: Checkpoint, feature_columns: Sequence[str] = ()) -> None:
+        self._inputs = inputs
+        # The table of each join as it is now, once `list_joins` has run, and what must be uploaded to read them.
+        self.joined: list[Listing] = []
+        self.uploads: dict[str, bytes | Path] = {}
+        self.may_not_match = inputs.given.read("allow_unmatched_rows", arguments.as_bool)
         self.feature_columns = list(feature_columns)
         self.store, self.given, self.record = inputs.store, inputs.given, checkpoint.own_record()
         self.log, self.recipe, self.predictor = inputs.log, self.record.recipe, predictors.find(checkpoint)
@@ -69,9 +77,44 @@ class TrainedModel:
 
     @property
     def identity(self) -> Json:
-        return {"allow_changed_model": True} if self.may_have_changed else {}
+        found = {
+            "allow_changed_model": self.may_have_changed,
+            "allow_unmatched_rows": self.may_not_match,
+            "joined": [listing.version for listing in self.joined],
+        }
+        return {name: value for name, value in found.items() if value}
+
+    def list_joins(self, dataset: Dataset | None, sources: Any = None) -> None:
+        """Find the joined tables' files. A table is where `sources` says, or else where it is for the dataset's own
+        join of the same kind, since its path may hold the day. Otherwise it is where it was in training.
+        """
+        joins = self.recipe.preparation.joins if self.recipe else []
+        found = []
+        for position, (join, source) in enumerate(zip(joins, one_for_each(joins, sources), strict=True)):
+            if arguments.unset(source):
+                join = (dataset and self._same_join(position, dataset)) or join
+                source = join.source
+            found.append(list_table(self._inputs, join, source, self.uploads))
+        if self.recipe and found:
+            preparation = replace(self.recipe.preparation, joins=[join for join, _ in found])
+            self.recipe, self.joined = replace(self.recipe, preparation=preparation), [listing for _, listing in found]
+
+    def _same_join(self, position: int, dataset: Dataset) -> Join | None:
+        assert self.recipe and self.record.contract
+        own, needed = self.recipe.preparation.joins[position], self.record.contract.raw
+        for at, join in enumerate(dataset.record.recipe.preparation.joins):
+            added = {column.name for column in dataset.record.raw or [] if column.join == at}
+            nulls = [one.read_options.get("null_values") for one in (own, join)]
+            if (
+                join.rule == own.rule
+                and nulls[0] == nulls[1]
+                and added >= {c.name for c in needed if c.join == position}
+            ):
+                return join
+        return None
 
     def for_job(self, spec: S) -> S:
+        spec = replace(spec, allow_unmatched_rows=self.may_not_match)
         return replace(spec, allow_changed_model=self.may_have_changed, predictor=self.predictor)
 
     def shape_for_predictor(self, shape: Shape, *, alone: bool) -> Shape:
@@ -96,6 +139,8 @@ class TrainedModel:
 
     def is_as_trained(self, dataset: Dataset) -> bool:
         """Whether the dataset was prepared exactly as the model's training rows were."""
+        if self.recipe and [facts.version for facts in dataset.record.joins] != [one.version for one in self.joined]:
+            return False
         if self.recipe is None or dataset.uri == self.record.dataset_uri:
             return True
         ours, theirs = self.record.contract, dataset.record.contract
@@ -123,7 +168,13 @@ class TrainedModel:
         return sorted(ours - others)
 
     def rows_of(
-        self, dataset: Dataset, splits: Sequence[str], carried: Sequence[str] = (), *, predicting: bool = False
+        self,
+        dataset: Dataset,
+        splits: Sequence[str],
+        carried: Sequence[str] = (),
+        *,
+        predicting: bool = False,
+        history: Sequence[SourceFile] = (),
     ) -> DatasetOrRequest:
         """Return the dataset itself if it was prepared the model's way, and otherwise its sources prepared that way."""
         theirs = dataset.record.recipe
@@ -133,12 +184,15 @@ class TrainedModel:
         unlabelled = features and any(column["nulls"] for column in dataset.columns.values())
         # A file that lacks a column may be trained on, but a prediction for its rows needs the check of the contract.
         incomplete = predicting and dataset.record.has_gaps
-        if not (carried or unlabelled or incomplete) and self.is_as_trained(dataset):
+        if not (carried or unlabelled or incomplete or history) and self.is_as_trained(dataset):
             return DatasetOrRequest(dataset)
         sources = {group: files for group, files in dataset.record.sources.items() if group in (WHOLE, *splits)}
         mixed = mixed_in(dataset.record.raw or [], theirs.splitting)
         theirs = replace(theirs, splitting=replace(theirs.splitting, mixed=mixed))
-        rows = self.prepare(theirs, sources, carried, predicting=predicting)
+        others = [file for group, files in dataset.record.sources.items() if group not in sources for file in files]
+        rows = self.prepare(
+            theirs, sources, carried, [*history, *dataset.record.history, *others], predicting=predicting
+        )
         lost = self._lost(rows.request) if rows.request else []
         if not lost:
             return rows
@@ -155,7 +209,13 @@ class TrainedModel:
         )
 
     def prepare(
-        self, theirs: Recipe, sources: Mapping[str, list[SourceFile]], carried: Sequence[str], *, predicting: bool
+        self,
+        theirs: Recipe,
+        sources: Mapping[str, list[SourceFile]],
+        carried: Sequence[str],
+        history: Sequence[SourceFile],
+        *,
+        predicting: bool,
     ) -> DatasetOrRequest:
         """Look up or request `sources`, read and split by the recipe `theirs` and transformed as in training."""
         if predicting and theirs.reading.format == "bytes":
@@ -180,6 +240,15 @@ class TrainedModel:
             # The dataset's say which columns an older model can be evaluated without.
             recipe = replace(recipe, feature_columns=theirs.feature_columns)
         request, cache = Request(recipe, dict(sources), trained_on=self.record.dataset_uri), Cache(self.store)
+        if self.recipe is None and (recipe.preparation.joins or recipe.preparation.grouping):
+            raise ConfigurationError(
+                "The model was not trained on a dataset, so this one's joins or groups cannot be prepared again for "
+                "it. Let the transform return the columns for keep_columns, slice_by or resample_by."
+            )
+        # A pattern for the history may also match the files to predict on.
+        own = {file.id for file in request.files}
+        earlier = list({file.id: file for file in history if file.id not in own}.values())
+        request = replace(request, joined=self.joined, history=earlier if recipe.preparation.grouping else [])
         dataset = None if self.recipe and not self.record.contract else cache.lookup(request)
         if dataset is None and not (carried or predicting):
             # The model's own preprocessing task may have made these very rows.

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from airflow_provider_rayxla.protocol.codec import digest
+from airflow_provider_rayxla.protocol.joins import JoinFacts
 from airflow_provider_rayxla.protocol.null_forms import ROUNDED
 
 MOST_CATEGORIES = 1000
@@ -27,6 +28,8 @@ class RawColumn:
     mixed: bool = False
     # Whether being `mixed` can change a value's hash. Text beside short integers hashes alike either way.
     moves_rows: bool = False
+    # For a column of a joined table, that join's position in `joins`.
+    join: int | None = None
 
     @property
     def is_text(self) -> bool:
@@ -40,9 +43,14 @@ class RawColumn:
         return "object" if self.nulls and self.type == "bool" else None
 
 
+def of_source(columns: list[RawColumn]) -> list[RawColumn]:
+    """The columns that no join has added."""
+    return [column for column in columns if column.join is None]
+
+
 def layout_of(columns: list[RawColumn]) -> str:
     """A short checksum of the columns' names, and of which are text."""
-    return digest(sorted([column.name, column.is_text] for column in columns))[:14]
+    return digest(sorted([column.name, column.is_text] for column in of_source(columns)))[:14]
 
 
 def as_seen(columns: list[RawColumn]) -> list[tuple[str, str, list[str] | None, str | None]]:
@@ -71,6 +79,9 @@ class Contract:
     # The `RowsProof` of the transform, and the versions of the packages that it ran with.
     proof_uri: str | None = None
     packages: dict[str, str] = field(default_factory=dict)
+    # The raw columns outside `feature_columns` that the transform reads in a group's earlier rows, such as the label.
+    lagged: list[str] = field(default_factory=list)
+    joins: list[JoinFacts] = field(default_factory=list)
 
     @property
     def forms(self) -> dict[str, str]:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from datetime import timedelta
 from typing import TypedDict
 
 from airflow_provider_rayxla.protocol import null_forms
 from airflow_provider_rayxla.protocol.codec import Json, digest
 from airflow_provider_rayxla.protocol.contract import Contract, RawColumn
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
+from airflow_provider_rayxla.protocol.joins import Join, JoinFacts, JoinResult
 from airflow_provider_rayxla.protocol.periods import Period, TimeSplit
 from airflow_provider_rayxla.protocol.statistics import Statistics
 from airflow_provider_rayxla.protocol.tables import SourceVersion, Table, TableFile
@@ -94,6 +97,48 @@ class Reading:
 
 
 @dataclass(frozen=True)
+class Listing:
+    """The files that a joined table has now."""
+
+    reading: Reading
+    files: list[SourceFile]
+
+    @property
+    def version(self) -> str:
+        # An upload's URI holds its checksum, and stays the same when a DataFrame's copy is listed as a file.
+        keys = [
+            file.uri.split("/")[-2] if "/uploads/" in file.uri and not file.table else file.id for file in self.files
+        ]
+        return digest([self.reading.format, self.reading.read_options, keys])
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """Which rows the transform gets together."""
+
+    group_by: list[str]
+    order_by: list[str]
+    # How far back a row's features reach in the first column of `order_by`, in microseconds. None means no limit.
+    lookback: int | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self.group_by, *self.order_by]
+
+
+def check_history(grouping: Grouping | None, *, is_given: bool) -> None:
+    """A prediction needs `history` exactly if the model's features look at earlier rows."""
+    if is_given and grouping is None:
+        raise ConfigurationError("history is given, but the model was trained without group_by and order_by.")
+    if not is_given and grouping and grouping.order_by:
+        reach = "all" if grouping.lookback is None else f"the last {timedelta(microseconds=grouping.lookback)} of"
+        raise ConfigurationError(
+            f"The model's features use each row's past, so a prediction needs history: {reach} the earlier raw rows"
+            f"{f' with the same {grouping.group_by}' if grouping.group_by else ''}. If there are none, pass history=[]."
+        )
+
+
+@dataclass(frozen=True)
 class Splitting:
     """How rows are assigned to splits."""
 
@@ -144,6 +189,14 @@ class Preparation:
     # A checksum of each environment variable. The values are not stored, because some are secret.
     variables: dict[str, str] = field(default_factory=dict)
     cache_version: str | None = None
+    joins: list[Join] = field(default_factory=list)
+    grouping: Grouping | None = None
+
+    @property
+    def key_columns(self) -> list[str]:
+        """The columns by which rows are joined, grouped and ordered."""
+        joined_by = [own for join in self.joins for own, _ in join.pairs]
+        return list(dict.fromkeys([*joined_by, *(self.grouping.columns if self.grouping else ())]))
 
 
 @dataclass(frozen=True)
@@ -168,13 +221,14 @@ class Recipe:
     null_values: list[str] = field(default_factory=list)
     # True for a model of a release before 0.3, whose transform's keyword arguments are read by that release's rules.
     lenient_arguments: bool = False
+    allow_batch_dependence: bool = False
 
     def for_prediction(self, feature_columns: list[str]) -> Recipe:
         """A model's recipe for rows to predict on. `feature_columns`, if there are any, replace the recorded ones."""
         features = sorted(feature_columns) or self.feature_columns
         contract = self.contract
         if contract and features != self.feature_columns:
-            contract = replace(contract, withheld=None)
+            contract = replace(contract, withheld=None, lagged=[])
         return replace(self, contract=contract, predicting=True, feature_columns=features)
 
     def with_state(self, state_uri: str | None) -> Recipe:
@@ -201,6 +255,10 @@ class Request:
     # When rows are prepared for a trained model, the dataset that it was trained on. That dataset's source files are
     # used to check that a smaller set of columns is enough.
     trained_on: str | None = None
+    # The table of each join.
+    joined: list[Listing] = field(default_factory=list)
+    # Files whose rows the transform gets with those of their group, but which are not part of the dataset.
+    history: list[SourceFile] = field(default_factory=list)
 
     @property
     def lacks_times(self) -> bool:
@@ -268,6 +326,14 @@ class Manifest:
     # See `Contract.proof_uri`.
     proof_uri: str | None = None
     packages: Packages = field(default_factory=dict)
+    # See `Contract.lagged` and `Request.history`.
+    lagged: list[str] = field(default_factory=list)
+    history: list[SourceFile] = field(default_factory=list)
+    joins: list[JoinFacts] = field(default_factory=list)
+
+    @property
+    def join_results(self) -> list[JoinResult]:
+        return list(map(JoinResult.of, self.recipe.preparation.joins, self.joins))
 
     @property
     def nullable(self) -> list[str]:
@@ -286,4 +352,6 @@ class Manifest:
             withheld=self.withheld,
             proof_uri=self.proof_uri,
             packages=self.packages,
+            lagged=self.lagged,
+            joins=self.joins,
         )

@@ -70,6 +70,7 @@ class TrainedModelSpec:
     rows: str | None
     request: Request | None
     allow_changed_model: bool = field(default=False, kw_only=True)
+    allow_unmatched_rows: bool = field(default=False, kw_only=True)
     predictor: PredictorRecord | None = field(default=None, kw_only=True)
     # The model's code, if that is not the job's own `working_dir`.
     other_code_uri: str | None = field(default=None, kw_only=True)

@@ -1,8 +1,9 @@
 """The prediction job."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
+from airflow_provider_rayxla.protocol.joins import JoinResult
 from airflow_provider_rayxla.protocol.model import TrainedModelSpec
 
 
@@ -33,6 +34,7 @@ class PredictResult:
     rows: int
     checkpoint_uri: str
     model_version: str | None = None
+    joins: list[JoinResult] = field(default_factory=list)
 
     def __str__(self) -> str:
         return f"Wrote {self.rows:,} predictions to {self.predictions_uri}"

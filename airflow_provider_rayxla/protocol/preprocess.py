@@ -1,9 +1,10 @@
 """The preprocessing job."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from airflow_provider_rayxla.protocol.dataset import Request
+from airflow_provider_rayxla.protocol.joins import JoinResult
 from airflow_provider_rayxla.protocol.tables import SourceVersion
 
 
@@ -29,9 +30,11 @@ class PreprocessResult:
     files_processed: int
     files_reused: int
     source_version: SourceVersion = None
+    joins: list[JoinResult] = field(default_factory=list)
 
     def __str__(self) -> str:
         rows = ", ".join(f"{count:,} {split}" for split, count in self.rows_by_split.items())
         files = f"{self.files_processed} files processed, {self.files_reused} reused"
         version = "" if self.source_version is None else f" Table version: {self.source_version}."
-        return f"Cache {self.cache}: {files}.{version} Rows: {rows}. Dataset: {self.dataset_uri}"
+        joins = "".join(f" {join}" for join in self.joins)
+        return f"Cache {self.cache}: {files}.{version} Rows: {rows}.{joins} Dataset: {self.dataset_uri}"

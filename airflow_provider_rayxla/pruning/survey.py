@@ -30,6 +30,7 @@ _MANIFESTS = {
     rf"index/(datasets|makers|states)/{_HASH}\.json": "pointer",
     rf"index/runs/{_HASH}\.json": "finished",
     rf"index/tasks/{_HASH}\.json": None,
+    rf"index/outlines/{_HASH}\.json": "outlines",
     r"jobs/[^/]+/(lease|stop|result|error)\.json": None,
     r"jobs/[^/]+/spec\.json": "spec",
     r"jobs/[^/]+/progress\.json": "progress",
@@ -46,6 +47,7 @@ DATA = re.compile(
     rf"|uploads/{_HASH}(\.npy|/.+)|{_CHECKPOINT}|{CHECKPOINT_STEM}\.shards/\d+-\w+\.bin"
     r"|runs/[^/]+/((attempts|history|predictors)/[\w.-]+\.json|curves\.json|artifacts/.+)"
     r"|jobs/[^/]+/(staged/\d+\.parquet|probe-[0-9a-f]{8})"
+    rf"|index/joined/{_HASH}\.arrow"
 )
 _PATTERNS = [(re.compile(pattern), kind) for pattern, kind in _MANIFESTS.items()]
 _FOLDERS = ("index", "datasets", "cache", "states", "code", "uploads", "runs", "jobs", "pins")
@@ -112,7 +114,8 @@ class Survey:
         while new := [path for path in waiting if path in self.entries and path not in self.kept]:
             self.kept.update(new)
             waiting.clear()
-            small = [path for path in new if self.kinds.get(path) in ("checkpoint", "predictor", "part", "shard")]
+            kinds = ("checkpoint", "predictor", "part", "shard", "outlines")
+            small = [path for path in new if self.kinds.get(path) in kinds]
             in_parallel(lambda path: waiting.update(self._needs(path)), small)
             # A dataset's manifest lists all its source files and can be large, so these are read one at a time.
             for path in (path for path in new if self.kinds.get(path) == "dataset"):

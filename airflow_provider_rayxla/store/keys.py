@@ -55,6 +55,7 @@ def recipe_key(store: Store, recipe: Recipe) -> str:
         },
         "carried": recipe.carried,
     }
+    grouping = preparation.grouping
     if splitting.by_content:
         hashed["by_content"] = True
     if splitting.mixed:
@@ -67,6 +68,11 @@ def recipe_key(store: Store, recipe: Recipe) -> str:
         "feature_columns": recipe.feature_columns,
         "null_values": recipe.null_values,
         "lenient_arguments": recipe.lenient_arguments,
+        "allow_batch_dependence": recipe.allow_batch_dependence,
+        # A table's files are left out. Each part records what its own rows matched.
+        "joins": [join.rule for join in preparation.joins],
+        "grouping": grouping and [grouping.group_by, grouping.order_by, grouping.lookback],
+        "lagged": contract and contract.lagged,
     }
     hashed |= {name: value for name, value in since_format_3.items() if value}
     if contract and contract.proof_uri:
@@ -86,6 +92,13 @@ def request_key(store: Store, request: Request) -> str:
     if by_time := request.recipe.splitting.by_time:
         hashed.append({"by_time": [by_time.column, by_time.starts, by_time.nulls]})
         hashed += [] if by_time.end is None else [{"split_end": by_time.end}]
+    if request.joined:
+        sources_of_joins = [join.source for join in request.recipe.preparation.joins]
+        hashed.append({"joined": [listing.version for listing in request.joined]})
+        # A model looks for its tables where its dataset says. A state does not depend on that.
+        hashed += [] if request.fit else [store.relative(sources_of_joins)]
+    if request.history:
+        hashed.append({"history": [file.id for file in request.history]})
     if request.extends:
         hashed.append({"previous": store.relative(request.previous) if request.fit else bool(request.previous)})
     return digest(hashed)
@@ -97,10 +110,11 @@ def fit_key(store: Store, request: Request) -> str:
         request.recipe,
         reading=replace(request.recipe.reading, tables=[]),
         splitting=replace(request.recipe.splitting, by_time=None),
-        preparation=replace(request.recipe.preparation, transform=None, batch_format=""),
+        preparation=replace(request.recipe.preparation, transform=None, batch_format="", grouping=None),
         feature_columns=[],
+        allow_batch_dependence=False,
     )
-    return request_key(store, replace(request, recipe=recipe, sources={"train": request.training_files}))
+    return request_key(store, replace(request, recipe=recipe, sources={"train": request.training_files}, history=[]))
 
 
 def of_model(model: ModelSpec, shape: Shape, global_batch_size: int | None) -> Json:

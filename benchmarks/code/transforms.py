@@ -11,3 +11,10 @@ def featurize(frame):
     words = frame["text"].str.lower().str.findall(r"\w+")
     tokens = np.array([[zlib.crc32(word.encode()) % 65536 for word in row] for row in words], np.int32)
     return {"id": frame["id"].to_numpy(np.int64), "x": logs, "ranks": ranks, "tokens": tokens}
+
+
+def weekly(flights):
+    """The weather, and the same plane's flights in the week before."""
+    week = flights.groupby("tailnum").rolling("7D", on="time_hour", closed="left")[["arr_delay", "distance"]]
+    columns = [*week.mean().to_numpy()[:, :2].T, week.count().distance, flights.temp, flights.wind_speed, flights.hour]
+    return {"x": np.stack(columns, axis=1).astype(np.float32), "late": (flights.arr_delay > 15).to_numpy(np.float32)}

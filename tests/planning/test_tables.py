@@ -409,7 +409,7 @@ def test_table_options_without_a_table_and_a_missing_library_are_named(s3, raw, 
     with pytest.raises(SourceError, match="no _delta_log"):
         preprocess(source=raw.prefix, format="delta")
     monkeypatch.setitem(sys.modules, "deltalake", None)
-    monkeypatch.delitem(sys.modules, "airflow_provider_rayxla.planning.tables.delta")
+    monkeypatch.delitem(sys.modules, "airflow_provider_rayxla.data.sources.tables.delta")
     with pytest.raises(ConfigurationError, match=r"rayxla\[delta\]"):
         preprocess(source=raw.prefix, format="delta")
 

@@ -12,7 +12,7 @@ from unittest import mock
 import pyarrow as pa
 
 from airflow_provider_rayxla import RayPreprocessOperator
-from airflow_provider_rayxla.cluster.preprocess import fitting, job, parts
+from airflow_provider_rayxla.cluster.preprocess import fitting, job
 from airflow_provider_rayxla.cluster.runtime import tasks
 from airflow_provider_rayxla.protocol.codec import to_json
 from airflow_provider_rayxla.store.backends.storage import Storage
@@ -53,12 +53,15 @@ def in_process_tasks(store):
     def each(function, items, **options):
         return enumerate(map(function, items))
 
-    def training_rows(root, recipe, raw, groups):
-        return _Rows([table for files in groups for table in fitting.read_training_rows(root, recipe, raw, files)])
+    def shuffled(items, *stages, **options):
+        return iter(tasks.in_one_process(items, *stages))
 
-    parts._builder.cache_clear()
+    def training_rows(setup, groups):
+        return _Rows([table for files in groups for table in fitting.read_training_rows(setup, files)])
+
     stack = ExitStack()
     stack.enter_context(mock.patch.multiple(tasks, each=each, await_cpu=mock.Mock(), worker_store=lambda root: store))
+    stack.enter_context(mock.patch.multiple(tasks, shuffled=shuffled, share=lambda value: lambda: value))
     stack.enter_context(mock.patch.object(fitting, "training_rows", training_rows))
     return stack
 

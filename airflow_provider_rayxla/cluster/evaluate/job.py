@@ -19,7 +19,7 @@ def _import_work() -> Work:
 
 
 def _rows_of(driver: Driver, spec: ScoredModel) -> tuple[Dataset | None, list[subsets.Subset]]:
-    dataset = model_inputs.prepared_dataset(driver, spec)
+    dataset = model_inputs.prepared_dataset(driver, spec, spec.asked.split)
     if spec.predictor and dataset:
         model_inputs.check_fits_at_once(dataset, [spec.asked.split], "Evaluate on a smaller split.")
     return dataset, subsets.of_dataset(dataset, spec) if dataset and not spec.model.reads_dataset else []

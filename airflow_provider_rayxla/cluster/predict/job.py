@@ -38,7 +38,7 @@ def run(driver: Driver) -> PredictResult:
     assert dataset is not None
     total, shape = sum(map(dataset.rows, dataset.splits)), spec.shape
     output = SingleFile(driver, spec) if spec.single_file else Parts(driver, spec.output)
-    result = PredictResult(spec.output, total, spec.checkpoint_uri, spec.model_version)
+    result = PredictResult(spec.output, total, spec.checkpoint_uri, spec.model_version, dataset.record.join_results)
     # A predictor class may give more or fewer predictions than it gets rows, as a forecaster does.
     if output.is_published():
         return (

@@ -1,23 +1,20 @@
 """The driver's side of building a dataset's missing parts. Each task runs a `Builder`."""
 
-import json
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
-from airflow_provider_rayxla.cluster.preprocess import shard_writer
-from airflow_provider_rayxla.cluster.preprocess.builder import Builder, has_optional_columns, joined
+from airflow_provider_rayxla.cluster.preprocess import shard_writer, shuffling
+from airflow_provider_rayxla.cluster.preprocess.builder import builder_of, has_optional_columns, joined
+from airflow_provider_rayxla.cluster.preprocess.setup import Setup
 from airflow_provider_rayxla.cluster.preprocess.survey import FileColumns
 from airflow_provider_rayxla.cluster.preprocess.workers import Workers
 from airflow_provider_rayxla.cluster.runtime import tasks
 from airflow_provider_rayxla.cluster.runtime.driver import say
 from airflow_provider_rayxla.data.schema import columns
-from airflow_provider_rayxla.protocol.codec import from_json, to_json
-from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import Packages, Recipe, Request, count_files
 from airflow_provider_rayxla.protocol.errors import name_some
-from airflow_provider_rayxla.protocol.secrets import without_untrained_variables
 from airflow_provider_rayxla.store.datasets.cache import (
     Cache,
     RecipeCache,
@@ -26,43 +23,32 @@ from airflow_provider_rayxla.store.datasets.cache import (
     shards_by_split,
 )
 from airflow_provider_rayxla.store.datasets.holdings import Planned, parts_of
+from airflow_provider_rayxla.store.datasets.outlines import Outline
 from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartShard
 from airflow_provider_rayxla.store.root import Store
 from airflow_provider_rayxla.usercode import packages
 
+# Yields the index and the part of each build, as they finish.
+Make = Callable[[list[Build]], Iterator[tuple[int, Part]]]
+
 _REPORT_SECONDS = 30
+_NEIGHBOR_BYTES = 16 << 20
 
 
-def _setup(request: Request, raw: list[RawColumn]) -> str:
-    return json.dumps([to_json(request.recipe), list(map(to_json, raw)), request.trained_on])
-
-
-@cache
-def _builder(root: str, setup: str, archived: bool) -> Builder:
-    """This process's Builder. `setup` is JSON text so that it can be part of the cache's key."""
-    recipe, raw, trained_on = json.loads(setup)
-    columns = [from_json(RawColumn, column) for column in raw]
-    return Builder(tasks.worker_store(root), from_json(Recipe, recipe), columns, trained_on, archived=archived)
-
-
-def _build(root: str, setup: str, archived: bool, refreshed_at: float, build: Build) -> Part:
-    builder = _builder(root, setup, archived)
-    with without_untrained_variables(builder.recipe.preparation.variables), builder.code.entered():
+def _build(setup: Setup, refreshed_at: float, build: Build) -> Part:
+    with builder_of(setup) as builder:
         return builder.build(build, refreshed_at)
 
 
-def _installed(root: str, setup: str, archived: bool, names: list[str]) -> Packages:
-    builder = _builder(root, setup, archived)
-    with without_untrained_variables(builder.recipe.preparation.variables), builder.code.entered():
+def _installed(setup: Setup, names: list[str]) -> Packages:
+    with builder_of(setup) as builder:
         # Getting the preparer loads the transform.
         return packages.installed(names) if builder.preparer else {}
 
 
-def installed_for_transform(workers: Workers, request: Request, raw: list[RawColumn], names: list[str]) -> Packages:
+def installed_for_transform(workers: Workers, setup: Setup, names: list[str]) -> Packages:
     """The versions of packages that are found only once the transform is loaded, as when it extends `sys.path`."""
-    ((_, found),) = workers.each(
-        partial(_installed, workers.store.root, _setup(request, raw), workers.archived), [names]
-    )
+    ((_, found),) = workers.each(partial(_installed, setup), [names])
     return found
 
 
@@ -71,7 +57,12 @@ def _widen(root: str, recipe: Recipe, schema: str, shard: PartShard) -> PartShar
 
 
 def build_missing(
-    workers: Workers, request: Request, planned: Planned, raw: list[RawColumn], by_file: FileColumns
+    workers: Workers,
+    request: Request,
+    setup: Setup,
+    planned: Planned,
+    by_file: FileColumns,
+    outlines: dict[str, Outline],
 ) -> int:
     """Replace every `Build` in `planned` by the part that it describes. Returns how many files were processed."""
     driver = workers.driver
@@ -91,7 +82,11 @@ def build_missing(
     driver.update(phase="preprocessing", done=0, total=total, unit="files", reused=reused)
     say(f"Processing {total} files, and reusing {reused}.")
     refreshed_at = time.time() if request.refresh else 0
-    make = partial(_build, workers.store.root, _setup(request, raw), workers.archived, refreshed_at)
+    make: Make = partial(workers.each, partial(_build, setup, refreshed_at))
+    if request.recipe.preparation.grouping:
+        make = partial(shuffling.build_parts, workers, request, setup, outlines, refreshed_at)
+    elif total:
+        _choose_neighbor(request, builds)
     reported_at, rows_read, rows_stored = time.monotonic(), 0, 0
     for index, part in _run_builds(workers, request.recipe, make, builds):
         items, at, build = slots[index]
@@ -111,9 +106,16 @@ def build_missing(
     return total
 
 
-def _run_builds(
-    workers: Workers, recipe: Recipe, make: Callable[[Build], Part], builds: list[Build]
-) -> Iterator[tuple[int, Part]]:
+def _choose_neighbor(request: Request, builds: list[Build]) -> None:
+    """Let rows of two files meet in the check for batch dependence, even if each build has only one new file."""
+    if all(len(build.to_process) < 2 for build in builds):
+        build = next(build for build in builds if build.to_process)
+        own = build.to_process[0]
+        others = (file for file in reversed(request.files) if file.name != own.name and file.size < _NEIGHBOR_BYTES)
+        build.neighbor = next(others, None)
+
+
+def _run_builds(workers: Workers, recipe: Recipe, make: Make, builds: list[Build]) -> Iterator[tuple[int, Part]]:
     """Each build's index and part, as they finish. A large Parquet file's part is joined from several tasks."""
     spread = workers.spread(recipe, [[] if build.copies else build.files for build in builds])
     work = [
@@ -122,7 +124,7 @@ def _run_builds(
         for at, files in enumerate(spread[index])
     ]
     made: dict[int, dict[int, Part]] = {}
-    for at, part in workers.each(make, [build for _, build in work]):
+    for at, part in make([build for _, build in work]) if work else []:
         workers.driver.advanced()
         index = work[at][0]
         made.setdefault(index, {})[at] = part

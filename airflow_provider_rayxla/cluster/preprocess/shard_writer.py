@@ -59,8 +59,6 @@ class ShardWriter:
 
     def flush(self) -> None:
         if self._waiting:
-            named = ((source, table.schema) for source, table in self._waiting)
-            schema = columns.common_schema(named, optional_columns=self.optional_columns)
-            table = pa.concat_tables(columns.conform(table, schema) for _, table in self._waiting)
+            table = columns.concatenate(self._waiting, optional_columns=self.optional_columns)
             self.shards.append(write_shard(self.cache, table.combine_chunks()))
         self._waiting, self._bytes = [], 0

@@ -2,13 +2,14 @@
 
 from functools import partial
 
-from airflow_provider_rayxla.cluster.preprocess.recipe_code import RecipeCode
+from airflow_provider_rayxla.cluster.preprocess.setup import task_reader
 from airflow_provider_rayxla.cluster.preprocess.workers import Workers
-from airflow_provider_rayxla.cluster.runtime import tasks
 from airflow_provider_rayxla.cluster.runtime.driver import say
 from airflow_provider_rayxla.cluster.runtime.failures import typed
+from airflow_provider_rayxla.data.prepare import groups, joins
 from airflow_provider_rayxla.data.schema import raw_types
 from airflow_provider_rayxla.data.schema.column_order import ColumnOrder
+from airflow_provider_rayxla.data.sources.joined_tables import JoinedTable, added_columns
 from airflow_provider_rayxla.data.sources.raw import RawReader
 from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import Recipe, Request, SourceFile
@@ -20,13 +21,6 @@ from airflow_provider_rayxla.store.datasets.holdings import Holdings
 
 # Each file's columns with the types that they would have if it were the only file, by the file's id.
 FileColumns = dict[str, list[RawColumn]]
-
-
-def task_reader(root: str, recipe: Recipe, *, archived: bool) -> RawReader:
-    """A reader of the sources for a Ray task, once the task's `imports` have run."""
-    storage = tasks.worker_store(root).storage
-    RecipeCode(storage, recipe, archived=archived).run_imports()
-    return RawReader(storage, recipe)
 
 
 def _read_times(root: str, recipe: Recipe, archived: bool, column: str, files: list[SourceFile]) -> dict[str, Times]:
@@ -59,10 +53,10 @@ def file_columns(workers: Workers, request: Request, held: Holdings) -> FileColu
     driver.update(phase="reading types", done=0, total=len(unknown), unit="files")
     known = in_parallel(RawReader(store.storage, recipe).known_columns, unknown)
     found = {file.id: columns for file, columns in zip(unknown, known, strict=True) if columns is not None}
-    groups = workers.groups(recipe, [file for file in unknown if file.id not in found])
-    surveyed: list[FileColumns] = [{}] * len(groups)
+    work = workers.groups(recipe, [file for file in unknown if file.id not in found])
+    surveyed: list[FileColumns] = [{}] * len(work)
     done = set(found)
-    for index, of_task in workers.each(partial(_read_columns, store.root, recipe, workers.archived), groups):
+    for index, of_task in workers.each(partial(_read_columns, store.root, recipe, workers.archived), work):
         surveyed[index] = of_task
         done.update(of_task)
         driver.update(done=len(done))
@@ -76,9 +70,24 @@ def file_columns(workers: Workers, request: Request, held: Holdings) -> FileColu
     return {file.id: order.sorted(found[file.id]) if file.id in found else held.own[file.id] for file in request.files}
 
 
-def common_columns(request: Request, by_file: FileColumns) -> list[RawColumn]:
+def common_columns(request: Request, by_file: FileColumns, tables: list[JoinedTable]) -> list[RawColumn]:
     """The columns in types that fit every file. The log names each column that becomes text for the sake of some."""
-    raw = raw_columns.merge(by_file.values(), request.fitted_on, raw_types.widen)
+    preparation, own = request.recipe.preparation, list(by_file.values())
+    names = dict.fromkeys(column.name for columns in own for column in columns)
+    added = [added_columns(join, at, tables[at]) for at, join in enumerate(preparation.joins)]
+    if names:
+        joins.check_names(preparation.joins, list(names), added)
+    if preparation.grouping and names:
+        groups.check_names(preparation.grouping, [*names, *(column.name for new in added for column in new)])
+        # Rows of several files meet in one batch, where a column that one of them lacks is null.
+        gaps = {
+            name
+            for columns in own
+            if 0 < len(columns) < len(names)
+            for name in names.keys() - {c.name for c in columns}
+        }
+        own.append([RawColumn(name, "null", nulls=True) for name in gaps])
+    raw = raw_columns.merge([*own, *added], request.fitted_on, raw_types.widen)
     text = {column.name for column in raw if column.is_text}
     others = {
         column.name: f"{column.type} in {file.name}"

@@ -1,7 +1,7 @@
 """Spreading a preprocessing job's source files over Ray tasks."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from airflow_provider_rayxla.cluster.runtime import tasks
 from airflow_provider_rayxla.cluster.runtime.driver import Driver
@@ -31,6 +31,9 @@ class Workers:
     def each(self, function: Callable[[T], R], items: Sequence[T]) -> Iterator[tuple[int, R]]:
         """Each item's index and the result of `function` for it, in the order in which the tasks finish."""
         return tasks.each(function, items, **self._options)
+
+    def shuffled(self, items: Sequence[T], first: Any, *later: Any) -> Iterator[tasks.Message]:
+        return tasks.shuffled(items, first, *later, **self._options)
 
     def spread(self, recipe: Recipe, groups: list[list[SourceFile]]) -> list[list[list[SourceFile]]]:
         """For each group of files, the files of each of its tasks. Only a large Parquet file gets several tasks."""

@@ -1,7 +1,8 @@
 """Running a function over units of work with Ray Data."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any, TypeVar
 
@@ -13,6 +14,10 @@ from airflow_provider_rayxla.store.root import Store
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+# A value that is sent on to the next stage of a shuffle, with the key that decides which call gets it.
+Message = tuple[int, Any]
+Stage = Callable[[int, list[Any]], Iterable[Message]]
 
 
 @cache
@@ -58,6 +63,67 @@ def each(function: Callable[[T], R], items: Sequence[T], **options: Any) -> Iter
 
     for row in numbered(len(items)).map_batches(run, batch_size=None, **options).iter_rows():
         yield int(row["id"]), ray.cloudpickle.loads(row["result"])
+
+
+def share(value: T) -> Callable[[], T]:
+    """Put a value into the object store, and return a function that fetches it in any task."""
+    reference = ray.put(value)
+    return lambda: ray.get(reference)
+
+
+def in_one_process(items: Sequence[T], first: Callable[[T], Iterable[Message]], *later: Stage) -> list[Message]:
+    """What `shuffled` gives, computed here."""
+    messages = [message for item in items for message in first(item)]
+    for stage in later:
+        by_key: dict[int, list[Any]] = {}
+        for key, value in messages:
+            by_key.setdefault(key, []).append(value)
+        messages = [message for key in sorted(by_key) for message in stage(key, by_key.pop(key))]
+    return messages
+
+
+def _blocks(messages: Iterable[Message]) -> Iterator[Any]:
+    import pyarrow as pa
+
+    for key, value in messages:
+        yield pa.table({"key": [key], "value": pa.array([pickle.dumps(value)], pa.large_binary())})
+
+
+def _for_groups(stage: Stage) -> Callable[[Any], Iterator[Any]]:
+    def run(group: Any) -> Iterator[Any]:
+        values = [pickle.loads(value.as_buffer()) for value in group["value"]]
+        yield from _blocks(stage(group["key"][0].as_py(), values))
+
+    return run
+
+
+def shuffled(
+    items: Sequence[T], first: Callable[[T], Iterable[Message]], *later: Stage, **options: Any
+) -> Iterator[Message]:
+    """Run `first` on each item. Each later stage is called once for each key, with all values that were sent under it.
+
+    Values travel pickled, so Ray Data neither sees nor changes their types. It spills to disk what memory cannot hold.
+    """
+    if len(items) < 2:
+        for _, messages in each(lambda item: in_one_process([item], first, *later), items, **options):
+            yield from messages
+        return
+    from ray.data.context import ShuffleStrategy
+
+    references = [ray.put(item) for item in items]
+
+    def start(batch: dict[str, Any]) -> Iterator[Any]:
+        for index in batch["id"]:
+            yield from _blocks(first(ray.get(references[index])))
+
+    rows = numbered(len(items))
+    # The default shuffle keeps its data in actors, which reserve CPUs and do not survive the loss of a node.
+    rows.context.shuffle_strategy = ShuffleStrategy.SORT_SHUFFLE_PULL_BASED
+    rows = rows.map_batches(start, batch_size=None, **options)
+    for stage in later:
+        rows = rows.groupby("key").map_groups(_for_groups(stage), batch_format="pyarrow", **options)
+    for row in rows.iter_rows():
+        yield int(row["key"]), pickle.loads(row["value"])
 
 
 def on_actors(actor: type, arguments: tuple[Any, ...], count: int, actors: int, **options: Any) -> Iterator[Any]:

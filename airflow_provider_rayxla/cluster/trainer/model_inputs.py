@@ -47,7 +47,18 @@ class Payload(Generic[S]):
         return {"precision": precision if usable else "32-true", "use_distributed_sampler": False}
 
 
-def prepared_dataset(driver: Driver, spec: TrainedModelSpec) -> Dataset | None:
+def prepared_dataset(driver: Driver, spec: TrainedModelSpec, split: str | None = None) -> Dataset | None:
+    """The rows for the model. Those of `split`, or else all, must match in the joins about as often as in training."""
+    dataset = _dataset(driver, spec)
+    if dataset and dataset.record.joins and not spec.allow_unmatched_rows:
+        contract = Checkpoint.open(driver.store.storage, spec.checkpoint_uri).own_record().contract
+        every = dataset.record.recipe.preparation.joins, contract.joins if contract else [], dataset.record.joins
+        for join, trained, now in zip(*every, strict=False):
+            trained.check(join, now.matches.get(split or "", now.total))
+    return dataset
+
+
+def _dataset(driver: Driver, spec: TrainedModelSpec) -> Dataset | None:
     """The dataset that the task named, or one made now with the checkpoint's own transform and state."""
     if spec.request:
         # Imported here, because they import pandas.

@@ -97,7 +97,7 @@ def sample_of(rows: pa.Table, left_out: Sequence[str]) -> pa.Table:
     return rows.take(sorted(chosen - {-1}))
 
 
-def effect_of(transform: Transform, rows: pa.Table, kept: Sequence[str]) -> Effect | None:
+def effect_of(transform: Transform, rows: pa.Table, kept: Sequence[str], *, samples: bool = True) -> Effect | None:
     """Call the transform on a sample of real rows, with all columns and with only the `kept` ones, and compare.
 
     Return None if there is nothing to compare, because no column is left out or the transform drops every row.
@@ -106,7 +106,7 @@ def effect_of(transform: Transform, rows: pa.Table, kept: Sequence[str]) -> Effe
     left_out = [name for name in rows.column_names if name not in wanted]
     if not left_out:
         return None
-    apply, sample = _with_same_rng_state(transform), sample_of(rows, left_out)
+    apply, sample = _with_same_rng_state(transform), sample_of(rows, left_out) if samples else rows
     if not len(whole := apply(sample)) and len(sample) < len(rows):
         sample, whole = rows, apply(rows)
     if not len(whole):

@@ -1,11 +1,11 @@
 """Finding which raw row each prepared row came from.
 
-`keep_columns` puts raw values, such as ids, beside the prepared rows. A transform may filter, sort or repeat rows, and
-does not say what it did. So it is called again on labelled and shuffled rows, and a guess at the rows' origins is
-accepted only if those calls agree with it.
+`keep_columns` needs that to put an id beside a prepared row, and `group_by` to put the row into its split. A transform
+may filter, sort or repeat rows, and does not say what it did. So a guess at the origins is accepted only if a second
+call, on another selection of the rows, gives each row the same values again.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,69 +15,49 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from airflow_provider_rayxla.data.schema.arrays import to_numpy
-from airflow_provider_rayxla.data.schema.columns import close, from_batch, same_tables
+from airflow_provider_rayxla.data.prepare import comparing
+from airflow_provider_rayxla.data.prepare.groups import Groups, RowNumbers
+from airflow_provider_rayxla.data.schema.columns import from_batch
 
-RowNumbers = NDArray[np.int64]
+# For each prepared row the number of its raw row, and the prepared rows themselves.
 Traced = tuple[RowNumbers, pa.Table]
-"""For each prepared row the number of its raw row, and the prepared rows themselves."""
+Tracer = Callable[[pa.Table], Traced]
 
 _ROW_NUMBER_COLUMN = "rayxla.row"
 # Row labels start this high so that they cannot be confused with the 0, 1, 2... that `reset_index` or a merge gives.
 _FIRST_LABEL = 1 << 40
-# Up to this many rows, one random shuffle may happen to hide that a transform reorders them.
-_FEW_ROWS = 16
+# A shuffle of fewer rows may happen to hide that a transform reorders them.
+_FEWEST_SHUFFLED = 32
 
 
-def _shuffles(count: int) -> list[RowNumbers]:
-    """Return orders of `count` rows, chosen so that a transform which sorts or reverses its rows is found out."""
-    if count > _FEW_ROWS:
-        return [np.random.default_rng(count).permutation(count)]
-    if count == 2:
-        return [np.random.default_rng(0).permutation(2 * _FEW_ROWS) % 2]
-    # With very few rows, a transform that shuffles at random often leaves them in place by chance. So each order is
-    # tried three times.
-    rows = np.arange(count)
-    return [np.roll(rows, 1), np.array([1, 0, *rows[2:]]), rows[::-1].copy()] * (3 if count < 6 else 1)
+class Untraceable(Exception):
+    """A way to find the origins does not apply to what the transform returned."""
 
 
-def _features(table: pa.Table) -> Iterator[NDArray[Any]]:
-    """Yield each column as a two-dimensional array, rows by features. Values that are not numbers become text."""
-    for values in table.columns:
-        array = to_numpy(values.combine_chunks())
-        array = array if array.dtype.kind in "biuf" else np.array([repr(value) for value in values.to_pylist()])
-        yield array.reshape(len(table), -1)
+@dataclass(frozen=True)
+class Trace:
+    """The `origins` of the rows `prepared`, and the `tracer` that transforms other rows and finds theirs alike."""
+
+    given: pa.Table
+    origins: RowNumbers
+    prepared: pa.Table
+    tracer: Tracer
+
+    def again(self, rows: RowNumbers) -> tuple[RowNumbers, RowNumbers, pa.Table]:
+        """Transform these of the given rows alone.
+
+        Returns each new row's origin, its position in `prepared` or else -1, and the new rows.
+        """
+        positions, table = self.tracer(self.given.take(rows))
+        # A raw row may give several rows. Its nth row now is paired with its nth row before.
+        nth = pd.Series(positions).groupby(positions).cumcount().to_numpy()
+        order, origins = np.argsort(self.origins, kind="stable"), rows[positions]
+        first, end = (np.searchsorted(self.origins[order], origins, side) for side in ("left", "right"))
+        return origins, np.where(first + nth < end, np.append(order, -1)[np.minimum(first + nth, end)], -1), table
 
 
-def _contradicts(first: Traced, shuffled: Traced, *, may_aggregate: bool) -> bool:
-    """Whether a call on shuffled rows disproves the origins that were guessed for the first call.
-
-    It does if some feature has the same set of values in both calls, which shows that the transform is repeatable, and
-    yet no feature has the same value for the same raw row. Constant features prove nothing and are ignored.
-
-    With `may_aggregate`, the row numbers went through the transform as a column, so an aggregation such as `first` may
-    have picked one per group. That shows as the same values under a different set of row numbers.
-    """
-    (origins, table), (others, other) = first, shuffled
-    if table.schema != other.schema or not len(other):
-        return False
-    _, ours, theirs = np.intersect1d(origins, others, return_indices=True)
-    follows_its_row: list[bool] = []
-    has_same_values: list[bool] = []
-    for one, two in zip(_features(table), _features(other), strict=True):
-        varies = ~close(one, np.broadcast_to(one[0], one.shape))
-        repeated = np.tile(one, (len(two) // len(one), 1))
-        follows_its_row.extend(close(one[ours], two[theirs])[varies])
-        same = close(np.sort(repeated, axis=0), np.sort(two, axis=0)) if len(repeated) == len(two) else ~varies
-        has_same_values.extend(same[varies])
-    if may_aggregate and all(has_same_values) and set(origins.tolist()) != set(others.tolist()):
-        return True
-    return any(has_same_values) and not any(follows_its_row)
-
-
-def _first_positions(raw: pa.ChunkedArray, returned: pa.ChunkedArray) -> RowNumbers | None:
+def first_positions(raw: pa.ChunkedArray, returned: pa.ChunkedArray) -> RowNumbers | None:
     """For each returned value, return its first position in the raw column. Return None if one is not in it."""
     with suppress(pa.ArrowException):
         # If the transform made floats of ids that a float rounds, this cast fails, and they are not matched.
@@ -86,12 +66,25 @@ def _first_positions(raw: pa.ChunkedArray, returned: pa.ChunkedArray) -> RowNumb
     return None
 
 
+def _index_of(result: Any) -> RowNumbers:
+    """The index of a DataFrame, or that of the Series in a dict."""
+    for item in result.values() if isinstance(result, Mapping) else [result]:
+        if isinstance(item, pd.DataFrame | pd.Series) and item.index.dtype.kind in "iu":
+            return np.asarray(item.index, np.int64)
+    raise Untraceable
+
+
+def _within(origins: RowNumbers | None, rows: pa.Table) -> RowNumbers:
+    if origins is None or origins.dtype != np.int64 or not ((origins >= 0) & (origins < len(rows))).all():
+        raise Untraceable
+    return origins
+
+
 @dataclass(frozen=True)
 class TransformCall:
-    """One call of the user's transform: `transform(to_batch(given))` returned `result`.
+    """One call of the user's transform: `transform(to_batch(given))` returned `result`, which is `prepared` in Arrow.
 
-    `prepared` is that result as an Arrow table. Each `_by_...` method is one way to find the origins of its rows, and
-    returns None if that way does not apply.
+    Each `_by_...` method transforms rows and finds their origins in one way.
     """
 
     given: pa.Table
@@ -100,118 +93,107 @@ class TransformCall:
     result: Any
     prepared: pa.Table
 
-    def _transformed(self, rows: pa.Table) -> pa.Table:
+    def transformed(self, rows: pa.Table) -> pa.Table:
         return from_batch(self.transform(self.to_batch(rows)))
 
-    def _survives_shuffling(
-        self, origins: RowNumbers, trace: Callable[[pa.Table], Traced], *, may_aggregate: bool = False
-    ) -> bool:
-        """Whether each row's values stay with its label when the raw rows are shuffled.
+    def _by_index(self, rows: pa.Table) -> Traced:
+        frame = self.to_batch(rows)
+        frame.index = pd.RangeIndex(_FIRST_LABEL, _FIRST_LABEL + len(frame))
+        table = from_batch(result := self.transform(frame))
+        return _within(_index_of(result) - _FIRST_LABEL, rows) if len(table) else np.arange(0), table
+
+    def _by_row_number_column(self, rows: pa.Table) -> Traced:
+        marked = self.transformed(rows.append_column(_ROW_NUMBER_COLUMN, [np.arange(len(rows)) + _FIRST_LABEL]))
+        if not len(marked):
+            return np.arange(0), marked
+        if _ROW_NUMBER_COLUMN not in marked.column_names:
+            raise Untraceable
+        origins = _within(marked[_ROW_NUMBER_COLUMN].to_numpy() - _FIRST_LABEL, rows)
+        return origins, marked.drop_columns(_ROW_NUMBER_COLUMN)
+
+    def _by_position(self, rows: pa.Table) -> Traced:
+        if len(table := self.transformed(rows)) != len(rows):
+            raise Untraceable
+        return np.arange(len(rows)), table
+
+    def _by_id(self, name: str, rows: pa.Table) -> Traced:
+        table = self.transformed(rows)
+        return _within(first_positions(rows[name], table[name]), rows) if len(table) else np.arange(0), table
+
+    def _guesses(self, ids: Sequence[str], *, in_groups: bool) -> list[Callable[[], Trace]]:
+        def trace(tracer: Tracer, origins: RowNumbers | None) -> Trace:
+            return Trace(self.given, _within(origins, self.given), self.prepared, tracer)
+
+        def by_position() -> Trace:
+            is_whole = len(self.prepared) == len(self.given)
+            return trace(self._by_position, np.arange(len(self.given)) if is_whole else None)
+
+        def by_row_number_column() -> Trace:
+            # Most transforms do not pass the column on, which a few rows show more cheaply.
+            if len(self.given) > 4096:
+                self._by_row_number_column(self.given[:256])
+            origins, table = self._by_row_number_column(self.given)
+            return trace(self._by_row_number_column, None if comparing.differing(table, self.prepared) else origins)
+
+        def by_id(name: str) -> Trace:
+            is_unique = len(self.given[name].unique()) == len(self.given)
+            origins = first_positions(self.given[name], self.prepared[name]) if is_unique else None
+            return trace(partial(self._by_id, name), origins)
+
+        # Groups cannot be shuffled, so a small request says little about positions. They are then the last resort.
+        unlabelled = [by_row_number_column, by_position] if in_groups else [by_position, by_row_number_column]
+        return [lambda: trace(self._by_index, _index_of(self.result)), *unlabelled, *(partial(by_id, n) for n in ids)]
+
+    def _selections(self, groups: Groups | None) -> list[RowNumbers]:
+        """Rows for the second call. A later selection is used only if the transform does not take the one before."""
+        if groups is not None:
+            return [groups.sample(shortened=True)]
+        count, chance = len(self.given), np.random.default_rng(0)
+        if count >= _FEWEST_SHUFFLED:
+            return [chance.permutation(count)]
+        return [chance.permutation(count * -(-_FEWEST_SHUFFLED // count)) % count, np.roll(np.arange(count), 1)]
+
+    def _is_confirmed(self, trace: Trace, rows: RowNumbers, groups: Groups | None) -> bool:
+        """Whether some feature that tells rows apart stays with its row when the transform gets `rows`.
 
         Labels alone prove nothing, because a transform can sort its values and then put the old index back on them.
         """
-        for order in _shuffles(len(self.given)):
-            positions, table = trace(self.given.take(order))
-            if _contradicts((origins, self.prepared), (order[positions], table), may_aggregate=may_aggregate):
-                return False
-        return True
-
-    def _with_index_labels(self, rows: pa.Table) -> Traced:
-        frame = self.to_batch(rows)
-        frame.index = pd.Index(np.arange(len(frame)) + _FIRST_LABEL)
-        result = self.transform(frame)
-        return result.index.to_numpy(np.int64) - _FIRST_LABEL, from_batch(result)
-
-    def _by_index(self) -> RowNumbers | None:
-        """Use the index of the returned DataFrame, if the transform passes on whatever index it is given."""
-        if not isinstance(self.result, pd.DataFrame):
-            return None
-        origins: RowNumbers = self.result.index.to_numpy(np.int64)
-        index_is_passed_on = np.array_equal(self._with_index_labels(self.given)[0], origins)
-        return origins if index_is_passed_on and self._survives_shuffling(origins, self._with_index_labels) else None
-
-    def _by_position(self) -> RowNumbers | None:
-        """Use the rows' positions, if each row gives the same values wherever it is in the batch, or on its own."""
-        count = len(self.given)
-
-        def gives_same_rows(orders: Sequence[RowNumbers]) -> bool:
-            return all(
-                same_tables(self._transformed(self.given.take(rows)), self.prepared.take(rows)) for rows in orders
-            )
-
-        alone = list(np.arange(count).reshape(-1, 1)) if count <= _FEW_ROWS else []
-        if len(self.prepared) == count and (gives_same_rows(_shuffles(count)) or (alone and gives_same_rows(alone))):
-            return np.arange(count)
-        return None
-
-    def _with_row_numbers(self, rows: pa.Table) -> Traced:
-        marked = self._transformed(
-            rows.append_column(_ROW_NUMBER_COLUMN, pa.array(np.arange(len(rows)) + _FIRST_LABEL))
+        origins, places, table = trace.again(rows)
+        paired = np.flatnonzero(places >= 0)
+        paired = paired[np.argsort(origins[paired], kind="stable")]
+        # An aggregation such as `first` passes on one row number for each group, however often its rows are repeated.
+        is_repeated = (
+            len(table) * len(self.given) == len(self.prepared) * len(rows) and np.isin(origins, trace.origins).all()
         )
-        return marked[_ROW_NUMBER_COLUMN].to_numpy() - _FIRST_LABEL, marked.drop_columns(_ROW_NUMBER_COLUMN)
+        if trace.tracer == self._by_row_number_column and groups is None and not is_repeated:
+            return False
+        before = self.prepared.take(places[paired])
+        in_one_group = None if groups is None else np.diff(groups.ids[origins[paired]]) == 0
+        # An id that the rows were traced by stays with them in any case.
+        others = before.drop_columns(list(trace.tracer.args)) if isinstance(trace.tracer, partial) else before
+        telling = comparing.varying(others, in_one_group) or comparing.varying(others)
+        changed = comparing.differing(before, table.take(paired))
+        return comparing.SHAPE not in changed and bool(telling - changed if telling else not changed)
 
-    def _by_row_number_column(self) -> RowNumbers | None:
-        """Add a column of row numbers, and use it if the transform passes it on and changes nothing else."""
-        origins, table = self._with_row_numbers(self.given)
-        if not same_tables(table, self.prepared):
-            return None
-        return origins if self._survives_shuffling(origins, self._with_row_numbers, may_aggregate=True) else None
+    def trace(self, ids: Sequence[str] = (), groups: Groups | None = None) -> Trace | None:
+        """Return None if the origins cannot be established. `ids` names columns that may have been returned unchanged.
 
-    def as_returned(self, name: str) -> RowNumbers | None:
-        """For each prepared row, find a raw row with the same value in the column `name`.
-
-        Return None if the transform did not return that column, or seems to have changed its values.
-        """
-        if name not in self.given.column_names or name not in self.prepared.column_names:
-            return None
-        raw = self.given[name]
-        positions = _first_positions(raw, self.prepared[name])
-        firsts = _first_positions(raw, from_batch({name: raw})[name])
-        if positions is None or firsts is None:
-            return None
-        returned_counts, raw_counts = (np.bincount(rows, minlength=len(raw)) for rows in (positions, firsts))
-        if not ((returned_counts > raw_counts).any() and (returned_counts[raw_counts > 0] == 0).any()):
-            return positions
-        # Some values have become more frequent and others have disappeared. Either the transform changed values, as
-        # clipping does, or it repeated and dropped whole rows, as a join does. To tell which, move the column's values
-        # down by one row. Clipping then returns the same set of values as before, while a join returns another.
-        shifted = self.given.set_column(
-            self.given.column_names.index(name), name, raw.take(np.roll(np.arange(len(raw)), 1))
-        )
-        with suppress(Exception):
-            if set(self._transformed(shifted)[name].to_pylist()) != set(self.prepared[name].to_pylist()):
-                return positions
-        return None
-
-    def _by_column(self, name: str) -> RowNumbers | None:
-        """Use the column `name`, if its raw values are unique and the transform returns them unchanged."""
-
-        def trace(rows: pa.Table) -> Traced:
-            table = self._transformed(rows)
-            positions = _first_positions(rows[name], table[name])
-            if positions is None:
-                raise ValueError("The transform changed the column's values.")
-            return positions, table.drop_columns(name)
-
-        if len(self.given[name].unique()) < len(self.given):
-            return None
-        origins = self.as_returned(name)
-        rest = TransformCall(self.given, self.to_batch, self.transform, None, self.prepared.drop_columns(name))
-        return origins if origins is not None and rest._survives_shuffling(origins, trace) else None
-
-    def origins(self, ids: Sequence[str]) -> RowNumbers | None:
-        """For each prepared row, return the number of its raw row. Return None if that cannot be established.
-
-        `ids` names columns that the transform may have returned unchanged.
+        With `groups`, the transform gets rows only in their order.
         """
         if len(self.given) == 1:
-            return np.zeros(len(self.prepared), np.int64)
-        traces: list[Callable[[], RowNumbers | None]] = [self._by_index, self._by_position, self._by_row_number_column]
-        traces += [partial(self._by_column, name) for name in ids]
-        for trace in traces:
+            return Trace(self.given, np.zeros(len(self.prepared), np.int64), self.prepared, self._by_position)
+        for guess in self._guesses(ids, in_groups=groups is not None):
             # The user's code may fail on an extra column or an unusual index. The next way is then tried.
             with suppress(Exception):
-                found = trace()
-                if found is not None and found.dtype == np.int64 and 0 <= found.min() <= found.max() < len(self.given):
-                    return found
+                trace = guess()
+                for rows in self._selections(groups):
+                    try:
+                        confirmed = self._is_confirmed(trace, rows, groups)
+                    except Untraceable:
+                        break
+                    except Exception:
+                        continue
+                    if confirmed:
+                        return trace
+                    break
         return None

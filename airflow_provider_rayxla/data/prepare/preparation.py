@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_rayxla.data.prepare import batches, feature_columns
+from airflow_provider_rayxla.data.prepare.batch_dependence import BatchCheck
 from airflow_provider_rayxla.data.prepare.keep_columns import kept_columns
 from airflow_provider_rayxla.data.prepare.origins import TransformCall
 from airflow_provider_rayxla.data.schema import columns, raw_types
@@ -24,7 +25,8 @@ class Preparer:
     `raw` lists the dataset's raw columns, or those of the recipe's contract. The rows must already have that order and
     those types. `training_rows` yields raw rows that the model was trained on, as far as their files still exist.
 
-    The attribute `withheld` collects the prepared columns that cannot be made from `feature_columns` alone.
+    The attribute `withheld` collects the prepared columns that cannot be made from `feature_columns` alone, and
+    `lagged` the raw ones that `Contract.lagged` describes.
     """
 
     def __init__(
@@ -39,28 +41,46 @@ class Preparer:
         self._training_rows = training_rows
         self._schema = pa.schema((column.name, raw_types.arrow_type(column)) for column in raw)
         self._prepared = columns.decode_schema(text) if self.contract and (text := self.contract.prepared) else None
-        names, features = [column.name for column in raw], set(recipe.feature_columns)
-        # The columns that the transform gets.
-        self._names = names
-        if features and recipe.predicting:
-            self._names = [name for name in names if name in features] + sorted(features - set(names))
+        self.lagged = set(self.contract.lagged if self.contract else ())
+        joined = (column.name for column in raw if column.join is not None)
+        # The raw columns that a prediction has. Joined columns and keys need not be named in `feature_columns`.
+        self._features = [*recipe.feature_columns, *recipe.preparation.key_columns, *joined]
+        # A transform that a model was trained with stays as it is, so only others are checked.
+        self.batch_check = None
+        if transform and not (self.contract or recipe.predicting or recipe.allow_batch_dependence):
+            self.batch_check = BatchCheck(self.transformed)
         self._dispensable: set[tuple[str, ...]] = set()
         # True for `feature_columns` that were given at prediction, if no training file is left to check them on.
         self._unchecked = False
         if self.contract and self.contract.withheld is None:
-            if self.contract.complete:
-                feature_columns.check_names(recipe.feature_columns, names)
-            self._unchecked = not [one for one in training_rows() if self._check_late_feature_columns(one)]
+            self._check_training_rows()
+        # The columns that the transform gets.
+        self._names = [column.name for column in raw]
+        if recipe.feature_columns and recipe.predicting:
+            needed = {*self._features, *self.lagged}
+            self._names = [name for name in self._names if name in needed] + sorted(needed - set(self._names))
+
+    def _check_training_rows(self) -> None:
+        if self.contract and self.contract.complete:
+            feature_columns.check_names(self.recipe.feature_columns, self._schema.names)
+        self._unchecked = not [one for one in self._training_rows() if self._check_late_feature_columns(one)]
 
     def _check_late_feature_columns(self, rows: pa.Table) -> bool:
         """Check `feature_columns` that preprocessing never saw. Returns whether these rows could show anything."""
-        effect = feature_columns.effect_of(self._trial, rows, self.recipe.feature_columns)
+        return self._accept(feature_columns.effect_of(self._trial, rows, self._features), late=True)
+
+    def _accept(self, effect: feature_columns.Effect | None, *, late: bool) -> bool:
         if effect:
-            # The user cannot edit a trained model's transform, so any filler in place of the label is accepted.
-            if not effect.intact or effect.gone:
+            # The user cannot edit a trained model's transform, so any filler in place of the label is accepted then.
+            if not late or not effect.intact or effect.gone:
                 effect.refuse_unless_label()
             self.withheld.update(effect.withheld)
         return effect is not None
+
+    def _call(self, given: pa.Table) -> TransformCall:
+        assert self.transform is not None
+        result = self.transform(self._batch(given))
+        return TransformCall(given, self._batch, self.transform, result, columns.from_batch(result))
 
     def __call__(self, rows: pa.Table, keep: Sequence[str] = ()) -> pa.Table:
         given = self._as_in_training(rows) if self.contract or self.recipe.predicting else rows
@@ -70,15 +90,14 @@ class Preparer:
             known = [name for name in known if name in self._names or rows[name].null_count < len(rows)]
             self._check_late_feature_columns(rows.select(known))
         given = self._with_first_nulls_as_nan(given) if self.contract and self.transform else given
-        result = self.transform(self._batch(given)) if self.transform else given
-        prepared = columns.from_batch(result)
-        # The check calls the transform again. It comes after the real call, so that it cannot affect the result of a
+        call = self._call(given) if self.transform else None
+        prepared = call.prepared if call else columns.from_batch(given)
+        # The checks call the transform again. They come after the real call, so that they cannot affect the result of a
         # transform that keeps state between calls.
-        features = [] if self.contract or self.recipe.predicting else self.recipe.feature_columns
-        if features and (effect := feature_columns.effect_of(self._trial, given, features)):
-            effect.refuse_unless_label()
-            self.withheld.update(effect.withheld)
-        call = TransformCall(given, self._batch, self.transform, result, prepared) if self.transform else None
+        if self.batch_check:
+            self.batch_check(given)
+        if self.recipe.feature_columns and not (self.contract or self.recipe.predicting):
+            self._accept(feature_columns.effect_of(self._trial, given, self._features), late=False)
         for_slices = bool(self.contract) and not self.recipe.predicting
         kept = kept_columns(keep, rows, prepared, call, for_slices=for_slices) if len(prepared) else {}
         return self._finished(prepared, kept)

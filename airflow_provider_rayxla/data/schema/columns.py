@@ -2,7 +2,7 @@
 
 import base64
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from airflow_provider_rayxla.data.schema.arrays import is_list, is_tensor_type, to_arrow, to_numpy
 from airflow_provider_rayxla.data.schema.widening import check_digits_kept, wider_type
+from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import Column
 from airflow_provider_rayxla.protocol.errors import DataError
 
@@ -115,16 +116,41 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.Table.from_arrays(columns, schema=schema)
 
 
-def close(one: NDArray[Any], other: NDArray[Any]) -> NDArray[np.bool_]:
-    """Compare two arrays of rows by features. Return for each feature whether it is equal up to rounding errors."""
+def concatenate(tables: Sequence[tuple[str, pa.Table]], *, optional_columns: bool) -> pa.Table:
+    """Join tables in their `common_schema`. Each comes with a name, for messages."""
+    if all(table.schema == tables[0][1].schema for _, table in tables):
+        return pa.concat_tables(table for _, table in tables)
+    schema = common_schema(((name, table.schema) for name, table in tables), optional_columns=optional_columns)
+    return pa.concat_tables(conform(table, schema) for _, table in tables)
+
+
+def without_dictionaries(table: pa.Table) -> pa.Table:
+    """Replace categories by their values, so that tables with different ones can be concatenated."""
+    values = (c.cast(c.type.value_type) if pa.types.is_dictionary(c.type) else c for c in table.columns)
+    return pa.table(list(values), table.column_names)
+
+
+def in_order(raw: Sequence[RawColumn], *tables: pa.Table) -> pa.Table:
+    """The tables side by side, in the order of `raw`. Of two columns of one name, the later one is kept."""
+    found = {name: values for table in tables for name, values in zip(table.column_names, table.columns, strict=True)}
+    return pa.table({**{column.name: found[column.name] for column in raw if column.name in found}, **found})
+
+
+def close_values(one: NDArray[Any], other: NDArray[Any], share_of_range: float = 1e-6) -> NDArray[np.bool_]:
+    """Compare two arrays of rows by features. Return for each value whether it is equal up to rounding errors."""
     if one.dtype.kind != "f" or other.dtype.kind != "f":
-        return np.asarray((one == other).all(axis=0))
+        return np.asarray(one == other)
     # The absolute tolerance scales with the feature's range. With a fixed one, values that are tiny or close together
     # would all count as equal.
     known = np.isfinite(one)
     spread = one.max(axis=0, where=known, initial=-np.inf) - one.min(axis=0, where=known, initial=np.inf)
-    margin = 1e-6 * np.where(np.isfinite(spread), spread, 0)
-    return np.asarray(np.isclose(one, other, 8 * np.finfo(one.dtype).eps, margin, equal_nan=True).all(axis=0))
+    margin = share_of_range * np.where(np.isfinite(spread), spread, 0)
+    return np.asarray(np.isclose(one, other, 8 * np.finfo(one.dtype).eps, margin, equal_nan=True))
+
+
+def close(one: NDArray[Any], other: NDArray[Any], share_of_range: float = 1e-6) -> NDArray[np.bool_]:
+    """For each feature, whether all its values are close."""
+    return np.asarray(close_values(one, other, share_of_range).all(axis=0))
 
 
 def same_values(one: pa.ChunkedArray, other: pa.ChunkedArray) -> bool:

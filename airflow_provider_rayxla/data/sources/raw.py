@@ -24,6 +24,9 @@ from airflow_provider_rayxla.protocol.periods import Times
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets import raw_columns
 
+# The column with each row's position in its file, if that is asked for.
+ROW_NUMBER = "rayxla.position"
+
 _DOWNLOADS_AHEAD = 8
 _FIXED_COLUMNS = {
     "bytes": [RawColumn("path", "string"), RawColumn("bytes", "binary")],
@@ -67,12 +70,14 @@ class RawReader:
             for file, path in self._downloaded(files)
         }
 
-    def files(self, files: Sequence[SourceFile], raw: list[RawColumn]) -> Iterator[tuple[SourceFile, Pieces]]:
+    def files(
+        self, files: Sequence[SourceFile], raw: list[RawColumn], *, numbered: bool = False
+    ) -> Iterator[tuple[SourceFile, Pieces]]:
         """Yield each file with its rows by split. Consume the rows before the next file, which deletes the download."""
         text, splitting = [column.name for column in raw if column.is_text], self.recipe.splitting
         mixed = splitting.mixed if self.recipe.contract else raw_columns.mixed_in(raw, splitting)
         for file, path in self._downloaded(files):
-            yield file, self._conformed(file, self._pieces(file, path, text, mixed), raw)
+            yield file, self._conformed(file, self._pieces(file, path, text, mixed, numbered), raw)
 
     def _downloaded(self, files: Sequence[SourceFile]) -> Iterator[tuple[SourceFile, Path]]:
         with tempfile.TemporaryDirectory(prefix="rayxla-") as folder, ThreadPoolExecutor(_DOWNLOADS_AHEAD) as pool:
@@ -105,10 +110,16 @@ class RawReader:
         name = f"./{file.place}" if file.place and self.format(file) == "bytes" else file.name
         return read_file(path, name, *how, absent_ok=self.recipe.predicting, view=self._view(file))
 
-    def _pieces(self, file: SourceFile, path: Path, text: list[str], mixed: list[str]) -> Pieces:
-        shares = self.recipe.splitting.splits
+    def _pieces(self, file: SourceFile, path: Path, text: list[str], mixed: list[str], numbered: bool) -> Pieces:
+        shares, count = self.recipe.splitting.splits, 0
+
+        def with_numbers(table: pa.Table) -> pa.Table:
+            nonlocal count
+            count += len(table)
+            return table.append_column(ROW_NUMBER, [np.arange(count - len(table), count)]) if numbered else table
+
         if not shares:
-            tables = self._read(file, path, text)
+            tables: Iterator[pa.Table] = map(with_numbers, self._read(file, path, text))
             tables = (rows_in(table, file.period, file.name) for table in tables) if file.period else tables
             yield from ((WHOLE, table) for table in tables if len(table))
             return
@@ -123,7 +134,8 @@ class RawReader:
             if keys := [name for name in self.recipe.splitting.split_hash_by if name in mixed and name in text]:
                 assigned = self._checked(file, assigned, keys, mixed)
         for table, places in assigned:
-            yield from ((split, rows) for split, rows in splits.divide(table, shares, places).items() if len(rows))
+            divided = splits.divide(with_numbers(table), shares, places)
+            yield from ((split, rows) for split, rows in divided.items() if len(rows))
 
     def _checked(self, file: SourceFile, assigned: Assigned, keys: list[str], mixed: list[str]) -> Assigned:
         """Refuse a file whose `keys` would fall into other splits if they came from a file that has them as text."""

@@ -1,4 +1,4 @@
-"""Reading the column that `split_time_by` names: the range of its times, and the rows within a period."""
+"""Reading a column of times: its instants, their range, and the rows within a period."""
 
 from contextlib import suppress
 
@@ -26,18 +26,25 @@ def _converted(values: pa.Array) -> pa.Array:
     return values.cast(pa.timestamp("us", "UTC"), safe=False).cast(pa.int64())
 
 
-def _instants(table: pa.Table, column: str, name: str) -> pa.Array:
-    if column not in table.column_names:
-        near = did_you_mean(column, table.column_names)
-        raise ConfigurationError(f"split_time_by names {column!r}, which is not a column of {name}.{near}")
-    values = table[column].combine_chunks()
+def instants_in(values: pa.Array, column: str, argument: str) -> pa.Array:
+    """The values of a column that `argument` names, in microseconds since the epoch."""
     values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
     with suppress(ValueError):
         return _converted(values)
     raise DataError(
-        f"{name}: {repr(first_refused(values.drop_null(), _converted))[:80]} in the column {column!r} of split_time_by "
+        f"{repr(first_refused(values.drop_null(), _converted))[:80]} in the column {column!r} of {argument} "
         f"is not a date or time. Give its format, as in {setting(date_formats={column: '%Y%m%d'})}."
     )
+
+
+def _instants(table: pa.Table, column: str, name: str) -> pa.Array:
+    if column not in table.column_names:
+        near = did_you_mean(column, table.column_names)
+        raise ConfigurationError(f"split_time_by names {column!r}, which is not a column of {name}.{near}")
+    try:
+        return instants_in(table[column].combine_chunks(), column, "split_time_by")
+    except DataError as error:
+        raise DataError(f"{name}: {error.message}") from None
 
 
 def times_in(table: pa.Table, column: str, name: str) -> Times:

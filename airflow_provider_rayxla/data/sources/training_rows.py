@@ -7,7 +7,7 @@ from dataclasses import replace
 import pyarrow as pa
 
 from airflow_provider_rayxla.data.sources.raw import RawReader
-from airflow_provider_rayxla.protocol.contract import RawColumn
+from airflow_provider_rayxla.protocol.contract import RawColumn, of_source
 from airflow_provider_rayxla.protocol.dataset import Splitting
 from airflow_provider_rayxla.protocol.errors import RayXLAError
 from airflow_provider_rayxla.store.backends.storage import Storage
@@ -30,7 +30,7 @@ def training_rows(storage: Storage, dataset_uri: str | None, raw: list[RawColumn
     for file in files[:: -max(1, len(files) // _MOST_FILES)][:_MOST_FILES]:
         first = []
         with suppress(RayXLAError):
-            first = [next(pieces, None) for _, pieces in reader.files([file], raw)]
+            first = [next(pieces, None) for _, pieces in reader.files([file], of_source(raw))]
             read += file.size
         yield from (piece[1] for piece in first if piece)
         if read > _ENOUGH_BYTES:

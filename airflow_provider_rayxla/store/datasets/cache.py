@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from airflow_provider_rayxla.protocol import statistics
 from airflow_provider_rayxla.protocol.codec import Json, digest, from_json, to_json
-from airflow_provider_rayxla.protocol.contract import RawColumn, layout_of
+from airflow_provider_rayxla.protocol.contract import RawColumn, layout_of, of_source
 from airflow_provider_rayxla.protocol.dataset import (
     READER_VERSION,
     WHOLE,
@@ -19,6 +19,7 @@ from airflow_provider_rayxla.protocol.dataset import (
     count_files,
 )
 from airflow_provider_rayxla.protocol.errors import DataError, FormatError, name_some
+from airflow_provider_rayxla.protocol.joins import JoinFacts
 from airflow_provider_rayxla.protocol.preprocess import PreprocessResult
 from airflow_provider_rayxla.protocol.task import TaskRef
 from airflow_provider_rayxla.store import keys
@@ -150,7 +151,9 @@ class Cache:
             intact = cache.intact()
             if all(intact(shard) for split in dataset.splits for shard in dataset.shards(split)):
                 return dataset
-        return self._from_parts(request, packages)
+        # Only a job can tell what the files' rows match in a table, and which rows of other files they depend on.
+        preparation = request.recipe.preparation
+        return None if preparation.joins or preparation.grouping else self._from_parts(request, packages)
 
     def _known(self, cache: RecipeCache, request: Request, installed: Packages | None = None) -> Dataset | None:
         """Return the dataset that was last published for this request."""
@@ -198,6 +201,7 @@ class Cache:
         shards: Shards,
         raw: list[RawColumn] | None = None,
         parts: Sequence[Part] = (),
+        joins: Sequence[JoinFacts] = (),
     ) -> Dataset:
         """Publish shards that share one schema as a dataset.
 
@@ -224,6 +228,8 @@ class Cache:
         )
         packages = {name: version for part in parts for name, version in part.packages.items()}
         manifest = replace(_with_layouts(manifest, parts), proof_uri=proof_in(parts), packages=packages)
+        lagged = sorted({name for part in parts for name in part.lagged})
+        manifest = replace(manifest, lagged=lagged, history=request.history, joins=list(joins))
         cache = RecipeCache(self.store, request.recipe)
         # If an upgrade has changed no row, the dataset keeps its URI, by which trainings and scores know it.
         earlier = self._known(cache, request)
@@ -263,7 +269,7 @@ class Cache:
 
     def remember(self, task: TaskRef, request: Request, dataset: Dataset) -> None:
         """Record the task's request, without its source files, which may be many and are in the manifest."""
-        body = {"request": to_json(replace(request, sources={})), "state_uri": dataset.state_uri}
+        body = {"request": to_json(replace(request, sources={}, history=[])), "state_uri": dataset.state_uri}
         self.store.write(self._history_uri(task), "request", {**body, "dataset_uri": dataset.uri})
         self._point("makers", digest(self.store.relative(dataset.uri)), dataset.uri, task=to_json(task))
 
@@ -283,7 +289,7 @@ def shards_by_split(request: Request, planned: Planned) -> Shards:
 
 def _with_layouts(manifest: Manifest, parts: Sequence[Part]) -> Manifest:
     """Record how the columns of single files differ from the dataset's."""
-    raw, layouts, has_gaps = manifest.raw or [], dict[str, str](), False
+    raw, layouts, has_gaps = of_source(manifest.raw or []), dict[str, str](), False
     usual = layout_of(raw)
     for part in parts:
         of_part = [layout_of(columns) for columns in part.columns]
@@ -306,5 +312,12 @@ def describe_result(dataset: Dataset, processed: int) -> PreprocessResult:
     files = count_files(file for listed in dataset.record.sources.values() for file in listed)
     cache = "miss" if processed == files else "partial"
     return PreprocessResult(
-        dataset.uri, dataset.state_uri, cache, rows, processed, files - processed, dataset.source_version
+        dataset.uri,
+        dataset.state_uri,
+        cache,
+        rows,
+        processed,
+        files - processed,
+        dataset.source_version,
+        dataset.record.join_results,
     )

@@ -5,7 +5,7 @@ from itertools import islice
 
 from airflow_provider_rayxla.protocol.dataset import READER_VERSION, Recipe, Request, SourceFile
 from airflow_provider_rayxla.protocol.errors import DataError, name_some
-from airflow_provider_rayxla.protocol.periods import DROP, Times
+from airflow_provider_rayxla.protocol.periods import DROP, Period, Times
 from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.datasets.cache import read_entry
 from airflow_provider_rayxla.store.root import Store
@@ -57,13 +57,26 @@ class FileTimes:
                 f"The column {self.rule.column!r} of split_time_by has nulls, in {name_some(with_nulls, 3)}. "
                 f"Pass split_null_times={DROP!r} to leave those rows out, or a split's name to put them there."
             )
-        sources = {split: self._files_of(split) for split in self.rule.starts}
+        sources = {split: self._files_in(self.rule.period(split), self.request.files) for split in self.rule.starts}
         if not sources.get("train", any(sources.values())):
             wanted = self.rule.period("train") if "train" in sources else self.rule.column
             raise DataError(f"There is nothing to train on: no row has {wanted}. Check splits and split_end.")
         recipe = self.request.recipe
         splitting = replace(recipe.splitting, by_time=replace(self.rule, end=self._effective_end()))
-        return replace(self.request, recipe=replace(recipe, splitting=splitting), sources=sources)
+        return replace(
+            self.request, recipe=replace(recipe, splitting=splitting), sources=sources, history=self._history()
+        )
+
+    def _history(self) -> list[SourceFile]:
+        """The rows before the first split, which the first rows of a rolling window look back on."""
+        grouping, starts = self.request.recipe.preparation.grouping, self.rule.starts.values()
+        if grouping is None or not grouping.order_by or None in starts:
+            return []
+        before = Period(self.rule.column, None, min(start for start in starts if start is not None))
+        reach = before
+        if grouping.lookback is not None and grouping.order_by[0] == self.rule.column and before.end is not None:
+            reach = replace(before, start=before.end - 2 * grouping.lookback)
+        return self._files_in(before, [file for file in self.request.files if reach.within(self._known[file.id])])
 
     def _effective_end(self) -> int | None:
         """Return the end of the last split as the dataset records it.
@@ -78,7 +91,6 @@ class FileTimes:
         # If the training split comes last, later rows must not count as having been trained on.
         return last + 1 if "train" in self.rule.starts and self.rule.period("train").end == end else None
 
-    def _files_of(self, split: str) -> list[SourceFile]:
-        period = self.rule.period(split)
-        pairs = ((file, period.within(self._known[file.id])) for file in self.request.files)
+    def _files_in(self, period: Period, files: list[SourceFile]) -> list[SourceFile]:
+        pairs = ((file, period.within(self._known[file.id])) for file in files)
         return [file if own.is_everything else replace(file, period=own) for file, own in pairs if own]

@@ -41,12 +41,12 @@ class Holdings:
             if file.id in self._ids
         )
 
-    def plan(self, raw: list[RawColumn], installed: Packages) -> Planned:
+    def plan(self, raw: list[RawColumn], installed: Packages, contexts: dict[str, str] | None = None) -> Planned:
         """Plan a dataset with the raw columns `raw`, on a cluster that has the packages `installed`."""
         fit = [self._is_reusable(part, raw, installed) for part in self.parts]
         usable = [part for part, fits in zip(self.parts, fit, strict=True) if fits]
         others = [*self.damaged, *(part for part, fits in zip(self.parts, fit, strict=True) if not fits)]
-        return {group: plan(files, usable, others) for group, files in self.request.sources.items()}
+        return {group: plan(files, usable, others, contexts) for group, files in self.request.sources.items()}
 
 
 def parts_of(planned: Planned) -> list[Part]:

@@ -35,6 +35,7 @@ def _ids(request: Request) -> dict[str, list[str]]:
 def _changed_settings(old: Request, new: Request) -> list[str]:
     names = {"state_uri": "the fitted state", "variables": "runtime_env's env_vars"}
     names |= {"by_content": "what the split hash covers", "by_time": "the splits by time"}
+    names |= {"grouping": "group_by, order_by or lookback"}
     before, after = (
         {
             key: value
@@ -49,8 +50,11 @@ def _changed_settings(old: Request, new: Request) -> list[str]:
         changed.append("the columns that the state was fitted on")
     changed += _function_changes("transform", old.recipe.preparation.transform, new.recipe.preparation.transform)
     changed += _function_changes("fit", old.fit, new.fit)
-    if old.recipe.feature_columns != new.recipe.feature_columns:
-        changed.append("feature_columns")
+    changed += [
+        n for n in ("feature_columns", "allow_batch_dependence") if getattr(old.recipe, n) != getattr(new.recipe, n)
+    ]
+    tables = zip(new.recipe.preparation.joins, old.joined, new.joined, strict=False)
+    changed += [f"the joined table {join}" for join, was, now in tables if was.version != now.version]
     if old.previous != new.previous:
         changed.append("the state of extend_from")
     schemas = [{table.schema for table in request.recipe.reading.tables} for request in (old, new)]

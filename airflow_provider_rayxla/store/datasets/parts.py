@@ -8,11 +8,12 @@ reads or writes the store.
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
+from itertools import groupby, zip_longest
 from typing import Any
 
 from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import Column, Packages, Shard, SourceFile
+from airflow_provider_rayxla.protocol.joins import Matches
 from airflow_provider_rayxla.protocol.statistics import Statistics
 
 # The target size of a build, in source bytes. It aims at enough builds to keep a cluster busy, without making
@@ -51,6 +52,8 @@ class PartFile:
     - `schemas`: by split, an index into `Part.schemas`. That is the schema which its rows had before they were widened
       to share a shard with other files' rows.
     - `own`: an index into `Part.columns`, for the raw columns that the file has when it is read on its own.
+    - `context`: with joins or groups, a checksum of what else its rows depend on, as `outlines.py` describes.
+    - `matches`: how its rows fared in each join.
     """
 
     id: str
@@ -60,6 +63,24 @@ class PartFile:
     refreshed_at: float = 0
     schemas: dict[str, int] = field(default_factory=dict)
     own: int | None = None
+    context: str | None = None
+    matches: list[Matches] = field(default_factory=list)
+
+    @property
+    def tally(self) -> "Tally":
+        return Tally(self.rows_read, self.matches)
+
+
+@dataclass
+class Tally:
+    """What is counted of a file's raw rows as they are read."""
+
+    rows: int = 0
+    matches: list[Matches] = field(default_factory=list)
+
+    def add(self, other: "Tally") -> None:
+        self.rows += other.rows
+        self.matches = [one + two for one, two in zip_longest(self.matches, other.matches, fillvalue=Matches())]
 
 
 @dataclass(frozen=True)
@@ -70,7 +91,7 @@ class Part:
     - `seen`: the raw columns as the transform saw them, which are those of the whole dataset at the time.
     - `reader`: the `READER_VERSION` that read the files.
     - `packages`: the versions of the packages that the transform used.
-    - `withheld`: the prepared columns that cannot be made from `feature_columns` alone, as in `Contract`.
+    - `withheld` and `lagged`: what the check of `feature_columns` found, as in `Contract`.
     - `proof_uri`: the transform's proof, as in `Contract`. One part of a dataset has it.
     """
 
@@ -83,6 +104,7 @@ class Part:
     packages: Packages = field(default_factory=dict)
     withheld: list[str] = field(default_factory=list)
     proof_uri: str | None = None
+    lagged: list[str] = field(default_factory=list)
 
     @property
     def all_shards(self) -> list[PartShard]:
@@ -112,6 +134,8 @@ class Build:
     - `stamps`: the `refreshed_at` to record for a file that has been refreshed.
     - `own`: the raw columns that a file has when it is read on its own.
     - `proves`: whether this build records the transform's proof.
+    - `contexts`: the `context` to record for each file.
+    - `neighbor`: another file of the dataset, whose first rows are added to the check for batch dependence.
     """
 
     files: list[SourceFile] = field(default_factory=list)
@@ -120,6 +144,8 @@ class Build:
     stamps: dict[str, float] = field(default_factory=dict)
     own: dict[str, list[RawColumn]] = field(default_factory=dict)
     proves: bool = False
+    contexts: dict[str, str] = field(default_factory=dict)
+    neighbor: SourceFile | None = None
 
     @property
     def to_process(self) -> list[SourceFile]:
@@ -152,11 +178,17 @@ def _cover(files: Sequence[SourceFile], ids: list[str], parts: Iterable[Part]) -
     return covered
 
 
-def plan(files: Sequence[SourceFile], parts: Sequence[Part], damaged: Sequence[Part] = ()) -> list[Part | Build]:
+def plan(
+    files: Sequence[SourceFile],
+    parts: Sequence[Part],
+    damaged: Sequence[Part] = (),
+    contexts: Mapping[str, str] | None = None,
+) -> list[Part | Build]:
     """Return the parts to reuse and the builds to make for a dataset, in the order of `files`.
 
-    A file that one of `parts` holds is not transformed again. If the part does not fit as a whole, the file's rows are
-    copied from it. `damaged` parts supply no rows, but still show which rows a refresh has outdated.
+    A file that one of `parts` holds in its context is not transformed again. If the part does not fit as a whole,
+    the file's rows are copied from it. `damaged` parts supply no rows, but still show which rows a refresh has
+    outdated.
     """
     ids = [file.id for file in files]
     by_id = dict(zip(ids, files, strict=True))
@@ -164,8 +196,13 @@ def plan(files: Sequence[SourceFile], parts: Sequence[Part], damaged: Sequence[P
     # Only rows from a file's latest refresh may be used. `origin` maps each file to a part that has such rows.
     versions = sorted((held for part in (*parts, *damaged) for held in part.files), key=lambda held: held.refreshed_at)
     latest = {held.id: held.refreshed_at for held in versions}
-    origin = {held.id: part for part in parts for held in part.files if held.refreshed_at == latest[held.id]}
-    covered = _cover(files, ids, (p for p in parts if all(held.refreshed_at == latest[held.id] for held in p.files)))
+    contexts = contexts or {}
+
+    def is_current(held: PartFile) -> bool:
+        return held.refreshed_at == latest[held.id] and held.context == contexts.get(held.id)
+
+    origin = {held.id: part for part in parts for held in part.files if is_current(held)}
+    covered = _cover(files, ids, (part for part in parts if all(map(is_current, part.files))))
     merged: list[Part | SourceFile] = []
     for is_small, items in groupby(covered, lambda item: isinstance(item, Part) and _is_small(item, sizes)):
         neighbours: list[Any] = list(items)
@@ -177,6 +214,7 @@ def plan(files: Sequence[SourceFile], parts: Sequence[Part], damaged: Sequence[P
     planned = _group(merged, origin)
     for build in (item for item in planned if isinstance(item, Build)):
         build.stamps = {file.id: latest[file.id] for file in build.files if latest.get(file.id)}
+        build.contexts = {file.id: contexts[file.id] for file in build.files if contexts}
     return planned
 
 

@@ -56,12 +56,17 @@ def merge(own: Iterable[list[RawColumn]], fitted_on: Sequence[RawColumn], widen:
                 "Fit again, or set its type in read_options['column_types']."
             )
     columns = {**kept, **merged, **kept}.values()
-    return [replace(c, nulls=c.null_form is not None, exact=c.null_form == "nullable") for c in columns]
+    return [
+        replace(c, nulls=c.null_form is not None, exact=c.null_form == "nullable", join=merged[c.name].join)
+        for c in columns
+    ]
 
 
 def mixed_in(raw: Iterable[RawColumn], splitting: Splitting) -> list[str]:
     """Name the columns that decide a row's split and whose files have types that hash differently."""
-    return sorted(column.name for column in raw if column.mixed and splitting.hashes(column.name))
+    return sorted(
+        column.name for column in raw if column.mixed and column.join is None and splitting.hashes(column.name)
+    )
 
 
 def look_alike(own: list[RawColumn], seen: list[RawColumn], wanted: list[RawColumn], preparation: Preparation) -> bool:

@@ -77,7 +77,9 @@ def describe(store: Store, entry: Entry) -> SourceFile:
     if is_remote(entry.uri):
         return SourceFile(entry.uri, entry.uri, entry.size, entry.etag)
     checksum = file_sha256(Path(entry.uri))
-    return SourceFile(entry.uri, store.upload_uri(checksum, Path(entry.uri).name), entry.size, checksum)
+    uri = store.upload_uri(checksum, Path(entry.uri).name)
+    # A joined DataFrame's copy in a store on disk is its own upload, and is read in place.
+    return SourceFile(entry.uri, uri, entry.size, entry.etag if uri == entry.uri else checksum)
 
 
 def located(pattern: str, base: Path) -> str:

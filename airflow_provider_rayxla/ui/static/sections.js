@@ -5,7 +5,7 @@ import { curves } from "./curves.js";
 import { columns } from "./differences.js";
 import { badge, bar, card, copyable, el, facts, figures, metrics, muted, notice, swatch, table } from "./dom.js";
 import { evaluation, slices } from "./evidence.js";
-import { clock, count, duration, number, plural, sentence } from "./format.js";
+import { clock, count, duration, number, outOf, plural, sentence } from "./format.js";
 import { inUseNow } from "./peers.js";
 import { aliasMove } from "./versions.js";
 
@@ -95,6 +95,15 @@ function cache(result, reason, reused, total) {
   );
 }
 
+function joins(all) {
+  const row = ({ source, rows, unmatched, unmatched_share: share }) => [
+    `${number(100 * share, 3)}%`,
+    outOf(unmatched, rows),
+    el("code", {}, source),
+  ];
+  return all?.length > 0 && card("Joins", table(["With no match", "Rows", "Table"], all.map(row)));
+}
+
 function prediction(result) {
   return result && card(`${plural(result.rows, "prediction")}`, copyable(result.predictions_uri));
 }
@@ -122,6 +131,7 @@ export function sectionsOf(task) {
   const own = {
     preprocess: [
       [cache, result, at.cache_reason, at.reused, at.total],
+      [joins, result?.joins],
       sweep,
       changes,
       [columns, task.data?.statistics],
@@ -143,7 +153,7 @@ export function sectionsOf(task) {
             [timeSpent, at.seconds, at.xla],
           ],
     evaluate: [[evaluation, result], [slices, result], sweep, changes],
-    predict: [[prediction, result], sweep, changes],
+    predict: [[prediction, result], [joins, result?.joins], sweep, changes],
   };
   return [[restarts, at.restarts], ...own[kind], [details, workers(at), uris]];
 }

@@ -55,7 +55,7 @@ def rows_of(count, seed=0):
 
 
 def kept(transform, rows):
-    result = Preparer(Recipe(), [], transform)(rows, ["id"])
+    result = Preparer(Recipe(allow_batch_dependence=True), [], transform)(rows, ["id"])
     return (result[f"{CARRIED}id"].to_pylist(), [int(x) for x in result["x"].to_pylist()]) if len(result) else ([], [])
 
 
@@ -70,9 +70,6 @@ def test_no_chain_of_pandas_operations_pairs_an_id_with_another_row(index_put_ba
     for seed in range(600):
         chance = random.Random(seed)
         names, end = chance.choices(list(STEPS), k=chance.randint(1, 4)), chance.choice(list(ENDS))
-
-        if index_put_back and "shuffle anew" in names:
-            continue  # Nothing tells that from a column of noise.
 
         def transform(given, names=names, end=end):
             frame = given
@@ -151,3 +148,17 @@ def test_a_column_that_the_transform_changed_is_kept_raw_by_way_of_the_id():
     assert result[f"{CARRIED}group"].to_pylist() == rows.sort_by("y")["group"].to_pylist()
     with pytest.raises(ConfigurationError, match="'group', but the transform's rows cannot be traced"):
         Preparer(Recipe(), [], transform)(rows, ["group"])
+
+
+@pytest.mark.parametrize("transform", [lambda f: f[f.y > 0.1][["x"]], lambda f: {"x": f.x.to_numpy()}])
+def test_a_small_request_is_traced_with_one_more_call(transform):
+    calls = []
+
+    found, right = kept(lambda frame: calls.append(len(frame)) or transform(frame), rows_of(3))
+
+    assert found == right != [] and len(calls) == 2
+
+
+def test_a_shuffle_that_puts_the_old_index_back_is_refused():
+    with pytest.raises(ConfigurationError, match="cannot be traced"):
+        kept(lambda f: put_back(f, f.sample(frac=1))[["x"]].assign(noise=np.random.rand(len(f))), rows_of(100))

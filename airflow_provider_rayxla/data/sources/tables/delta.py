@@ -21,8 +21,8 @@ from deltalake import DeltaTable
 from deltalake.exceptions import DeltaError
 
 from airflow_provider_rayxla.data.readers.filtering import typed
-from airflow_provider_rayxla.planning.tables.filters import loosened, values_of
-from airflow_provider_rayxla.planning.tables.snapshot import DataFile, as_constant, as_uri, known_as
+from airflow_provider_rayxla.data.sources.tables.filters import loosened, values_of
+from airflow_provider_rayxla.data.sources.tables.snapshot import DataFile, as_constant, as_uri, known_as
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.conditions import Condition
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, SourceError

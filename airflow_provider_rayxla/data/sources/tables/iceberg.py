@@ -20,8 +20,8 @@ from pyiceberg.table import StaticTable
 from airflow_provider_rayxla.data.readers.filtering import typed
 from airflow_provider_rayxla.data.readers.selection import hive_columns
 from airflow_provider_rayxla.data.readers.table_files import UNKNOWN_CONSTANT
-from airflow_provider_rayxla.planning.tables.filters import values_of
-from airflow_provider_rayxla.planning.tables.snapshot import DataFile, as_constant, as_uri, known_as
+from airflow_provider_rayxla.data.sources.tables.filters import values_of
+from airflow_provider_rayxla.data.sources.tables.snapshot import DataFile, as_constant, as_uri, known_as
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.conditions import Condition
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, SourceError

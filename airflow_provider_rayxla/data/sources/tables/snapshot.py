@@ -11,7 +11,7 @@ from uuid import UUID
 
 import pyarrow as pa
 
-from airflow_provider_rayxla.planning.tables import filters
+from airflow_provider_rayxla.data.sources.tables import filters
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.conditions import Condition, comparisons, failing
 from airflow_provider_rayxla.protocol.dataset import SourceFile

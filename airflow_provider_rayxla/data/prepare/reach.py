@@ -1,0 +1,179 @@
+"""Checking that a row's features reach no further than its group, and than `lookback`.
+
+Each check transforms a selection of a batch's real rows again, and compares with what the whole batch gave.
+"""
+
+from datetime import date, timedelta
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from airflow_provider_rayxla.data.prepare import comparing
+from airflow_provider_rayxla.data.prepare.comparing import SHAPE, Feature
+from airflow_provider_rayxla.data.prepare.groups import Groups, RowNumbers, ranges
+from airflow_provider_rayxla.data.prepare.origins import Trace, Untraceable
+from airflow_provider_rayxla.protocol.dataset import Grouping
+from airflow_provider_rayxla.protocol.errors import ConfigurationError
+
+_DAY = 86_400_000_000
+_MOST_ROWS = 8192
+_REPEATS = 3
+# With few groups, the rows to test come from several calls.
+_FEWEST_TESTED, _MOST_CALLS = 16, 8
+_MOST_ADDED = 32
+
+
+class Reach:
+    """The checks for one batch. `wanted` marks the rows that the batch is for. The others are only their history."""
+
+    def __init__(self, trace: Trace, groups: Groups, grouping: Grouping, wanted: NDArray[np.bool_]) -> None:
+        self.trace, self.groups, self.grouping, self.wanted = trace, groups, grouping, wanted
+        self._chance = np.random.default_rng(0)
+        # The features that are random, or that the user allows to depend on the batch.
+        self._exempt: set[Feature] = set()
+
+    def check(self, *, allow_batch_dependence: bool) -> None:
+        rows = self.groups.sample()
+        if len(rows) < len(self.wanted) and (found := self._changed(rows, rows)):
+            if not allow_batch_dependence:
+                raise ConfigurationError(
+                    f"The transform depends on the other groups in its batch: {comparing.named(found)} changes with "
+                    f"them. A batch has many groups, so compute within batch.groupby({self.grouping.group_by!r}), and "
+                    "compute statistics in fit. If that dependence does no harm, pass allow_batch_dependence=True."
+                )
+            self._exempt |= found
+        if self.grouping.lookback is not None:
+            self._check_future()
+            self._check_past(self.grouping.lookback)
+
+    def _differences(self, trace: Trace, rows: RowNumbers, compared: RowNumbers) -> set[Feature]:
+        try:
+            origins, places, table = trace.again(rows)
+        except Untraceable:
+            return {SHAPE}
+        chosen = np.flatnonzero(np.isin(origins, compared))
+        lost = len(chosen) != np.isin(trace.origins, compared).sum() or (places[chosen] < 0).any()
+        chosen = chosen[places[chosen] >= 0]
+        found = comparing.differing(trace.prepared.take(places[chosen]), table.take(chosen))
+        return found | {SHAPE} if lost else found
+
+    def _changed(self, rows: RowNumbers, compared: RowNumbers) -> set[Feature]:
+        """The features of the rows `compared` that change when the transform gets only `rows`, and are not random."""
+        given = self.trace.given.take(rows)
+        try:
+            found = self._differences(self.trace, rows, compared) - self._exempt
+            for _ in range(_REPEATS):
+                if found:
+                    every = np.arange(len(rows))
+                    self._exempt |= self._differences(
+                        Trace(given, *self.trace.tracer(given), self.trace.tracer), every, every
+                    )
+                    found = (found & self._differences(self.trace, rows, compared)) - self._exempt
+        except Untraceable:
+            return {SHAPE}
+        except Exception:
+            # The transform does not take so few rows, which shows nothing about its result.
+            return set()
+        return found
+
+    def _within_limit(self, starts: RowNumbers, ends: RowNumbers) -> RowNumbers:
+        """Choose the first of these ranges, as many as are cheap to transform, and return them in the rows' order."""
+        most = max(_MOST_ROWS, len(self.wanted) // 16)
+        chosen = np.arange(np.searchsorted(np.cumsum(ends - starts), most) + 1)[: len(starts)]
+        return chosen[np.argsort(starts[chosen])]
+
+    def _one_per_group(self, rows: RowNumbers) -> RowNumbers:
+        return rows[np.sort(np.unique(self.groups.ids[rows], return_index=True)[1])]
+
+    def _check_future(self) -> None:
+        rows = self._one_per_group(self._chance.permutation(len(self.wanted)))
+        starts, ends = self.groups.starts[self.groups.ids[rows]], self.groups.first_at(rows, 1)
+        shorter = ends < self.groups.ends[self.groups.ids[rows]]
+        chosen = self._within_limit(starts[shorter], ends[shorter])
+        rows = ranges(starts[shorter][chosen], ends[shorter][chosen])
+        if len(rows) and (found := self._changed(rows, rows)):
+            raise ConfigurationError(
+                f"The transform looks at a group's later rows: {comparing.named(found)} changes without them. With "
+                "lookback, cached rows would miss what comes after them. Let each row use only its past, or leave "
+                "lookback out, so that every change processes all rows again."
+            )
+
+    def _check_past(self, lookback: int) -> None:
+        """Give some rows only their lookback. A call tests one row of each group, chosen where a fault is likeliest."""
+        every = np.flatnonzero(self.wanted)
+        firsts = np.zeros(len(self.wanted), np.int64)
+        firsts[every] = self.groups.first_at(every, -lookback)
+        candidates = every[firsts[every] > self.groups.starts[self.groups.ids[every]]]
+        if not len(candidates):
+            return
+        times, counts = self.groups.times, candidates - firsts[candidates]
+        assert times is not None
+        # A lag by a number of rows fails first where the lookback has the fewest. A window of time that is too long
+        # fails first where a row lies just outside the lookback.
+        gaps = times[candidates] - times[firsts[candidates] - 1]
+        orders = [np.argsort(counts, kind="stable"), np.argsort(gaps, kind="stable")]
+        calls = min(_MOST_CALLS, -(-_FEWEST_TESTED // len(self.groups.starts)))
+        orders += [self._chance.permutation(len(candidates)) for _ in range(calls)]
+        for order in orders:
+            tested = self._one_per_group(candidates[order])
+            starts, ends = firsts[tested], self.groups.first_at(tested, 1)
+            chosen = self._within_limit(starts, ends)
+            if found := self._changed(ranges(starts[chosen], ends[chosen]), tested[chosen]):
+                raise ConfigurationError(
+                    f"lookback is {timedelta(microseconds=lookback)}, but the transform reaches further back: "
+                    f"{comparing.named(found)} changes without a group's older rows. Make lookback longer, or let the "
+                    "transform ignore older rows, as with shift().where(time.diff() <= lookback)."
+                )
+
+    def open_ended(self) -> RowNumbers:
+        """The first row of each group whose wanted rows would change if there were rows before those of this batch.
+
+        Such a group may be new, or its earlier rows may be in files that were not read. To find these groups, copies of
+        other rows are put before each, at times beyond the lookback.
+        """
+        given, groups, times = self.trace.given, self.groups, self.groups.times
+        assert times is not None and self.grouping.lookback is not None
+        each = int(np.clip(2 * len(given) // len(groups.starts), 4, _MOST_ADDED))
+        firsts = np.repeat(groups.starts, each)
+        before = min(int(times.min()), int(times[self.wanted].min()) - self.grouping.lookback)
+        days = (times[firsts] - before) // _DAY + 2 + np.tile(np.arange(each)[::-1], len(groups.starts))
+        added = given.take(self._chance.integers(0, len(given), len(firsts)))
+        for name in self.grouping.columns:
+            values = given[name].take(firsts).combine_chunks()
+            values = _days_earlier(values, days) if name == self.grouping.order_by[0] else values
+            added = added.set_column(added.column_names.index(name), added.field(name), values)
+        order = np.argsort(np.concatenate([groups.ids[firsts], groups.ids]), kind="stable")
+        moved = np.argsort(order)[len(added) :]
+        longer = Trace(
+            pa.concat_tables([added, given]).take(order),
+            moved[self.trace.origins],
+            self.trace.prepared,
+            self.trace.tracer,
+        )
+        try:
+            origins, places, table = longer.again(np.arange(len(order)))
+        except Exception:
+            return groups.starts
+        origins = order[origins] - len(added)
+        real = np.flatnonzero((origins >= 0) & self.wanted[np.maximum(origins, 0)])
+        paired = real[places[real] >= 0]
+        changed = comparing.differing_rows(self.trace.prepared.take(places[paired]), table.take(paired), self._exempt)
+        counts = (np.bincount(rows, minlength=len(given)) for rows in (origins[real], self.trace.origins))
+        lost = np.arange(0) if SHAPE in self._exempt else np.flatnonzero(np.not_equal(*counts) & self.wanted)
+        return groups.starts.take(np.unique(groups.ids[np.concatenate([origins[paired][changed], lost])]))
+
+
+def _days_earlier(values: pa.Array, days: NDArray[np.int64]) -> pa.Array:
+    """Move dates, times or ISO text by whole days, which keeps their type and their spelling."""
+    if pa.types.is_timestamp(values.type):
+        return pc.subtract(values, pa.array(days * 86_400, pa.duration("s")).cast(pa.duration(values.type.unit)))
+    pairs = zip(values.to_pylist(), days.tolist(), strict=True)
+    moved = [
+        f"{date.fromisoformat(value[:10]) - timedelta(count)}{value[10:]}"
+        if isinstance(value, str)
+        else value - timedelta(count)
+        for value, count in pairs
+    ]
+    return pa.array(moved, values.type)
