@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import runpy
 import shutil
 import sqlite3
 import subprocess
@@ -13,13 +14,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from airflow.dag_processing.dagbag import DagBag
 from PIL import Image
 
 from airflow_provider_rayxla.local import flights
 from airflow_provider_rayxla.local.stack import Stack
+from airflow_provider_rayxla.opening import Checkpoint
 from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from tests.support import data
+from tests.support.tasks import Task
 from tests.support.waiting import wait_for
 
 CPU = {"device": "cpu"}
@@ -185,3 +190,52 @@ def test_fine_tuning_a_pretrained_model_with_fsdp(stack):
     result = Run(stack, "finetune_text", {}).result("train")
 
     assert result["step"] == 15 and result["metrics"]["val_accuracy"] >= 0.75
+
+
+def test_delays_from_the_weather_and_the_last_flight_are_those_of_pandas_on_the_whole_tables(dags, airflow, s3, store):
+    """The example's tasks with their own arguments, on enough data for Ray Data to shuffle it."""
+    tasks = DagBag(dags / "weather_and_last_flight.py").dags["weather_and_last_flight"].task_dict
+    raw, storage, code = data.raw_prefix(), Storage(s3.client), dags / "late_planes"
+    every = pd.read_csv(flights.table_path("flights.csv.zip"), parse_dates=["time_hour"]).query(
+        "month * 100 + day <= 410"
+    )
+    weather = pd.read_csv(flights.table_path("weather.csv"), parse_dates=["time_hour"])
+    every = every.sort_values("month", kind="stable", ignore_index=True)
+    is_coming = (every.month == 4) & (every.day == 10)
+    for month, rows in every[~is_coming].groupby("month"):
+        data.put(s3, f"{raw}/flown/{month}.csv", rows)
+    data.put(s3, f"{raw}/coming.csv", every[is_coming].drop(columns=["arr_delay", "dep_delay"]))
+    data.put(s3, f"{raw}/weather/1.csv", weather[weather.time_hour < "2013-04-10 05:00"])
+
+    def run(task_id, *names, **more):
+        own = {name: getattr(tasks[task_id], name) for name in names}
+        return Task(airflow, tasks[task_id].task_type, store=store, working_dir=str(code), **own, **more)
+
+    prepared = run(
+        *("preprocess", "group_by", "order_by", "fit", "transform", "feature_columns", "splits"),
+        source=f"{raw}/flown/",
+        joins=[{**tasks["preprocess"].joins[0], "source": f"{raw}/weather/"}],
+        lookback=str(tasks["preprocess"].lookback),
+    ).result()
+    trained = run("train", "model", "global_batch_size", "trainer_kwargs", dataset=prepared, **CPU).result()
+    data.put(s3, f"{raw}/weather/2.csv", weather[weather.time_hour >= "2013-04-10 05:00"])
+    given = {"checkpoint": trained, "source": f"{raw}/coming.csv", "history": f"{raw}/flown/4.csv"}
+    predicted = run("predict", "keep_columns", **given, **CPU).result()
+
+    dataset, encode = (
+        Dataset.open(storage, prepared["dataset_uri"]),
+        runpy.run_path(code / "plane_features.py")["encode"],
+    )
+    whole = every.assign(arr_delay=every.arr_delay.mask(is_coming)).sort_values("time_hour", kind="stable")
+    reports = weather[["origin", "time_hour", "wind_speed", "precip", "visib"]].sort_values("time_hour")
+    whole = pd.merge_asof(whole.reset_index(), reports, on="time_hour", by="origin")
+    whole = whole.sort_values(["tailnum", "time_hour", "minute", "index"], ignore_index=True)
+    expected = encode(whole, dataset.state)["x"][np.argsort(whole["index"].to_numpy())]
+    found = np.concatenate([np.stack(dataset.to_arrow(split).to_pandas().x) for split in dataset.splits])
+    assert sorted(found.tolist()) == sorted(expected[~is_coming].tolist())
+    assert trained["metrics"]["val_auc"] > 0.65 and predicted["joins"][0]["unmatched"] == 0
+    model = Checkpoint.open(storage, trained["checkpoint_uri"]).load_model()
+    chances = model.predict_step({"x": torch.from_numpy(expected[is_coming])})["chance_late"].detach()
+    rows = pd.read_parquet(io.BytesIO(storage.read(f"{predicted['predictions_uri']}/predictions.parquet")))
+    assert rows.flight.tolist() == every.flight[is_coming].tolist()
+    np.testing.assert_allclose(rows.chance_late, chances, rtol=1e-5)

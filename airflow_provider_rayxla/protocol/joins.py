@@ -123,7 +123,7 @@ class JoinFacts:
         usual, share = (before + 0.5) / (trained.rows + 1), now / max(found.rows, 1)
         if share <= min(2 * usual + 0.1, (1 + usual) / 2):
             return
-        # Chernoff's bound on the chance of so many, which keeps one unknown key in a small request from failing.
+        # Chernoff's bound on the chance of so many. A small request may have an unknown key if training had some.
         pairs = ((share, usual), (1 - share, 1 - usual))
         if found.rows * sum(own * math.log(own / other) for own, other in pairs if own) < -math.log(_CHANCE):
             return

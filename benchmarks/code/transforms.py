@@ -16,5 +16,6 @@ def featurize(frame):
 def weekly(flights):
     """The weather, and the same plane's flights in the week before."""
     week = flights.groupby("tailnum").rolling("7D", on="time_hour", closed="left")[["arr_delay", "distance"]]
-    columns = [*week.mean().to_numpy()[:, :2].T, week.count().distance, flights.temp, flights.wind_speed, flights.hour]
+    means, counts = week.mean(), week.count()
+    columns = [means.arr_delay, means.distance, counts.distance, flights.temp, flights.wind_speed, flights.hour]
     return {"x": np.stack(columns, axis=1).astype(np.float32), "late": (flights.arr_delay > 15).to_numpy(np.float32)}

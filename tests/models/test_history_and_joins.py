@@ -78,11 +78,11 @@ def test_predicting_without_history_or_with_a_wrong_one_is_refused(models, raw, 
             predict()
         with pytest.raises(DataError, match="The history lacks 'delay'"):
             predict(flights.drop(columns="delay"))
-        with pytest.raises(DataError, match="The history has 60 of the rows to predict on"):
-            predict(pd.concat([flights, trips.day(5)]))
+        with pytest.raises(DataError, match="The history has 2 of the rows to predict on"):
+            predict(pd.concat([flights, trips.day(5)[:2]]))
+        with pytest.raises(DataError, match=r"history ends at 2026-03-02.*first row to predict on is at 2026-03-06"):
+            predict(flights[:120])
         assert not features(predict([]))[:, 1].any()
-    with pytest.raises(DataError, match=r"history ends at 2026-03-02.*first row to predict on is at 2026-03-06"):
-        batch(flights[:120])
     assert features(batch([f"{raw.prefix}/flights/", source])).tobytes() == features(batch(flights)).tobytes()
 
 

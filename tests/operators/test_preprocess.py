@@ -1,8 +1,10 @@
 """The cache's rules that need real Ray tasks or a real scheduler. The others are in tests/store."""
 
+import pytest
+
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from tests.support import data
+from tests.support import data, trips
 from tests.support.proxy import CUT, Proxy
 from tests.support.tasks import Task
 
@@ -47,3 +49,23 @@ def test_fit_gets_every_digit_of_long_ids_beside_a_null(airflow, s3, store):
 
     state = Dataset.open(Storage(s3.client), result["dataset_uri"]).state
     assert state == dict.fromkeys(state, sorted(str(value) for value in ids if value)) and len(state) == 5
+
+
+@pytest.mark.long
+def test_a_shuffle_starts_over_with_all_files_when_a_group_comes_back_from_before_its_lookback(airflow, s3, store):
+    raw = data.raw_prefix()
+
+    def put(day, *planes):
+        rows = trips.day(day, len(planes)).assign(plane=planes)
+        data.put(s3, f"{raw}/{day:03}.csv", rows)
+
+    options = {"source": raw, "transform": "trip_features:lag", "group_by": "plane", "order_by": "at"}
+    for day in range(230):
+        put(day, "a", "away" if day < 2 else "b")
+    first = Task(airflow, "RayPreprocessOperator", store=store, lookback=105 * 86400, **options).result()
+    put(230, "a", "away")
+
+    second = Task(airflow, "RayPreprocessOperator", store=store, lookback=105 * 86400, **options)
+
+    assert first["rows_by_split"] == {"train": 460}
+    assert "reaches further back" in second.error()["message"] and "Reading all earlier files" in second.log()

@@ -30,6 +30,14 @@ def largest(f):
     return f.assign(most=f.groupby("plane").distance.cummax())
 
 
+def events(f):
+    return f.assign(events=f.groupby("plane").delay.cumsum())
+
+
+def share(f):
+    return pd.DataFrame({"x": f.distance / f.groupby("plane").distance.transform("sum")})
+
+
 def future(f):
     return f.assign(next=f.groupby("plane").distance.shift(-1))
 

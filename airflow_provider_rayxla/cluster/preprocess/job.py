@@ -18,7 +18,7 @@ from airflow_provider_rayxla.protocol.preprocess import PreprocessResult, Prepro
 from airflow_provider_rayxla.store.datasets.cache import Cache, RecipeCache, Vanished, describe_result, withheld_in
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.datasets.holdings import Holdings, parts_of
-from airflow_provider_rayxla.store.datasets.outlines import check_history_is_recent, contexts
+from airflow_provider_rayxla.store.datasets.outlines import contexts
 from airflow_provider_rayxla.store.datasets.parts import upgrades
 from airflow_provider_rayxla.usercode import packages
 
@@ -80,7 +80,6 @@ class Preprocessing:
         self.driver.update(uses=[cache.folder, request.recipe.preparation.state_uri])
         on_cluster = self._installed_versions(cache, held, setup)
         outlines = outlining.outlines_of(self.workers, request, setup)
-        check_history_is_recent(request, outlines)
         has_context = request.joined or request.recipe.preparation.grouping
         planned = held.plan(raw, on_cluster, contexts(request, outlines, raw) if has_context else None)
         processed = build_missing(self.workers, request, setup, planned, by_file, outlines)

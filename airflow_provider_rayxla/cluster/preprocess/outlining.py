@@ -132,7 +132,8 @@ def has_any_group(storage: Storage, outlines: dict[str, list[str]], hashes: np.n
 def outlines_of(workers: Workers, request: Request, setup: Setup) -> dict[str, Outline]:
     """Each file's outline by its `whole_id`. Only new files are read. If a table has changed, stored keys are."""
     files, preparation = whole_files(request), request.recipe.preparation
-    if not preparation.joins and (preparation.grouping is None or preparation.grouping.lookback is None):
+    has_lookback = preparation.grouping and preparation.grouping.lookback is not None
+    if not preparation.joins and (request.recipe.predicting or not has_lookback):
         return {file.whole_id: Outline() for file in files}
     index, driver = OutlineIndex(workers.store, request, setup.raw), workers.driver
     added = [[column.name, column.type] for column in setup.raw if column.join is not None]

@@ -18,7 +18,7 @@ from airflow_provider_rayxla.cluster.preprocess.builder import builder_of, has_o
 from airflow_provider_rayxla.cluster.preprocess.setup import Setup
 from airflow_provider_rayxla.cluster.preprocess.workers import Workers
 from airflow_provider_rayxla.cluster.runtime.driver import say
-from airflow_provider_rayxla.cluster.runtime.failures import root_cause, typed
+from airflow_provider_rayxla.cluster.runtime.failures import typed
 from airflow_provider_rayxla.cluster.runtime.tasks import Message
 from airflow_provider_rayxla.data.prepare import transform_proof
 from airflow_provider_rayxla.data.prepare.grouped import HISTORY, GroupPreparer
@@ -26,7 +26,7 @@ from airflow_provider_rayxla.data.schema import columns
 from airflow_provider_rayxla.data.sources.raw import ROW_NUMBER
 from airflow_provider_rayxla.data.sources.stretches import Stretch
 from airflow_provider_rayxla.protocol.dataset import WHOLE, Request, SourceFile
-from airflow_provider_rayxla.protocol.errors import DataError, RayXLAError
+from airflow_provider_rayxla.protocol.errors import DataError
 from airflow_provider_rayxla.store.datasets.outlines import Outline, files_around
 from airflow_provider_rayxla.store.datasets.parts import Build, Part, Tally
 from airflow_provider_rayxla.usercode.packages import running_user_code
@@ -41,7 +41,7 @@ _SENT_BYTES = 64 << 20
 _BUILD, _FILE, _SPLIT, _RANK, _ROW = range(5)
 
 
-class _NeedsOlderRows(RayXLAError):
+class _NeedsOlderRows(Exception):
     """Some rows' features would change with earlier rows, and files that were not read have rows of their groups."""
 
 
@@ -226,8 +226,6 @@ def build_parts(
     try:
         # No part is written before every bucket is transformed, so nothing is left of a run that is given up.
         yield from _run(workers, request, plan, builds, near)
-    except Exception as error:
-        if not isinstance(root_cause(error), _NeedsOlderRows):
-            raise
+    except _NeedsOlderRows:
         say("Some rows' features may reach further back than lookback. Reading all earlier files, to check that.")
         yield from _run(workers, request, replace(plan, unread={}), builds, [*near, *earlier])

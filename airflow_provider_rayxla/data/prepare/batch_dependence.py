@@ -4,7 +4,7 @@ Batches follow the files and the splits, and a service sends single rows. So a l
 between training and prediction. The check transforms some real rows together and apart, and compares.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import numpy as np
@@ -13,9 +13,10 @@ import pyarrow.compute as pc
 
 from airflow_provider_rayxla.data.prepare import comparing
 from airflow_provider_rayxla.data.prepare.comparing import SHAPE, Feature, differing, differing_in_any_order
+from airflow_provider_rayxla.data.prepare.groups import RowNumbers
+from airflow_provider_rayxla.data.prepare.origins import Trace, Tracer, TransformCall
 from airflow_provider_rayxla.data.schema.arrays import is_list
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
-from airflow_provider_rayxla.usercode.seeding import seeded
 
 Transform = Callable[[pa.Table], pa.Table]
 
@@ -24,8 +25,9 @@ _SAMPLE_BYTES = 256 << 10
 _FEWEST_ROWS = 8
 # A worker checks its first batches, and later ones as far as that adds about a twentieth to its work.
 _FIRST_CHECKS = 8
-_ROWS_PER_CHECK = 100
+_BATCHES_PER_CHECK = 100
 _REPEATS = 4
+_COPIED_ROWS, _MOST_COPIES = 8, 512
 
 
 def _first_nulls(rows: pa.Table) -> dict[str, int]:
@@ -48,8 +50,8 @@ class BatchCheck:
     only when two files' rows meet.
     """
 
-    def __init__(self, transform: Transform) -> None:
-        self._transform = transform
+    def __init__(self) -> None:
+        self._most_rows = 0
         self._earlier: pa.Table | None = None
         self._credit = float(_FIRST_CHECKS)
         self._checked_with_nulls: set[str] = set()
@@ -65,14 +67,19 @@ class BatchCheck:
         self._earlier = sample
         return sample
 
-    def __call__(self, rows: pa.Table) -> None:
-        self._credit += max(1, len(rows) / _sample_size(rows)) / _ROWS_PER_CHECK
+    def __call__(self, call: TransformCall) -> None:
+        rows, samples = call.given, []
+        self._credit += max(1, len(rows) / _sample_size(rows)) / _BATCHES_PER_CHECK
         with_nulls = _first_nulls(rows).keys()
-        if self._credit < 1 and with_nulls <= self._checked_with_nulls:
-            return
-        self._credit = max(0, self._credit - 1)
-        self._checked_with_nulls.update(with_nulls)
-        if found := dependent_features(self._transform, self.remember(rows)):
+        if self._credit >= 1 or not with_nulls <= self._checked_with_nulls:
+            self._credit = max(0, self._credit - 1)
+            self._checked_with_nulls.update(with_nulls)
+            samples.append(self.remember(rows))
+        # A sample seldom has two rows of one customer among very many, so one large batch is checked whole.
+        if len(rows) > max(_sample_size(rows), 16 * self._most_rows):
+            self._most_rows = len(rows)
+            samples.append(rows)
+        for found in filter(None, (dependent_features(call, sample) for sample in samples)):
             raise ConfigurationError(
                 f"The transform depends on the other rows of its batch: {comparing.named(found)} changes when the same "
                 "rows come in other batches, as they do at prediction. For lags and windows, pass group_by and "
@@ -81,86 +88,84 @@ class BatchCheck:
             )
 
 
-def _divisions(rows: pa.Table) -> list[list[pa.Table]]:
+def _divisions(count: int, nulls: Iterable[int]) -> list[list[RowNumbers]]:
     """Ways to divide the rows. Single rows and a small part differ most from the whole, but not all code takes them."""
-    order = np.random.default_rng(0).permutation(len(rows))
-    nulls = np.array(sorted(set(_first_nulls(rows).values())), np.int64)
-    order = np.concatenate([nulls, order[~np.isin(order, nulls)]])
-    cuts = [1, 2, 2 + len(rows) // 8 + len(nulls)], [max(1, len(rows) // 3)]
-    return [[rows.take(np.sort(part)) for part in np.split(order, ends) if len(part)] for ends in cuts]
+    order, first = np.random.default_rng(0).permutation(count), np.array(sorted(set(nulls)), np.int64)
+    order = np.concatenate([first, order[~np.isin(order, first)]])
+    cuts = [1, 2, 2 + count // 8 + len(first)], [max(1, count // 3)]
+    return [[np.sort(part) for part in np.split(order, ends) if len(part)] for ends in cuts]
 
 
-def dependent_features(transform: Transform, rows: pa.Table) -> set[Feature]:
+def dependent_features(call: TransformCall, rows: pa.Table) -> set[Feature]:
     """The features whose values depend on other rows. There are none if the transform fails on a sample."""
-    for parts in _divisions(rows) if len(rows) > 1 else []:
+    transform = call.transformed
+    for parts in _divisions(len(rows), _first_nulls(rows).values()) if len(rows) > 1 else []:
         with suppress(Exception):
-            found = _repeatable_differences(transform, rows, parts)
+            found, random = _differences(transform, rows, parts)
             break
     else:
         return set()
-    for is_harmless in (_depends_on_position_alone, _packs):
-        with suppress(Exception):
-            if not found or is_harmless(transform, rows, found):
-                return set()
-    return found
+    with suppress(Exception):
+        random |= _random_from_a_fixed_seed(transform, rows) if found - random else set()
+    with suppress(Exception):
+        if not found or _packs(transform, rows):
+            return set()
+    if SHAPE not in random:
+        return found - random
+    # Which rows it returns is random, so only those that can be recognized by their index can be compared.
+    with suppress(Exception):
+        return _differences_by_row(call.by_index, rows, parts) - random
+    return set()
 
 
-def _repeatable_differences(transform: Transform, rows: pa.Table, parts: list[pa.Table]) -> set[Feature]:
-    """What differs between the rows together and apart every time, and is not random."""
+def _differences(transform: Transform, rows: pa.Table, parts: list[RowNumbers]) -> tuple[set[Feature], set[Feature]]:
+    """What differs every time between the rows together and apart, and what differs even between equal calls."""
 
     def results() -> tuple[pa.Table, pa.Table | None]:
-        return transform(rows), comparing.concatenated([transform(part) for part in parts])
+        return transform(rows), comparing.concatenated([transform(rows.take(part)) for part in parts])
 
     together, apart = results()
     if apart is None:
-        return {SHAPE}
-    found = differing_in_any_order(together, apart)
+        return {SHAPE}, set()
+    found, random = differing_in_any_order(together, apart), set[Feature]()
     for _ in range(_REPEATS if found else 0):
         together_again, apart_again = results()
-        if apart_again is None:
-            continue
-        random = differing_in_any_order(together, together_again) | differing_in_any_order(apart, apart_again)
-        if SHAPE in random or random >= comparing.varying(together) > set():
-            return set()
-        found = (found & differing_in_any_order(together_again, apart_again)) - random
-    return found
+        if apart_again is not None:
+            random |= differing_in_any_order(together, together_again) | differing_in_any_order(apart, apart_again)
+            found &= differing_in_any_order(together_again, apart_again)
+    # If every feature is random, so is presumably the choice of rows.
+    is_sample = SHAPE in random or random >= comparing.varying(together) > set()
+    return ({SHAPE}, {SHAPE}) if is_sample else (found, random)
 
 
-def _depends_on_position_alone(transform: Transform, rows: pa.Table, found: set[Feature]) -> bool:
-    """Whether a row keeps its result as long as it keeps its position, as with noise or a sample from a fixed seed.
+def _differences_by_row(tracer: Tracer, rows: pa.Table, parts: list[RowNumbers]) -> set[Feature]:
+    whole = Trace(rows, *tracer(rows), tracer)
 
-    To see that, two batches of one size trade some of their rows.
+    def changed(part: RowNumbers) -> set[Feature]:
+        _, places, table = whole.again(part)
+        return differing(whole.prepared.take(places[places >= 0]), table.filter(places >= 0))
+
+    found = set.intersection(*(changed(parts[-1]) for _ in range(_REPEATS)))
+    return found.difference(*(changed(np.arange(len(rows))) for _ in range(_REPEATS)))
+
+
+def _random_from_a_fixed_seed(transform: Transform, rows: pa.Table) -> set[Feature]:
+    """What is random although each call repeats it. Among copies of one row, only chance can tell them apart.
+
+    Noise then goes up and down, which a lag, a sum or a counter does not. A sample keeps a share of the copies, where a
+    filter keeps all or none, and a window all but a fixed number.
     """
-
-    def result(positions: np.ndarray) -> pa.Table:
-        with seeded(0):
-            return transform(rows.take(positions))
-
-    half, chance = len(rows) // 2, np.random.default_rng(0)
-    first, second = np.arange(half), np.arange(half) + half
-    one = result(first)
-    before = comparing.concatenated([one, result(second)])
-    if before is None or not len(before):
-        return False
-    is_sampled = len(before) != 2 * half
-    # A row counter or the batch's size depends on the position alone too, but is no noise.
-    if not is_sampled and (SHAPE in found or any(_is_evenly_spaced(one[name], at) for name, at in found)):
-        return False
-    for traded in (first % 2 == 0, *(chance.permutation(half) % 2 == 0 for _ in range(_REPEATS))):
-        mixed = np.where(traded, second, first), np.where(traded, first, second)
-        after = comparing.concatenated([result(positions) for positions in mixed])
-        if after is None or (
-            differing_in_any_order(before, after)
-            if is_sampled
-            else differing(before.take(np.concatenate(mixed)), after)
-        ):
-            return False
-    return True
-
-
-def _is_evenly_spaced(values: pa.ChunkedArray, at: int) -> bool:
-    steps = np.diff(comparing.as_matrix(values)[:, at].astype(float), 2)
-    return len(steps) > 0 and np.allclose(steps, 0)
+    found: set[Feature] = set()
+    count = min(_MOST_COPIES, 8 * _sample_size(rows))
+    for row in np.unique(np.linspace(0, len(rows) - 1, _COPIED_ROWS).astype(np.int64)):
+        with suppress(Exception):
+            many, fewer = (transform(rows.take(np.full(copies, row))) for copies in (count, count // 2))
+            if 2 <= len(many) - len(fewer) <= count // 2 - 2:
+                found.add(SHAPE)
+            for name, values in zip(many.column_names, many.columns, strict=True):
+                steps = comparing.steps(values)
+                found |= comparing.features_where(name, np.minimum((steps > 0).sum(0), (steps < 0).sum(0)) >= 2)
+    return found
 
 
 def _lengthened(values: pa.ChunkedArray, times: int) -> pa.ChunkedArray | pa.Array:
@@ -171,13 +176,15 @@ def _lengthened(values: pa.ChunkedArray, times: int) -> pa.ChunkedArray | pa.Arr
     return values
 
 
-def _packs(transform: Transform, rows: pa.Table, found: set[Feature]) -> bool:
-    """Whether it packs texts or tokens into blocks: its rows are not the raw ones, and longer texts give more blocks.
+def _packs(transform: Transform, rows: pa.Table) -> bool:
+    """Whether it packs texts or tokens into blocks: longer texts give more rows, or longer rows if it joins a few.
 
-    If it joins a fixed number of texts, the blocks get longer instead.
+    Both calls get lengthened texts, so that a filter on a text's value or length treats them alike.
     """
-    times = max(4, (64 << 10) // max(rows.nbytes, 1))
-    usual = transform(rows)
-    longer = transform(pa.table([_lengthened(values, times) for values in rows.columns], rows.column_names))
-    grown = [longer[name].nbytes > 1.5 * usual[name].nbytes for name in usual.column_names]
-    return len(longer) > len(usual) or (len(usual) != len(rows) and all(grown))
+    short, long = (
+        transform(pa.table([_lengthened(values, times) for values in rows.columns], rows.column_names))
+        for times in (3, max(12, (64 << 10) // max(rows.nbytes, 1)))
+    )
+    grown = [long[name].nbytes > 1.5 * short[name].nbytes for name in short.column_names]
+    has_sequences = any(is_list(kind) or kind in (pa.string(), pa.binary()) for kind in long.schema.types)
+    return has_sequences and (len(long) > 1.5 * len(short) or (0 < len(short) < len(rows) and all(grown)))

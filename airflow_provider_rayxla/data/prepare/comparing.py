@@ -98,6 +98,13 @@ def varying(table: pa.Table, neighbors: NDArray[np.bool_] | None = None) -> set[
     return differing(table.take(first), table.take(first + 1)) if len(first) else set()
 
 
+def steps(values: pa.ChunkedArray) -> NDArray[Any]:
+    """For each feature, whether it rises (1), falls (-1) or stays (0) from each row to the next."""
+    matrix = as_matrix(values).astype(np.float32)
+    before, after = matrix[:-1], matrix[1:]
+    return np.where(np.isclose(before, after, _ROUNDING, 1e-6, equal_nan=True), 0, np.where(after > before, 1, -1))
+
+
 def named(features: set[Feature]) -> str:
     """For a message that goes on with a verb in the singular."""
     names = sorted({name for name, _ in features - {SHAPE}})

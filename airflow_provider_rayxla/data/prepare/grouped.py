@@ -16,6 +16,7 @@ from airflow_provider_rayxla.data.schema import columns, raw_types
 from airflow_provider_rayxla.data.sources.splits import row_hashes
 from airflow_provider_rayxla.protocol.dataset import Grouping
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, name_some
+from airflow_provider_rayxla.protocol.periods import as_text
 
 # Takes the place of a split's number for a row that is only there as the past of others.
 HISTORY = -1
@@ -81,6 +82,8 @@ class GroupPreparer(Preparer):
         """`splits` has a number for each row's split, or `HISTORY`. See `arrange` for `ties`."""
         rows = self._together(tables)
         order, groups = arrange(rows, self.grouping, ties)
+        if self.recipe.predicting:
+            self._refuse_old_history(groups, splits[order] == HISTORY)
         needed = np.isin(groups.ids, groups.ids[splits[order] != HISTORY])
         times = None if groups.times is None else groups.times[needed]
         order, groups = order[needed], Groups(np.unique(groups.ids[needed], return_inverse=True)[1], times)
@@ -108,10 +111,22 @@ class GroupPreparer(Preparer):
     def _refuse_repeats(self, given: pa.Table, wanted: np.ndarray) -> None:
         """A row that is in its own history would be taken for its own predecessor, with its label."""
         hashes = row_hashes(given, [name for name in given.column_names if name not in self.lagged])
-        if 2 * (repeats := np.isin(hashes[wanted], hashes[~wanted]).sum()) > wanted.sum():
+        if repeats := np.isin(hashes[wanted], hashes[~wanted]).sum():
             raise DataError(
                 f"The history has {repeats:,} of the rows to predict on, which would then count twice. Leave them out "
-                "of it. If they are other rows, add a column that tells them apart to order_by."
+                "of it. If they are other rows, add a column that tells them apart to feature_columns."
+            )
+
+    def _refuse_old_history(self, groups: Groups, is_history: np.ndarray) -> None:
+        """One or two groups may have had a pause. If several have no recent row, their source has stopped."""
+        times, lookback = groups.times, self.grouping.lookback
+        is_few = self.grouping.group_by and len(np.unique(groups.ids[is_history])) < 3
+        if times is None or lookback is None or is_few or not is_history.any():
+            return
+        if (last := int(times[is_history].max())) < (first := int(times[~is_history].min())) - lookback:
+            raise DataError(
+                f"The history ends at {as_text(last)}, more than lookback before the first row to predict on is at "
+                f"{as_text(first)}. Bring it up to date. If these rows have no recent past, pass history=[]."
             )
 
     def _by_group(

@@ -4,6 +4,8 @@ Each table is indexed once, so a batch or a request costs time for its own rows 
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -63,6 +65,10 @@ class _Key:
         if theirs not in table.column_names:
             near = did_you_mean(theirs, table.column_names)
             raise ConfigurationError(f"The joined table {join} has no column {theirs!r} to join on.{near}")
+        if table[theirs].type == pa.string() and own.type.startswith(("timestamp", "date")):
+            # JSON and records have no type for times.
+            with suppress(DataError):
+                table = raw_types.conform(table.select([theirs]), [replace(own, name=theirs)], join.read_options)
         kind = _common_type(raw_types.arrow_type(own), table[theirs].type)
         if kind is None:
             raise DataError(

@@ -84,7 +84,7 @@ def _within(origins: RowNumbers | None, rows: pa.Table) -> RowNumbers:
 class TransformCall:
     """One call of the user's transform: `transform(to_batch(given))` returned `result`, which is `prepared` in Arrow.
 
-    Each `_by_...` method transforms rows and finds their origins in one way.
+    `by_index` and the methods after it each transform rows, and find their origins in one way.
     """
 
     given: pa.Table
@@ -96,7 +96,7 @@ class TransformCall:
     def transformed(self, rows: pa.Table) -> pa.Table:
         return from_batch(self.transform(self.to_batch(rows)))
 
-    def _by_index(self, rows: pa.Table) -> Traced:
+    def by_index(self, rows: pa.Table) -> Traced:
         frame = self.to_batch(rows)
         frame.index = pd.RangeIndex(_FIRST_LABEL, _FIRST_LABEL + len(frame))
         table = from_batch(result := self.transform(frame))
@@ -138,20 +138,30 @@ class TransformCall:
         def by_id(name: str) -> Trace:
             is_unique = len(self.given[name].unique()) == len(self.given)
             origins = first_positions(self.given[name], self.prepared[name]) if is_unique else None
+            # If some ids repeat while others are gone, the transform may have changed them, as clipping does.
+            if origins is not None and len(np.unique(origins)) not in (len(origins), len(self.given)):
+                raise Untraceable
             return trace(partial(self._by_id, name), origins)
 
         # Groups cannot be shuffled, so a small request says little about positions. They are then the last resort.
         unlabelled = [by_row_number_column, by_position] if in_groups else [by_position, by_row_number_column]
-        return [lambda: trace(self._by_index, _index_of(self.result)), *unlabelled, *(partial(by_id, n) for n in ids)]
+        return [lambda: trace(self.by_index, _index_of(self.result)), *unlabelled, *(partial(by_id, n) for n in ids)]
 
-    def _selections(self, groups: Groups | None) -> list[RowNumbers]:
-        """Rows for the second call. A later selection is used only if the transform does not take the one before."""
+    def _is_confirmed_by_any(self, trace: Trace, groups: Groups | None) -> bool:
+        """Choose the rows for the second call."""
         if groups is not None:
-            return [groups.sample(shortened=True)]
-        count, chance = len(self.given), np.random.default_rng(0)
-        if count >= _FEWEST_SHUFFLED:
-            return [chance.permutation(count)]
-        return [chance.permutation(count * -(-_FEWEST_SHUFFLED // count)) % count, np.roll(np.arange(count), 1)]
+            # Features of a whole group, such as its mean, stay the same only if the group stays whole.
+            selections = [groups.sample(shortened=True), *([groups.sample()] if trace.tracer == self.by_index else [])]
+            return any(self._is_confirmed(trace, rows, groups) for rows in selections)
+        count = len(self.given)
+        repeats = -(-_FEWEST_SHUFFLED // count)
+        try:
+            return self._is_confirmed(trace, np.random.default_rng(0).permutation(count * repeats) % count, None)
+        except Exception as error:
+            if repeats == 1 or isinstance(error, Untraceable):
+                raise
+        # The transform does not take a row twice.
+        return self._is_confirmed(trace, np.roll(np.arange(count), 1), None)
 
     def _is_confirmed(self, trace: Trace, rows: RowNumbers, groups: Groups | None) -> bool:
         """Whether some feature that tells rows apart stays with its row when the transform gets `rows`.
@@ -185,15 +195,6 @@ class TransformCall:
         for guess in self._guesses(ids, in_groups=groups is not None):
             # The user's code may fail on an extra column or an unusual index. The next way is then tried.
             with suppress(Exception):
-                trace = guess()
-                for rows in self._selections(groups):
-                    try:
-                        confirmed = self._is_confirmed(trace, rows, groups)
-                    except Untraceable:
-                        break
-                    except Exception:
-                        continue
-                    if confirmed:
-                        return trace
-                    break
+                if self._is_confirmed_by_any(trace := guess(), groups):
+                    return trace
         return None

@@ -48,7 +48,7 @@ class Preparer:
         # A transform that a model was trained with stays as it is, so only others are checked.
         self.batch_check = None
         if transform and not (self.contract or recipe.predicting or recipe.allow_batch_dependence):
-            self.batch_check = BatchCheck(self.transformed)
+            self.batch_check = BatchCheck()
         self._dispensable: set[tuple[str, ...]] = set()
         # True for `feature_columns` that were given at prediction, if no training file is left to check them on.
         self._unchecked = False
@@ -94,8 +94,8 @@ class Preparer:
         prepared = call.prepared if call else columns.from_batch(given)
         # The checks call the transform again. They come after the real call, so that they cannot affect the result of a
         # transform that keeps state between calls.
-        if self.batch_check:
-            self.batch_check(given)
+        if self.batch_check and call:
+            self.batch_check(call)
         if self.recipe.feature_columns and not (self.contract or self.recipe.predicting):
             self._accept(feature_columns.effect_of(self._trial, given, self._features), late=False)
         for_slices = bool(self.contract) and not self.recipe.predicting

@@ -14,6 +14,7 @@ from airflow_provider_rayxla.data.prepare import comparing
 from airflow_provider_rayxla.data.prepare.comparing import SHAPE, Feature
 from airflow_provider_rayxla.data.prepare.groups import Groups, RowNumbers, ranges
 from airflow_provider_rayxla.data.prepare.origins import Trace, Untraceable
+from airflow_provider_rayxla.data.schema.arrays import is_number
 from airflow_provider_rayxla.protocol.dataset import Grouping
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 
@@ -140,6 +141,7 @@ class Reach:
         before = min(int(times.min()), int(times[self.wanted].min()) - self.grouping.lookback)
         days = (times[firsts] - before) // _DAY + 2 + np.tile(np.arange(each)[::-1], len(groups.starts))
         added = given.take(self._chance.integers(0, len(given), len(firsts)))
+        added = _with_rare_values(added, given)
         for name in self.grouping.columns:
             values = given[name].take(firsts).combine_chunks()
             values = _days_earlier(values, days) if name == self.grouping.order_by[0] else values
@@ -163,6 +165,18 @@ class Reach:
         counts = (np.bincount(rows, minlength=len(given)) for rows in (origins[real], self.trace.origins))
         lost = np.arange(0) if SHAPE in self._exempt else np.flatnonzero(np.not_equal(*counts) & self.wanted)
         return groups.starts.take(np.unique(groups.ids[np.concatenate([origins[paired][changed], lost])]))
+
+
+def _with_rare_values(added: pa.Table, given: pa.Table) -> pa.Table:
+    """Vary the numbers and flags that are the same in nearly all given rows. An old row may have had a rare event."""
+    for at, values in enumerate(given.columns):
+        if not (is_number(values.type) or pa.types.is_boolean(values.type)) or pa.types.is_float16(values.type):
+            continue
+        usual = pc.mode(values[:_MOST_ROWS].cast(pa.float64(), safe=False))
+        if not len(usual) or usual[0]["count"].as_py() > 0.9 * min(len(values), _MOST_ROWS):
+            rare = pa.scalar(int(not len(usual) or usual[0]["mode"].as_py() != 1)).cast(values.type)
+            added = added.set_column(at, added.field(at), pc.if_else(np.arange(len(added)) % 2 == 0, rare, added[at]))
+    return added
 
 
 def _days_earlier(values: pa.Array, days: NDArray[np.int64]) -> pa.Array:

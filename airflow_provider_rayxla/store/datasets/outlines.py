@@ -14,8 +14,6 @@ from itertools import accumulate, islice
 from airflow_provider_rayxla.protocol.codec import digest, from_json, to_json
 from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import READER_VERSION, Grouping, Recipe, Request, SourceFile
-from airflow_provider_rayxla.protocol.errors import DataError
-from airflow_provider_rayxla.protocol.periods import as_text
 from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.datasets.cache import read_entry
 from airflow_provider_rayxla.store.root import Store
@@ -159,18 +157,3 @@ def files_around(
         elif latest is not None and any(first < latest for first, _ in spans):
             earlier.append(file)
     return near, earlier
-
-
-def check_history_is_recent(request: Request, outlines: Mapping[str, Outline]) -> None:
-    """Refuse a prediction's history of which no row lies within the lookback, as when its source has stopped."""
-    grouping = request.recipe.preparation.grouping
-    if not request.recipe.predicting or grouping is None or grouping.lookback is None:
-        return
-    own, earlier = (
-        [span for f in files for span in outlines[f.whole_id].spans] for files in (request.files, request.history)
-    )
-    if own and earlier and (last := max(span[1] for span in earlier)) < (first := min(own)[0]) - grouping.lookback:
-        raise DataError(
-            f"The history ends at {as_text(last)}, more than lookback before the first row to predict on is at "
-            f"{as_text(first)}. Bring it up to date. If these rows have no recent past, pass history=[]."
-        )

@@ -50,6 +50,12 @@ DEPENDENT = {
     "lag of text": lambda f: f.assign(last=f.plane.shift()).dropna(subset="last")[["last", "x"]],
     "lag beside noise": lambda f: {"a": np.c_[f.x.shift(), np.random.rand(len(f))], "x": f.x},
     "lag beside noise, filtered": lambda f: f.assign(a=f.x.shift(), b=np.random.rand(len(f))).dropna(),
+    "lag after a filter on text": lambda f: f[f.plane != "N1"].assign(last=lambda g: g.x.shift()),
+    "lag after a filter on length": lambda f: f[f.text.str.len() > 70].assign(last=lambda g: g.x.shift()),
+    "lag, and a random sample": lambda f: f.assign(last=f.x.shift())[np.random.rand(len(f)) < 0.7],
+    "lag, and a sample from a fixed seed": lambda f: f.assign(last=f.x.shift()).sample(frac=0.7, random_state=0),
+    "filter by the row before": lambda f: f[f.y.diff() > 0],
+    "running sum": lambda f: f.assign(sum=f.y.cumsum()),
     "count in group": lambda f: {"n": f.groupby("plane").cumcount().to_numpy()},
     "row number": lambda f: f.assign(n=np.arange(len(f))),
     "size of the batch": lambda f: f.assign(n=len(f)),
@@ -84,6 +90,9 @@ INDEPENDENT = {
     "filter and noise": lambda f: f[f.y > 0].assign(x=lambda g: g.x + np.random.rand(len(g))),
     "random half": lambda f: f.sample(frac=0.5),
     "half from a fixed seed": lambda f: f.sample(frac=0.5, random_state=0),
+    "filter, then a fixed seed's sample": lambda f: f[f.y > -0.5].sample(frac=0.5, random_state=0),
+    "fewer negatives": lambda f: pd.concat([f[f.y > 0], f[f.y <= 0].sample(frac=0.2, random_state=0)]),
+    "filter, then a fixed seed's noise": lambda f: INDEPENDENT["noise from a fixed seed"](f[f.y > -0.5]),
     "random filter": lambda f: f[np.random.rand(len(f)) < 0.5],
     "packing": packed,
     "packing with padding": lambda f: packed(f, pad=True),
@@ -107,6 +116,15 @@ def test_filtering_augmentation_and_packing_keep_working(name, count):
         results.append(Preparer(Recipe(allow_batch_dependence=allowed), [], INDEPENDENT[name])(rows_of(count)))
 
     assert results[0].shape == results[1].shape
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_lag_is_found_among_very_many_customers(seed):
+    chance = np.random.default_rng(seed)
+    rows = pa.table({"plane": chance.integers(0, 10**6, 20_000), "x": chance.random(20_000)})
+
+    with pytest.raises(ConfigurationError, match="its result for 'last'"):
+        Preparer(Recipe(), [], DEPENDENT["lag"])(rows)
 
 
 def test_a_null_that_first_comes_in_a_late_batch_is_checked():

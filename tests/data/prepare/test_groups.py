@@ -187,6 +187,28 @@ def test_a_lag_by_rows_works_until_a_group_comes_back_after_a_long_time(run, pre
             run("lag", **TWO_DAYS)
 
 
+def test_a_rare_event_long_ago_is_not_lost_by_a_days_run(run, raw):
+    def with_events(number):
+        rows = trips.day(number, 3).assign(plane=["a", "b", "away" if number in (0, 8) else "c"])
+        return rows.assign(delay=(rows.id == 2).astype(int))
+
+    upload_days(raw, range(8), make=with_events)
+    run("events", **TWO_DAYS)
+    upload_days(raw, [8], make=with_events)
+
+    with pytest.raises(ConfigurationError, match="reaches further back"):
+        run("events", **TWO_DAYS)
+
+
+def test_features_of_whole_groups_alone_are_traced_by_their_index(run, preprocess, raw):
+    flights = upload_days(raw, range(3))
+
+    found = preprocess.frame(run("share", **HASHED)).x
+
+    in_training = preprocess.frame(preprocess(source=raw.prefix, **HASHED)).id
+    np.testing.assert_allclose(found, trip_features.share(flights).x[flights.id.isin(in_training)])
+
+
 def test_one_series_needs_no_group_and_its_times_may_be_text(run, preprocess, raw):
     flights = upload_days(raw, range(3), make=lambda n: trips.day(n).astype({"at": str}))
 

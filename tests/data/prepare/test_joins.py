@@ -63,6 +63,7 @@ def test_keys_and_times_match_as_in_pandas(seed):
         ([date(2026, 1, 2), date(2026, 1, 1)], [datetime(2026, 1, 1), datetime(2026, 1, 2, 5)], [None, 0]),
         (pa.array([0, 1], pa.timestamp("s", "UTC")), pa.array([10**9, 1], pa.timestamp("ns", "+02:00")), [None, 0]),
         (pa.array(["b", "a"]).dictionary_encode(), pa.array(["a", "B"], pa.large_string()), [None, 0]),
+        ([datetime(2026, 1, 2), datetime(2026, 1, 1)], ["2026-01-01T00:00:00", None], [None, 0]),
         ([True, False], [False, None], [None, 0]),
         (pa.nulls(2), ["a", "b"], [None, None]),
         (["a", "b"], pa.nulls(2), [None, None]),
