@@ -10,6 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from dataclasses import replace
+from airflow_provider_rayxla.data.schema.arrays import to_numpy
 from airflow_provider_rayxla.data.prepare import comparing
 from airflow_provider_rayxla.data.prepare.comparing import SHAPE, Feature
 from airflow_provider_rayxla.data.prepare.groups import Groups, RowNumbers, ranges
@@ -19,7 +21,8 @@ from airflow_provider_rayxla.protocol.dataset import Grouping
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 
 _DAY = 86_400_000_000
-_MOST_ROWS = 8192
+# A test takes at most this many groups, and this many rows or a sixteenth of the batch.
+_MOST_GROUPS, _MOST_ROWS = 400, 8192
 _REPEATS = 3
 # With few groups, the rows to test come from several calls.
 _FEWEST_TESTED, _MOST_CALLS = 16, 8
@@ -82,7 +85,7 @@ class Reach:
     def _within_limit(self, starts: RowNumbers, ends: RowNumbers) -> RowNumbers:
         """Choose the first of these ranges, as many as are cheap to transform, and return them in the rows' order."""
         most = max(_MOST_ROWS, len(self.wanted) // 16)
-        chosen = np.arange(np.searchsorted(np.cumsum(ends - starts), most) + 1)[: len(starts)]
+        chosen = np.arange(np.searchsorted(np.cumsum(ends - starts), most) + 1)[: min(len(starts), _MOST_GROUPS)]
         return chosen[np.argsort(starts[chosen])]
 
     def _one_per_group(self, rows: RowNumbers) -> RowNumbers:
@@ -131,39 +134,42 @@ class Reach:
     def open_ended(self) -> RowNumbers:
         """The first row of each group whose wanted rows would change if there were rows before those of this batch.
 
-        Such a group may be new, or its earlier rows may be in files that were not read. To find these groups, copies of
-        other rows are put before each, at times beyond the lookback.
+        Such a group may be new, or its earlier rows may be in files that were not read. The groups with the fewest
+        values are tried first. If none of them would change, as with any window of time, the others would not either.
         """
+        starts, ends = self.groups.starts, self.groups.ends
+        known = (np.add.reduceat(to_numpy(values.is_valid().combine_chunks()), starts, dtype=np.int64) for values in self.trace.given.columns)
+        order = np.argsort(np.min(list(known), axis=0), kind="stable")
+        first = order[self._within_limit(starts[order], ends[order])]
+        found = self._changed_by_older_rows(first)
+        return self._changed_by_older_rows(np.arange(len(starts))) if len(found) and len(first) < len(starts) else found
+
+    def _changed_by_older_rows(self, chosen: RowNumbers) -> RowNumbers:
+        """Put copies of other rows before each of the `chosen` groups, at times beyond the lookback."""
         given, groups, times = self.trace.given, self.groups, self.groups.times
         assert times is not None and self.grouping.lookback is not None
-        each = int(np.clip(2 * len(given) // len(groups.starts), 4, _MOST_ADDED))
-        firsts = np.repeat(groups.starts, each)
+        rows = ranges(groups.starts[chosen], groups.ends[chosen])
+        each = int(np.clip(max(2 * len(rows), _MOST_ROWS) // len(chosen), 4, _MOST_ADDED))
+        firsts = np.repeat(groups.starts[chosen], each)
         before = min(int(times.min()), int(times[self.wanted].min()) - self.grouping.lookback)
-        days = (times[firsts] - before) // _DAY + 2 + np.tile(np.arange(each)[::-1], len(groups.starts))
-        added = given.take(self._chance.integers(0, len(given), len(firsts)))
-        added = _with_rare_values(added, given)
+        days = (times[firsts] - before) // _DAY + 2 + np.tile(np.arange(each)[::-1], len(chosen))
+        added = _with_rare_values(given.take(self._chance.integers(0, len(given), len(firsts))), given)
         for name in self.grouping.columns:
             values = given[name].take(firsts).combine_chunks()
             values = _days_earlier(values, days) if name == self.grouping.order_by[0] else values
             added = added.set_column(added.column_names.index(name), added.field(name), values)
-        order = np.argsort(np.concatenate([groups.ids[firsts], groups.ids]), kind="stable")
-        moved = np.argsort(order)[len(added) :]
-        longer = Trace(
-            pa.concat_tables([added, given]).take(order),
-            moved[self.trace.origins],
-            self.trace.prepared,
-            self.trace.tracer,
-        )
+        order = np.argsort(np.concatenate([groups.ids[firsts], groups.ids[rows]]), kind="stable")
+        longer = np.concatenate([np.arange(len(added)) + len(given), rows])[order]
         try:
-            origins, places, table = longer.again(np.arange(len(order)))
+            origins, places, table = replace(self.trace, given=pa.concat_tables([given, added])).again(longer)
         except Exception:
-            return groups.starts
-        origins = order[origins] - len(added)
-        real = np.flatnonzero((origins >= 0) & self.wanted[np.maximum(origins, 0)])
+            return groups.starts.take(chosen)
+        compared = rows[self.wanted[rows]]
+        real = np.flatnonzero(np.isin(origins, compared))
         paired = real[places[real] >= 0]
         changed = comparing.differing_rows(self.trace.prepared.take(places[paired]), table.take(paired), self._exempt)
-        counts = (np.bincount(rows, minlength=len(given)) for rows in (origins[real], self.trace.origins))
-        lost = np.arange(0) if SHAPE in self._exempt else np.flatnonzero(np.not_equal(*counts) & self.wanted)
+        now, usual = (np.bincount(some, minlength=len(given))[compared] for some in (origins[real], self.trace.origins))
+        lost = compared[(now != usual) & (SHAPE not in self._exempt)]
         return groups.starts.take(np.unique(groups.ids[np.concatenate([origins[paired][changed], lost])]))
 
 
