@@ -45,7 +45,7 @@ test-oldest: .venv/.installed-dev .tools/oldest/.installed
 	RAYXLA_OLDEST_AIRFLOW=$(CURDIR)/.tools/oldest/bin/python \
 		$(BIN)/pytest tests/execution tests/ui/test_fab.py -m "slow and not long" $(ARGS) || [ $$? = 5 ]
 
-bench: .venv/.installed-dev .tools/astro/.installed .tools/litdata/.installed
+bench: .venv/.installed-dev .tools/astro/.installed .tools/litdata/.installed .tools/groceries/.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 drill: .venv/.installed-dev
@@ -83,7 +83,7 @@ $(UV):
 	rm -rf $(@D)/docs $(@D)/examples $(@D)/tests
 	touch $@
 
-# A baseline of the benchmarks, with those of its requirements that .venv lacks.
+# A baseline or a data set of the benchmarks, with those of its requirements that .venv lacks.
 .tools/%/.installed: benchmarks/%.txt | .venv/pyvenv.cfg
 	$(UV) pip install --python .venv --compile-bytecode --no-deps --target $(@D) --requirement $<
 	touch $@

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.3.0"
 
 __all__ = [
+    "CheckDataOperator",
     "PromoteCheckpointOperator",
     "PruneStoreOperator",
     "RayClusterCreateOperator",
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from airflow_provider_rayxla.assets import model_asset
     from airflow_provider_rayxla.hooks.ray import RayHook
     from airflow_provider_rayxla.opening import open_checkpoint, open_dataset
+    from airflow_provider_rayxla.operators.check_data import CheckDataOperator
     from airflow_provider_rayxla.operators.evaluate import RayXLAEvaluateOperator
     from airflow_provider_rayxla.operators.job import RayJobOperator
     from airflow_provider_rayxla.operators.predict import RayXLAPredictOperator
@@ -62,6 +64,10 @@ def __getattr__(name: str) -> Any:  # noqa: C901 (one branch for each public nam
             from airflow_provider_rayxla.opening import open_dataset
 
             return open_dataset
+        case "CheckDataOperator":
+            from airflow_provider_rayxla.operators.check_data import CheckDataOperator
+
+            return CheckDataOperator
         case "RayXLAEvaluateOperator":
             from airflow_provider_rayxla.operators.evaluate import RayXLAEvaluateOperator
 

@@ -50,6 +50,7 @@ class Checkpoint(checkpoint.Checkpoint):
         allow_changed_model: bool = False,
         join_sources: Sequence[str | Sequence[str] | None] | None = None,
         allow_unmatched_rows: bool = False,
+        skip_row_schema: bool = False,
     ) -> Predictor:
         """The model on the CPU with its own preparation of raw rows. It too runs the archived code.
 
@@ -66,6 +67,7 @@ class Checkpoint(checkpoint.Checkpoint):
             verifies=not allow_changed_model,
             join_sources=join_sources,
             allow_unmatched_rows=allow_unmatched_rows,
+            skip_row_schema=skip_row_schema,
         )
 
     def export(self, folder: str | os.PathLike[str]) -> Path:

@@ -3,6 +3,7 @@
 from airflow.sdk import DAG
 
 from airflow_provider_rayxla import (
+    CheckDataOperator,
     PromoteCheckpointOperator,
     RayPreprocessOperator,
     RayXLAEvaluateOperator,
@@ -38,6 +39,9 @@ with DAG("retrain_flights", schedule="@daily", params={"device": "xla-cpu"}, def
         monitor="val_auc",
         metric_mode="max",
     ).output
+
+    # Training waits until each file that the champion has not seen has been compared with those that it has.
+    CheckDataOperator(task_id="check", data=data, reference=CHAMPION) >> trained
 
     scores = RayXLAEvaluateOperator(
         task_id="score", checkpoint=trained["checkpoint_uri"], baseline=CHAMPION, dataset=data, slice_by="origin"

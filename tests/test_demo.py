@@ -66,8 +66,8 @@ def finished(tmp_path_factory):
 
 def test_the_demo_succeeds_and_shows_each_tasks_progress(finished):
     assert finished.status == 0, finished.output
-    for task in ("preprocess", "train", "score"):
-        assert len(re.findall(rf"{task} +-> success", finished.output)) == 2, finished.output
+    for task, runs in (("preprocess", 3), ("check", 2), ("train", 2), ("score", 2)):
+        assert len(re.findall(rf"{task} +-> success", finished.output)) == runs, finished.output
     assert re.search(r"s  train +\w", finished.output), finished.output
 
 
@@ -98,6 +98,13 @@ def test_the_second_model_starts_from_the_champion_and_is_compared_with_it(finis
 
 def test_the_promoted_model_answers_for_raw_flights_as_its_batch_job_does(finished):
     assert finished.result("third")["predictor()"] == "equal to the batch job for all 1,000 flights"
+
+
+def test_a_file_in_another_unit_is_stopped_before_training(finished):
+    result = finished.result("fourth")
+
+    assert result["stopped"].startswith("s3://raw/flights/2014-01.csv: 'arr_delay' has a ")
+    assert result["training"] == "did not start"
 
 
 def test_the_demo_stays_on_loopback(finished):

@@ -239,3 +239,44 @@ def test_delays_from_the_weather_and_the_last_flight_are_those_of_pandas_on_the_
     rows = pd.read_parquet(io.BytesIO(storage.read(f"{predicted['predictions_uri']}/predictions.parquet")))
     assert rows.flight.tolist() == every.flight[is_coming].tolist()
     np.testing.assert_allclose(rows.chance_late, chances, rtol=1e-5)
+
+
+@pytest.mark.long
+@pytest.mark.services
+def test_a_champion_that_got_worse_is_rolled_back_and_drift_starts_a_retrain(dags, tmp_path, january):
+    """The second model is trained on labels that are turned around, and promoted by its score on those."""
+    single = (Path(__file__).parent / "dags" / "single_tasks.py").read_text()
+    own = data.write_files(shutil.copytree(dags, tmp_path / "dags"), {"single_tasks.py": single})
+    with Stack(tmp_path / "stack", own) as stack:
+
+        def task(operator, **arguments):
+            return Task(stack.airflow, operator, **arguments).result()
+
+        def promote(name, rows):
+            data.put(stack.s3, f"s3://raw/{name}/1.csv", rows)
+            code, features = {"working_dir": "flights"}, ["year", "month", "day", "hour", "carrier", "origin", "dest"]
+            given = {"transform": "features:hash_categories", "splits": {"train": 0.9, "val": 0.1}, **code}
+            dataset = task("RayPreprocessOperator", source=f"s3://raw/{name}/", feature_columns=features, **given)
+            given = {"global_batch_size": 512, "trainer_kwargs": {"max_epochs": 1}, **code, **CPU}
+            trained = task("RayXLATrainOperator", model="model:hashed_delay_model", dataset=dataset, **given)
+            scored = task(
+                "RayXLAEvaluateOperator",
+                checkpoint=trained,
+                baseline="delay@production",
+                dataset=dataset,
+                split="val",
+                **CPU,
+            )
+            rules = {"metric": "val_auc", "metric_mode": "max", "allow_seen_rows": True}
+            return task("PromoteCheckpointOperator", candidate=scored, model_name="delay", **rules)
+
+        first = promote("first", january[january.day < 15])
+        promote("second", january[january.day < 15].assign(arr_delay=lambda f: 30 - f.arr_delay))
+        data.put(stack.s3, "s3://raw/labelled/1.csv", january[january.day >= 25])
+        assert Run(stack, "roll_back_if_worse", CPU).result("roll_back")["checkpoint_uri"] == first["checkpoint_uri"]
+
+        for origin, starts in ((january.origin, False), ("SFO", True)):
+            data.put(stack.s3, "s3://raw/upcoming/1.csv", january.assign(origin=origin)[january.day == 16 + starts])
+            run = Run(stack, "retrain_on_drift", CPU)
+            assert ("origin" in [one["column"] for one in run.result("check")["anomalies"]]) == starts
+            assert stack.airflow.task_instance(*run.key, "retrain")["state"] == ("success" if starts else "skipped")

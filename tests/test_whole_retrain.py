@@ -44,6 +44,7 @@ def test_a_model_is_trained_scored_promoted_and_predicts_for_rows_without_a_labe
         io.BytesIO(storage.read(f"{results['predict']['predictions_uri']}/predictions.parquet"))
     )
 
+    assert "no reference yet" in results["check"]["summary"]
     assert results["new"]["metrics"]["val_loss"] == pytest.approx((errors**2).mean(), rel=1e-4)
     assert (errors**2).mean() < held_out.y.var() / 2
     assert (results["old"]["metrics"], results["promote"]["version"]) == (None, 1)

@@ -59,7 +59,8 @@ def model_needs(metadata: Json) -> list[str]:
     keys = ["code_uri", "object_args", "state_uri", "recipe", "training_rows_uri"]
     if metadata.get("script") and not metadata.get("predictor"):
         keys.append("dataset_uri")
-    return list(strings_in([*map(metadata.get, keys), (metadata.get("contract") or {}).get("proof_uri")]))
+    contract = metadata.get("contract") or {}
+    return list(strings_in([*map(metadata.get, keys), contract.get("proof_uri"), contract.get("profiles_uri")]))
 
 
 def run_pin_uri(checkpoint_uri: str) -> str:

@@ -65,6 +65,11 @@ def _parser() -> argparse.ArgumentParser:
     _add_store_options(export)
     export.set_defaults(run=_export)
 
+    accept = commands.add_parser("accept", help="accept files that a data check has flagged, or list them")
+    accept.add_argument("files", nargs="*", metavar="FILE", help="a flagged file's id or name")
+    _add_store_options(accept)
+    accept.set_defaults(run=_accept)
+
     return parser
 
 
@@ -99,6 +104,13 @@ def _export(arguments: argparse.Namespace) -> int:
     from airflow_provider_rayxla.commands import export
 
     return export.main(arguments)
+
+
+def _accept(arguments: argparse.Namespace) -> int:
+    use_airflow_database()
+    from airflow_provider_rayxla.commands import accept
+
+    return accept.main(arguments)
 
 
 def _demo(arguments: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""`rayxla demo`: retrain the example's model twice on a local stack, and predict with it."""
+"""`rayxla demo`: retrain the example's model twice on a local stack, predict with it, and stop a damaged file."""
 
 import shutil
 import signal
@@ -8,7 +8,7 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-from airflow_provider_rayxla.local import flights, serving
+from airflow_provider_rayxla.local import bad_day, flights, serving
 from airflow_provider_rayxla.local.process import ServiceError
 from airflow_provider_rayxla.local.progress import RunFollower
 from airflow_provider_rayxla.local.stack import Stack
@@ -82,7 +82,7 @@ class _Demo:
                     'torch-xla is not installed (it has no build for macOS or Arm), so training uses device="cpu".'
                 )
                 conf["device"] = "cpu"
-            succeeded = all(self._run_dag(run_id, conf) for run_id in _RUNS) and self._predict()
+            succeeded = all(self._run_dag(run_id, conf) for run_id in _RUNS) and self._predict() and self._bad_day(conf)
             if ui:
                 self._stay_up()
         return 0 if succeeded else 1
@@ -114,6 +114,12 @@ class _Demo:
         self.say("The promoted model predicts for coming flights: as a batch job, and then in this process")
         if found := serving.compare(self._stack, self.say):
             _show("Result of the third run", found)
+        return found is not None
+
+    def _bad_day(self, conf: dict[str, str]) -> bool:
+        self.say("A new file arrives, whose delays are in seconds and not in minutes. Its check is meant to fail")
+        if found := bad_day.show(self._stack, _DAG_ID, conf, self.say):
+            _show("Result of the fourth run", found)
         return found is not None
 
     def _show_logins(self) -> None:

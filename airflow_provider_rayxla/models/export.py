@@ -74,11 +74,16 @@ class _Copier:
         return {**record, "copy_uri": copy}
 
     def recipe(self, recipe: Recipe) -> Recipe:
-        preparation, function = recipe.preparation, recipe.preparation.transform
-        function = function and replace(function, code_uri=self.file(function.code_uri, "code"))
+        preparation, code_uri = recipe.preparation, self.file(recipe.preparation.code_uri, "code")
+        function, schema = (
+            one and replace(one, code_uri=code_uri) for one in (preparation.transform, preparation.row_schema)
+        )
         state_uri = self.file(preparation.state_uri, "states")
         joins = [replace(join, source=[self.table(uri) for uri in join.source]) for join in preparation.joins]
-        return replace(recipe, preparation=replace(preparation, transform=function, state_uri=state_uri, joins=joins))
+        return replace(
+            recipe,
+            preparation=replace(preparation, transform=function, row_schema=schema, state_uri=state_uri, joins=joins),
+        )
 
     def table(self, source: str) -> str:
         """A joined table stays where it is, unless it was a DataFrame or records, which only the store has."""
@@ -150,6 +155,7 @@ def _copy_model(checkpoint: Checkpoint, target: Store) -> tuple[str, list[Depend
 def _requirements(record: CheckpointMetadata, used: list[Dependencies]) -> str:
     # A checkpoint from before release 0.3 has only the versions of the main packages.
     main = {name: record.versions.get(name) for name in ("lightning", "numpy", "pandas", "pyarrow", "torch")}
+    main |= {"pandera": None} if record.recipe and record.recipe.preparation.row_schema else {}
     pins = main | {name: version for one in used for name, version in one.requirements.items()}
     lines = [
         f"{name}=={version.partition('+')[0]}" if version else name

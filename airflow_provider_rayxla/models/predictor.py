@@ -22,6 +22,7 @@ from airflow_provider_rayxla.data import readers
 from airflow_provider_rayxla.data.prepare import batches, transform_proof
 from airflow_provider_rayxla.data.prepare.grouped import HISTORY, GroupPreparer
 from airflow_provider_rayxla.data.prepare.preparation import Preparer
+from airflow_provider_rayxla.data.prepare.row_schema import RowSchema
 from airflow_provider_rayxla.data.schema import columns, raw_types
 from airflow_provider_rayxla.data.sources.recovery import recover
 from airflow_provider_rayxla.data.sources.training_rows import training_rows
@@ -85,6 +86,7 @@ class Predictor:
         verifies: bool = True,
         join_sources: Sources | None = None,
         allow_unmatched_rows: bool = False,
+        skip_row_schema: bool = False,
     ) -> None:
         if batch_size is not None and batch_size < 1:
             raise ConfigurationError(f"batch_size is {batch_size}, but must be at least 1.")
@@ -100,8 +102,7 @@ class Predictor:
         check_variables(recipe.preparation.variables)
         self._tables = JoinedTables(checkpoint.storage, recipe.preparation.joins, contract, join_sources)
         self._checks_matches = not allow_unmatched_rows
-        function = recipe.preparation.transform
-        transform_uri = (function and function.code_uri) or record.code_uri
+        transform_uri = recipe.preparation.code_uri or record.code_uri
         self._transform_code = archived_code(checkpoint.storage, transform_uri, self) if transform_uri else None
         of_class = predictors.find(checkpoint)
         self._of_script = bool(record.script) and not of_class
@@ -114,6 +115,8 @@ class Predictor:
             real_rows = partial(_training_rows, checkpoint, contract, self._tables)
             kind = GroupPreparer if recipe.preparation.grouping else Preparer
             self._preparer = kind(recipe, contract.raw, transform, real_rows)
+            has_schema = recipe.preparation.row_schema and not skip_row_schema
+            self._row_schema = RowSchema(recipe, contract.raw, self._transform_code) if has_schema else None
             if verifies:
                 transform_proof.verify(checkpoint.storage, self._preparer)
         # Nothing here may refer back to the predictor, so that dropping it frees the model at once.
@@ -156,12 +159,14 @@ class Predictor:
     def _prepared(self, rows: Any, keep: list[str], history: Any) -> pa.Table:
         # A DataFrame may be able to skip the conversion to Arrow and back, which is much of a small request's time.
         plain = isinstance(rows, pd.DataFrame) and len(rows) and not keep and not self._recipe.preparation.key_columns
-        plain = plain and "null_values" not in self._recipe.reading.read_options
+        plain = plain and not self._row_schema and "null_values" not in self._recipe.reading.read_options
         if plain and (prepared := self._preparer.of_frame(rows, self._conformed)) is not None:
             return prepared
         if not len(table := self._conformed(rows)):
             return table
         table = self._tables.join(table, checks_matches=self._checks_matches)
+        if self._row_schema:
+            self._row_schema.check(table)
         if not isinstance(self._preparer, GroupPreparer):
             return self._preparer(table, keep)
         tables = [self._preparer.select(table, keep, is_history=False)]

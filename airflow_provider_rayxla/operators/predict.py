@@ -14,13 +14,13 @@ class RayXLAPredictOperator(BaseDeviceOperator):
 
     The model's code and transform come from the checkpoint. A new folder holds one file, or with `single_file=False`
     parts and then a `_SUCCESS` marker. With `output_uri`, the file replaces that of an earlier run. Returns
-    `predictions_uri`, `rows`, `checkpoint_uri`, `model_version`, `joins` and `job_id`.
+    `predictions_uri`, `rows`, `checkpoint_uri`, `model_version`, `joins`, `statistics_uri` and `job_id`.
     """
 
     template_fields: Sequence[str] = (
         *("checkpoint", "source", "dataset", "keep_columns", "global_batch_size", "output_prefix", "single_file"),
         *("source_conn_id", "feature_columns", "as_of", "output_uri", "allow_changed_model"),
-        *("history", "join_sources", "allow_unmatched_rows"),
+        *("history", "join_sources", "allow_unmatched_rows", "skip_row_schema"),
         *BaseDeviceOperator.template_fields,
     )
     planner = staticmethod(predict.plan)
@@ -45,6 +45,7 @@ class RayXLAPredictOperator(BaseDeviceOperator):
         history: Any = None,
         join_sources: Sequence[Any] | str | None = None,
         allow_unmatched_rows: bool | str = False,
+        skip_row_schema: bool | str = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -63,3 +64,4 @@ class RayXLAPredictOperator(BaseDeviceOperator):
         self.history = history
         self.join_sources = join_sources
         self.allow_unmatched_rows = allow_unmatched_rows
+        self.skip_row_schema = skip_row_schema

@@ -27,7 +27,7 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         *("source", "missing_ok", "format", "read_options", "transform", "transform_kwargs", "batch_format"),
         *("fit", "fit_kwargs", "state_from", "splits", "split_hash_by", "cache_version", "refresh"),
         *("source_conn_id", "split_time_by", "split_null_times", "split_end", "extend_from", "feature_columns"),
-        *("joins", "group_by", "order_by", "lookback", "allow_batch_dependence"),
+        *("joins", "group_by", "order_by", "lookback", "allow_batch_dependence", "row_schema"),
         *BaseStoreJobOperator.template_fields,
     )
     planner = staticmethod(preprocess.plan)
@@ -62,6 +62,7 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         order_by: str | Sequence[str] | None = None,
         lookback: Duration | None = None,
         allow_batch_dependence: bool | str = False,
+        row_schema: Code | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -89,6 +90,7 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         self.group_by = group_by
         self.order_by = order_by
         self.lookback = lookback
+        self.row_schema = row_schema
         self.allow_batch_dependence = allow_batch_dependence
 
     def plan_job(self, inputs: Inputs, context: Any) -> Plan:

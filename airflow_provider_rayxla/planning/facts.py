@@ -12,7 +12,9 @@ from airflow_provider_rayxla.planning.plan import Inputs
 from airflow_provider_rayxla.protocol.codec import digest, map_strings
 from airflow_provider_rayxla.protocol.dataset import count_files
 from airflow_provider_rayxla.protocol.facts import DataFacts, Facts
+from airflow_provider_rayxla.protocol.profiles import names_an_id
 from airflow_provider_rayxla.protocol.secrets import HIDDEN, hide_in_urls, hide_values
+from airflow_provider_rayxla.protocol.statistics import Statistics
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.models.aliases import Alias
 
@@ -113,11 +115,24 @@ def of_task(inputs: Inputs, names: Iterable[str]) -> Facts:
 
 
 def of_dataset(dataset: Dataset) -> DataFacts:
-    version, statistics = dataset.source_version, dataset.statistics
+    version, record = dataset.source_version, dataset.record
+    raw, text = record.raw_statistics or {}, {column.name for column in record.raw or [] if column.is_text}
+    hidden = {name for name, own in raw.items() if own.low is None and name not in text}
+
+    def shown(statistics: dict[str, Statistics] | None, most: int) -> dict[str, Statistics] | None:
+        """An id that the transform passes on has no values here either."""
+        pairs = islice((statistics or {}).items(), most)
+        return {
+            n: Statistics(own.values, own.nulls) if n in hidden or names_an_id(n) else own for n, own in pairs
+        } or None
+
     return DataFacts(
         uri=dataset.uri,
         rows_by_split={split: dataset.rows(split) for split in dataset.splits},
         files=count_files(file for listed in dataset.record.sources.values() for file in listed),
         source_version=None if version is None else json.dumps(version),
-        statistics=statistics and dict(islice(statistics.items(), _MOST_COLUMNS)),
+        statistics=shown(dataset.statistics, _MOST_COLUMNS - min(len(raw), _MOST_COLUMNS // 2)),
+        raw_statistics=shown(raw, _MOST_COLUMNS // 2),
+        raw_types={column.name: column.type[:60] for column in (record.raw or [])[: _MOST_COLUMNS // 2]} or None,
+        state=record.state_uri.rpartition("/")[2][:12] if record.state_uri else "none",
     )

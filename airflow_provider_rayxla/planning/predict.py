@@ -79,6 +79,7 @@ def plan(inputs: Inputs) -> Plan:
         "prefix": prefix,
         **({} if single_file else {"single_file": False}),
         **({"feature_columns": features} if features else {}),
+        **({"skip_row_schema": True} if given.read("skip_row_schema", as_bool) else {}),
         **({"output_uri": fixed} if fixed else {}),
         **({"history": [file.id for file in history]} if history else {}),
     }

@@ -45,8 +45,8 @@ def plan(inputs: Inputs) -> Plan:
         periods = "; ".join(f"{split} has {by_time.period(split)}" for split in by_time.starts)
         inputs.log.info("[rayxla] The splits by time: %s.", periods)
     request = FileTimes(inputs.store, request).applied() if request.lacks_times else request
-    transform = request.recipe.preparation.transform
-    functions = [function for function in (transform, request.fit) if function]
+    preparation = request.recipe.preparation
+    functions = [function for function in (preparation.transform, preparation.row_schema, request.fit) if function]
     inputs.seen.code = {name: checksum for function in functions for name, checksum in function.code.items()}
     if dataset := cache.lookup(request):
         inputs.seen.dataset = dataset
@@ -57,8 +57,8 @@ def plan(inputs: Inputs) -> Plan:
         earlier.fitted(earlier_state) if earlier and earlier_state and not request.fit else earlier, request
     )
     uploads = dict(sources.uploads)
-    if transform and transform.code_uri:
-        uploads[transform.code_uri] = Archive.of({name: environment.files[name] for name in transform.code}).data
+    if preparation.code_uri:
+        uploads[preparation.code_uri] = Archive.of({name: environment.files[name] for name in functions[0].code}).data
     # The job gets only the files that the cache key covers. Code that uses any other file then fails, instead of
     # leaving cached rows that an edit of that file would not invalidate.
     covered = {name: environment.files[name] for name in inputs.seen.code}
@@ -78,7 +78,8 @@ def plan(inputs: Inputs) -> Plan:
 
 
 def _request(inputs: Inputs, sources: Sources) -> Request:
-    given, transform, fit = inputs.given, _function(inputs, "transform"), _function(inputs, "fit")
+    given, fit = inputs.given, _function(inputs, "fit")
+    transform, row_schema = _function(inputs, "transform", "row_schema"), _function(inputs, "row_schema", "transform")
     extends = given.has("extend_from")
     if extends and (given.has("state_from") or fit is None):
         raise ConfigurationError("extend_from gives a state to `fit`, so it needs `fit`, and no state_from.")
@@ -101,6 +102,7 @@ def _request(inputs: Inputs, sources: Sources) -> Request:
         cache_version=_cache_version(inputs, transform),
         joins=joins,
         grouping=grouping,
+        row_schema=row_schema,
     )
     if splitting.splits and any(_hash_depends_on_path(file, reading, splitting) for file in listed[WHOLE]):
         splitting = replace(splitting, by_content=True)
@@ -142,8 +144,10 @@ def _imported_files(inputs: Inputs, *modules: str) -> dict[str, Path]:
     return reachable(inputs.environment.files, [*inputs.given.read("imports", as_names), *modules])
 
 
-def _function(inputs: Inputs, name: str) -> Function | None:
-    reference, kwargs = inputs.reference(name), inputs.given.read(f"{name}_kwargs", as_dict)
+def _function(inputs: Inputs, name: str, archived_with: str | None = None) -> Function | None:
+    """`archived_with` names another argument, whose code a trained model needs beside this one's."""
+    reference = inputs.reference(name)
+    kwargs = {} if name == "row_schema" else inputs.given.read(f"{name}_kwargs", as_dict)
     if reference is None:
         if kwargs:
             raise ConfigurationError(f"{name}_kwargs is given, but no {name}.")
@@ -156,6 +160,7 @@ def _function(inputs: Inputs, name: str) -> Function | None:
             "If it is installed on the cluster, the cache cannot see its code change: "
             "pass cache_version, and raise it with each change."
         )
-    files = _imported_files(inputs, module)
+    other = inputs.reference(archived_with) if archived_with else None
+    files = _imported_files(inputs, module, *([other.partition(":")[0]] if other else []))
     code_uri = inputs.store.content_uri("code", Archive.of(files).data, ".zip") if files else None
     return Function(reference, kwargs, checksums(files), code_uri, digest(json.dumps(sorted(kwargs.items()))))

@@ -234,6 +234,9 @@ class TrainedModel:
             null_values=self._more_null_values(theirs),
             lenient_arguments=self._lenient_arguments,
         )
+        # An evaluation's rows have met their dataset's own schema, which may be newer than the model's.
+        if not predicting or self.given.read("skip_row_schema", arguments.as_bool):
+            recipe = replace(recipe, preparation=replace(recipe.preparation, row_schema=None))
         if predicting:
             recipe = recipe.for_prediction(self.feature_columns)
         elif not recipe.feature_columns:

@@ -82,6 +82,8 @@ class Contract:
     # The raw columns outside `feature_columns` that the transform reads in a group's earlier rows, such as the label.
     lagged: list[str] = field(default_factory=list)
     joins: list[JoinFacts] = field(default_factory=list)
+    # The index of the training files' profiles, with which later data is compared.
+    profiles_uri: str | None = None
 
     @property
     def forms(self) -> dict[str, str]:

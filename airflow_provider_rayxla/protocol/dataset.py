@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import TypedDict
@@ -75,6 +75,15 @@ class SourceFile:
     def etag(self) -> str | None:
         """The ETag that the object at `uri` must still have when it is read, or None if there is nothing to check."""
         return None if self.uploaded else self.version or None
+
+
+def visible_period(entries: Sequence[SourceFile]) -> Period:
+    """Which of a file's rows these entries for it read together. A boundary between two splits does not change that."""
+    periods = [file.period or Period("", nulls=True) for file in entries]
+    starts, ends = [period.start for period in periods], [period.end for period in periods]
+    known_starts, known_ends = ([at for at in bounds if at is not None] for bounds in (starts, ends))
+    start, end = None if None in starts else min(known_starts), None if None in ends else max(known_ends)
+    return Period("", start, end, any(period.nulls for period in periods))
 
 
 def count_files(files: Iterable[SourceFile]) -> int:
@@ -191,6 +200,13 @@ class Preparation:
     cache_version: str | None = None
     joins: list[Join] = field(default_factory=list)
     grouping: Grouping | None = None
+    # Its code is archived together with the transform's.
+    row_schema: Function | None = None
+
+    @property
+    def code_uri(self) -> str | None:
+        function = self.transform or self.row_schema
+        return function.code_uri if function else None
 
     @property
     def key_columns(self) -> list[str]:
@@ -330,6 +346,9 @@ class Manifest:
     lagged: list[str] = field(default_factory=list)
     history: list[SourceFile] = field(default_factory=list)
     joins: list[JoinFacts] = field(default_factory=list)
+    # The index of the source files' profiles, and their columns in brief. None before release 0.3.
+    profiles_uri: str | None = None
+    raw_statistics: dict[str, Statistics] | None = None
 
     @property
     def join_results(self) -> list[JoinResult]:
@@ -354,4 +373,5 @@ class Manifest:
             packages=self.packages,
             lagged=self.lagged,
             joins=self.joins,
+            profiles_uri=self.profiles_uri,
         )

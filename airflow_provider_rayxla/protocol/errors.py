@@ -63,6 +63,10 @@ class ChangedModelError(DataError):
     """A trained model, its transform or its script's data is no longer what it was in training."""
 
 
+class AnomalyError(DataError):
+    """A new file differs from the files before it by more than those differ from each other."""
+
+
 class SourceError(RayXLAError):
     """A source is missing, or changed while it was read. Data that is late may be there on the next try."""
 

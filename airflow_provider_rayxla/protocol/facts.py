@@ -29,3 +29,7 @@ class DataFacts:
     # Text, because a browser would round a 64-bit snapshot id.
     source_version: str | None
     statistics: dict[str, Statistics] | None
+    # The raw columns in brief, their types, and a checksum of the fitted state.
+    raw_statistics: dict[str, Statistics] | None = None
+    raw_types: dict[str, str] | None = None
+    state: str | None = None

@@ -35,6 +35,7 @@ class PredictResult:
     checkpoint_uri: str
     model_version: str | None = None
     joins: list[JoinResult] = field(default_factory=list)
+    statistics_uri: str | None = None
 
     def __str__(self) -> str:
         return f"Wrote {self.rows:,} predictions to {self.predictions_uri}"

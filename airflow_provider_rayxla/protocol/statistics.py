@@ -27,7 +27,7 @@ def finite(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
 
 
-def _merged(parts: Sequence[Statistics]) -> Statistics:
+def merge_column(parts: Sequence[Statistics]) -> Statistics:
     values, nulls = sum(part.values for part in parts), sum(part.nulls for part in parts)
     filled = [part for part in parts if part.values > part.nulls]
     ends = [end for part in filled for end in (part.low, part.high) if end is not None]
@@ -54,4 +54,4 @@ def merge(shards: Iterable[Mapping[str, Statistics] | None]) -> dict[str, Statis
             return None
         for name, own in shard.items():
             columns.setdefault(name, []).append(own)
-    return {name: _merged(parts) for name, parts in columns.items()}
+    return {name: merge_column(parts) for name, parts in columns.items()}

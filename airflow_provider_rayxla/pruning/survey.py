@@ -31,6 +31,8 @@ _MANIFESTS = {
     rf"index/runs/{_HASH}\.json": "finished",
     rf"index/tasks/{_HASH}\.json": None,
     rf"index/outlines/{_HASH}\.json": "outlines",
+    rf"index/(checks|predictions)/{_HASH}\.json": "profile-list",
+    rf"index/profiles/{_HASH}\.json": "added-profiles",
     r"jobs/[^/]+/(lease|stop|result|error)\.json": None,
     r"jobs/[^/]+/spec\.json": "spec",
     r"jobs/[^/]+/progress\.json": "progress",
@@ -38,6 +40,7 @@ _MANIFESTS = {
     rf"{_CHECKPOINT}\.json": "checkpoint",
     r"runs/[^/]+/predictors/[\w-]+\.(ckpt|sharded)\.json": "predictor",
     rf"datasets/{_HASH}\.json": "dataset",
+    rf"uploads/{_HASH}/profiles\.json": "profile-index",
     rf"cache/{_HASH}/parts/{_HASH}\.json": "part",
     rf"cache/{_HASH}/widened/{_HASH}\.json": "shard",
 }
@@ -47,7 +50,7 @@ DATA = re.compile(
     rf"|uploads/{_HASH}(\.npy|/.+)|{_CHECKPOINT}|{CHECKPOINT_STEM}\.shards/\d+-\w+\.bin"
     r"|runs/[^/]+/((attempts|history|predictors)/[\w.-]+\.json|curves\.json|artifacts/.+)"
     r"|jobs/[^/]+/(staged/\d+\.parquet|probe-[0-9a-f]{8})"
-    rf"|index/joined/{_HASH}\.arrow"
+    rf"|index/joined/{_HASH}\.arrow|cache/{_HASH}/profiles/{_HASH}\.json"
 )
 _PATTERNS = [(re.compile(pattern), kind) for pattern, kind in _MANIFESTS.items()]
 _FOLDERS = ("index", "datasets", "cache", "states", "code", "uploads", "runs", "jobs", "pins")
@@ -114,11 +117,11 @@ class Survey:
         while new := [path for path in waiting if path in self.entries and path not in self.kept]:
             self.kept.update(new)
             waiting.clear()
-            kinds = ("checkpoint", "predictor", "part", "shard", "outlines")
+            kinds = ("checkpoint", "predictor", "part", "shard", "outlines", "profile-list", "added-profiles")
             small = [path for path in new if self.kinds.get(path) in kinds]
             in_parallel(lambda path: waiting.update(self._needs(path)), small)
             # A dataset's manifest lists all its source files and can be large, so these are read one at a time.
-            for path in (path for path in new if self.kinds.get(path) == "dataset"):
+            for path in (path for path in new if self.kinds.get(path) in ("dataset", "profile-index")):
                 waiting.update(self._needs(path))
 
     def _needs(self, path: str) -> set[str]:
@@ -191,7 +194,7 @@ class Survey:
             targets = self._paths_in([document.get(key) for key in ("uri", "checkpoint_uri")])
             return bool(targets) and targets <= self.kept
 
-        for kinds in (["shard"], ["part"], ["pointer", "finished"]):
+        for kinds in (["shard"], ["part"], ["pointer", "finished", "added-profiles"]):
             paths = self._undecided(*kinds)
             self._keep([path for path, wanted in zip(paths, in_parallel(refers_to_kept, paths), strict=True) if wanted])
 

@@ -72,6 +72,7 @@ def recipe_key(store: Store, recipe: Recipe) -> str:
         # A table's files are left out. Each part records what its own rows matched.
         "joins": [join.rule for join in preparation.joins],
         "grouping": grouping and [grouping.group_by, grouping.order_by, grouping.lookback],
+        "row_schema": _of_function(preparation.row_schema),
         "lagged": contract and contract.lagged,
     }
     hashed |= {name: value for name, value in since_format_3.items() if value}
@@ -110,7 +111,9 @@ def fit_key(store: Store, request: Request) -> str:
         request.recipe,
         reading=replace(request.recipe.reading, tables=[]),
         splitting=replace(request.recipe.splitting, by_time=None),
-        preparation=replace(request.recipe.preparation, transform=None, batch_format="", grouping=None),
+        preparation=replace(
+            request.recipe.preparation, transform=None, batch_format="", grouping=None, row_schema=None
+        ),
         feature_columns=[],
         allow_batch_dependence=False,
     )

@@ -52,8 +52,9 @@ class Store:
         prefix = f"{self.root}/"
         return map_strings(value, lambda text: _RELATIVE + text[len(prefix) :] if text.startswith(prefix) else text)
 
-    def encode(self, kind: str, body: Json) -> bytes:
-        document = {"format": f"rayxla.{kind}", "format_version": _VERSIONS.get(kind, 1), **self.relative(body)}
+    def encode(self, kind: str, body: Json, *, has_uris: bool = True) -> bytes:
+        body = self.relative(body) if has_uris else body
+        document = {"format": f"rayxla.{kind}", "format_version": _VERSIONS.get(kind, 1), **body}
         return json.dumps(document, separators=(",", ":"), allow_nan=False).encode()
 
     def write(self, uri: str, kind: str, body: Json) -> None:
@@ -62,9 +63,9 @@ class Store:
     def create(self, uri: str, kind: str, body: Json) -> bool:
         return self.storage.create(uri, self.encode(kind, body))
 
-    def publish(self, folder: str, kind: str, body: Json) -> str:
+    def publish(self, folder: str, kind: str, body: Json, *, has_uris: bool = True) -> str:
         """Write a document under a name made from its content, so that the URI never holds anything else."""
-        data = self.encode(kind, body)
+        data = self.encode(kind, body, has_uris=has_uris)
         uri = f"{folder}/{hashlib.sha256(data).hexdigest()[:32]}.json"
         self.storage.write(uri, data)
         return uri

@@ -8,6 +8,7 @@ import airflow_provider_rayxla as provider
 
 REQUIRED = {
     "gated": {},
+    "CheckDataOperator": {"data": ""},
     "RayXLAEvaluateOperator": {"checkpoint": "", "device": "xla-cpu"},
     "RayXLAPredictOperator": {"checkpoint": "", "device": "xla-cpu"},
     "PromoteCheckpointOperator": {

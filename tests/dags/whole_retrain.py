@@ -26,6 +26,7 @@ with DAG("whole_retrain", default_args=defaults, params={"store": "", "source": 
         global_batch_size=16,
         trainer_kwargs={"max_epochs": 3},
     ).output
+    rayxla.CheckDataOperator(task_id="check", data=data, reference="whole@production") >> trained
     new = rayxla.RayXLAEvaluateOperator(task_id="new", checkpoint=trained, dataset=data).output
     old = rayxla.RayXLAEvaluateOperator(task_id="old", checkpoint="whole@production", dataset=data, missing_ok=True)
     promote = rayxla.PromoteCheckpointOperator(

@@ -78,7 +78,8 @@ def test_its_dataset_opens_keeps_its_shards_and_a_new_file_adds_to_it(old, s3, t
     assert np.stack(rows["train"].x).mean(axis=0) == pytest.approx(0, abs=1e-6) != dataset.state["means"]
     # What an earlier reader has cached is read once more. A manifest of format 1 then gains its contract.
     checked, again = (preprocess(**old.arguments["preprocess"]) for _ in range(2))
-    assert checked["job"] == (old.sample.name in ("v1", "v2"))
+    assert checked["files_processed"] == (old.sample.name in ("v1", "v2"))
+    assert preprocess.open(again).raw_statistics("train").columns["y"].mean == pytest.approx(rows["train"].y.mean())
     assert (again["cache"], preprocess.open(again).record.splits) == ("hit", dataset.record.splits)
     assert (again["dataset_uri"] == dataset.uri) == (old.sample.name != "v1")
     data.put(s3, f"{old.arguments['preprocess']['source']}/more.csv", data.points(10, 1, first_id=60))

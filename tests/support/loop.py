@@ -53,8 +53,11 @@ class Loop:
     def evaluate(self, checkpoint, shape="cpu-1-worker", **arguments):
         return self._run(RayXLAEvaluateOperator, loop_workers.evaluate, shape, checkpoint=checkpoint, **arguments)
 
+    def prediction(self, checkpoint, shape="cpu-1-worker", **arguments):
+        return self._run(RayXLAPredictOperator, loop_workers.predict, shape, checkpoint=checkpoint, **arguments)
+
     def predict(self, checkpoint, shape="cpu-1-worker", **arguments):
-        result = self._run(RayXLAPredictOperator, loop_workers.predict, shape, checkpoint=checkpoint, **arguments)
+        result = self.prediction(checkpoint, shape, **arguments)
         frame = pd.read_parquet(result["predictions_uri"])
         assert len(frame) == result["rows"]
         return frame

@@ -48,10 +48,12 @@ class Models:
         self.dataset = dataset = self.preprocess.open(self.preprocess(source=source, **arguments))
         store, path = dataset.store, self.preprocess.folder / "model.ckpt"
         archive = Environment.of(self.preprocess.folder, "code", {}).archive
-        torch.save({"state_dict": {}}, path)
+        torch.save(
+            {"state_dict": {}, "optimizer_states": [], "global_step": 0, "pytorch-lightning_version": "2.6.0"}, path
+        )
         given = {"recipe": dataset.record.recipe, "contract": dataset.record.contract, "dataset_uri": dataset.uri}
         given |= {"model": "m:Model", "code_uri": store.put_bytes("code", archive.data, ".zip"), "seed": 0}
-        uri = store.uri("runs", uuid.uuid4().hex, "checkpoints", "model.ckpt")
+        uri = store.uri("runs", uuid.uuid4().hex, "checkpoints", "0001-000000-step-0.ckpt")
         return Checkpoint.publish(store, path, uri, metadata(**{**given, "global_batch_size": 256, **dict(record)}))
 
     def _rows(self, kind, checkpoint, **arguments):

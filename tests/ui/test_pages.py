@@ -8,9 +8,11 @@ import httpx
 import pytest
 from playwright.sync_api import expect
 
+from airflow_provider_rayxla.planning.facts import of_dataset
+from airflow_provider_rayxla.protocol.codec import to_json
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.root import Store
-from tests.support import data
+from tests.support import data, trips
 from tests.support.checkpoints import publish
 from tests.support.tasks import Task
 from tests.support.waiting import wait_for
@@ -274,3 +276,38 @@ def test_an_event_that_airflow_cannot_give_leaves_the_others_and_no_old_version_
     expect(model.get_by_role("status")).to_have_count(0)
     model.get_by_role("button", name="Show older versions").click()
     expect(model.locator("td:first-child")).to_have_text(list("7654321"))
+
+
+def test_a_flagged_columns_two_distributions_are_drawn_and_what_changed_is_raw(airflow, visit, preprocess, raw, store):
+    (preprocess.folder / "code").mkdir()
+    code = "def fit(rows): return float(rows.to_pandas().distance.mean())\ndef f(b, state): return {'x': b.id / state}"
+    (preprocess.folder / "code" / "t.py").write_text(code)
+    arguments = {"source": raw.prefix, "fit": "t:fit", "transform": "t:f"}
+    trips.upload_days(raw, range(5), make=lambda number: trips.day(number, 400))
+    reference = preprocess(**arguments)
+    late = trips.day(5, 400).assign(distance=lambda f: f.distance * 100, origin=MARKUP[:30], delay="late")
+    trips.upload(raw, "flights/005.parquet", late)
+    dataset, visitor = preprocess(**arguments), visit()
+    task = Task(airflow, "CheckDataOperator", store=store, data=dataset, reference=reference)
+    assert task.error()["type"] == "AnomalyError"
+
+    tab = visitor.training_tab(*task.key)
+
+    expect(tab.locator("h1")).to_have_text("The data looks wrong")
+    expect(tab.locator("figure")).to_have_count(3)
+    distance = tab.get_by_label("Distribution of distance")
+    expect(distance.locator("dd").first.get_by_role("img")).to_have_count(2)
+    expect(distance.locator("dd").first.get_by_role("img").last).to_have_attribute("aria-label", "This file: 0%")
+    expect(tab.get_by_label("Distribution of delay").locator("dt")).to_have_text(["number", "text"])
+    expect(tab).to_contain_text(f"rayxla accept {task.xcom('anomalies')[0]['id']}")
+    visitor.screenshot("anomalies")
+    facts = [to_json(of_dataset(preprocess.open(one))) for one in (reference, dataset)]
+    changes = tab.evaluate(
+        """async (main, [before, now]) => {
+            const { differences } = await import(new URL("differences.js", document.querySelector("script").src));
+            return differences({ data: before }, { data: now }).flat().filter(Boolean).map((part) => part.textContent);
+        }""",
+        facts,
+    )
+    assert "delayint64string" in changes[1] and changes[3].startswith("Fitted state")
+    assert re.search(r"Raw columns, largest shift first.*Meandistance.*2026-03-01 \d\d:00 to 2026-03-05", changes[2])

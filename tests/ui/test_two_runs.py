@@ -144,19 +144,19 @@ def test_a_run_is_compared_with_the_one_before_the_champion_and_its_other_indexe
     tab.get_by_role("checkbox", name="The other indexes").uncheck()
     expect(loss.locator(".other")).to_have_count(2)
 
-    expect(cells(tab, "Columns", 1).first).to_have_text("x[3]")
+    expect(cells(tab, "Raw columns", 1).first).to_have_text("d")
     expect(cells(tab, "Data", 1)).to_have_text(["Rows in train", "Rows in val", "Source files"])
     expect(cells(tab, "Arguments", 1)).to_contain_text(["dataset", "trainer_kwargs.max_epochs", "warm_start"])
     expect(tab.get_by_role("group", name="Code")).to_contain_text("{} → {}models.pyedited".format(*runs.commits))
-    expect(tab).to_contain_text("The same: libraries.")
+    expect(tab).to_contain_text("The same: types, fitted state, libraries.")
     expect(tab.get_by_role("group", name="Arguments")).not_to_contain_text("model_kwargs.lr")
     tab.get_by_label("Compare with").select_option(label=champion)
     expect(tab.get_by_role("group", name="Arguments")).to_contain_text("model_kwargs.lr0.020.0001")
     visitor.screenshot("compare")
 
     tab = visitor.training_tab("retrain", "tuesday", "prepare")
-    expect(cells(tab, "largest shift", 1).first).to_have_text("x[3]")
-    expect(tab).to_contain_text("The same: arguments, libraries.")
+    expect(cells(tab, "largest shift", 1).first).to_have_text("d")
+    expect(tab).to_contain_text("The same: types, fitted state, arguments, libraries.")
     visitor.screenshot("shifts")
 
 

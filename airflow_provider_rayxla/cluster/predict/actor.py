@@ -1,15 +1,16 @@
 """A Ray Data actor that turns one piece of prepared rows into one file of predictions."""
 
+import json
 import os
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 import ray
 
-from airflow_provider_rayxla.cluster.predict.pieces import Piece, Written, write
+from airflow_provider_rayxla.cluster.predict.pieces import Piece, Written, profile_output, write
 from airflow_provider_rayxla.cluster.preprocess.shard_reader import read_shard
 from airflow_provider_rayxla.cluster.runtime.failures import typed
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
@@ -88,4 +89,5 @@ class PredictingActor:
         spec, score = self.payload.spec, self._scorer
         with building.giving_columns(of_script=bool(spec.model.script) and not spec.predictor):
             predictions = score(table, self.inputs, spec.keep_columns, piece[0][1])
-        return write(self.storage, uri, predictions.replace_schema_metadata(spec.origin))
+        written = write(self.storage, uri, predictions.replace_schema_metadata(spec.origin))
+        return replace(written, profile=json.dumps(profile_output(predictions, spec.keep_columns).to_json()))

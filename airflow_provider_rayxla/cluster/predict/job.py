@@ -1,5 +1,6 @@
 """The prediction job's driver: Ray Data actors write each piece's predictions, which are then published together."""
 
+import json
 from dataclasses import replace
 
 from airflow_provider_rayxla.cluster.predict import pieces
@@ -15,7 +16,10 @@ from airflow_provider_rayxla.models import scoring
 from airflow_provider_rayxla.protocol.codec import Json, from_json
 from airflow_provider_rayxla.protocol.errors import JobFailedError
 from airflow_provider_rayxla.protocol.predict import PredictResult, PredictSpec
+from airflow_provider_rayxla.protocol.profiles import Profile, merge
 from airflow_provider_rayxla.protocol.shape import Shape
+from airflow_provider_rayxla.store.datasets import profiles
+from airflow_provider_rayxla.store.datasets.dataset import Dataset
 
 
 def actor_options(shape: Shape) -> Json:
@@ -32,6 +36,18 @@ def actor_options(shape: Shape) -> Json:
     return {**options, "resources": resources}
 
 
+def _recorded(driver: Driver, dataset: Dataset, result: PredictResult, outputs: list[Profile]) -> PredictResult:
+    """Store the statistics of the inputs and the outputs, for a data check."""
+    store, record = driver.store, dataset.record
+    inputs = profiles.read_index(store.storage, record.profiles_uri) or profiles.Index(
+        profiles.listed(record.sources, {})
+    )
+    needed = {*record.recipe.feature_columns, *record.recipe.preparation.key_columns}
+    names = [column.name for column in record.raw or [] if not record.recipe.feature_columns or column.name in needed]
+    uri = profiles.add_prediction(store, inputs, merge(outputs), result.predictions_uri, result.checkpoint_uri, names)
+    return replace(result, rows=sum(output.rows for output in outputs), statistics_uri=uri)
+
+
 def run(driver: Driver) -> PredictResult:
     spec = from_json(PredictSpec, driver.spec.params)
     dataset = model_inputs.prepared_dataset(driver, spec)
@@ -39,10 +55,9 @@ def run(driver: Driver) -> PredictResult:
     total, shape = sum(map(dataset.rows, dataset.splits)), spec.shape
     output = SingleFile(driver, spec) if spec.single_file else Parts(driver, spec.output)
     result = PredictResult(spec.output, total, spec.checkpoint_uri, spec.model_version, dataset.record.join_results)
-    # A predictor class may give more or fewer predictions than it gets rows, as a forecaster does.
     if output.is_published():
-        return (
-            replace(result, rows=pieces.count_rows(driver.store.storage, output.files())) if spec.predictor else result
+        return _recorded(
+            driver, dataset, result, pieces.profile_files(driver.store.storage, output.files(), spec.keep_columns)
         )
     if spec.all_at_once:
         model_inputs.check_fits_at_once(dataset, dataset.splits, "If its rows are independent, give global_batch_size.")
@@ -57,13 +72,15 @@ def run(driver: Driver) -> PredictResult:
     uris, workers = output.begin(len(runs)), Workers(driver, shape)
     workers.expect()
     arguments = payload, inputs, dict(zip(uris, runs, strict=True)), workers.mailbox
-    written, done = {}, 0
+    written, outputs, done = {}, [], 0
     for row in tasks.on_actors(PredictingActor, arguments, len(runs), shape.num_workers, **actor_options(shape)):
         file = pieces.Written(str(row["uri"]), int(row["rows"]), int(row["size"]), str(row["schema"]))
+        outputs.append(Profile.from_json(json.loads(row["profile"])))
         written[file.uri], done = file, done + file.rows
         driver.update(phase="predicting", done=min(done, total), total=total, unit="rows")
+    # A predictor class may give more or fewer predictions than it gets rows, as a forecaster does.
     if done != total and not spec.predictor:
         raise JobFailedError(f"There are {done} predictions for {total} rows, so none were published.")
     driver.update(phase="uploading")
     output.publish([written[uri] for uri in uris])
-    return replace(result, rows=done)
+    return _recorded(driver, dataset, result, outputs)

@@ -7,7 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from airflow_provider_rayxla.data.schema import columns
+from airflow_provider_rayxla.data.statistics.profiling import profile_of
 from airflow_provider_rayxla.protocol.dataset import Shard
+from airflow_provider_rayxla.protocol.profiles import Profile
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 
@@ -23,6 +25,8 @@ class Written:
     rows: int
     size: int
     schema: str
+    # The `Profile` of what the model returned, as JSON.
+    profile: str = ""
 
 
 def cut(dataset: Dataset, workers: int, *, all_at_once: bool = False) -> list[Piece]:
@@ -42,5 +46,10 @@ def write(storage: Storage, uri: str, table: pa.Table) -> Written:
     return Written(uri, len(table), data.size, columns.encode_schema(pq.read_schema(data)))
 
 
-def count_rows(storage: Storage, uris: list[str]) -> int:
-    return sum(pq.read_metadata(pa.py_buffer(storage.read(uri))).num_rows for uri in uris)
+def profile_output(predictions: pa.Table, keep_columns: list[str]) -> Profile:
+    return profile_of(predictions.select([name for name in predictions.column_names if name not in keep_columns]))
+
+
+def profile_files(storage: Storage, uris: list[str], keep_columns: list[str]) -> list[Profile]:
+    files = (pq.ParquetFile(pa.py_buffer(storage.read(uri))) for uri in uris)
+    return [profile_output(pa.table(batch), keep_columns) for file in files for batch in file.iter_batches()]

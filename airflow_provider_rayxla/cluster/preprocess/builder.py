@@ -1,6 +1,7 @@
 """Building one part of the cache, in a Ray Data task."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache
@@ -16,13 +17,18 @@ from airflow_provider_rayxla.cluster.runtime.failures import typed
 from airflow_provider_rayxla.data.prepare import transform_proof
 from airflow_provider_rayxla.data.prepare.grouped import GroupPreparer
 from airflow_provider_rayxla.data.prepare.preparation import Preparer
+from airflow_provider_rayxla.data.prepare.row_schema import RowSchema
 from airflow_provider_rayxla.data.schema import columns
-from airflow_provider_rayxla.data.sources.raw import Pieces, format_in
+from airflow_provider_rayxla.data.sources.raw import ROW_NUMBER, Pieces, format_in
 from airflow_provider_rayxla.data.sources.stretches import Stretch
 from airflow_provider_rayxla.data.sources.training_rows import training_rows
+from airflow_provider_rayxla.data.statistics.profiling import profile_of
+from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import READER_VERSION, WHOLE, Packages, Recipe, SourceFile
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, RayXLAError, name_some
+from airflow_provider_rayxla.protocol.profiles import merge
 from airflow_provider_rayxla.protocol.secrets import without_untrained_variables
+from airflow_provider_rayxla.store.datasets import profiles
 from airflow_provider_rayxla.store.datasets.cache import RecipeCache, proof_in
 from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartFile, Tally, upgrades, with_columns
 from airflow_provider_rayxla.usercode.packages import PackageUse, running_user_code
@@ -59,7 +65,22 @@ def _with_origins(part: Part, origins: Sequence[Part]) -> Part:
     )
 
 
-def joined(parts: Sequence[Part]) -> Part:
+def with_profiles(cache: RecipeCache, part: Part, tallies: Sequence[Tally]) -> Part:
+    """Store the profiles of the part's files, which have one tally each."""
+    by_file = {
+        file.id: {split: merge(batches) for split, batches in tally.profiles.items()}
+        for file, tally in zip(part.files, tallies, strict=True)
+    }
+    summary, ids = profiles.summarize(by_file)
+    return replace(part, profiles_uri=profiles.put(cache.store, cache.folder, by_file), raw_statistics=summary, ids=ids)
+
+
+def _tally_of(reader: profiles.Reader, part: Part, file: PartFile) -> Tally:
+    stored = reader.by_split(part.profiles_uri, file.id) if part.profiles_uri else {}
+    return Tally(file.rows_read, file.matches, {split: [profile] for split, profile in stored.items()})
+
+
+def joined(cache: RecipeCache, parts: Sequence[Part]) -> Part:
     """The part of one large file, joined from the parts that several tasks made of its stretches, in their order."""
     (file,), splits = parts[0].files, dict.fromkeys(split for part in parts for split in part.shards)
     shards = {split: [shard for part in parts for shard in part.shards.get(split, [])] for split in splits}
@@ -67,9 +88,9 @@ def joined(parts: Sequence[Part]) -> Part:
         columns.common_schema(((file.name, columns.decode_schema(s.schema)) for s in own), optional_columns=False)
         for own in shards.values()
     ]
-    tally = Tally()
+    tally, reader = Tally(), profiles.Reader(cache.store.storage)
     for part in parts:
-        tally.add(part.files[0].tally)
+        tally.add(_tally_of(reader, part, part.files[0]))
     file = replace(
         file,
         rows={split: sum(shard.rows for shard in own) for split, own in shards.items()},
@@ -78,7 +99,7 @@ def joined(parts: Sequence[Part]) -> Part:
         schemas={split: place for place, split in enumerate(shards)},
     )
     part = replace(parts[0], files=[file], shards=shards, schemas=list(map(columns.encode_schema, schemas)))
-    return _with_origins(part, parts)
+    return with_profiles(cache, _with_origins(part, parts), [tally])
 
 
 class Builder:
@@ -117,6 +138,47 @@ class Builder:
         proof_uri = None if sample is None else transform_proof.record(self.store, self.preparer, sample, packages)
         return Part([], {}, packages=packages, proof_uri=proof_uri, withheld=withheld, lagged=lagged)
 
+    @cached_property
+    def _row_schema(self) -> RowSchema | None:
+        if self.recipe.preparation.row_schema is None:
+            return None
+        with typed(" while loading the row_schema"), running_user_code():
+            return RowSchema(self.recipe, self.raw, self.code.archive)
+
+    def read(
+        self,
+        files: Sequence[SourceFile],
+        own: Mapping[str, list[RawColumn]],
+        *,
+        numbered: bool = False,
+        history: Collection[str] = (),
+    ) -> Iterator[tuple[SourceFile, Pieces, Tally]]:
+        """As `Setup.read`, with each file's rows validated and profiled, unless its id is in `history`.
+
+        `own` has the columns that each file has on its own.
+        """
+        schema, added = self._row_schema, {ROW_NUMBER, *(c.name for c in self.raw if c.join is not None)}
+
+        def inspected(file: SourceFile, pieces: Pieces, tally: Tally) -> Pieces:
+            types = {column.name: column for column in own.get(file.id, [])}
+            for split, rows in schema.checked(pieces, file.name) if schema else pieces:
+                of_file = rows.select([name for name in rows.column_names if name not in added])
+                tally.profiles.setdefault(split, []).append(profile_of(of_file, types))
+                yield split, rows.drop_columns(ROW_NUMBER) if schema and not numbered else rows
+
+        for file, pieces, tally in self.setup.read(files, numbered=numbered or bool(schema)):
+            yield file, pieces if file.id in history else inspected(file, pieces, tally), tally
+
+    def add_profiles(self, part: Part, files: list[SourceFile]) -> Part:
+        """For a part from before there were profiles. Its files are read again, and its shards stay."""
+        own = {file.id: part.columns[file.own] for file in part.files if file.own is not None}
+        tallies = []
+        for _, pieces, tally in self.read(files, own):
+            deque(pieces, maxlen=0)
+            tallies.append(tally)
+        self.cache.add_part(part := with_profiles(self.cache, part, tallies))
+        return part
+
     def build(self, build: Build, refreshed_at: float) -> Part:
         """Read and transform the build's files, one file and one split at a time, and write its part."""
         samples: list[pa.Table] = []
@@ -141,7 +203,9 @@ class Builder:
                 for _, pieces, _ in self.setup.read([build.neighbor]):
                     for _, rows in islice(pieces, len(self.recipe.splitting.splits or WHOLE)):
                         check.remember(rows)
-        prepared = ((transformed(file, pieces), tally) for file, pieces, tally in self.setup.read(build.to_process))
+        prepared = (
+            (transformed(file, pieces), tally) for file, pieces, tally in self.read(build.to_process, build.own)
+        )
         return self.write(build, refreshed_at, prepared, origins)
 
     def write(
@@ -154,7 +218,7 @@ class Builder:
         """`prepared` has the rows of each file that is not copied. `origins` says afterwards what made them."""
         optional = has_optional_columns(self.recipe, build.files)
         writers: dict[str, ShardWriter] = {}
-        files = []
+        files, tallies, reader = [], [], profiles.Reader(self.store.storage)
         schemas: dict[str, int] = {}
         for file in build.files:
             counts: dict[str, int] = {}
@@ -162,7 +226,7 @@ class Builder:
             if file.id in build.copies:
                 origin = build.origins[build.copies[file.id]]
                 earlier = next(held for held in origin.files if held.id == file.id)
-                pieces, tally = self._copied(origin, earlier), earlier.tally
+                pieces, tally = self._copied(origin, earlier), _tally_of(reader, origin, earlier)
             else:
                 pieces, tally = next(prepared)
             for split, table in pieces:
@@ -173,10 +237,13 @@ class Builder:
             places = {split: schemas.setdefault(columns.encode_schema(one), len(schemas)) for split, one in own.items()}
             made = PartFile(file.id, file.name, counts, tally.rows, build.stamps.get(file.id, refreshed_at), places)
             files.append(replace(made, context=build.contexts.get(file.id), matches=tally.matches))
+            tallies.append(tally)
         for writer in writers.values():
             writer.flush()
         part = Part(files, {split: writer.shards for split, writer in writers.items()}, list(schemas))
         part = _with_origins(part, [*origins(), *build.origins])
+        if all(origin.profiles_uri for origin in build.origins):
+            part = with_profiles(self.cache, part, tallies)
         part = part if self.recipe.contract else with_columns(part, self.raw, build.own)
         if not isinstance(build.files[0], Stretch):
             self.cache.add_part(part)

@@ -4,7 +4,12 @@ from functools import partial
 
 from airflow_provider_rayxla.cluster.preprocess import fitting, joining, outlining, survey
 from airflow_provider_rayxla.cluster.preprocess.builder import common_packages
-from airflow_provider_rayxla.cluster.preprocess.parts import build_missing, in_one_schema, installed_for_transform
+from airflow_provider_rayxla.cluster.preprocess.parts import (
+    add_missing_profiles,
+    build_missing,
+    in_one_schema,
+    installed_for_transform,
+)
 from airflow_provider_rayxla.cluster.preprocess.setup import Setup
 from airflow_provider_rayxla.cluster.preprocess.workers import Workers
 from airflow_provider_rayxla.cluster.runtime import tasks
@@ -83,6 +88,7 @@ class Preprocessing:
         has_context = request.joined or request.recipe.preparation.grouping
         planned = held.plan(raw, on_cluster, contexts(request, outlines, raw) if has_context else None)
         processed = build_missing(self.workers, request, setup, planned, by_file, outlines)
+        add_missing_profiles(self.workers, request, setup, planned)
         parts = parts_of(planned)
         cache.note_packages(on_cluster | common_packages(part.packages for part in parts))
         if withheld := withheld_in(parts):

@@ -13,7 +13,7 @@ from airflow_provider_rayxla.cluster.preprocess.workers import Workers
 from airflow_provider_rayxla.cluster.runtime import tasks
 from airflow_provider_rayxla.cluster.runtime.driver import say
 from airflow_provider_rayxla.data.schema import columns
-from airflow_provider_rayxla.protocol.dataset import Packages, Recipe, Request, count_files
+from airflow_provider_rayxla.protocol.dataset import Packages, Recipe, Request, SourceFile, count_files
 from airflow_provider_rayxla.protocol.errors import name_some
 from airflow_provider_rayxla.store.datasets.cache import (
     Cache,
@@ -106,6 +106,29 @@ def build_missing(
     return total
 
 
+def _add_profiles(setup: Setup, work: tuple[Part, list[SourceFile]]) -> Part:
+    with builder_of(setup) as builder:
+        return builder.add_profiles(*work)
+
+
+def add_missing_profiles(workers: Workers, request: Request, setup: Setup, planned: Planned) -> None:
+    """Replace each part in `planned` that has no profiles by one that has."""
+    files = {file.id: file for file in request.files}
+    slots = [
+        (items, at, part)
+        for items in planned.values()
+        for at, part in enumerate(items)
+        if isinstance(part, Part) and not part.profiles_uri
+    ]
+    work = [(part, [files[file.id] for file in part.files]) for *_, part in slots]
+    if work:
+        say(f"Reading {sum(len(own) for _, own in work)} cached files again, for the statistics of their raw rows.")
+    for index, part in workers.each(partial(_add_profiles, setup), work):
+        items, at, _ = slots[index]
+        items[at] = part
+        workers.driver.advanced()
+
+
 def _choose_neighbor(request: Request, builds: list[Build]) -> None:
     """Let rows of two files meet in the check for batch dependence, even if each build has only one new file."""
     if all(len(build.to_process) < 2 for build in builds):
@@ -131,8 +154,8 @@ def _run_builds(workers: Workers, recipe: Recipe, make: Make, builds: list[Build
         if len(spread[index]) == 1:
             yield index, part
         elif len(made[index]) == len(spread[index]):
-            part = joined([made[index][at] for at in sorted(made[index])])
-            RecipeCache(workers.store, recipe).add_part(part)
+            cache = RecipeCache(workers.store, recipe)
+            cache.add_part(part := joined(cache, [made[index][at] for at in sorted(made[index])]))
             yield index, part
 
 

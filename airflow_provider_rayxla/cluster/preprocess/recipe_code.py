@@ -14,10 +14,10 @@ class RecipeCode:
     """`archived` is for a job whose `working_dir` is a model's, and may have another version of the transform."""
 
     def __init__(self, storage: Storage, recipe: Recipe, *, archived: bool) -> None:
-        self._imports, transform = recipe.preparation.imports, recipe.preparation.transform
+        self._imports, code_uri = recipe.preparation.imports, recipe.preparation.code_uri
         self.archive: ArchivedCode | None = None
-        if archived and transform and transform.code_uri:
-            self.archive = archived_code(storage, transform.code_uri)
+        if archived and code_uri:
+            self.archive = archived_code(storage, code_uri)
 
     @contextmanager
     def entered(self) -> Iterator[None]:

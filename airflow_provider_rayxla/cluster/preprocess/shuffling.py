@@ -107,7 +107,9 @@ def _scatter(plan: _Plan, work: tuple[list[_Input], dict[int, Build]]) -> Iterat
     with builder_of(plan.setup) as builder, typed(" while reading the sources"):
         preparer, size = builder.preparer, 0
         assert isinstance(preparer, GroupPreparer)
-        read = plan.setup.read([one.file for one in inputs], numbered=True)
+        types = {id: own for build in builds.values() for id, own in build.own.items()}
+        history = {one.file.id for one in inputs if one.build == HISTORY}
+        read = builder.read([one.file for one in inputs], types, numbered=True, history=history)
         for one, (file, pieces, tally) in zip(inputs, read, strict=True):
             for split, rows in pieces:
                 tags = np.empty((len(rows), 5), np.int64)

@@ -3,6 +3,7 @@
 Each check transforms a selection of a batch's real rows again, and compares with what the whole batch gave.
 """
 
+from dataclasses import replace
 from datetime import date, timedelta
 
 import numpy as np
@@ -10,13 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from dataclasses import replace
-from airflow_provider_rayxla.data.schema.arrays import to_numpy
 from airflow_provider_rayxla.data.prepare import comparing
 from airflow_provider_rayxla.data.prepare.comparing import SHAPE, Feature
 from airflow_provider_rayxla.data.prepare.groups import Groups, RowNumbers, ranges
 from airflow_provider_rayxla.data.prepare.origins import Trace, Untraceable
-from airflow_provider_rayxla.data.schema.arrays import is_number
+from airflow_provider_rayxla.data.schema.arrays import is_number, to_numpy
 from airflow_provider_rayxla.protocol.dataset import Grouping
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 
@@ -138,7 +137,10 @@ class Reach:
         values are tried first. If none of them would change, as with any window of time, the others would not either.
         """
         starts, ends = self.groups.starts, self.groups.ends
-        known = (np.add.reduceat(to_numpy(values.is_valid().combine_chunks()), starts, dtype=np.int64) for values in self.trace.given.columns)
+        known = (
+            np.add.reduceat(to_numpy(values.is_valid().combine_chunks()), starts, dtype=np.int64)
+            for values in self.trace.given.columns
+        )
         order = np.argsort(np.min(list(known), axis=0), kind="stable")
         first = order[self._within_limit(starts[order], ends[order])]
         found = self._changed_by_older_rows(first)

@@ -23,7 +23,7 @@ from airflow_provider_rayxla.protocol.joins import JoinFacts
 from airflow_provider_rayxla.protocol.preprocess import PreprocessResult
 from airflow_provider_rayxla.protocol.task import TaskRef
 from airflow_provider_rayxla.store import keys
-from airflow_provider_rayxla.store.datasets import raw_columns
+from airflow_provider_rayxla.store.datasets import profiles, raw_columns
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.datasets.holdings import Holdings, Planned, parts_of
 from airflow_provider_rayxla.store.datasets.parts import Build, Part, PartShard, upgrades
@@ -147,7 +147,7 @@ class Cache:
         cache = RecipeCache(self.store, request.recipe)
         if (packages := cache.packages()) is None:
             return None
-        if dataset := self._known(cache, request, packages):
+        if (dataset := self._known(cache, request, packages)) and dataset.record.profiles_uri:
             intact = cache.intact()
             if all(intact(shard) for split in dataset.splits for shard in dataset.shards(split)):
                 return dataset
@@ -159,7 +159,9 @@ class Cache:
         """Return the dataset that was last published for this request."""
         uri = self._follow("datasets", self._dataset_key(cache, request), installed)
         manifest = read_entry(self.store, uri, "dataset") if uri else None
-        return Dataset(self.store, uri, from_json(Manifest, manifest)) if uri and manifest else None
+        if not uri or not manifest:
+            return None
+        return Dataset(self.store, uri, profiles.with_added(self.store, uri, from_json(Manifest, manifest)))
 
     def _from_parts(self, request: Request, packages: Packages) -> Dataset | None:
         """Publish a dataset from cached parts, if they cover all its files and have one schema."""
@@ -174,7 +176,7 @@ class Cache:
         if not packages.keys() >= set(held.package_names):
             return None
         planned = held.plan(raw, packages)
-        if any(isinstance(item, Build) for items in planned.values() for item in items):
+        if any(isinstance(item, Build) or not item.profiles_uri for items in planned.values() for item in items):
             return None
         shards = shards_by_split(request, planned)
         schemas = {shard.schema for listed in shards.values() for shard in listed}
@@ -230,24 +232,29 @@ class Cache:
         manifest = replace(_with_layouts(manifest, parts), proof_uri=proof_in(parts), packages=packages)
         lagged = sorted({name for part in parts for name in part.lagged})
         manifest = replace(manifest, lagged=lagged, history=request.history, joins=list(joins))
+        index_uri = profiles.index_of(self.store, request, parts)
+        manifest = replace(manifest, profiles_uri=index_uri, raw_statistics=profiles.summary_of(parts))
         cache = RecipeCache(self.store, request.recipe)
         # If an upgrade has changed no row, the dataset keeps its URI, by which trainings and scores know it.
         earlier = self._known(cache, request)
-        if earlier and replace(earlier.record, proof_uri=manifest.proof_uri, packages=packages) == manifest:
-            uri, manifest = earlier.uri, earlier.record
+        notes = {name: getattr(manifest, name) for name in ("proof_uri", "packages", "profiles_uri", "raw_statistics")}
+        if earlier and replace(earlier.record, **notes) == manifest:
+            if index_uri and not earlier.record.profiles_uri:
+                profiles.add_to(self.store, earlier.uri, manifest)
+            uri, manifest = earlier.uri, profiles.with_added(self.store, earlier.uri, earlier.record)
         else:
             uri = self.store.publish(self.store.uri("datasets"), "dataset", to_json(manifest))
-        self._check_not_pruned(cache, uri, every)
+        self._check_not_pruned(cache, [uri, index_uri], every)
         self._point("datasets", self._dataset_key(cache, request), uri, reader=READER_VERSION, packages=packages)
         return Dataset(self.store, uri, manifest)
 
-    def _check_not_pruned(self, cache: RecipeCache, manifest_uri: str, shards: list[PartShard]) -> None:
+    def _check_not_pruned(self, cache: RecipeCache, documents: list[str | None], shards: list[PartShard]) -> None:
         """Wait for a pruning that is under way, and raise Vanished if it deleted something that the dataset needs.
 
         Any later pruning sees the new manifest, and keeps what it refers to.
         """
         preparation = cache.recipe.preparation
-        others = [manifest_uri, preparation.state_uri, preparation.transform and preparation.transform.code_uri]
+        others = [*documents, preparation.state_uri, preparation.code_uri]
         named = [uri for uri in others if uri]
         self.store.usage.await_pruning([*named, *(shard.uri for shard in shards)])
         if not (all(map(cache.intact(), shards)) and all(map(self.store.storage.stat, named))):

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 from airflow_provider_rayxla.protocol.codec import digest, from_json
 from airflow_provider_rayxla.protocol.dataset import Column, Manifest, Shard
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError
+from airflow_provider_rayxla.protocol.profiles import Profile
 from airflow_provider_rayxla.protocol.statistics import Statistics
 from airflow_provider_rayxla.protocol.tables import SourceVersion
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends.storage import Storage, in_parallel
+from airflow_provider_rayxla.store.datasets import profiles
 from airflow_provider_rayxla.store.datasets.states import decode_state
 from airflow_provider_rayxla.store.root import Store
 
@@ -36,7 +38,7 @@ class Dataset:
                 f"There is no dataset at {uri!r}. Pass the result of a RayPreprocessOperator; "
                 "if the dataset was pruned, run that task again."
             )
-        return cls(store, uri, from_json(Manifest, manifest))
+        return cls(store, uri, profiles.with_added(store, uri, from_json(Manifest, manifest)))
 
     @property
     def splits(self) -> list[str]:
@@ -49,6 +51,16 @@ class Dataset:
     @property
     def statistics(self) -> dict[str, Statistics] | None:
         return self.record.statistics
+
+    def raw_statistics(self, split: str | None = None, source: str | None = None) -> Profile:
+        """The statistics of the raw rows: all of them, or those of one split, of one source file, or both."""
+        if (index := profiles.read_index(self.store.storage, self.record.profiles_uri)) is None:
+            raise ConfigurationError(f"{self.uri} has no statistics of its raw rows. Run its task again.")
+        if split is not None:
+            self.shards(split)
+        if not (files := [file for file in index.files if source in (None, file.name)]):
+            raise ConfigurationError(f"The dataset has no source file {source!r}.")
+        return profiles.Reader(self.store.storage).of(files, split)
 
     @property
     def state_uri(self) -> str | None:

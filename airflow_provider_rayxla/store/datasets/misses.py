@@ -6,7 +6,7 @@ from airflow_provider_rayxla.protocol.codec import Json, to_json
 from airflow_provider_rayxla.protocol.dataset import Function, Recipe, Request
 from airflow_provider_rayxla.protocol.errors import name_some
 
-_COMPARED_SEPARATELY = ("transform", "tables")
+_COMPARED_SEPARATELY = ("transform", "row_schema", "tables")
 
 
 def _function_changes(name: str, old: Function | None, new: Function | None) -> list[str]:
@@ -49,6 +49,7 @@ def _changed_settings(old: Request, new: Request) -> list[str]:
     if old.fitted_on and old.fitted_on != new.fitted_on:
         changed.append("the columns that the state was fitted on")
     changed += _function_changes("transform", old.recipe.preparation.transform, new.recipe.preparation.transform)
+    changed += _function_changes("row_schema", old.recipe.preparation.row_schema, new.recipe.preparation.row_schema)
     changed += _function_changes("fit", old.fit, new.fit)
     changed += [
         n for n in ("feature_columns", "allow_batch_dependence") if getattr(old.recipe, n) != getattr(new.recipe, n)

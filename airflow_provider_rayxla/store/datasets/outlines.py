@@ -8,12 +8,19 @@ context.
 import hashlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from itertools import accumulate, islice
 
 from airflow_provider_rayxla.protocol.codec import digest, from_json, to_json
 from airflow_provider_rayxla.protocol.contract import RawColumn
-from airflow_provider_rayxla.protocol.dataset import READER_VERSION, Grouping, Recipe, Request, SourceFile
+from airflow_provider_rayxla.protocol.dataset import (
+    READER_VERSION,
+    Grouping,
+    Recipe,
+    Request,
+    SourceFile,
+    visible_period,
+)
 from airflow_provider_rayxla.store import keys
 from airflow_provider_rayxla.store.datasets.cache import read_entry
 from airflow_provider_rayxla.store.root import Store
@@ -102,18 +109,6 @@ class _Spans:
         return self._begun[bisect_right(self._firsts, last)] - self._ended[bisect_left(self._lasts, first)]
 
 
-def _visible_rows(entries: Sequence[SourceFile]) -> object:
-    """Which of a file's rows the request reads at all. That stays the same when a boundary between two splits moves."""
-    periods = [file.period for file in entries if file.period]
-    if len(periods) < len(entries):
-        return None
-    starts, ends = [period.start for period in periods], [period.end for period in periods]
-    known_starts, known_ends = ([at for at in bounds if at is not None] for bounds in (starts, ends))
-    bounds = [None if None in starts else min(known_starts), None if None in ends else max(known_ends)]
-    nulls = any(period.nulls for period in periods)
-    return None if bounds == [None, None] and nulls else [*bounds, nulls]
-
-
 def contexts(request: Request, outlines: Mapping[str, Outline], raw: list[RawColumn]) -> dict[str, str]:
     """The context of each file of the dataset, by its id."""
     grouping = request.recipe.preparation.grouping
@@ -123,7 +118,9 @@ def contexts(request: Request, outlines: Mapping[str, Outline], raw: list[RawCol
     entries: dict[str, list[SourceFile]] = {}
     for file in (*request.files, *request.history):
         entries.setdefault(file.whole_id, []).append(file)
-    weights = {id: int(digest([id, outlines[id].matched, _visible_rows(own)]), 16) for id, own in entries.items()}
+    weights = {
+        id: int(digest([id, outlines[id].matched, astuple(visible_period(own))]), 16) for id, own in entries.items()
+    }
     # A prediction gets all of its history, so that its features are exactly those that a service gives with it.
     if grouping.lookback is None or request.recipe.predicting:
         history = sorted(file.id for file in request.history)

@@ -14,6 +14,7 @@ from typing import Any
 from airflow_provider_rayxla.protocol.contract import RawColumn
 from airflow_provider_rayxla.protocol.dataset import Column, Packages, Shard, SourceFile
 from airflow_provider_rayxla.protocol.joins import Matches
+from airflow_provider_rayxla.protocol.profiles import Profile
 from airflow_provider_rayxla.protocol.statistics import Statistics
 
 # The target size of a build, in source bytes. It aims at enough builds to keep a cluster busy, without making
@@ -66,10 +67,6 @@ class PartFile:
     context: str | None = None
     matches: list[Matches] = field(default_factory=list)
 
-    @property
-    def tally(self) -> "Tally":
-        return Tally(self.rows_read, self.matches)
-
 
 @dataclass
 class Tally:
@@ -77,8 +74,12 @@ class Tally:
 
     rows: int = 0
     matches: list[Matches] = field(default_factory=list)
+    # By split, one for each batch.
+    profiles: dict[str, list[Profile]] = field(default_factory=dict)
 
     def add(self, other: "Tally") -> None:
+        for split, more in other.profiles.items():
+            self.profiles.setdefault(split, []).extend(more)
         self.rows += other.rows
         self.matches = [one + two for one, two in zip_longest(self.matches, other.matches, fillvalue=Matches())]
 
@@ -93,6 +94,8 @@ class Part:
     - `packages`: the versions of the packages that the transform used.
     - `withheld` and `lagged`: what the check of `feature_columns` found, as in `Contract`.
     - `proof_uri`: the transform's proof, as in `Contract`. One part of a dataset has it.
+    - `profiles_uri`: its files' profiles. `raw_statistics` has them in brief, and `ids` the columns that seem to be
+      ids.
     """
 
     files: list[PartFile]
@@ -105,6 +108,9 @@ class Part:
     withheld: list[str] = field(default_factory=list)
     proof_uri: str | None = None
     lagged: list[str] = field(default_factory=list)
+    profiles_uri: str | None = None
+    raw_statistics: dict[str, Statistics] | None = None
+    ids: list[str] = field(default_factory=list)
 
     @property
     def all_shards(self) -> list[PartShard]:
@@ -172,7 +178,7 @@ def _cover(files: Sequence[SourceFile], ids: list[str], parts: Iterable[Part]) -
     at = 0
     while at < len(files):
         fitting = [p for p in starting.get(ids[at], []) if [f.id for f in p.files] == ids[at : at + len(p.files)]]
-        best = max(fitting, key=lambda part: len(part.files), default=None)
+        best = max(fitting, key=lambda part: (len(part.files), bool(part.profiles_uri)), default=None)
         covered.append(best or files[at])
         at += len(best.files) if best else 1
     return covered

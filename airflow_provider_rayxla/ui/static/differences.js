@@ -55,35 +55,65 @@ function amounts(before, now) {
   return part("Data", ["", "Before", "This run"], rows);
 }
 
-const optional = (value) => (typeof value === "number" ? number(value, 4) : NONE);
+const isTime = (type) => /^(timestamp|date)/.test(type ?? "");
+
+/** A raw column of times has its statistics in seconds. */
+function optional(value, type) {
+  if (typeof value !== "number") return NONE;
+  const time = new Date(value * 1000);
+  if (!isTime(type) || Number.isNaN(time.getTime())) return number(value, 4);
+  return time.toISOString().slice(0, -8).replace("T00:00", "").replace("T", " ");
+}
 
 const STATISTICS = {
   Missing: (own) => percent(missing(own)),
-  Range: (own) => (typeof own.low === "number" ? `${optional(own.low)} to ${optional(own.high)}` : NONE),
-  Mean: (own) => optional(own.mean),
+  Range: (own, type) =>
+    typeof own.low === "number" ? `${optional(own.low, type)} to ${optional(own.high, type)}` : NONE,
+  Mean: (own, type) => optional(own.mean, type),
 };
 
-/** A dataset's own statistics. */
-export function columns(statistics) {
-  const rows = Object.entries(statistics ?? {}).map(([name, own]) => [
-    name,
-    ...Object.values(STATISTICS).map((show) => show(own)),
-  ]);
-  return rows.length > 0 && card(null, part("Columns", ["Column", ...Object.keys(STATISTICS)], rows));
+const typeOf = (types, name) => (types && Object.hasOwn(types, name) ? types[name] : null);
+
+/** A dataset's own statistics, before and after its transform. */
+export function columns(data) {
+  const of = (title, statistics, types) =>
+    part(
+      title,
+      ["Column", ...Object.keys(STATISTICS)],
+      Object.entries(statistics ?? {}).map(([name, own]) => [
+        name,
+        ...Object.values(STATISTICS).map((show) => show(own, typeOf(types, name))),
+      ]),
+    );
+  const parts = [of("Raw columns", data?.raw_statistics, data?.raw_types), of("Prepared columns", data?.statistics)];
+  return parts.some(Boolean) && card(null, parts);
 }
 
+/** A transform may standardize a change away, so the raw columns are compared if both runs have recorded them. */
 function shifted(before, now) {
-  const row = ([name, old, own, size]) => {
-    const shift = !old ? "new" : !own ? "gone" : Number.isFinite(size) ? number(size, 2) : "was constant";
-    const cell = (show) => [...new Set([old, own].filter(Boolean).map(show))].join(" → ");
+  const isRaw = before.raw_statistics && now.raw_statistics;
+  const [old, own] = [before, now].map((data) => (isRaw ? data.raw_statistics : data.statistics));
+  const row = ([name, was, is, size]) => {
+    const shift = !was ? "new" : !is ? "gone" : Number.isFinite(size) ? number(size, 2) : "was constant";
+    const type = isRaw ? typeOf(now.raw_types, name) : null;
+    const cell = (show) => [...new Set([was, is].filter(Boolean).map((one) => show(one, type)))].join(" → ");
     return [name, badge(shift, size >= LARGE_SHIFT ? "warn" : ""), ...Object.values(STATISTICS).map(cell)];
   };
   return part(
-    "Columns, largest shift first",
+    `${isRaw ? "Raw columns" : "Columns"}, largest shift first`,
     ["Column", "Shift", ...Object.keys(STATISTICS)],
-    shifts(before, now).map(row),
+    shifts(old ?? {}, own ?? {}).map(row),
   );
 }
+
+const types = (before, now) =>
+  values(
+    "Types",
+    "Column",
+    changed(before, now).filter(([, old, own]) => old && own),
+  );
+
+const state = (before, now) => values("Fitted state", "", before === now ? [] : [["Checksum", before, now]]);
 
 function files(before, now) {
   const rows = changed(before.code, now.code).map(([name, old, own]) => [
@@ -107,7 +137,9 @@ const libraries = (before, now) =>
 export function differences(before, now) {
   const aspects = [
     ["rows", ({ data }) => data, amounts],
-    ["column statistics", ({ data }) => data?.statistics, shifted],
+    ["types", ({ data }) => data?.raw_types, types],
+    ["column statistics", ({ data }) => data?.statistics && data, shifted],
+    ["fitted state", ({ data }) => data?.state, state],
     ["arguments", ({ facts }) => facts?.arguments, (old, own) => values("Arguments", "", changed(old, own))],
     ["code", ({ facts }) => facts, files],
     ["libraries", ({ versions }) => versions, libraries],

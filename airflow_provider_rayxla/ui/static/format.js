@@ -12,7 +12,8 @@ export const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 
 export function number(value, digits = 5) {
   if (typeof value !== "number") return "not finite";
   const size = Math.abs(value);
-  const rounded = Number(value.toPrecision(digits));
+  // Digits before the point are never rounded away.
+  const rounded = size >= 10 ** digits && size < 1e6 ? Math.round(value) : Number(value.toPrecision(digits));
   return size && (size < 1e-3 || size >= 1e6) ? rounded.toExponential() : String(rounded);
 }
 

@@ -1,5 +1,6 @@
 // What the Training tab shows below the status, for each kind of task.
 
+import { dataCheck } from "./anomalies.js";
 import { comparison } from "./comparing.js";
 import { curves } from "./curves.js";
 import { columns } from "./differences.js";
@@ -111,6 +112,7 @@ function prediction(result) {
 /** The sections for a task, as `keepShowing` takes them. */
 export function sectionsOf(task) {
   const { kind, progress, result } = task;
+  if (kind === "check") return [[dataCheck, task.check]];
   if (["promote", "rollback"].includes(kind)) {
     const { move, decision, rejection } = task;
     return [[aliasMove, { result, move, decision, comparison: task.comparison, rejection }, inUseNow(task)]];
@@ -134,7 +136,7 @@ export function sectionsOf(task) {
       [joins, result?.joins],
       sweep,
       changes,
-      [columns, task.data?.statistics],
+      [columns, task.data],
     ],
     train:
       result && !progress

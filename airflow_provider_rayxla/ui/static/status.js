@@ -30,13 +30,15 @@ export function failure(error, page) {
   return notice("bad", title, el("p", {}, error.message), trace, el("p", {}, log));
 }
 
-function headline({ instance, kind, progress, result, comparison, rejection }) {
+function headline({ instance, kind, progress, result, comparison, rejection, check }) {
   const phase = progress?.failed_in ?? progress?.phase;
   const during = phase && !["done", "failed"].includes(phase) ? ` while ${phase}` : "";
   // Until the next try begins, XCom still holds the last one's values.
   if (isQueued(instance)) return ["Waiting for an Airflow worker", "live"];
   if (!instance.state || instance.state === "upstream_failed") return ["Not started", ""];
   if (rejection) return ["Not promoted", "warn"];
+  if (check?.anomaly_count) return ["The data looks wrong", instance.state === "failed" ? "bad" : "warn"];
+  if (check) return check.files_checked ? ["The data looks sound", "good"] : ["Nothing was checked", ""];
   if (instance.state === "success") {
     const done = { preprocess: "Data ready", train: "Trained", evaluate: "Evaluated", predict: "Predicted" };
     const title = { ...done, promote: "Promoted", rollback: "Rolled back" }[kind];

@@ -11,6 +11,7 @@ const KEYS = {
   decision: "rayxla_decision",
   facts: "rayxla_facts",
   data: "rayxla_data",
+  check: "rayxla_check",
   result: "return_value",
   // Stands in for the result under do_xcom_push=False.
   shown: "rayxla_result",
@@ -23,6 +24,7 @@ const KINDS = {
   train: ["RayXLATrainOperator", "last_checkpoint_uri", "run_uri"],
   evaluate: ["RayXLAEvaluateOperator", "checkpoint_uri", "split", "job_id"],
   predict: ["RayXLAPredictOperator", "predictions_uri", "job_id"],
+  check: ["CheckDataOperator", KEYS.check],
   promote: ["PromoteCheckpointOperator", KEYS.comparison],
   rollback: ["RollbackModelOperator", "previous_checkpoint_uri", "version"],
 };
@@ -86,7 +88,7 @@ export class Task {
     await Promise.all([read("progress"), read("error")]);
     found.kind = kindOf(instance.operator, entries, found.progress);
     if (found.kind) {
-      const objects = ["result", "shown", "move", "decision", "facts", "data"].map((name) => read(name));
+      const objects = ["result", "shown", "move", "decision", "facts", "data", "check"].map((name) => read(name));
       await Promise.all([...objects, read("comparison", "string"), read("rejection", "string")]);
       found.result ??= found.shown;
     }
