@@ -102,7 +102,7 @@ def run(bench):
             ("a third in one group", COPIES, True),
         ):
             upload(bench, f"{source}-other", copies, skewed=skewed)
-            other = [cold(bench, f"{source}-other") for _ in range(bench.rounds)]
+            other = [cold(bench, f"{source}-other")]
             for at, unit in enumerate(("s", "MB")):
                 ours, usual = ([pair[at] for pair in pairs] for pairs in (other, times["cold"]))
                 report(f"{what}, cold, with {name}", ours, usual, "none", unit)

@@ -17,14 +17,14 @@ with DAG("roll_back_if_worse", schedule="@daily", params={"device": "xla-cpu"}, 
     # No transform is needed here, since each model prepares the rows in its own way.
     labelled = RayPreprocessOperator(task_id="labelled", source={"test": "s3://raw/labelled/"}).output
 
-    @task(inlets=[MODEL])
+    @task(inlets=[MODEL], multiple_outputs=True)
     def latest_promotion(inlet_events=None):
         event = inlet_events[MODEL][-1].extra
         # After a rollback, or a first promotion, there is nothing to go back to.
         before = event["previous_checkpoint_uri"] if event["action"] == "promote" else None
         return {"champion": event["checkpoint_uri"], "before": before}
 
-    models = latest_promotion.override(multiple_outputs=True)()
+    models = latest_promotion()
     scores = RayXLAEvaluateOperator(
         task_id="score", checkpoint=models["champion"], baseline=models["before"], dataset=labelled
     )

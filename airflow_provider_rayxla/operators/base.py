@@ -33,7 +33,7 @@ _JSON_FIELDS = (
     *("runtime_env", "entrypoint_resources", "resources_per_worker", "scaling_kwargs", "op_args", "op_kwargs"),
     *("source", "read_options", "transform_kwargs", "fit_kwargs", "state_from", "splits", "dataset", "checkpoint"),
     *("model_kwargs", "object_args", "collate_kwargs", "datamodule_kwargs", "trainer_kwargs"),
-    *("warm_start", "resume_from", "script", "extend_from", "ray_cluster", "metric_mode"),
+    *("warm_start", "resume_from", "script", "extend_from", "ray_cluster", "metric_mode", "joins", "join_sources"),
 )
 
 

@@ -1,7 +1,7 @@
 """Checking new data against earlier data."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from airflow.sdk.exceptions import AirflowSkipException
 
@@ -28,6 +28,7 @@ class CheckDataOperator(BaseStoreOperator):
     template_fields: Sequence[str] = (
         *("data", "reference", "ignore", "on_anomaly", "accept_files", *BaseStoreOperator.template_fields),
     )
+    template_fields_renderers: ClassVar[dict[str, str]] = dict.fromkeys(("data", "reference"), "json")
 
     def __init__(
         self,

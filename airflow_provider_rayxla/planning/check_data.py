@@ -95,7 +95,8 @@ class DataCheck:
         return accepted
 
     def _earlier_predictions(self, data: Index) -> list[Index]:
-        uris = profiles.predictions_of(self.store, data.checkpoint_uri or "")
+        home = Store.containing(self.store.storage, self._index_uri or "", "uploads") or self.store
+        uris = profiles.predictions_of(home, data.checkpoint_uri or "")
         uris = uris[: uris.index(self._index_uri)] if self._index_uri in uris else uris
         return list(filter(None, in_parallel(lambda uri: profiles.read_index(self.store.storage, uri), uris)))
 
