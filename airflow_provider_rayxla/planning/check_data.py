@@ -87,9 +87,15 @@ class DataCheck:
         return self._of_checkpoint(uri)
 
     def _accepted(self, data: Index) -> set[str]:
-        accepted, names = self.verdicts.accepted(), self.given.read("accept_files", as_names)
-        for file in filter(None, [*data.files, data.output]):
-            if file.key not in accepted and is_named(file.key, file.name, names):
+        accepted, files = self.verdicts.accepted(), list(filter(None, [*data.files, data.output]))
+        for name in self.given.read("accept_files", as_names):
+            named = [file for file in files if is_named(file.key, file.name, [name])]
+            if len(named) > 1:
+                raise ConfigurationError(
+                    f"accept_files has {name!r}, which is the name of {len(named)} files, such as {named[0].name}. "
+                    "Give more of the path, or the id."
+                )
+            for file in (file for file in named if file.key not in accepted):
                 self.verdicts.accept(file.key, file.name)
                 accepted.add(file.key)
         return accepted
@@ -103,12 +109,11 @@ class DataCheck:
     def run(self) -> Outcome:
         data, ignored = self._data(), set(self.given.read("ignore", as_names))
         reference, why_none = self._reference(data)
-        check = Check(
-            profiles.Reader(self.store.storage), lambda name: not is_among(name, ignored), self._accepted(data)
-        )
+        reader = profiles.Reader(self.store.storage)
+        check = Check(reader, lambda name: not is_among(name, ignored), self._accepted(data), self.verdicts.flagged())
         new = len(data.files)
         if data.output:
-            check.prediction(data, reference, self._earlier_predictions(data), self.verdicts.flagged())
+            check.prediction(data, reference, self._earlier_predictions(data))
         elif reference:
             new = check.new_files(data, reference)
         found, reasons = check.found, dict[tuple[str, str], list[str]]()

@@ -26,8 +26,10 @@ NUMBER, TIME, TEXT, OTHER, EMPTY = "number", "time", "text", "other", "empty"
 # The share of the values that each quantile stands for.
 _WEIGHTS = [end - start for start, end in pairwise([0, *((one + two) / 2 for one, two in pairwise(RANKS)), 1])]
 _NAME_OF_AN_ID = re.compile(
-    r"(?i:(^|[\W_])(id|ids|key|uuid|guid|ssn|iban|e?mail|phone|name|user|account)s?\d*$)|[a-z]I[dD]$"
+    r"(?i:(^|[\W_])(id|key|uuid|guid|ssn|iban|e?mail|phone|name|login|token|no|nr|number"
+    r"|(user|account|customer|client|patient|member|card)(id|name)?)s?\d*$)|[a-z](I[dD]|Name|No|Number)$"
 )
+_LEAST_LONG_NUMBER = 10**6
 _MOST_CATEGORIES, _LONGEST_CATEGORY = 200, 40
 
 
@@ -76,13 +78,22 @@ class ColumnProfile:
             return len(hashes) if hashes or not self.known else None
         return min(self.known, round((MOST_HASHES - 1) * 2**32 / (hashes[-1] + 1)))
 
+    @property
+    def looks_like_ids(self) -> bool:
+        """Whether it has whole numbers that never repeat, or that are all long."""
+        is_long = self.kind == NUMBER and all(
+            value >= _LEAST_LONG_NUMBER and value % 1 == 0 for value in self.quantiles
+        )
+        return self.unique or is_long
+
     def quantile(self, rank: float) -> float:
+        """The quantile at the first of `RANKS` that is not below `rank`."""
         return self.quantiles[min(bisect_left(RANKS, rank - 1e-9), len(RANKS) - 1)]
 
     def is_private(self, name: str) -> bool:
         """Whether it seems to hold ids or free text, whose values must stay out of XCom and the log."""
         if self.kind != TEXT:
-            return self.kind == NUMBER and (names_an_id(name) or self.unique)
+            return self.kind == NUMBER and (names_an_id(name) or self.looks_like_ids)
         is_prose = any("@" in value or value.count(" ") > 2 for value in self.frequent)
         is_varied = (self.distinct or 0) > min(_MOST_CATEGORIES, self.known / 3)
         return names_an_id(name) or is_prose or is_varied or self.quantiles[-1] > _LONGEST_CATEGORY

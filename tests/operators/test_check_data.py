@@ -155,6 +155,64 @@ def test_a_copy_of_any_earlier_file_is_found_but_a_file_that_is_written_again_is
     assert [anomaly["reason"].rpartition("/")[2] for anomaly in found] == ["006.parquet.", "000.parquet."]
 
 
+def test_a_file_that_was_only_warned_of_does_not_make_its_damage_usual(week, check):
+    first, with_more = week
+    check(first)
+
+    for number in (7, 8):
+        data = with_more(**{f"_00{number}": day(number).assign(distance=lambda f: f.distance * 100)})
+        assert check.anomalies(data) == [(f"00{number}.parquet", "distance")]
+
+
+def test_a_source_of_one_dated_file_may_be_moved_but_not_repeated(preprocess, raw, check):
+    def only(name):
+        return preprocess(source=upload(raw, name, day(0)))
+
+    reference = only("in/1.parquet")
+
+    assert check.anomalies(only("moved/1.parquet"), reference) == []
+    assert check.anomalies(only("in/2.parquet"), reference) == [("2.parquet", None)]
+
+
+def test_a_partition_is_compared_with_itself_and_its_file_is_accepted_by_more_than_its_name(preprocess, raw, check):
+    def add(country, number, factor):
+        rows = (
+            day(number + 50 * ord(country[0])).drop(columns=["at", "id"]).assign(distance=lambda f: f.distance * factor)
+        )
+        upload(raw, f"country={country}/day={number}/part.parquet", rows)
+
+    for number in range(4):
+        add("de", number, 1)
+        add("jp", number, 100)
+    reference = preprocess(source=raw.prefix)
+    add("de", 4, 100)
+    add("us", 4, 1)
+    data = preprocess(source=raw.prefix)
+
+    (anomaly,) = check(data, reference, on_anomaly="warn")["anomalies"]
+    assert "country=de/day=4" in anomaly["source"] and anomaly["column"] == "distance"
+    with pytest.raises(ConfigurationError, match="the name of 10 files"):
+        check(data, reference, accept_files="part.parquet")
+
+
+def test_a_table_may_be_compacted_but_not_lose_most_of_its_rows(preprocess, check, tmp_path):
+    from deltalake import DeltaTable, write_deltalake
+
+    def after(rows=None, mode="append"):
+        if rows is not None:
+            write_deltalake(tmp_path / "table", rows, mode=mode)
+        return preprocess(source=f"file://{tmp_path}/table", format="delta")
+
+    for number in range(8):
+        write_deltalake(tmp_path / "table", day(number), mode="append")
+    check(after())
+    DeltaTable(tmp_path / "table").optimize.compact()
+
+    assert check.anomalies(after()) == check.anomalies(after(day(8))) == []
+    with pytest.raises(AnomalyError, match="the table has 400 rows, and it had 3,600"):
+        check(after(day(9), "overwrite"))
+
+
 def test_a_file_that_a_split_by_time_cuts_short_is_not_half_an_export(preprocess, raw, check):
     def until(end):
         return preprocess(source=raw.prefix, split_time_by="at", splits={"train": "2026-03-01T20:00"}, split_end=end)

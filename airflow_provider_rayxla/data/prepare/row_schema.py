@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,13 @@ def _short(value: Any) -> str:
     return text if len(text) <= 40 else f"{text[:37]}..."
 
 
+def _parse_if_possible(parser: Any, frame: pd.DataFrame) -> Any:
+    try:
+        return parser(frame).parser_output
+    except (KeyError, AttributeError, NameError):
+        return frame
+
+
 class RowSchema:
     """The schema only judges the rows. What it would coerce or drop reaches the transform as it was."""
 
@@ -66,6 +74,8 @@ class RowSchema:
             schema = schema.update_columns({name: {"required": False} for name in schema.columns if name not in given})
         self._schema, self._errors = copy.copy(schema), pandera.errors.SchemaErrors
         self._schema.drop_invalid_rows = False
+        if self._is_partial:
+            self._schema.parsers = [pandera.Parser(partial(_parse_if_possible, parser)) for parser in schema.parsers]
         # A model's transform does not see columns that training lacked, and so neither does its schema.
         self._known = {column.name for column in raw} if recipe.contract else None
 
@@ -81,8 +91,9 @@ class RowSchema:
             failures = error.failure_cases
         is_of_frame = failures["schema_context"] == "DataFrameSchema"
         if self._is_partial:
-            # A rule across columns may need one that a prediction does not have.
-            failures = failures[~(is_of_frame & failures["failure_case"].astype(str).str.match("(Key|Attribute)Error"))]
+            # A rule may need a column that a prediction does not have.
+            raised = failures["failure_case"].astype(str).str.match(r"(Key|Attribute|UndefinedVariable)Error\(")
+            failures = failures[~raised]
         failures = failures.assign(
             column=failures["column"].mask(is_of_frame).fillna(""), check=failures["check"].astype(str)
         )

@@ -32,9 +32,14 @@ _ENOUGH_TO_TRIM = 14
 # A column with this few values is judged by their shares, since its quantiles jump.
 _FEW_VALUES = 12
 _FEWEST_ROWS = 10
+# What is less likely than this did not happen by chance.
+_NO_CHANCE = 1e-6
 _RANKS = {0.5: "median", 0.95: "95th percentile", 0.05: "5th percentile", 0.75: "75th percentile"}
 _RANKS |= {0.25: "25th percentile", 0.99: "99th percentile", 0.01: "1st percentile"}
-_CALENDAR = re.compile(r"(?i)year|quarter|month|week|day|date|hour|season|period|^d(ow|oy|s|t)$")
+_CALENDAR = re.compile(
+    r"((?i:year|quarter|month|week|day|hour|season|period)|(?<![a-z])(?i:date)|Date)(s|end|of\w+)?(?![a-z])"
+    r"|^(?i:dow|doy|ds|dt)$"
+)
 _TEN_YEARS = 10 * 365 * 86400
 
 
@@ -91,13 +96,14 @@ def as_text(value: float, kind: str = NUMBER) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
-def _family(type: str) -> str:
+def _family(column: ColumnProfile) -> str:
     """Types between which files change without a reason, such as whole numbers and floats, are one family."""
-    type = type.removeprefix("dictionary<values=")
+    if column.kind == TIME:
+        return "times"
+    type = column.type.removeprefix("dictionary<values=")
     families = {
         "numbers": ("int", "uint", "float", "double", "halffloat", "decimal"),
         "text": ("string", "large_string"),
-        "times": ("timestamp", "date"),
         "lists": ("list", "large_list", "fixed_size_list"),
     }
     return next((family for family, starts in families.items() if type.startswith(starts)), type.partition("<")[0])
@@ -109,6 +115,10 @@ def _width(column: ColumnProfile) -> float:
 
 def _is_constant(column: ColumnProfile) -> bool:
     return column.distinct == 1
+
+
+def _share_of_the_leader(column: ColumnProfile) -> float:
+    return max(column.frequent.values(), default=0) / column.known
 
 
 class _Column:
@@ -138,19 +148,20 @@ class _Column:
         if _CALENDAR.search(self.name) and self._is_part_of_a_cycle:
             return None
         if self._advances:
-            return self._far_off() or self._repeats()
-        return self._quantiles() or self._spread() or self._frequent() or self._distinct() or self._repeats()
+            return self._far_off() or self._distinct() or self._repeats()
+        rules = self._quantiles, self._spread, self._frequent, self._stuck, self._distinct, self._repeats
+        return next(filter(None, (rule() for rule in rules)), None)
 
     def _type(self) -> str | None:
-        usual = Counter(_family(column.type) for column in self.every if column.kind != EMPTY)
-        if self.new.kind == EMPTY or not usual or _family(self.new.type) in usual:
+        usual = Counter(_family(column) for column in self.every if column.kind != EMPTY)
+        if self.new.kind == EMPTY or not usual or _family(self.new) in usual:
             return None
-        return f"holds {_family(self.new.type)}, and held {usual.most_common(1)[0][0]}"
+        return f"holds {_family(self.new)}, and held {usual.most_common(1)[0][0]}"
 
     def _nulls(self) -> str | None:
         usual = _Range.of([_angle(column.nulls / column.values) for column in self.every])
         share, rows = self.new.nulls / self.new.values, min(self.new.values, sum(c.values for c in self.every))
-        is_emptied = share == 1 and rows >= _FEWEST_ROWS and _share(usual.high) ** rows < 1e-6
+        is_emptied = share == 1 and rows >= _FEWEST_ROWS and _share(usual.high) ** rows < _NO_CHANCE
         # Fewer nulls than usual may be nulls that were filled with zero, which the other rules see.
         if is_emptied or usual.side(_angle(share), 0.3 + 3 / math.sqrt(rows), 0.75) > 0:
             return f"is missing in {percent(share)} of the rows, and was in {usual.shown(lambda a: percent(_share(a)))}"
@@ -158,15 +169,21 @@ class _Column:
 
     @cached_property
     def _advances(self) -> bool:
-        """Whether each file has values of its own that rise from file to file, as ids and counters do."""
+        """Whether each file has a range of values of its own, as with ids and with times as numbers."""
         if self.new.kind != NUMBER:
             return False
-        medians = [column.quantile(0.5) for column in self.earlier]
-        is_id = all(column.unique for column in self.earlier) or profiles.names_an_id(self.name)
-        if len(medians) < 3:
-            return is_id and (len(medians) == 1 or medians[1] - medians[0] > _width(self.earlier[0]) / 2)
-        rises = sum(after > before for before, after in pairwise(medians))
-        return rises >= 0.9 * (len(medians) - 1) and medians[-1] - medians[0] > median(map(_width, self.earlier))
+        ordered, is_named = (
+            sorted(self.earlier, key=lambda column: column.quantile(0.5)),
+            profiles.names_an_id(self.name),
+        )
+        if len(ordered) < 3 and not is_named:
+            # Ids lie as close together in one file as in the next. Amounts in another unit do not.
+            gap, usual = (_width(column) / column.known for column in (self.new, ordered[-1]))
+            if not all(column.unique for column in ordered) or not usual / 5 < gap < usual * 5:
+                return False
+        rank = 0.5 if is_named else 0.1
+        apart = sum(after.quantile(rank) > before.quantile(0.75) for before, after in pairwise(ordered))
+        return apart >= 0.8 * (len(ordered) - 1)
 
     @property
     def _is_part_of_a_cycle(self) -> bool:
@@ -194,9 +211,14 @@ class _Column:
         usual, value = _Range(min(medians), max(medians), 1), self.new.quantile(0.5)
         reach = usual.high - usual.low + max(map(_width, self.earlier))
         if self.new.kind == TIME:
+            # A time that is not known is often written as 1970.
+            earliest = _Range.of([column.quantiles[0] for column in self.earlier])
+            if self.new.quantile(0.05) < earliest.low - max(3 * reach, _TEN_YEARS) < value:
+                return self._numbers(_RANKS[0.05], self.new.quantile(0.05), earliest)
             is_off = not usual.low - max(3 * reach, _TEN_YEARS / 10) <= value <= usual.high + max(reach, _TEN_YEARS)
         else:
-            is_off = len(medians) >= 3 and not usual.low - 3 * reach <= value <= usual.high + 1000 * reach
+            highest = usual.high + max(10 * reach, usual.high)
+            is_off = len(medians) >= 3 and not usual.low - 3 * reach <= value <= highest
         return self._numbers("median", value, usual) if is_off else None
 
     def _label(self) -> str | None:
@@ -233,10 +255,9 @@ class _Column:
 
     def _out_of_range(self) -> str | None:
         usual = _Range(min(c.quantiles[0] for c in self.earlier), max(c.quantiles[-1] for c in self.earlier), 1)
-        odd = [rank for rank in (0.99, 0.01) if usual.side(self.new.quantile(rank), 0, 3)]
-        if not odd or self.count < 400:
-            return None
-        return self._numbers(_RANKS[odd[0]], self.new.quantile(odd[0]), usual)
+        ranks = (0.99, 0.01) if self.count >= 400 else (0.5,)
+        odd = [rank for rank in ranks if usual.side(self.new.quantile(rank), 0, 3)]
+        return self._numbers(_RANKS[odd[0]], self.new.quantile(odd[0]), usual) if odd else None
 
     def _spread(self) -> str | None:
         """A column that centers on zero keeps its median in another unit."""
@@ -254,10 +275,15 @@ class _Column:
 
         seen = Counter(value for column in self.earlier for value in column.frequent)
         leaders = [max(column.frequent, key=column.frequent.__getitem__) for column in self.earlier if column.frequent]
-        # Where each file has a value of its own, such as its week, a new one is no surprise.
+        # Where each file has a value of its own, such as its week, a new one is a surprise only if it is far more
+        # frequent.
         if leaders and median(seen[value] for value in leaders) < len(self.earlier) / 2:
-            return None
-        least = 0.3 + 4 / math.sqrt(self.count)
+            most = max(map(_share_of_the_leader, self.earlier))
+            if not self.comparable or _share_of_the_leader(self.new) < max(0.25, 4 * most):
+                return None
+        # For a rare label, a few points are a large change.
+        rarer = _angle(1 - median(map(_share_of_the_leader, self.earlier))) if len(seen) == 2 else 1
+        least = min(0.3, max(0.1, rarer)) + 4 / math.sqrt(self.count)
         for way, values in ((1, self.new.frequent), (-1, seen)):
             for value in values:
                 usual = _Range.of([_angle(share(column, value, at_most=way > 0)) for column in self.earlier])
@@ -268,10 +294,22 @@ class _Column:
                     return f"is {named} in {now} of the rows, and was in {before}"
         return None
 
+    def _stuck(self) -> str | None:
+        """A rare label that is never set moves its share by too little for the other rules."""
+        if not _is_constant(self.new) or any(map(_is_constant, self.earlier)):
+            return None
+        if max(map(_share_of_the_leader, self.earlier)) ** self.new.known >= _NO_CHANCE:
+            return None
+        return "has the same value in every row, and had several"
+
     def _distinct(self) -> str | None:
         counts = [column.distinct or 0 for column in self.earlier]
         if not self.new.distinct or min(counts) < 2:
             return None
+        # The limit is three standard errors of the estimate below one value for each row.
+        is_doubled = not self.new.unique and self.new.distinct < 0.62 * self.new.known
+        if is_doubled and all(column.unique for column in self.earlier) and self.comparable:
+            return f"has about {self.new.distinct:,} distinct values in {self.new.known:,} rows, and had no repeats"
         # Fewer rows have fewer distinct values.
         fewer = max(0, math.log(median(column.known for column in self.earlier) / self.new.known))
         usual = _Range.of([math.log(count) for count in counts])
@@ -302,13 +340,17 @@ class _Column:
 
 
 def _rows(new: Profile, earlier: Sequence[Profile]) -> Finding | None:
-    usual = _Range.of([math.log(profile.rows + 1) for profile in earlier])
-    least = max(0.2, 5 / math.sqrt(math.exp(usual.low)))
-    # Equal counts show that there is no chance in them, as with one row for each shop and hour.
-    least = 0.2 if len(earlier) > 2 and usual.low == usual.high else least
-    if not usual.side(math.log(new.rows + 1), least, 0.5) and (new.rows or not usual.low):
+    sizes = [math.log(profile.rows) for profile in earlier if profile.rows]
+    # Empty files have a rule of their own, since one of them would stretch the range over every size.
+    if not sizes or (not new.rows and (len(earlier) - len(sizes) > 1 or not earlier[-1].rows)):
         return None
-    return Finding(None, f"has {new.rows:,} rows, against {usual.shown(lambda size: f'{math.exp(size) - 1:,.0f}')}")
+    usual = _Range.of(sizes)
+    least = max(0.2, 3 / math.sqrt(math.exp(usual.low)))
+    # Equal counts show that there is no chance in them, as with one row for each shop and hour.
+    least = 0.2 if len(sizes) > 2 and usual.low == usual.high else least
+    if new.rows and not usual.side(math.log(new.rows), least, 0.5):
+        return None
+    return Finding(None, f"has {new.rows:,} rows, against {usual.shown(lambda size: f'{math.exp(size):,.0f}')}")
 
 
 def fingerprint(profile: Profile) -> object:

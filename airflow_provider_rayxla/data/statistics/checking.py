@@ -1,10 +1,10 @@
 """Choosing the files that each new one is compared with, and collecting what is found."""
 
 import re
-from bisect import bisect_right
-from collections.abc import Callable, Collection, Sequence
+from bisect import bisect_right, insort
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from airflow_provider_rayxla.data.statistics import distributions
 from airflow_provider_rayxla.data.statistics.anomalies import Finding, fingerprint, judge
@@ -17,6 +17,11 @@ from airflow_provider_rayxla.store.datasets.profiles import Index, Profiled, Rea
 WINDOW = 28
 _MOST_CHARTS = 24
 _FEWEST_ROWS_OF_A_COPY = 10
+_FEWEST_OF_A_SERIES = 3
+# Fewer files of a table, or fewer predictions, do not yet show how far their sizes vary.
+_FEWEST_TO_KNOW_SIZES = 7
+# A table must keep this share of its rows.
+_LEAST_KEPT = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -49,11 +54,46 @@ def _position(file: Profiled) -> list[tuple[str, int]]:
     return [(text, int(digits or -1)) for text, digits in re.findall(r"(\D*)(\d{0,18})", file.name)]
 
 
-class Check:
-    """`counts(name)` says whether a column is looked at. Files with an `accepted` key raise nothing."""
+def _series(file: Profiled) -> str:
+    """The same for files whose names differ only in their digits, such as the days of one country."""
+    return re.sub(r"\d+", "0", file.name)
 
-    def __init__(self, reader: Reader, counts: Callable[[str], bool], accepted: Collection[str]) -> None:
+
+class _SoundFiles:
+    """The files that new ones may be compared with."""
+
+    def __init__(self, files: Iterable[Profiled]) -> None:
+        self._all: list[Profiled] = []
+        self._by_series: dict[str, list[Profiled]] = {}
+        for file in sorted(files, key=_position):
+            self._all.append(file)
+            self._by_series.setdefault(_series(file), []).append(file)
+
+    def add(self, file: Profiled) -> None:
+        for files in (self._all, self._by_series.setdefault(_series(file), [])):
+            insort(files, file, key=_position)
+
+    def next_to(self, file: Profiled) -> list[Profiled]:
+        series = self._by_series.get(_series(file), [])
+        files = series if len(series) >= _FEWEST_OF_A_SERIES else self._all
+        at = bisect_right(files, _position(file), key=_position)
+        window = files[max(0, at - WINDOW) : max(at, WINDOW)]
+        # A file that is written again repeats its earlier version, which is needed only if there is little else.
+        others = [one for one in window if one.name != file.name]
+        return others if len(others) > 1 else window
+
+
+class Check:
+    """`counts(name)` says whether a column is looked at.
+
+    Files with an `accepted` key raise nothing. Those that are only `flagged` are not used to judge others.
+    """
+
+    def __init__(
+        self, reader: Reader, counts: Callable[[str], bool], accepted: Collection[str], flagged: Collection[str]
+    ) -> None:
         self.reader, self.counts, self.accepted, self.found = reader, counts, accepted, Findings()
+        self._unsound = set(flagged) - set(accepted)
         self._cached = lru_cache(maxsize=4 * WINDOW)(self._profile)
         self._files: dict[tuple[str, ...], Profiled] = {}
 
@@ -85,8 +125,10 @@ class Check:
             return True
         whole = [one for one in earlier if not one.is_partial]
         earlier = whole or earlier
+        # A column that comes from a folder's name, as in store=south/, has a new value in each new folder.
+        folders = set(re.findall(r"/([^/=]+)=[^/]*(?=/)", file.name))
         new, *usual = (
-            replace(one, columns={name: own for name, own in one.columns.items() if columns(name)})
+            replace(one, columns={n: own for n, own in one.columns.items() if columns(n) and n not in folders})
             for one in self._profiles([file, *earlier])
         )
         self.found.checked.add(file.key)
@@ -117,38 +159,44 @@ class Check:
         A new file that passes is one of those for the next, so slow drift raises nothing however old the reference is.
         """
         own, known = {file.key: file for file in data.files}, {file.key for file in reference.files}
-        sound = sorted((one for file in reference.files if (one := own.get(file.key, file)).places), key=_position)
+        earlier = [one for file in reference.files if (one := own.get(file.key, file)).places]
+        sound = _SoundFiles([file for file in earlier if file.key not in self._unsound] or earlier)
         new = sorted((file for file in data.files if file.key not in known), key=_position)
         contents = {file.content: file for file in data.files if file.key in known}
-        # Compaction and updates write a table's rows into files of other sizes.
-        by_size = not (data.is_table and known - own.keys())
+        # Compaction and updates write the rows of a table's files into others, of any size.
+        removed = [place for file in earlier if data.is_table and file.key not in own for place in file.places]
+        rewritten = [Profiled("", "the files that it replaces", "", removed)] if removed else []
+        if removed and data.rows < _LEAST_KEPT * reference.rows and new and new[0].key not in self.accepted:
+            reason = f"With {new[0].name} the table has {data.rows:,} rows, and it had {reference.rows:,}."
+            self.found.anomalies.append(Anomaly(new[0].name, None, reason, new[0].key))
+
+        def is_replaced_by(file: Profiled, other: Profiled) -> bool:
+            """A file may be moved or written again, but one with a new date must have new rows."""
+            is_next = other.name != file.name and _series(other) == _series(file)
+            return other.key not in own and (data.is_table or not is_next)
+
         for file in new:
-            at = bisect_right(sound, _position(file), key=_position)
-            window = sound[max(0, at - WINDOW) : max(at, WINDOW)]
-            # A file that is written again repeats its earlier version, which is needed only if there is little else.
-            others = [one for one in window if one.name != file.name]
+            window = sound.next_to(file)
             if self._compare(
                 file,
-                others if len(others) > 1 else window,
+                [*window, *rewritten],
                 "other file",
-                by_size=by_size,
-                may_repeat=lambda other: other.key not in own,
+                by_size=not data.is_table or (not removed and len(window) >= _FEWEST_TO_KNOW_SIZES),
+                may_repeat=partial(is_replaced_by, file),
                 twin=contents.get(file.content),
             ):
-                sound.insert(at, file)
+                sound.add(file)
                 contents.setdefault(file.content, file)
         return len(new)
 
-    def prediction(
-        self, data: Index, training: Index | None, earlier: Sequence[Index], flagged: Collection[str]
-    ) -> None:
+    def prediction(self, data: Index, training: Index | None, earlier: Sequence[Index]) -> None:
         """Compare its inputs with the training data, and its inputs and outputs with earlier predictions'."""
 
         def is_input(name: str) -> bool:
             return is_among(name, data.columns)
 
         def sound(files: Sequence[Profiled | None], own: Sequence[Profiled]) -> list[Profiled]:
-            left_out = {file.key for file in own} | (set(flagged) - set(self.accepted))
+            left_out = {file.key for file in own} | self._unsound
             return list(
                 {file.key: file for file in files if file and file.places and file.key not in left_out}.values()
             )[-WINDOW:]
@@ -163,8 +211,7 @@ class Check:
         known, inputs = {file.key for file in trained}, sound([f for one in earlier for f in one.files], data.files)
         for file in (file for file in data.files if file.places and file.key not in known):
             self._compare(file, spread, "training file", by_size=False, may_repeat=bool, columns=is_input)
-            # A few predictions do not yet show how far their sizes vary.
-            by_size = len(inputs) >= 7 and not data.is_table
+            by_size = len(inputs) >= _FEWEST_TO_KNOW_SIZES and not data.is_table
             self._compare(file, inputs, "earlier input", by_size=by_size, may_repeat=lambda _: False, columns=is_input)
         if data.output:
             outputs = sound([one.output for one in earlier], [data.output])

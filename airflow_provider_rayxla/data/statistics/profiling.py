@@ -36,6 +36,8 @@ from airflow_provider_rayxla.protocol.statistics import finite
 _SAMPLE_ROWS = 2048
 # As in `measuring.py`, a vector up to this length is taken for separate features.
 _MOST_FEATURES = 32
+# Of longer lists, such as pixels, this many items of each batch are measured.
+_MOST_ITEMS = 1 << 16
 # Texts are told apart by this many of their first bytes.
 _HASHED_BYTES, _KEPT_CHARACTERS = 256, 64
 _RANKS = np.array(RANKS)
@@ -60,18 +62,24 @@ def _quantiles(values: NDArray[Any], sample: NDArray[Any]) -> list[float]:
     return found
 
 
+def _distinct(values: NDArray[Any]) -> NDArray[Any]:
+    """As `np.unique`, which hashes first and takes several times as long."""
+    ordered = np.sort(values)
+    return np.concatenate([ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]]])
+
+
 def _smallest(hashes: NDArray[np.uint32]) -> str:
-    few = (
-        np.unique(hashes[hashes < min(2**32 - 1, 2**34 * MOST_HASHES // len(hashes))])
-        if len(hashes) > _SAMPLE_ROWS
-        else None
-    )
-    few = np.unique(hashes) if few is None or len(few) < MOST_HASHES else few
+    # If most values differ, four times as many hashes as are needed lie below this limit.
+    few = _distinct(hashes[hashes < min(2**32 - 1, 2**34 * MOST_HASHES // len(hashes))])
+    few = _distinct(hashes) if len(few) < MOST_HASHES else few
     return base64.b64encode(few[:MOST_HASHES].astype("<u4").tobytes()).decode()
 
 
 def _hashed(bits: NDArray[np.uint64]) -> NDArray[np.uint32]:
-    mixed = (bits ^ (bits >> np.uint64(29)) ^ np.uint64(0x9E3779B97F4A7C15)) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = bits >> np.uint64(29)
+    mixed ^= bits
+    mixed ^= np.uint64(0x9E3779B97F4A7C15)
+    mixed *= np.uint64(0xBF58476D1CE4E5B9)
     mixed ^= mixed >> np.uint64(32)
     mixed *= np.uint64(0x94D049BB133111EB)
     return (mixed >> np.uint64(32)).astype(np.uint32)
@@ -147,9 +155,9 @@ def _as_own_type(values: pa.Array, own: RawColumn | None) -> pa.Array:
 
 def _of_column(values: pa.Array, own: RawColumn | None) -> ColumnProfile:
     type, total, types = own.type if own else str(values.type), len(values), pa.types
+    values = values.dictionary_decode() if types.is_dictionary(values.type) else values
     if values.null_count == total:
         return ColumnProfile(type, EMPTY, total, total)
-    values = values.dictionary_decode() if types.is_dictionary(values.type) else values
     values = values.drop_null() if values.null_count else values
     if values.type in (pa.string(), pa.large_string(), pa.string_view()):
         values = _as_own_type(values.cast(pa.large_string()), own)
@@ -182,12 +190,12 @@ def _leaves(name: str, values: pa.Array) -> Iterator[tuple[str, pa.Array]]:
     items = values
     while is_list(items.type):
         items = items.flatten()
-    if items is not values and len(items) and pa.types.is_floating(items.type):
+    if items is not values and len(items) and (pa.types.is_floating(items.type) or pa.types.is_integer(items.type)):
         size = kind.list_size if pa.types.is_fixed_size_list(kind) and kind.value_type == items.type else 0
         if 0 < size <= _MOST_FEATURES:
             yield from ((f"{name}[{at}]", items[at::size]) for at in range(size))
         else:
-            yield f"{name}[]", items
+            yield f"{name}[]", items[:_MOST_ITEMS]
 
 
 def profile_of(table: pa.Table, own: Mapping[str, RawColumn] | None = None) -> Profile:

@@ -44,6 +44,7 @@ class Profiled:
 class Index:
     files: list[Profiled]
     is_table: bool = False
+    rows: int = 0
     # The rest is for a prediction. `columns` are the raw columns that its model needs.
     output: Profiled | None = None
     checkpoint_uri: str | None = None
@@ -96,7 +97,7 @@ def summarize(by_file: Profiles) -> tuple[dict[str, Statistics], list[str]]:
     ids = [
         name
         for name, every in columns.items()
-        if sum(column.known * (1 if column.unique else -1) for column in every) > 0
+        if sum(column.known * (1 if column.looks_like_ids else -1) for column in every) > 0
     ]
     return {name: statistics.merge_column([column.moments for column in every]) for name, every in columns.items()}, ids
 
@@ -145,7 +146,8 @@ def index_of(store: Store, request: Request, parts: Sequence[Part]) -> str | Non
     if not parts or not all(part.profiles_uri for part in parts):
         return None
     documents = {file.id: part.profiles_uri or "" for part in parts for file in part.files}
-    return put_index(store, Index(listed(request.sources, documents), bool(request.recipe.reading.tables)))
+    rows = sum(file.rows_read or 0 for part in parts for file in part.files)
+    return put_index(store, Index(listed(request.sources, documents), bool(request.recipe.reading.tables), rows))
 
 
 def _addition_uri(store: Store, dataset_uri: str) -> str:
@@ -186,10 +188,8 @@ def add_prediction(
     """Record a prediction, and return its index. Of two that end at once, one may be missing among the earlier ones."""
     key = digest([store.relative(checkpoint_uri), [file.key for file in inputs.files]])
     place = [put(store, store.uri("cache", key), {key: {WHOLE: output}}), key, WHOLE]
-    uri = put_index(
-        store,
-        Index(inputs.files, inputs.is_table, Profiled(key[:12], name, key[:12], [place]), checkpoint_uri, columns),
-    )
+    answers = Profiled(key[:12], name, key[:12], [place])
+    uri = put_index(store, replace(inputs, output=answers, checkpoint_uri=checkpoint_uri, columns=columns))
     latest = list(dict.fromkeys([*predictions_of(store, checkpoint_uri), uri]))[-KEPT_PREDICTIONS - 1 :]
     store.write(_predictions_uri(store, checkpoint_uri), "profile-list", {"indexes": latest})
     return uri

@@ -18,6 +18,7 @@ import pandera.pandas as pa
 
 class Flights(pa.DataFrameModel):
     id: int = pa.Field(unique=True)
+    plane: str
     distance: int = pa.Field(gt=0)
     origin: str = pa.Field(isin=["EWR", "JFK", "LGA"])
     delay: float = pa.Field(coerce=True)
@@ -25,6 +26,18 @@ class Flights(pa.DataFrameModel):
     @pa.dataframe_check
     def not_too_early(cls, f):
         return f.delay > -f.distance
+
+    @pa.dataframe_check
+    def as_an_expression(cls, f):
+        return f.eval("delay > -distance")
+
+    @pa.check("distance", groupby="plane")
+    def by_plane(cls, groups):
+        return bool(groups)
+
+    @pa.dataframe_parser
+    def filled(cls, f):
+        return f.assign(delay=f.delay.fillna(0))
 
 STRICT = pa.DataFrameSchema({"id": pa.Column(str), "seats": pa.Column(int)}, drop_invalid_rows=True)
 

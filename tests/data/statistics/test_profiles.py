@@ -94,6 +94,7 @@ def test_every_type_has_a_profile_that_json_can_hold():
         "iso": 2,
         "none": 3,
         "struct.b.c": 2,
+        "list[]": 0,
         "vector[0]": 0,
         "vector[1]": 0,
     }
@@ -122,7 +123,7 @@ def test_a_dataset_has_them_by_file_and_split_from_before_its_transform(preproce
     assert dataset.raw_statistics("val").columns["distance"].mean == pytest.approx(own.distance.mean())
     one = dataset.raw_statistics(source=f"{raw.prefix}/flights/002.parquet")
     assert one.columns["origin"].frequent == flights[120:180].origin.value_counts().to_dict()
-    assert dataset.record.raw_statistics["distance"].high == flights.distance.max()
+    assert dataset.record.raw_statistics["delay"].high == flights.delay.max()
 
 
 def test_no_row_is_read_again_when_parts_are_rearranged_or_a_file_is_divided(preprocess, raw, monkeypatch):
