@@ -40,7 +40,7 @@ def get_provider_info() -> dict[str, Any]:
         "description": "Retrain PyTorch Lightning models on Ray and XLA devices.",
         "connection-types": [_CONNECTION],
         "task-decorators": [{"name": "ray", "class-name": f"{_PACKAGE}.decorators.ray.ray_task"}],
-        "extra-links": [f"{_PACKAGE}.links.job.RayJobLink"],
+        "extra-links": [f"{_PACKAGE}.links.job.RayJobLink", f"{_PACKAGE}.links.mlflow.MlflowLink"],
         "config": {
             "rayxla": {
                 "description": "Settings of airflow-provider-rayxla.",

@@ -78,7 +78,8 @@ def _stage_of(item):
         return "lifecycle" if item.path.parent.name == "execution" else "shared"
     if item.get_closest_marker("services"):
         return "own"
-    return "ranks" if "groups" in item.fixturenames else "plain"
+    # The tests of tracking/ share one MLflow server, and most of them need ranks.
+    return "ranks" if {"groups", "gateway"}.intersection(item.fixturenames) else "plain"
 
 
 @pytest.fixture(scope="session")

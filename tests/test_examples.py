@@ -250,7 +250,7 @@ def test_a_champion_that_got_worse_is_rolled_back_and_drift_starts_a_retrain(dag
     with Stack(tmp_path / "stack", own) as stack:
 
         def task(operator, **arguments):
-            return Task(stack.airflow, operator, **arguments).result()
+            return Task(stack.airflow, operator, **{"working_dir": None, **arguments}).result()
 
         def promote(name, rows):
             data.put(stack.s3, f"s3://raw/{name}/1.csv", rows)

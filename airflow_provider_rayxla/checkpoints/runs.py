@@ -8,6 +8,7 @@ from airflow_provider_rayxla.checkpoints.pins import run_pin_uri
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata, Saved
 from airflow_provider_rayxla.protocol.codec import Json, digest, from_json, to_json
 from airflow_provider_rayxla.protocol.errors import FormatError, JobStoppedError
+from airflow_provider_rayxla.protocol.tracking import TrackedRun
 from airflow_provider_rayxla.protocol.train import TrainResult, TrainSpec
 from airflow_provider_rayxla.store.datasets.cache import read_entry
 from airflow_provider_rayxla.store.root import Store
@@ -83,7 +84,8 @@ class Run:
 
     def __init__(self, store: Store, uri: str) -> None:
         self.store, self.uri = store, uri
-        self.artifacts_uri = f"{uri}/artifacts"
+        self.name = uri.rpartition("/")[2]
+        self.artifacts_uri, self.mlflow_uri = f"{uri}/artifacts", f"{uri}/mlflow"
 
     def _claim_uri(self, attempt: int) -> str:
         return f"{self.uri}/attempts/{attempt:04d}.json"
@@ -131,6 +133,19 @@ class Run:
 
     def write_curves(self, view: Json) -> None:
         self.store.write(f"{self.uri}/curves.json", "curves", view)
+
+    def tracked(self) -> TrackedRun | None:
+        body = self.store.read(f"{self.mlflow_uri}/run.json", "tracked-run")
+        return from_json(TrackedRun, body) if body else None
+
+    def write_tracked(self, tracked: TrackedRun) -> None:
+        self.store.write(f"{self.mlflow_uri}/run.json", "tracked-run", to_json(tracked))
+
+    def mlflow_run_id(self) -> str | None:
+        return (self.store.read(f"{self.mlflow_uri}/id.json", "tracked-id") or {}).get("run_id")
+
+    def write_mlflow_run_id(self, run_id: str) -> None:
+        self.store.write(f"{self.mlflow_uri}/id.json", "tracked-id", {"run_id": run_id})
 
     def history(self) -> Iterator[Json]:
         """Every value, in chunks, oldest first. A chunk has its attempt's `start_step`, and `series` by name."""

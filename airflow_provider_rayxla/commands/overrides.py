@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from airflow_provider_rayxla.local.isolation import TRACKING_PREFIXES
 from airflow_provider_rayxla.planning import arguments
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 
@@ -32,7 +33,7 @@ class Overrides:
     def before_rendering(self, task: Any) -> None:
         """Replace these arguments before their templates run, which might need a variable or a connection."""
         fixed = {
-            **dict.fromkeys(("aws_conn_id", "gcp_conn_id", "source_conn_id")),
+            **dict.fromkeys(("aws_conn_id", "gcp_conn_id", "source_conn_id", "mlflow_conn_id")),
             **dict.fromkeys(("output_prefix", "scaling_kwargs", "resources_per_worker")),
             **dict.fromkeys(("devices_per_worker", "entrypoint_num_gpus", "entrypoint_resources", "entrypoint_memory")),
             **dict.fromkeys(("forward_credentials", "deferrable"), False),
@@ -61,6 +62,9 @@ class Overrides:
             task.runtime_env = {
                 k: v for k, v in arguments.as_dict("runtime_env", task.runtime_env).items() if k in kept
             }
+            if variables := task.runtime_env.get("env_vars"):
+                given = arguments.as_dict("env_vars", variables)
+                task.runtime_env["env_vars"] = {k: v for k, v in given.items() if not k.startswith(TRACKING_PREFIXES)}
         if self.max_steps and hasattr(task, "trainer_kwargs"):
             given = arguments.as_dict("trainer_kwargs", task.trainer_kwargs)
             own = given.get("callbacks") or []

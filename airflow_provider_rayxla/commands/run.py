@@ -19,6 +19,7 @@ from airflow_provider_rayxla.local.process import ServiceError
 from airflow_provider_rayxla.local.ray import RayCluster
 from airflow_provider_rayxla.planning.arguments import as_dict, as_int
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError
+from airflow_provider_rayxla.protocol.tracking import LOCAL_RUN
 
 _REQUIRED_MODULES = ("ray", "torch", "lightning")
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -97,9 +98,8 @@ def _run(options: argparse.Namespace, stack: ExitStack) -> bool:
     kept = {"XDG_CACHE_HOME": str(Path.home() / ".cache")} | {
         name: os.environ[name] for name in ("XDG_CACHE_HOME", "PYTHONPATH") if name in os.environ
     }
-    ray = RayCluster(
-        folder / "ray", env={**kept, "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}, cpus=max(8, 2 * overrides.num_workers)
-    )
+    variables = {**kept, "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0", LOCAL_RUN: "1"}
+    ray = RayCluster(folder / "ray", env=variables, cpus=max(8, 2 * overrides.num_workers))
     stack.callback(ray.stop)
     ray.launch()
     say(f"Starting Ray and Airflow on this machine. The store is {overrides.store}")

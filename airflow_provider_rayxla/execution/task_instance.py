@@ -1,5 +1,7 @@
 """Access to a task instance and its job, in ways that work in both a task's process and the triggerer."""
 
+from contextvars import copy_context
+from threading import Thread
 from typing import Any
 
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
@@ -7,6 +9,7 @@ from airflow.sdk.execution_time.xcom import XCom
 
 from airflow_provider_rayxla.execution import xcom
 from airflow_provider_rayxla.execution.job import Job
+from airflow_provider_rayxla.execution.tracking import Tracker
 from airflow_provider_rayxla.execution.watcher import Watcher
 from airflow_provider_rayxla.hooks.kubernetes import ClusterClient
 from airflow_provider_rayxla.hooks.ray import RayHook
@@ -14,6 +17,7 @@ from airflow_provider_rayxla.hooks.store import StoreConnection
 from airflow_provider_rayxla.jobs.client import JobsClient
 from airflow_provider_rayxla.jobs.logs import Log
 from airflow_provider_rayxla.protocol.task import TaskRef, Watch
+from airflow_provider_rayxla.protocol.tracking import KILLED
 from airflow_provider_rayxla.store.job_files import JobFiles
 
 URL_KEY = "rayxla_job_url"
@@ -80,11 +84,21 @@ def why_abandoned(state: str | None) -> str | None:
     return f"the task was {f'marked {state}' if state in ('failed', 'success', 'skipped') else 'cleared'}"
 
 
+def end_tracking(watch: Watch, job: Job, status: str) -> None:
+    """End the job's run in MLflow, if it has one."""
+    if tracker := Tracker.of(watch, job, lambda key, value: None):
+        tracker.end(watch.job_id, status)
+
+
 def stop_if_abandoned(watch: Watch, job: Job, seconds: float) -> bool:
     """Stop the job if a person cleared or marked its task, and return whether that was the case."""
     state = TaskNotes(watch.task).state()
     if (reason := why_abandoned(state)) is None:
         job.log.info("[rayxla] The task is still %s, so job %s is left running.", state, job.job_id)
         return False
+    # In a thread, since Airflow gives a killed task only a few seconds, and MLflow may hang.
+    ending = Thread(target=copy_context().run, args=(end_tracking, watch, job, KILLED), daemon=True)
+    ending.start()
     job.stop(reason, seconds)
+    ending.join(seconds)
     return True

@@ -13,6 +13,7 @@ from airflow_provider_rayxla.execution.task_instance import (
     URL_KEY,
     TaskNotes,
     describe_task,
+    end_tracking,
     open_job,
     stop_if_abandoned,
 )
@@ -22,6 +23,7 @@ from airflow_provider_rayxla.jobs.packaging.environment import Submission
 from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.errors import JobStoppedError, RayXLAError
 from airflow_provider_rayxla.protocol.task import Outcome, Record, Watch
+from airflow_provider_rayxla.protocol.tracking import FAILED, KILLED
 
 _RECORD_KEY = "rayxla_job"
 _KILL_SECONDS = 30
@@ -84,12 +86,23 @@ class TaskTry:
             self.log.warning("[rayxla] The cluster did not confirm that the earlier job is gone: %s", error)
 
     def start(
-        self, watch: Watch, fingerprint: str, memo: Json, prepare: Callable[[Watch], Submission]
+        self,
+        watch: Watch,
+        fingerprint: str,
+        memo: Json,
+        prepare: Callable[[Watch], Submission],
+        announce: Callable[[Watch], None],
     ) -> tuple[Watch, Job]:
-        """Carry out the decision. `watch` describes the job that this try would submit."""
+        """Carry out the decision. `watch` describes the job that this try would submit.
+
+        `announce` is told of the job that the try goes on with, before that is submitted.
+        """
         submitting = self.decision.action is Action.SUBMIT
         if not submitting and (first := self.record.watch):
             watch = replace(watch, job_id=first.job_id, submitted_at=first.submitted_at, forwarded=first.forwarded)
+            watch = replace(watch, run_uri=self.record.memo.get("run_uri"))
+        elif self._current and self._current[0].run_uri != watch.run_uri:
+            end_tracking(*self._current, KILLED)
         job = open_job(watch, self.log)
         submission = prepare(watch) if submitting else None
         if submission:
@@ -107,6 +120,7 @@ class TaskTry:
         self.notes.set("job_id", job.job_id)
         # Airflow logs an error for a key that is read before it exists.
         self.notes.set(CURSOR_KEY, {})
+        announce(watch)
         if submission:
             job.submit(submission.request, submission.archives)
             self.log.info("[rayxla] Submitted job %s: %s", job.job_id, url)
@@ -133,6 +147,10 @@ class TaskTry:
         self.record.returned, self.record.max_tries = True, self.context["ti"].max_tries
         self.save()
 
+    def on_failure(self, error: BaseException) -> None:
+        if self._current:
+            end_tracking(*self._current, KILLED if isinstance(error, JobStoppedError) else FAILED)
+
     def on_timeout(self, error: AirflowTaskTimeout) -> None:
         """Stop the job, because Airflow's `execution_timeout` fired in this process."""
         if self._current:
@@ -142,6 +160,7 @@ class TaskTry:
                 self._current[1].stop("the task ran past its execution_timeout", _KILL_SECONDS)
             except RayXLAError as unconfirmed:
                 error.add_note(f"The job's stop is not confirmed: {unconfirmed}")
+            self.on_failure(error)
             self._current = None
 
     def on_kill(self) -> None:

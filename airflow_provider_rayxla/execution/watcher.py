@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from airflow_provider_rayxla.execution.job import OUTAGE_SECONDS, Job
+from airflow_provider_rayxla.execution.tracking import Tracker
 from airflow_provider_rayxla.jobs.client import JobInfo
 from airflow_provider_rayxla.jobs.logs import Cursor, follow
 from airflow_provider_rayxla.protocol import errors
@@ -20,6 +21,7 @@ PROGRESS_KEY = "rayxla_progress"
 CURSOR_KEY = "rayxla_log_cursor"
 _NOTICE_SECONDS = 60
 _PUBLISH_SECONDS = 30
+_TRACKING_SECONDS = 60
 _LONGEST_POLL = 10
 _STOP_SECONDS = 60
 
@@ -71,7 +73,7 @@ class Watcher:
         self._progress: Progress | None = None
         self._published = Progress()
         self._last_contact = self.clock.monotonic()
-        self._done_at: dict[str, float] = {}
+        self._done_at = {"tracking": self.clock.monotonic()}
         self._has_reached_ray = False
         self._quiet_until = self._published_at = -math.inf
 
@@ -96,6 +98,11 @@ class Watcher:
             outcome = self._give_up(errors.DeadlineError(f"Job {self.job.job_id} ran past the task's time limit."))
         if outcome is not None:
             self._enter_group(None)
+        elif (tracker := Tracker.of(self.watch, self.job, self.notes.set)) and self._is_due(
+            "tracking", _TRACKING_SECONDS
+        ):
+            self._enter_group(None)
+            tracker.update()
         return outcome
 
     def _blame_ended_cluster(self, outcome: Outcome) -> Outcome | None:

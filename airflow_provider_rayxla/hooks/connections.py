@@ -20,3 +20,10 @@ def find_connection(conn_id: str) -> Any:
         with suppress(AirflowNotFoundException):
             return BaseHook.get_connection(conn_id)
     return None
+
+
+def as_verify(value: Any) -> bool | str:
+    """A connection's `verify`: whether to check certificates, or the path of a CA file."""
+    if value is None or isinstance(value, bool):
+        return value is not False
+    return {"": True, "true": True, "false": False}.get(str(value).strip().lower(), str(value))

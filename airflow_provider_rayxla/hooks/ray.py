@@ -7,7 +7,7 @@ from typing import Any
 from airflow.sdk import BaseHook
 from airflow.sdk.log import mask_secret
 
-from airflow_provider_rayxla.hooks.connections import find_connection
+from airflow_provider_rayxla.hooks.connections import as_verify, find_connection
 from airflow_provider_rayxla.jobs.address import Dashboard, dashboard_url
 from airflow_provider_rayxla.jobs.client import JobsClient
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAError
@@ -17,12 +17,6 @@ from airflow_provider_rayxla.protocol.errors import ConfigurationError, RayXLAEr
 def _shared_client(dashboard: Dashboard) -> JobsClient:
     """One client for each dashboard, so that hundreds of triggers share one pool of HTTP connections."""
     return JobsClient(dashboard)
-
-
-def _verify(value: Any) -> bool | str:
-    if value is None or isinstance(value, bool):
-        return value is not False
-    return {"": True, "true": True, "false": False}.get(str(value).strip().lower(), str(value))
 
 
 def _headers(value: Any) -> tuple[tuple[str, str], ...]:
@@ -59,7 +53,7 @@ class RayHook(BaseHook):
             url=dashboard_url(connection.host or extra.get("address") or "", connection.port, connection.schema),
             token=(connection.password or "").strip() or None,
             headers=headers,
-            verify=_verify(extra.get("verify")),
+            verify=as_verify(extra.get("verify")),
             public_url=extra.get("public_url") or None,
         )
 

@@ -53,7 +53,7 @@ class JobInfo:
         return self.status in ("SUCCEEDED", "FAILED", "STOPPED")
 
 
-def _tls(verify: bool | str) -> ssl.SSLContext | bool:
+def tls_settings(verify: bool | str) -> ssl.SSLContext | bool:
     if isinstance(verify, bool):
         return verify
     try:
@@ -86,7 +86,7 @@ class JobsClient:
         self._http = httpx.Client(
             base_url=dashboard.url,
             headers=headers,
-            verify=_tls(dashboard.verify),
+            verify=tls_settings(dashboard.verify),
             timeout=_TIMEOUT,
             transport=transport,
         )

@@ -22,9 +22,14 @@ GUARDS = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "TPU_SKIP_MDS_QUERY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
 }
 
+TRACKING_PREFIXES = ("MLFLOW_", "DATABRICKS_", "WANDB_")
 _FOREIGN_PREFIXES = (
+    *TRACKING_PREFIXES,
     *("AIRFLOW", "_AIRFLOW", "RAY_", "OTEL_", "KUBERNETES_"),
     *("AWS_", "BOTO_", "FSSPEC_", "S3_", "MOTO_", "WEED_", "GOOGLE_", "GCE_", "CLOUDSDK_", "STORAGE_EMULATOR_"),
     *("TPU_", "PJRT_", "XLA_", "NEURON_"),

@@ -5,5 +5,5 @@
 - `cpu_model` calls that model on one batch. `user_predictor` builds and calls the user's predictor class instead.
 - `scoring` cuts prepared rows into batches and turns the outputs into columns. Batch prediction uses it too.
 - `predictor` joins these with the preparation of raw rows, which `raw_input` accepts in several forms.
-- `export` writes all this into a folder, which MLflow loads through `mlflow_model`.
+- `export` writes all this into a folder, which MLflow loads through `mlflow_files` and `mlflow_model`.
 """

@@ -10,13 +10,13 @@ import shutil
 import tempfile
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from airflow_provider_rayxla.checkpoints import predictors
 from airflow_provider_rayxla.checkpoints.checkpoint import METADATA_SUFFIX, Checkpoint, fetch_checked, shard_uri
+from airflow_provider_rayxla.models import mlflow_files
 from airflow_provider_rayxla.protocol import script_arguments
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
-from airflow_provider_rayxla.protocol.codec import Json, to_json
+from airflow_provider_rayxla.protocol.codec import to_json
 from airflow_provider_rayxla.protocol.dataset import Recipe
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError
 from airflow_provider_rayxla.protocol.model import ObjectArgument
@@ -167,28 +167,13 @@ def _requirements(record: CheckpointMetadata, used: list[Dependencies]) -> str:
     return "".join(f"{line}\n" for line in (*lines, *notes))
 
 
-def _mlflow_files(record: CheckpointMetadata, origin: Json) -> dict[str, Any]:
-    """JSON is YAML too, so MLflow reads these."""
-    python = record.versions.get("python")
-    flavor = {
-        "loader_module": f"{__package__}.mlflow_model",
-        "code": "code",
-        "env": {"virtualenv": "python_env.yaml"},
-        "python_version": python,
-    }
-    return {
-        "MLmodel": {"flavors": {"python_function": flavor}, "metadata": origin},
-        "python_env.yaml": {"python": python, "build_dependencies": ["pip"], "dependencies": ["-r requirements.txt"]},
-    }
-
-
 def _fill(checkpoint: Checkpoint, folder: Path) -> None:
     store, record = Store(Storage(), str(folder)), checkpoint.own_record()
     uri, used = _copy_model(checkpoint, store)
     origin = {"exported_from": checkpoint.uri}
     store.write(store.uri(INDEX), "export", {"checkpoint_uri": uri, **origin})
     (folder / "requirements.txt").write_text(_requirements(record, used))
-    for name, content in _mlflow_files(record, origin).items():
+    for name, content in mlflow_files.describe(Checkpoint.open(store.storage, uri).own_record(), origin).items():
         (folder / name).write_text(json.dumps(content, indent=2))
     for name in _SERVING_SIDE:
         source, copy = _PACKAGE / name, folder / "code" / _PACKAGE.name / name

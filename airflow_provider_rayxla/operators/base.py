@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from airflow.sdk import BaseOperator, conf
+from airflow.sdk import BaseOperator, BaseOperatorLink, conf
 from airflow.sdk.exceptions import AirflowTaskTimeout
 
 from airflow_provider_rayxla.execution.decision import Action
@@ -23,6 +23,7 @@ from airflow_provider_rayxla.planning.arguments import Arguments, as_bool, as_di
 from airflow_provider_rayxla.planning.plan import Plan
 from airflow_provider_rayxla.planning.ray_cluster import as_cluster
 from airflow_provider_rayxla.protocol.codec import Json, digest, from_json, to_json
+from airflow_provider_rayxla.protocol.errors import JobStoppedError
 from airflow_provider_rayxla.protocol.task import ClusterRef, Event, Outcome, TaskRef, Watch
 from airflow_provider_rayxla.triggers.job import RayJobTrigger
 
@@ -66,7 +67,7 @@ class BaseRayOperator(UsesRay, BaseOperator):
         *("ray_conn_id", "ray_cluster", "working_dir", "runtime_env", "poll_interval", "startup_timeout"),
     )
     template_fields_renderers: ClassVar[dict[str, str]] = {"entrypoint": "bash", **dict.fromkeys(_JSON_FIELDS, "json")}
-    operator_extra_links = (RayJobLink(),)
+    operator_extra_links: Sequence[BaseOperatorLink] = (RayJobLink(),)
     ui_color = "#d6ebf7"
 
     def __init__(
@@ -110,6 +111,9 @@ class BaseRayOperator(UsesRay, BaseOperator):
         """Make the task's return value from the job's result. After a deferral, this runs in a new process."""
         raise NotImplementedError
 
+    def announce(self, task_try: TaskTry, watch: Watch) -> None:
+        """Called when the try knows its job, which it is about to submit or has taken over."""
+
     def resume(self, task_try: TaskTry) -> None:
         """Called instead of `plan` when the task continues after a deferral."""
 
@@ -144,7 +148,9 @@ class BaseRayOperator(UsesRay, BaseOperator):
             if plan.ready is not None:
                 return self._return_without_job(task_try, plan, fingerprint)
             decision = task_try.settle_earlier(fingerprint, result_usable=plan.result_usable)
-            watch, job = task_try.start(intended, fingerprint, plan.memo, partial(self.submission, plan))
+            watch, job = task_try.start(
+                intended, fingerprint, plan.memo, partial(self.submission, plan), partial(self.announce, task_try)
+            )
             if not plan.wait or decision.action is Action.TAKE_RESULT:
                 return self._return(task_try, job, Outcome(succeeded=True))
             if self.deferrable:
@@ -170,6 +176,9 @@ class BaseRayOperator(UsesRay, BaseOperator):
             except AirflowTaskTimeout as error:
                 self._try.on_timeout(error)
                 raise
+            except Exception as error:
+                self._try.on_failure(error)
+                raise
             finally:
                 self._try = None
 
@@ -183,6 +192,7 @@ class BaseRayOperator(UsesRay, BaseOperator):
         if earlier is not None and not record.returned:
             if not (earlier.files and earlier.files.result()):
                 task_try.stop_earlier("the task no longer needs it", insist=False)
+                task_try.on_failure(JobStoppedError("The task no longer needs its job."))
             elif fingerprint == record.fingerprint:
                 return self._return(task_try, earlier, Outcome(succeeded=True))
             else:

@@ -4,13 +4,17 @@ from collections.abc import Sequence
 from datetime import date
 from typing import Any
 
+from airflow_provider_rayxla.links.job import RayJobLink
+from airflow_provider_rayxla.links.mlflow import MlflowLink
+from airflow_provider_rayxla.operators.mlflow import UsesMlflow
 from airflow_provider_rayxla.operators.store_base import BaseDeviceOperator, Code
 from airflow_provider_rayxla.planning import evaluate
+from airflow_provider_rayxla.planning.plan import Inputs, Plan
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.evaluate import EvaluateResult
 
 
-class RayXLAEvaluateOperator(BaseDeviceOperator):
+class RayXLAEvaluateOperator(UsesMlflow, BaseDeviceOperator):
     """Runs a checkpoint's `test_step`, else its `validation_step`, over a split, and measures each metric's noise.
 
     The model's code comes from the checkpoint. A `baseline` is scored in the same job. Returns `metrics` with their
@@ -20,9 +24,10 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
     template_fields: Sequence[str] = (
         *("checkpoint", "missing_ok", "dataset", "split", "global_batch_size", "datamodule", "datamodule_kwargs"),
         *("source_conn_id", "as_of", "allow_changed_model", "baseline", "slice_by", "resample_by", "intervals"),
-        "allow_unmatched_rows",
+        *("allow_unmatched_rows", "mlflow_conn_id"),
         *BaseDeviceOperator.template_fields,
     )
+    operator_extra_links = (RayJobLink(), MlflowLink())
     planner = staticmethod(evaluate.plan)
     result_type = EvaluateResult
 
@@ -44,6 +49,7 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
         as_of: str | date | None = None,
         allow_changed_model: bool | str = False,
         allow_unmatched_rows: bool | str = False,
+        mlflow_conn_id: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -62,7 +68,14 @@ class RayXLAEvaluateOperator(BaseDeviceOperator):
         self.as_of = as_of
         self.allow_changed_model = allow_changed_model
         self.allow_unmatched_rows = allow_unmatched_rows
+        self.mlflow_conn_id = mlflow_conn_id
+
+    def plan_job(self, inputs: Inputs, context: Any) -> Plan:
+        self.check_mlflow()
+        return super().plan_job(inputs, context)
 
     def finish(self, context: Any, value: Any, job_id: str | None) -> Any:
+        if self.mlflow and value["metrics"] is not None:
+            self.mirror_model(context, value["checkpoint_uri"], value)
         named = {key: item for key, item in value.items() if item or key != "datamodule"}
         return super().finish(context, named, job_id)

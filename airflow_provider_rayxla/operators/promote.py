@@ -16,6 +16,9 @@ from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.execution import xcom
 from airflow_provider_rayxla.execution.failures import as_task_failure
 from airflow_provider_rayxla.execution.task_instance import describe_task
+from airflow_provider_rayxla.execution.tracking import only_warning
+from airflow_provider_rayxla.links.mlflow import MlflowLink
+from airflow_provider_rayxla.operators.mlflow import UsesMlflow
 from airflow_provider_rayxla.operators.store_base import BaseStoreOperator
 from airflow_provider_rayxla.planning.arguments import (
     Arguments,
@@ -28,12 +31,13 @@ from airflow_provider_rayxla.planning.arguments import (
 )
 from airflow_provider_rayxla.planning.promote import Scores, read_rules
 from airflow_provider_rayxla.protocol.codec import Json, digest, to_json
-from airflow_provider_rayxla.protocol.errors import RejectedError
+from airflow_provider_rayxla.protocol.errors import MlflowError, RayXLAError, RejectedError
 from airflow_provider_rayxla.protocol.evidence import Comparison
 from airflow_provider_rayxla.store.models import comparisons, promotion
 from airflow_provider_rayxla.store.models.aliases import Alias, Version
 from airflow_provider_rayxla.store.models.origins import origins
 from airflow_provider_rayxla.store.models.promotion import Measured
+from airflow_provider_rayxla.tracking.limits import check_alias
 
 # Outlets are fixed when a DAG is parsed, and model_name may be a template. An asset alias names the asset at run time.
 _OUTLET = AssetAlias("rayxla-models")
@@ -44,15 +48,19 @@ _DECISION_KEY = "rayxla_decision"
 _MOST_SLICE_COMPARISONS = 40
 
 
-class BaseAliasOperator(BaseStoreOperator):
-    template_fields: Sequence[str] = ("model_name", "alias", *BaseStoreOperator.template_fields)
+class BaseAliasOperator(UsesMlflow, BaseStoreOperator):
+    template_fields: Sequence[str] = ("model_name", "alias", "mlflow_conn_id", *BaseStoreOperator.template_fields)
+    operator_extra_links = (MlflowLink(),)
     ui_color = "#dff0d8"
     result_keys: Sequence[str] = ("checkpoint_uri", "previous_checkpoint_uri", "version")
 
-    def __init__(self, *, model_name: str, alias: str = "production", **kwargs: Any) -> None:
+    def __init__(
+        self, *, model_name: str, alias: str = "production", mlflow_conn_id: str | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.model_name = model_name
         self.alias = alias
+        self.mlflow_conn_id = mlflow_conn_id
         self.outlets = [*self.outlets, _OUTLET]
 
     def pin(self, alias: Alias, entry: Version) -> None:
@@ -60,7 +68,10 @@ class BaseAliasOperator(BaseStoreOperator):
         pins.pin(alias, entry)
 
     def open_alias(self) -> Alias:
-        return Alias(self.open_store(), as_text("model_name", self.model_name), as_text("alias", self.alias))
+        alias = Alias(self.open_store(), as_text("model_name", self.model_name), as_text("alias", self.alias))
+        if self.mlflow:
+            check_alias(alias.name)
+        return alias
 
     def move(self, context: Any, alias: Alias, wish: object, decide: Callable[[Sequence[Version]], Version]) -> Json:
         """Append the version that `decide` returns to the alias, and emit the asset event.
@@ -97,6 +108,14 @@ class BaseAliasOperator(BaseStoreOperator):
         context["outlet_events"][_OUTLET].add(model_asset(alias.model_name, alias.name), extra=event)
         context["ti"].xcom_push(_MOVE_KEY, extra)
         self._reads, self._writes = [entry.checkpoint_uri], [str(alias)]
+        if self.mlflow:
+            try:
+                self.mirror_alias(context, alias)
+            except RayXLAError as error:
+                raise MlflowError(
+                    f"{alias} is at version {entry.version} in the store, but MLflow has not followed. A retry or a "
+                    f"Clear of this task catches up. {error.message}"
+                ) from None
         return self.returning(context, {key: extra[key] for key in self.result_keys})
 
 
@@ -155,6 +174,10 @@ class PromoteCheckpointOperator(BaseAliasOperator):
             except RejectedError as rejection:
                 self.log.info("[rayxla] %s", rejection.message)
                 xcom.push(context, "rejection", rejection.message)
+                if self.mlflow:
+                    # An earlier promotion may have run out of retries during an outage.
+                    with only_warning(self.log):
+                        self.mirror_alias(context, self.open_alias())
                 if skips:
                     raise AirflowSkipException(rejection.message) from None
                 raise

@@ -142,7 +142,8 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
             files = plan.environment.files or (environment.files if uploads_code else {})
             secret_arguments.refuse_in_code(files, known_secrets(), self.public_names())
         self._reads = record.reads = lineage.few(inputs.seen.reads)
-        xcom.push(task_try.context, _FACTS_KEY, to_json(facts.of_task(inputs, self.template_fields)))
+        self._facts = facts.of_task(inputs, self.template_fields)
+        xcom.push(task_try.context, _FACTS_KEY, to_json(self._facts))
         if inputs.seen.dataset:
             self.show_dataset(task_try.context, inputs.seen.dataset)
         imports = list(dict.fromkeys([*plan.imports, *given.read("imports", as_names)]))

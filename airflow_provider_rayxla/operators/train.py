@@ -1,20 +1,32 @@
 """Training a LightningModule."""
 
+import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
+from airflow_provider_rayxla.checkpoints.runs import Run
+from airflow_provider_rayxla.execution import xcom
+from airflow_provider_rayxla.execution.task_try import TaskTry
+from airflow_provider_rayxla.execution.tracking import Tracker
+from airflow_provider_rayxla.links.job import RayJobLink
+from airflow_provider_rayxla.links.mlflow import MlflowLink
+from airflow_provider_rayxla.operators.mlflow import UsesMlflow
 from airflow_provider_rayxla.operators.store_base import BaseDeviceOperator, Code
 from airflow_provider_rayxla.planning import train
+from airflow_provider_rayxla.planning.plan import Inputs, Plan
 from airflow_provider_rayxla.protocol.codec import Json
+from airflow_provider_rayxla.protocol.task import TaskRef, Watch
+from airflow_provider_rayxla.protocol.tracking import FINISHED, TrackedRun
 from airflow_provider_rayxla.protocol.train import TrainResult
 
 
-class RayXLATrainOperator(BaseDeviceOperator):
+class RayXLATrainOperator(UsesMlflow, BaseDeviceOperator):
     """Trains a LightningModule, or runs a training script, on Ray Train workers. A retry resumes the run.
 
     Returns `checkpoint_uri`, `last_checkpoint_uri`, `metrics`, `epoch`, `step`, `resumed_from_step`, `run_uri`,
-    `dataset_uri`, `artifacts_uri` and `job_id`.
+    `dataset_uri`, `artifacts_uri`, `job_id` and, with an `mlflow_conn_id`, `mlflow_run_id`.
     """
 
     template_fields: Sequence[str] = (
@@ -22,9 +34,10 @@ class RayXLATrainOperator(BaseDeviceOperator):
         *("collate", "collate_kwargs", "collate_workers", "sample_weight", "val_batch_size"),
         *("datamodule", "datamodule_kwargs", "trainer_kwargs", "seed", "strategy", "monitor", "metric_mode"),
         *("checkpoint_every", "keep_checkpoints", "warm_start", "allow_state_change", "resume_from", "resume_on_retry"),
-        *("max_failures", "skip_if_unchanged", "checkpoint_format", "predictor"),
+        *("max_failures", "skip_if_unchanged", "checkpoint_format", "predictor", "mlflow_conn_id"),
         *BaseDeviceOperator.template_fields,
     )
+    operator_extra_links = (RayJobLink(), MlflowLink())
     planner = staticmethod(train.plan)
     result_type = TrainResult
     products = ("checkpoint_uri", "last_checkpoint_uri")
@@ -61,6 +74,7 @@ class RayXLATrainOperator(BaseDeviceOperator):
         resume_on_retry: bool | str = True,
         max_failures: int | str = 3,
         skip_if_unchanged: bool | str = False,
+        mlflow_conn_id: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -93,3 +107,32 @@ class RayXLATrainOperator(BaseDeviceOperator):
         self.resume_on_retry = resume_on_retry
         self.max_failures = max_failures
         self.skip_if_unchanged = skip_if_unchanged
+        self.mlflow_conn_id = mlflow_conn_id
+
+    def plan_job(self, inputs: Inputs, context: Any) -> Plan:
+        self.check_mlflow()
+        plan = super().plan_job(inputs, context)
+        self._dataset_uri = inputs.seen.dataset.uri if inputs.seen.dataset else None
+        return plan
+
+    def watch(self, task: TaskRef, plan: Plan, deadline: float | None) -> Watch:
+        return replace(
+            super().watch(task, plan, deadline), mlflow_conn_id=self.mlflow, run_uri=plan.memo.get("run_uri")
+        )
+
+    def announce(self, task_try: TaskTry, watch: Watch) -> None:
+        if self.mlflow and watch.run_uri:
+            run, url = Run(self.open_store(), watch.run_uri), getattr(task_try.context["ti"], "log_url", None)
+            started_at = earlier.started_at if (earlier := run.tracked()) else time.time()
+            arguments = xcom.masked(self._facts.arguments)
+            run.write_tracked(TrackedRun(watch.task, watch.job_id, arguments, self._dataset_uri, started_at, url))
+            Tracker(self.mlflow, run, self.log, task_try.notes.set).update()
+
+    def finish(self, context: Any, value: Any, job_id: str | None) -> Any:
+        if not self.mlflow:
+            return super().finish(context, value, job_id)
+        run = Run(self.open_store(), value["run_uri"])
+        if (tracked := run.tracked()) and tracked.status != FINISHED:
+            run.write_tracked(replace(tracked, status=FINISHED, ended_at=time.time()))
+        run_id = self.mirror_model(context, value["checkpoint_uri"]) or run.mlflow_run_id()
+        return super().finish(context, {**value, "mlflow_run_id": run_id}, job_id)

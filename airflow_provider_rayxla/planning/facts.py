@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+from airflow_provider_rayxla.jobs.packaging.environment import Secrets
 from airflow_provider_rayxla.planning.arguments import as_json, literal
 from airflow_provider_rayxla.planning.plan import Inputs
 from airflow_provider_rayxla.protocol.codec import digest, map_strings
@@ -97,14 +98,19 @@ def _at_most(most: int, entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return dict(listed[:most]) | ({"(all others)": digest(listed[most:])[:12]} if listed[most:] else {})
 
 
-def of_task(inputs: Inputs, names: Iterable[str]) -> Facts:
-    """Summarize a task that has been planned.
+def flattened(arguments: Mapping[str, Any], secrets: Secrets) -> dict[str, Any]:
+    """Each value under a name such as `model_kwargs.lr`.
 
     Secrets are masked here, before long values are shortened, because a part of a secret would not be recognized later.
     """
-    seen, secrets = inputs.seen, inputs.environment.secrets
-    given = {name: _plain(_argument(inputs, name), secrets.may_be_name) for name in names}
-    flat = dict(pair for name, value in given.items() for pair in _flat(name, value, secrets.values))
+    plain = {name: _plain(value, secrets.may_be_name) for name, value in arguments.items()}
+    return dict(pair for name, value in plain.items() for pair in _flat(name, value, secrets.values))
+
+
+def of_task(inputs: Inputs, names: Iterable[str]) -> Facts:
+    """Summarize a task that has been planned."""
+    seen = inputs.seen
+    flat = flattened({name: _argument(inputs, name) for name in names}, inputs.environment.secrets)
     code = sorted(seen.code.items(), key=lambda file: (not file[0].endswith(".py"), file[0]))
     return Facts(
         arguments=_at_most(_MOST_ARGUMENTS, (flat | seen.contents).items()),

@@ -154,6 +154,7 @@ def _spec(inputs: Inputs) -> TrainSpec:
         sample_weight=given.optional("sample_weight", as_text),
         val_batch_size=given.optional("val_batch_size", as_int),
         collate_workers=given.optional("collate_workers", as_int),
+        is_tracked=given.has("mlflow_conn_id"),
     )
     if spec.collate_workers and spec.model.collate:
         resources = {"CPU": spec.collate_workers, **spec.shape.resources_per_worker}

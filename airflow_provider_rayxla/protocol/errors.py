@@ -159,6 +159,10 @@ class ReplicaError(JobFailedError):
     retryable = False
 
 
+class MlflowError(RayXLAError):
+    """The MLflow server gave no answer, or refused a request."""
+
+
 class RejectedError(RayXLAError):
     """A candidate was not promoted. `comparisons` has the checks that were made of its metrics."""
 

@@ -109,6 +109,9 @@ class Watch:
     aws_conn_found: bool = False
     gcp_conn_id: str | None = None
     cluster: ClusterRef | None = None
+    # For a training, the connection through which its run is mirrored to MLflow.
+    mlflow_conn_id: str | None = None
+    run_uri: str | None = None
 
 
 @dataclass(frozen=True)

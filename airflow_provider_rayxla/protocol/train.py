@@ -47,6 +47,8 @@ class TrainSpec:
     training_rows_uri: str | None = None
     # A checksum of each variable of `runtime_env`.
     variables: dict[str, str] = field(default_factory=dict)
+    # Whether Airflow mirrors the run to MLflow. It does not change the result, so it is no part of a key.
+    is_tracked: bool = False
 
 
 @dataclass(frozen=True)

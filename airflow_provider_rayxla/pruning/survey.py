@@ -48,7 +48,7 @@ _MANIFESTS = {
 DATA = re.compile(
     rf"cache/{_HASH}/(shards/{_HASH}\.parquet|(parts|widened)/{INDEX})|states/{_HASH}\.state|code/{_HASH}\.zip"
     rf"|uploads/{_HASH}(\.npy|/.+)|{_CHECKPOINT}|{CHECKPOINT_STEM}\.shards/\d+-\w+\.bin"
-    r"|runs/[^/]+/((attempts|history|predictors)/[\w.-]+\.json|curves\.json|artifacts/.+)"
+    r"|runs/[^/]+/((attempts|history|predictors)/[\w.-]+\.json|curves\.json|(artifacts|mlflow)/.+)"
     r"|jobs/[^/]+/(staged/\d+\.parquet|probe-[0-9a-f]{8})"
     rf"|index/joined/{_HASH}\.arrow|cache/{_HASH}/profiles/{_HASH}\.json"
 )

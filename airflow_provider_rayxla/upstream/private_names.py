@@ -51,7 +51,9 @@ OWNERS = {
         Owner(f"{_PL}.callbacks:ModelCheckpoint", "_monitor_candidates"),
         Owner(f"{_PL}.callbacks:StochasticWeightAveraging", "_accumulate_grad_batches _scheduler_state"),
         Owner(f"{_PL}.core.mixins.hparams_mixin", "copy"),
+        Owner(f"{_PL}.loggers:MLFlowLogger", "_log_model _mlflow_client"),
         Owner(f"{_PL}.loggers:TensorBoardLogger", "_experiment"),
+        Owner(f"{_PL}.loggers:WandbLogger", "_log_model"),
         Owner(f"{_PL}.loggers.csv_logs:ExperimentWriter", "metrics_file_path metrics_keys"),
         Owner(
             f"{_PL}.loops:_FitLoop",

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import io
 import runpy
+import secrets
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, redirect_stderr
@@ -14,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, UserCodeError
 from airflow_provider_rayxla.upstream import standard_library
+from airflow_provider_rayxla.upstream.lightning import loggers
 from airflow_provider_rayxla.upstream.lightning.scripts import (
     MakeTrainer,
     initialize_on_cpu,
@@ -155,11 +158,13 @@ def until_fit(script: Sequence[str], use: Callable[[Fit], T], code: ArchivedCode
         results.append(use(fit))
         raise _FitReached
 
-    # Loading a model must not start a new run in Weights & Biases. `seed_everything()` reads the second variable.
+    # Loading a model must not start a new run in MLflow or W&B. `seed_everything()` reads the second variable.
     variables = standard_library.environment_variables(WANDB_MODE="disabled", PL_GLOBAL_SEED=str(seed))
     try:
-        with PROCESS_LOCK, standard_library.logging_restored(), variables:
-            run(script, initialize_on_cpu, on_fit, code)
+        with PROCESS_LOCK, standard_library.logging_restored(), variables, tempfile.TemporaryDirectory() as folder:
+            packages = {kind.__module__.partition(".trainer")[0] for kind in trainer_classes(standalone_too=bool(code))}
+            with loggers.mlflow_recorded(Path(folder, "log"), secrets.token_hex(16), bool, packages):
+                run(script, initialize_on_cpu, on_fit, code)
     except _FitReached:
         return results[0]
     raise never_fitted(script[0])

@@ -5,7 +5,8 @@
 - `attempt.py` claims the run, chooses the checkpoint to start from, and at the end builds the result.
 - `artifacts.py` copies the files that the user's code writes to the store.
 - `feeds.py` makes the data loaders for a dataset. With `script=`, `script_training.py` runs the user's script instead.
-- `history.py` records the values that are logged, and looks after the user's loggers.
+- `history.py` records the values that are logged, and looks after the user's loggers. `tracking.py` does so for
+  those of MLflow and W&B.
 - `user_checkpoints.py` looks after the files of the user's own `ModelCheckpoint`s.
 - `progress.py`, `monitoring.py`, `saving.py` and `resuming.py` each have a callback that we add to the Trainer.
 

@@ -28,6 +28,7 @@ class Artifacts:
         self._foreign: set[Path | str] = {Path(run.store.root), *(f"node-{node}" for node in nodes - {first})}
         self.copies = own.local_rank == 0
         self._mirrors = [Mirror(run.store.storage, self.workspace, self.uri, self._foreign)] if self.copies else []
+        self._others: list[Mirror] = []
         self._lock = threading.RLock()
         self._restored = False
         self._closed = threading.Event()
@@ -46,6 +47,10 @@ class Artifacts:
             rest.uri, rest.skip = f"{self.uri}{_BESIDE_ROOT}/", {*self._foreign, folder}
             self._mirrors.append(top)
         return True
+
+    def copy_too(self, folder: Path, uri: str) -> None:
+        """Keep one more folder in the store. Later attempts do not get its files back."""
+        self._others.append(Mirror(self.run.store.storage, folder, uri))
 
     def begin(self) -> None:
         """Fetch the files of earlier attempts, and keep the store up to date from now on."""
@@ -74,7 +79,7 @@ class Artifacts:
     def sync(self) -> None:
         with self._lock:
             self._restore()
-            if news := [mirror for mirror in self._mirrors if mirror.has_news()]:
+            if news := [mirror for mirror in (*self._mirrors, *self._others) if mirror.has_news()]:
                 self.run.check_current(self.attempt)
                 for mirror in news:
                     mirror.sync()

@@ -23,13 +23,14 @@ from airflow_provider_rayxla.cluster.train.proving import Proving
 from airflow_provider_rayxla.cluster.train.resuming import Resuming, skip_tuning
 from airflow_provider_rayxla.cluster.train.saving import Saving
 from airflow_provider_rayxla.cluster.train.script_training import ScriptTraining
+from airflow_provider_rayxla.cluster.train.tracking import mlflow_connected
 from airflow_provider_rayxla.cluster.trainer import builders
 from airflow_provider_rayxla.cluster.trainer.scoring import ScoringRecorder
 from airflow_provider_rayxla.cluster.trainer.workspace import workspace
 from airflow_provider_rayxla.distributed import control
 from airflow_provider_rayxla.protocol.train import TrainResult
 from airflow_provider_rayxla.store import node_cache
-from airflow_provider_rayxla.upstream.lightning import loops, trainers
+from airflow_provider_rayxla.upstream.lightning import loggers, loops, trainers
 from airflow_provider_rayxla.usercode.scripts import Fit
 
 
@@ -41,8 +42,9 @@ def work(link: Link, payload: Payload) -> TrainResult | None:
 def train(attempt: Attempt) -> TrainResult | None:
     """Train in a copy of `working_dir`, and save the files written there whether training succeeds or fails."""
     spec, job = attempt.spec, attempt.payload.job
-    with workspace(attempt.store.storage, job.code_uri, job.job_id, attempt.number) as folder:
+    with workspace(attempt.store.storage, job.code_uri, job.job_id, attempt.number) as folder, ExitStack() as stack:
         artifacts = Artifacts(attempt.run, attempt.number, folder)
+        stack.enter_context(mlflow_connected(attempt, artifacts))
 
         def rescue() -> None:
             if attempt.publisher:
@@ -54,10 +56,11 @@ def train(attempt: Attempt) -> TrainResult | None:
         control.gather("entering the working folder", None)
         lightning.seed_everything(spec.seed, workers=True, verbose=False)
         try:
-            if script := spec.model.script:
-                result = ScriptTraining(attempt, artifacts, script, partial(fit, attempt, artifacts)).run()
-            else:
-                result = _train_model(attempt, artifacts)
+            with loggers.wandb_continued(attempt.run.name):
+                if script := spec.model.script:
+                    result = ScriptTraining(attempt, artifacts, script, partial(fit, attempt, artifacts)).run()
+                else:
+                    result = _train_model(attempt, artifacts)
         except BaseException:
             rescue()
             attempt.link.on_exit = None

@@ -23,7 +23,7 @@ from airflow_provider_rayxla.protocol.model import ModelSpec
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.strategies import large_models
 from airflow_provider_rayxla.strategies.precision import rounding_late
-from airflow_provider_rayxla.upstream.lightning import hyperparameters, loaded_models
+from airflow_provider_rayxla.upstream.lightning import hyperparameters, loaded_models, loggers
 from airflow_provider_rayxla.upstream.pytorch import restore_stock_gru
 from airflow_provider_rayxla.usercode import building, objects
 from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
@@ -162,8 +162,9 @@ def build_trainer(
     """The user's callbacks come first, so ours see what they did. Without a `root`, nothing that is logged is kept."""
     options, folder = trainer_keywords(given), str(root or tempfile.gettempdir())
     own = as_list(options.get("callbacks"))
+    saves = any(isinstance(callback, Checkpoint) for callback in own)
     defaults = {
-        "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in own),
+        "enable_checkpointing": saves or loggers.uploads_checkpoints(as_list(options.get("logger"))),
         "default_root_dir": folder,
         "logger": None if root else QuietLogger(folder),
     }
