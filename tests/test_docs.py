@@ -9,6 +9,7 @@ import pytest
 
 from airflow_provider_rayxla.operators.base import BaseRayOperator
 from airflow_provider_rayxla.operators.job import BaseEntrypointOperator
+from airflow_provider_rayxla.operators.mlflow import UsesMlflow
 from airflow_provider_rayxla.operators.store_base import BaseDeviceOperator, BaseStoreJobOperator, UsesStore
 from airflow_provider_rayxla.protocol import errors
 from tests.support.arguments import OPERATORS, own_arguments
@@ -21,6 +22,7 @@ SHARED = {
     "All that use the store": UsesStore,
     "All that use the store and run a job": BaseStoreJobOperator,
     "Train, evaluate and predict": BaseDeviceOperator,
+    "Train, evaluate, promote and roll back": UsesMlflow,
 }
 
 
