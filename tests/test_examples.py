@@ -267,7 +267,7 @@ def test_a_champion_that_got_worse_is_rolled_back_and_drift_starts_a_retrain(dag
                 split="val",
                 **CPU,
             )
-            rules = {"metric": "val_auc", "metric_mode": "max", "allow_seen_rows": True}
+            rules = {"metric": "test_auc", "metric_mode": "max", "allow_seen_rows": True}
             return task("PromoteCheckpointOperator", candidate=scored, model_name="delay", **rules)
 
         first = promote("first", january[january.day < 15])
