@@ -101,4 +101,6 @@ def stop_if_abandoned(watch: Watch, job: Job, seconds: float) -> bool:
     ending.start()
     job.stop(reason, seconds)
     ending.join(seconds)
+    # The workers write their last values as they stop.
+    end_tracking(watch, job, KILLED)
     return True

@@ -102,7 +102,7 @@ class TaskTry:
             watch = replace(watch, job_id=first.job_id, submitted_at=first.submitted_at, forwarded=first.forwarded)
             watch = replace(watch, run_uri=self.record.memo.get("run_uri"))
         elif self._current and self._current[0].run_uri != watch.run_uri:
-            end_tracking(*self._current, KILLED)
+            self.end_tracking(KILLED)
         job = open_job(watch, self.log)
         submission = prepare(watch) if submitting else None
         if submission:
@@ -147,9 +147,9 @@ class TaskTry:
         self.record.returned, self.record.max_tries = True, self.context["ti"].max_tries
         self.save()
 
-    def on_failure(self, error: BaseException) -> None:
+    def end_tracking(self, status: str = FAILED) -> None:
         if self._current:
-            end_tracking(*self._current, KILLED if isinstance(error, JobStoppedError) else FAILED)
+            end_tracking(*self._current, status)
 
     def on_timeout(self, error: AirflowTaskTimeout) -> None:
         """Stop the job, because Airflow's `execution_timeout` fired in this process."""
@@ -160,7 +160,7 @@ class TaskTry:
                 self._current[1].stop("the task ran past its execution_timeout", _KILL_SECONDS)
             except RayXLAError as unconfirmed:
                 error.add_note(f"The job's stop is not confirmed: {unconfirmed}")
-            self.on_failure(error)
+            self.end_tracking()
             self._current = None
 
     def on_kill(self) -> None:

@@ -53,8 +53,8 @@ class Tracker:
                 self.note(MLFLOW_URL_KEY, mirrored.url)
 
     def end(self, job_id: str, status: str) -> None:
-        """End the run, unless it has ended or a later job has taken it over."""
+        """End the run, unless it has ended in another way or a later job has taken it over."""
         with only_warning(self.log):
-            if (tracked := self.run.tracked()) and (tracked.job_id, tracked.status) == (job_id, RUNNING):
+            if (tracked := self.run.tracked()) and tracked.job_id == job_id and tracked.status in (RUNNING, status):
                 self.run.write_tracked(replace(tracked, status=status, ended_at=time.time()))
                 self.update()

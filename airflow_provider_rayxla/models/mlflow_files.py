@@ -11,9 +11,10 @@ IS_HISTORY = "is_history"
 
 
 def _signature(record: CheckpointMetadata) -> Json | None:
-    """The raw columns. Only text has its type, and the model checks the others.
+    """The raw columns, whose types the model checks itself.
 
-    MLflow would cut 1.5 to 1 for a column of integers, read "false" as true, and refuse integers for floats.
+    MLflow would cut 1.5 to 1 for a column of integers, read "false" as true, and refuse integers for floats
+    and categories for text.
     """
     if not record.recipe or not record.contract or not record.contract.raw:
         return None
@@ -22,7 +23,7 @@ def _signature(record: CheckpointMetadata) -> Json | None:
     inputs = [
         {
             "name": column.name,
-            "type": "string" if column.type in ("string", "large_string") and not column.nulls else "any",
+            "type": "any",
             "required": column.name in needed and column.join is None,
         }
         for column in record.contract.raw

@@ -23,8 +23,8 @@ from airflow_provider_rayxla.planning.arguments import Arguments, as_bool, as_di
 from airflow_provider_rayxla.planning.plan import Plan
 from airflow_provider_rayxla.planning.ray_cluster import as_cluster
 from airflow_provider_rayxla.protocol.codec import Json, digest, from_json, to_json
-from airflow_provider_rayxla.protocol.errors import JobStoppedError
 from airflow_provider_rayxla.protocol.task import ClusterRef, Event, Outcome, TaskRef, Watch
+from airflow_provider_rayxla.protocol.tracking import KILLED
 from airflow_provider_rayxla.triggers.job import RayJobTrigger
 
 Duration = timedelta | float | str
@@ -176,8 +176,8 @@ class BaseRayOperator(UsesRay, BaseOperator):
             except AirflowTaskTimeout as error:
                 self._try.on_timeout(error)
                 raise
-            except Exception as error:
-                self._try.on_failure(error)
+            except Exception:
+                self._try.end_tracking()
                 raise
             finally:
                 self._try = None
@@ -192,7 +192,7 @@ class BaseRayOperator(UsesRay, BaseOperator):
         if earlier is not None and not record.returned:
             if not (earlier.files and earlier.files.result()):
                 task_try.stop_earlier("the task no longer needs it", insist=False)
-                task_try.on_failure(JobStoppedError("The task no longer needs its job."))
+                task_try.end_tracking(KILLED)
             elif fingerprint == record.fingerprint:
                 return self._return(task_try, earlier, Outcome(succeeded=True))
             else:

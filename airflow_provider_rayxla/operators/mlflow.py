@@ -60,7 +60,7 @@ class UsesMlflow(UsesStore):
             checkpoint = Checkpoint.open(client.storage, checkpoint_uri)
             run = _run_of(client, self.open_store(), checkpoint)
             if evaluation:
-                run.add_evaluation(checkpoint, evaluation["split"], evaluation["metrics"], evaluation["report_uri"])
+                run.add_evaluation(checkpoint, evaluation)
             context["ti"].xcom_push(MLFLOW_URL_KEY, run.url)
             return run.id
         return None
@@ -74,7 +74,7 @@ class UsesMlflow(UsesStore):
                     checkpoint = Checkpoint.open(client.storage, entry.checkpoint_uri)
                     run = _run_of(client, alias.store, checkpoint)
                     if entry.split:
-                        run.add_evaluation(checkpoint, entry.split, entry.metrics, entry.report_uri)
+                        run.add_evaluation(checkpoint, vars(entry))
                     version = registry.register(run, alias.model_name, checkpoint)
                 context["ti"].xcom_push(MLFLOW_URL_KEY, registry.set_alias(client, alias, version))
                 self.log.info("[rayxla] In MLflow, %s is version %s.", alias, version)

@@ -21,8 +21,9 @@ def history_after(run: Run, chunk_name: str) -> list[Entry]:
 
 
 def points_in(run: Run, chunk: Entry) -> Iterator[Point]:
-    for name, series in (run.store.read(chunk.uri, "history") or {}).get("series", {}).items():
-        for step, value in series:
+    body = run.store.read(chunk.uri, "history") or {}
+    for name, series in body.get("series", {}).items():
+        for step, value in series if name == "loss" or not body.get("has_mlflow_logger") else ():
             if name != "loss" or step <= _EVERY_STEP_UP_TO or step % _THEN_EVERY == 0:
                 yield Point(_NAMES.get(name, name), as_value(value), step, int(chunk.modified * 1000))
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.checkpoints.runs import Run
-from airflow_provider_rayxla.protocol.checkpoint import Metrics
 from airflow_provider_rayxla.protocol.codec import Json, digest, to_json
 from airflow_provider_rayxla.protocol.errors import MlflowError
 from airflow_provider_rayxla.protocol.tracking import FILES, RUNNING, Point, TrackedRun, as_value
@@ -113,10 +112,11 @@ class MlflowRun:
             {key: value for call in calls for key, value in call.params.items()},
             {key: value for call in calls for key, value in call.tags.items()},
         )
-        if tracked.status != RUNNING:
-            self._send_files()
+        refusals = self._send_files() if tracked.status != RUNNING else []
         if tracked.status != self.info["status"] or ended_at:
             self.client.post("runs/update", run_id=self.id, status=tracked.status, end_time=ended_at or None)
+        if refusals:
+            raise MlflowError(f"{len(refusals)} file(s) stay in {self.run.mlflow_uri}/{FILES}. {refusals[0].message}")
 
     def _send_dataset(self) -> None:
         if (uri := self.tracked.dataset_uri) and not self._has_dataset:
@@ -134,16 +134,25 @@ class MlflowRun:
             unsent = logged.unsent((point for own in points for point in own), self._latest)
             self._log(unsent, {}, {_SENT_TAG: some[-1].uri.rpartition("/")[2]})
 
-    def _send_files(self) -> None:
-        storage, folder = self.run.store.storage, f"{self.run.mlflow_uri}/{FILES}/"
+    def _send_files(self) -> list[MlflowError]:
+        """A file that the server will never take, such as a large one, must not keep the run from ending."""
+        storage, folder, refusals = self.run.store.storage, f"{self.run.mlflow_uri}/{FILES}/", []
         for entry in storage.list(folder):
             with tempfile.TemporaryDirectory(prefix="rayxla-") as scratch:
                 storage.download(entry.uri, file := Path(scratch, "file"))
-                self.client.upload(self.info, file, entry.uri.removeprefix(folder))
+                try:
+                    self.client.upload(self.info, file, entry.uri.removeprefix(folder))
+                except MlflowError as error:
+                    refusals.append(error)
+                    # This raises if the whole server is down.
+                    self.client.get("runs/get", run_id=self.id)
+        return refusals
 
-    def add_evaluation(self, checkpoint: Checkpoint, split: str, metrics: Metrics, report_uri: str | None) -> None:
-        """Log the metrics at the checkpoint's step. They get the split's name if they would mix with others."""
-        record, key = checkpoint.own_record(), digest([checkpoint.uri, split, metrics])[:12]
+    def add_evaluation(self, checkpoint: Checkpoint, scored: Json) -> None:
+        """`scored` has an evaluation's `dataset_uri`, `split`, `metrics` and `report_uri`."""
+        split, metrics, report_uri = scored["split"], scored["metrics"], scored["report_uri"]
+        what = {"checkpoint_uri": checkpoint.uri, "dataset_uri": scored["dataset_uri"], "split": split}
+        key = digest([what, metrics])[:12]
         if (tag := f"rayxla.evaluation.{key}") in self._tags:
             return
         file_name = f"evaluations/{limits.key_for(split)}-{key}.json"
@@ -151,12 +160,14 @@ class MlflowRun:
             report = reports.read(checkpoint.storage, report_uri)
             summaries = {"overall": to_json(report.overall), "slices": list(map(to_json, report.slices))}
             with tempfile.TemporaryDirectory(prefix="rayxla-") as scratch:
-                file = Path(scratch, "report.json")
-                file.write_text(json.dumps({"checkpoint_uri": checkpoint.uri, "split": split, **summaries}, indent=2))
+                (file := Path(scratch, "report.json")).write_text(json.dumps({**what, **summaries}, indent=2))
                 self.client.upload(self.info, file, file_name)
-        names = {
-            name: name if split == "test" and name not in record.metrics else f"{split}/{name}" for name in metrics
-        }
-        now = int(time.time() * 1000)
-        points = [Point(limits.key_for(names[n]), as_value(value), record.step, now) for n, value in metrics.items()]
-        self._log(points, {}, {tag: file_name})
+        step = checkpoint.own_record().step
+        self._log([self._score(split, name, value, step) for name, value in metrics.items()], {}, {tag: file_name})
+
+    def _score(self, split: str, name: str, value: float | None, step: int) -> Point:
+        """The first score on the test split has the metric's own name. Others form a series under their split's."""
+        is_first = split == "test" and limits.key_for(name) not in self._latest
+        key = limits.key_for(name if is_first else f"{split}/{name}")
+        step = max(step, int(self._latest[key].get("step", 0)) + 1) if key in self._latest else step
+        return Point(key, as_value(value), step, int(time.time() * 1000))

@@ -1,7 +1,7 @@
 """A tracking store for MLflow's client that writes to a folder, so that the client needs no server."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,9 @@ _SERVERS = ("http", "https", "databricks", "databricks-uc", "uc", "postgresql", 
 
 def _unavailable(*args: Any, **kwargs: Any) -> Any:
     raise ConfigurationError(
-        "With mlflow_conn_id, and in `rayxla run`, MLflow's client can log only metrics, parameters, tags and files. "
-        "A promotion registers the model."
+        "Here MLflow's client can log only metrics, parameters, tags and files, and only to the task's one run. That "
+        "holds with mlflow_conn_id, in `rayxla run`, and while a script's model is loaded. A promotion registers the "
+        "model."
     )
 
 
@@ -30,50 +31,67 @@ def _unavailable(*args: Any, **kwargs: Any) -> Any:
 _Refusing: Any = type(
     "_Refusing",
     (AbstractStore,),
-    dict.fromkeys([*AbstractStore.__abstractmethods__, "create_logged_model", "search_runs"], _unavailable),
+    dict.fromkeys([*AbstractStore.__abstractmethods__, "create_logged_model"], _unavailable),
 )
 
 
 class RecordingStore(_Refusing):  # type: ignore[misc]
-    """It has one experiment with one run. `is_known(name)` says that a metric reaches MLflow by another way."""
+    """It has one run. Other runs are read from the server at `tracking_uri`, if there is one."""
 
-    def __init__(self, log: Path, run_id: str, is_known: Callable[[str], bool]) -> None:
+    def __init__(self, log: Path, run_id: str) -> None:
         super().__init__()
-        self._log, self._run_id, self._is_known = log, run_id, is_known
+        self._log, self._run_id = log, run_id
+        self.own_ids, self.tracking_uri = {run_id}, ""
 
-    def register(self, *, for_every_server: bool) -> str:
+    def register(self) -> str:
         """Returns the tracking URI under which the client finds this store."""
-        for scheme in (_SCHEME, *(_SERVERS if for_every_server else ())):
-            stores._tracking_store_registry.register(scheme, lambda store_uri, artifact_uri=None: self)
-        for scheme in _SERVERS if for_every_server else ():
-            registries._get_store_registry().register(scheme, _unavailable)
+        stores._tracking_store_registry.register(_SCHEME, lambda store_uri, artifact_uri=None: self)
         # The client remembers where a run's files go, and an earlier attempt had another folder.
         stores._artifact_repos_cache.pop(self._run_id, None)
         return f"{_SCHEME}://{self._log.parent}"
 
-    def get_experiment(self, experiment_id: str) -> Any:
-        return entities.Experiment(_EXPERIMENT_ID, "rayxla", str(self._log.parent), "active")
+    def replace_every_server(self) -> None:
+        for scheme in _SERVERS:
+            stores._tracking_store_registry.register(scheme, lambda store_uri, artifact_uri=None: self)
+            registries._get_store_registry().register(scheme, _unavailable)
 
-    get_experiment_by_name = get_experiment
+    @property
+    def _server(self) -> Any:
+        return stores._get_store(self.tracking_uri) if self.tracking_uri else _unavailable()
+
+    def get_experiment(self, experiment_id: str) -> Any:
+        return entities.Experiment(experiment_id, "rayxla", str(self._log.parent), "active")
+
+    def get_experiment_by_name(self, name: str) -> Any:
+        return self.get_experiment(_EXPERIMENT_ID)
 
     def get_run(self, run_id: str) -> Any:
+        if run_id not in self.own_ids:
+            return self._server.get_run(run_id)
         files = (self._log.parent / FILES).as_uri()
         info = entities.RunInfo(self._run_id, _EXPERIMENT_ID, "", "RUNNING", 0, None, "active", artifact_uri=files)
         return entities.Run(info, entities.RunData())
 
-    def create_run(self, *args: Any, **kwargs: Any) -> Any:
-        return self.get_run(self._run_id)
+    def search_runs(self, *args: Any, **kwargs: Any) -> Any:
+        return self._server.search_runs(*args, **kwargs)
 
-    def update_run_info(self, *args: Any, **kwargs: Any) -> Any:
+    def get_metric_history(self, *args: Any, **kwargs: Any) -> Any:
+        return self._server.get_metric_history(*args, **kwargs)
+
+    def create_run(self, experiment_id: str, user_id: str, start_time: int, tags: Iterable[Any], run_name: str) -> Any:
+        is_child = any(tag.key == "mlflow.parentRunId" for tag in tags or ())
+        return _unavailable() if is_child else self.get_run(self._run_id)
+
+    def update_run_info(self, run_id: str, run_status: Any, end_time: int, run_name: str | None) -> Any:
         """The run ends as its task does."""
+        self.record(Call(tags={"mlflow.runName": run_name} if run_name else {}))
         return self.get_run(self._run_id).info
 
+    def log_inputs(self, *args: Any, **kwargs: Any) -> None:
+        """The run's input is the task's dataset."""
+
     def log_batch(self, run_id: str, metrics: Iterable[Any], params: Iterable[Any], tags: Iterable[Any]) -> None:
-        points = [
-            Point(m.key, as_value(float(m.value)), int(m.step), m.timestamp)
-            for m in metrics
-            if not self._is_known(m.key)
-        ]
+        points = [Point(one.key, as_value(float(one.value)), int(one.step), one.timestamp) for one in metrics]
         self.record(Call(points, *({one.key: str(one.value) for one in texts} for texts in (params, tags))))
 
     def record(self, call: Call) -> None:

@@ -39,3 +39,14 @@ def run_before(owner: object, name: str, action: Callable[..., None]) -> None:
         return original(*args, **kwargs)
 
     setattr(owner, name, partial(preceded, getattr(owner, name)))
+
+
+def run_after(owner: object, name: str, action: Callable[[], None]) -> None:
+    """For as long as `owner` lives, each call of its method `name` that returns is followed by `action`."""
+
+    def followed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        action()
+        return result
+
+    setattr(owner, name, partial(followed, getattr(owner, name)))

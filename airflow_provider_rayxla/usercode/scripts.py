@@ -163,7 +163,7 @@ def until_fit(script: Sequence[str], use: Callable[[Fit], T], code: ArchivedCode
     try:
         with PROCESS_LOCK, standard_library.logging_restored(), variables, tempfile.TemporaryDirectory() as folder:
             packages = {kind.__module__.partition(".trainer")[0] for kind in trainer_classes(standalone_too=bool(code))}
-            with loggers.mlflow_recorded(Path(folder, "log"), secrets.token_hex(16), bool, packages):
+            with loggers.mlflow_recorded(Path(folder, "log"), secrets.token_hex(16), packages):
                 run(script, initialize_on_cpu, on_fit, code)
     except _FitReached:
         return results[0]

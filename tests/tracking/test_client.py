@@ -48,6 +48,18 @@ def test_any_names_and_amounts_arrive_and_a_broken_off_update_is_completed(clien
     assert found["status"] == FINISHED and "(<http://airflow/dags/d>)" in found["tags"]["mlflow.note.content"]
 
 
+def test_a_file_that_is_refused_does_not_keep_the_run_from_ending(client, gateway, server, name, run):
+    for file in ("large", "small"):
+        run.store.storage.write(f"{run.mlflow_uri}/files/{file}", b"bytes")
+    gateway.fault = lambda method, path: 413 if path.endswith("/large") else None
+
+    with pytest.raises(MlflowError, match=r"1 file.* stay in .*HTTP 413"):
+        MlflowRun(client, run, TRACKED).catch_up()
+    MlflowRun(client, run, TRACKED).catch_up()
+
+    assert [(found["status"], server.files(found)) for found in server.runs(name)] == [(FINISHED, ["small"])]
+
+
 def test_a_search_reads_every_page(client, name, run):
     for number in range(3):
         made = MlflowRun(client, Run(run.store, f"{run.uri}{number}"), replace(TRACKED, started_at=time.time()))

@@ -112,6 +112,7 @@ def test_a_model_with_groups_is_loaded_and_takes_its_history_in_the_same_table(t
     candidate = team.candidate(1, 0.5, code, feature_columns=["distance"], group_by="plane", order_by="at")
     team.promote(candidate)
     rows = trips.day(2).sort_values("at").assign(is_history=lambda f: [True] * 40 + [False] * (len(f) - 40))
+    rows = rows.astype({"plane": "category"})
     expected = open_checkpoint(candidate["checkpoint_uri"]).predictor().predict(rows[40:], history=rows[:40])
 
     names, answers = loaded_by_mlflow(server, name, rows, tmp_path)
@@ -135,8 +136,9 @@ def test_an_evaluation_adds_its_metrics_and_report_once(groups, gateway, server,
         task_id="t", checkpoint=checkpoint, device="cpu", mlflow_conn_id="mlflow", **loop.store
     )
 
-    for _ in range(2):
-        operator.finish(TaskInstance(tmp_path, "run").context, result, "job")
+    later = [{**result, "split": "test", "metrics": {"auc": auc}, "report_uri": None} for auc in (0.9, 0.8, 0.7)]
+    for one in (result, result, *later):
+        operator.finish(TaskInstance(tmp_path, "run").context, one, "job")
 
     (run,) = server.runs(name)
     assert (
@@ -144,6 +146,7 @@ def test_an_evaluation_adds_its_metrics_and_report_once(groups, gateway, server,
         and run["params"]["model"] == "resumable:Sensitive"
     )
     assert server.steps(run, "val/val_loss") == server.steps(run, "val_loss") == [4]
+    assert (run["metrics"]["auc"], run["metrics"]["test/auc"], server.steps(run, "test/auc")) == (0.9, 0.7, [4, 5])
     (file,) = server.files(run, "evaluations")
     report = httpx.get(f"{server.url}/get-artifact", params={"run_uuid": run["run_id"], "path": file}).json()
     assert (report["checkpoint_uri"], report["overall"]["metrics"]) == (checkpoint, result["metrics"])

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -17,7 +19,7 @@ from tests.support.clock import Clock
 from tests.support.datasets import make_dataset
 from tests.support.interpreters import LIBRARIES
 from tests.support.proxy import LOSE_REPLY
-from tests.support.ranks import RankError, set_variable
+from tests.support.ranks import RankError
 from tests.support.simulation import SimulatedTask
 from tests.tracking.conftest import PASSWORD
 from tests.user_code.features import encode
@@ -127,7 +129,7 @@ def test_a_users_logger_joins_the_run_with_no_server_of_its_own(task, server, na
 
     (run,) = server.runs(name)
     assert (run["run_name"], run["tags"]["team"], run["params"]["width"]) == ("mine", "ops", "16")
-    assert server.steps(run, "val_loss") == [4, 8, 12] and server.steps(run, "epoch") == [3, 7, 11]
+    assert server.steps(run, "val_loss") == [3, 7, 11] and server.steps(run, "recall") == [0, 1, 2]
     assert server.steps(run, "by hand") == [0] and server.files(run, "notes") == ["notes/id.txt"]
     assert "epoch=2-step=12/epoch=2-step=12.ckpt" in server.files(run, "epoch=2-step=12")
     assert next(Path(task.store.root).rglob("id.txt")).read_text() == run["run_id"]
@@ -211,11 +213,7 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 
 logger = MLFlowLogger("scripts", "a name", sys.argv[1])
 logger.log_hyperparams({"rate": 1})
-if len(sys.argv) > 2:
-    mlflow.set_tracking_uri(sys.argv[1])
-    mlflow.set_experiment("scripts")
-    with mlflow.start_run():
-        mlflow.log_metric("direct", 1)
+logger.experiment.log_inputs(logger.run_id, [mlflow.entities.DatasetInput(mlflow.entities.Dataset("n", "d", "t", "s"))])
 lightning.Trainer(max_steps=2, logger=logger).fit(BoringModel())
 """
 
@@ -226,18 +224,31 @@ def load(uri):
     return type(open_checkpoint(uri).load_model()).__name__
 
 
-@pytest.mark.parametrize("is_local", [True, False], ids=["rayxla run", "loading"])
-def test_neither_a_local_run_nor_loading_a_script_writes_to_the_server(groups, gateway, tmp_path, is_local):
+def test_loading_a_script_writes_nothing_to_its_server(groups, gateway, tmp_path):
     (ranks := groups("cpu-1-worker")[1]).run(add_libraries)
     train = training.Trainings(tmp_path / "store", ranks)
     code_uri = train.archive(data.write_files(tmp_path / "code", {"train.py": SCRIPT}))
-    ranks.run(set_variable, LOCAL_RUN, "1" if is_local else None)
-    try:
-        script = ["train.py", gateway.url, *["directly"] * is_local]
-        result = train("train.py", script=script, code_uri=code_uri, is_tracked=not is_local)
-        assert ranks.run(load, result["checkpoint_uri"]) == ["BoringModel"]
-    finally:
-        # MLflow's client stays redirected in that process.
-        ranks.stop()
 
-    assert gateway.requests == []
+    result = train("train.py", script=["train.py", gateway.url], code_uri=code_uri, is_tracked=True)
+
+    assert ranks.run(load, result["checkpoint_uri"]) == ["BoringModel"] and gateway.requests == []
+
+
+def test_in_a_job_of_rayxla_run_the_client_reaches_no_server_from_its_import_on(gateway, tmp_path):
+    script = f"""
+import airflow_provider_rayxla.cluster, mlflow
+mlflow.set_tracking_uri({gateway.url!r})
+mlflow.set_experiment("team")
+with mlflow.start_run():
+    mlflow.log_metric("direct", 1)
+    mlflow.log_text("text", "a.txt")
+print("logged")
+mlflow.MlflowClient().create_registered_model("m")
+"""
+    variables = {**os.environ, "PYTHONPATH": LIBRARIES, LOCAL_RUN: "1"}
+
+    done = subprocess.run([sys.executable, "-c", script], env=variables, cwd=tmp_path, capture_output=True, text=True)
+
+    assert (done.stdout, gateway.requests) == ("logged\n", []) and "ConfigurationError: Here" in done.stderr, (
+        done.stderr
+    )

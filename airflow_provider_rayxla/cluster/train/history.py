@@ -34,6 +34,8 @@ class History:
         self.run, self.attempt = run, attempt
         self.curves = Curves()
         self.open = True
+        # Whether MLflow gets the logged values from the user's own logger, and so not from here.
+        self.has_mlflow_logger = False
         self.marks: dict[str, list[int]] = {"checkpoints": [], "resumes": []}
         self.latest: dict[str, float | None] = {}
         # `seconds` has the run's time by activity, and `updated_at` is the moment up to which it is counted.
@@ -88,7 +90,8 @@ class History:
         with self._lock:
             series, self._unwritten = self._unwritten, {}
         self._chunks += 1
-        chunk = self.run.history_uri(self.attempt, self._chunks), {"start_step": self._start_step, "series": series}
+        body = {"start_step": self._start_step, "series": series, "has_mlflow_logger": self.has_mlflow_logger}
+        chunk = self.run.history_uri(self.attempt, self._chunks), body
         return self._writer.submit(self._write, [chunk] if series else [], self.view() | self.spent)
 
     def _write(self, chunks: list[tuple[str, Json]], view: Json) -> None:

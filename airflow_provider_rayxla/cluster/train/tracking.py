@@ -22,13 +22,10 @@ def mlflow_connected(attempt: Attempt, artifacts: Artifacts) -> Iterator[None]:
             yield
         return
 
-    def is_in_history(name: str) -> bool:
-        return bool(history and history.open and ("loss (logged)" if name == "loss" else name) in history.latest)
-
     with tempfile.TemporaryDirectory(prefix="rayxla-mlflow-") as folder:
         if history:
             artifacts.copy_too(Path(folder), f"{run.mlflow_uri}/")
         log = Path(folder, f"{attempt.number:04d}{LOG_SUFFIX}")
         # If MLflow was down when the job was submitted, the run has no id yet.
-        with loggers.mlflow_recorded(log, run.mlflow_run_id() or digest(run.name), is_in_history):
+        with loggers.mlflow_recorded(log, run.mlflow_run_id() or digest(run.name)):
             yield

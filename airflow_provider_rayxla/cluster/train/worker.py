@@ -8,6 +8,7 @@ from functools import partial
 
 import lightning
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import MLFlowLogger
 
 from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.checkpoints.reading import OPTIMIZERS, WEIGHTS
@@ -141,6 +142,8 @@ def _keep_files(attempt: Attempt, artifacts: Artifacts, trainer: Trainer) -> Non
     # `prepare_data` usually writes downloads. Every attempt makes those again, so they are not artifacts.
     trainers.around_prepare_data(trainer, artifacts.ignoring)
     history.listen_to_loggers(trainer, attempt.history)
+    if attempt.history and attempt.spec.is_tracked:
+        attempt.history.has_mlflow_logger = any(isinstance(logger, MLFlowLogger) for logger in trainer.loggers)
     control.gather("fetching the artifacts", None)
 
 

@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial, wraps
 from importlib import import_module
-from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from airflow_provider_rayxla.protocol.codec import Json, digest
-from airflow_provider_rayxla.protocol.tracking import LOCAL_RUN, Call
+from airflow_provider_rayxla.protocol.tracking import Call
 from airflow_provider_rayxla.upstream.patching import replaced
 
 _LOGGER_TAG = "rayxla.logger"
@@ -41,40 +40,54 @@ def _initializing(
 
 
 @contextmanager
-def mlflow_recorded(
-    log: Path, run_id: str, is_known: Callable[[str], bool], packages: Iterable[str] = ("lightning.pytorch",)
-) -> Iterator[None]:
-    """Within the block an `MLFlowLogger` writes to `log`, and its files beside it, whatever server it names.
-
-    In `rayxla run`, so does any other use of MLflow's client.
-    """
-    is_local = LOCAL_RUN in os.environ
+def mlflow_recorded(log: Path, run_id: str, packages: Iterable[str] = ("lightning.pytorch",)) -> Iterator[None]:
+    """Within the block an `MLFlowLogger` writes to `log`, and its files beside it, whatever server it names."""
     with ExitStack() as undo:
 
         @cache
-        def store() -> tuple[Any, str]:
+        def store() -> Any:
             import mlflow
 
             from airflow_provider_rayxla.upstream.mlflow import RecordingStore
 
             # A logger makes its own URI that of the whole process.
             undo.callback(mlflow.set_tracking_uri, mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else None)
-            made = RecordingStore(log, run_id, is_known)
+            made = RecordingStore(log, run_id)
+            made.tracking_uri = os.environ.get("MLFLOW_TRACKING_URI", "")
             undo.callback(made.flush_async_logging)
-            return made, made.register(for_every_server=is_local)
+            return made
 
         def initialize(logger: Any, init: Callable[..., None], given: Json) -> None:
-            recording, uri = store() if find_spec("mlflow") else (None, None)
-            init(**{**given, "tracking_uri": uri, "run_id": run_id})
+            recording = store()
+            recording.tracking_uri = given.get("tracking_uri") or recording.tracking_uri
+            recording.own_ids.add(given.get("run_id"))
+            init(**{**given, "tracking_uri": recording.register(), "run_id": run_id})
             name = {"mlflow.runName": given["run_name"]} if given.get("run_name") else {}
             tags = {**(given.get("tags") or {}), **name}
-            recording.record(Call(tags={key: str(value) for key, value in tags.items()}))  # type: ignore[union-attr]
+            recording.record(Call(tags={key: str(value) for key, value in tags.items()}))
 
-        if is_local and find_spec("mlflow"):
-            store()
         for package in packages:
             undo.enter_context(_initializing(package, "MLFlowLogger", initialize))
         yield
+
+
+def _log_batch(
+    client: Any, known: set[str], run_id: str, metrics: Any = (), params: Any = (), *more: Any, **named: Any
+) -> Any:
+    """MLflow refuses another value for a parameter, and the text of an object has its address."""
+    return type(client).log_batch(
+        client, run_id, metrics, [one for one in params if one.key not in known], *more, **named
+    )
+
+
+def _find_or_create(client: Any, key: str, experiment_id: str, tags: Json | None = None, **more: Any) -> Any:
+    # Only the logger's own run is continued, not others that the user's code makes with its client.
+    del client.create_run
+    for earlier in client.search_runs([experiment_id], f"tags.`{_LOGGER_TAG}` = '{key}'"):
+        client.update_run(earlier.info.run_id, status="RUNNING")
+        client.log_batch = partial(_log_batch, client, set(earlier.data.params))
+        return earlier
+    return client.create_run(experiment_id, tags={**(tags or {}), _LOGGER_TAG: key}, **more)
 
 
 def mlflow_continued(run_name: str) -> AbstractContextManager[None]:
@@ -83,19 +96,9 @@ def mlflow_continued(run_name: str) -> AbstractContextManager[None]:
 
     def initialize(logger: Any, init: Callable[..., None], given: Json) -> None:
         init(**given)
-        client, key = logger._mlflow_client, digest([run_name, next(numbers)])
-        create = client.create_run
-
-        def find_or_create(experiment_id: str, tags: Json | None = None, **more: Any) -> Any:
-            # Only the logger's own run is continued, not others that the user's code makes with its client.
-            del client.create_run
-            for earlier in client.search_runs([experiment_id], f"tags.`{_LOGGER_TAG}` = '{key}'"):
-                client.update_run(earlier.info.run_id, status="RUNNING")
-                return earlier
-            return create(experiment_id, tags={**(tags or {}), _LOGGER_TAG: key}, **more)
-
         if not given.get("run_id"):
-            client.create_run = find_or_create
+            client = logger._mlflow_client
+            client.create_run = partial(_find_or_create, client, digest([run_name, next(numbers)]))
 
     return _initializing("lightning.pytorch", "MLFlowLogger", initialize)
 
