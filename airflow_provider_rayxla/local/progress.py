@@ -10,6 +10,8 @@ from airflow_provider_rayxla.local.task_logs import LogRecord
 _PREFIX = "[rayxla] "
 _FAILED_STATES = ("failed", "up_for_retry")
 _TAIL_RECORDS = 20
+_LONGEST_SILENCE_SECONDS = 20
+_ENDED_STATES = ("success", "failed", "skipped", "upstream_failed")
 
 
 class RunFollower:
@@ -21,6 +23,7 @@ class RunFollower:
         self._say = say
         self._states: dict[str, str | None] = {}
         self._relayed: set[LogRecord] = set()
+        self._said_at = time.monotonic()
 
     def follow(self) -> bool:
         """Return, once the run has ended, whether it succeeded."""
@@ -33,7 +36,18 @@ class RunFollower:
                 self._report(task)
             if state in ("success", "failed"):
                 return state == "success"
+            if time.monotonic() - self._said_at > _LONGEST_SILENCE_SECONDS:
+                self._say_what_is_awaited([task for task in tasks if task["state"] not in (None, *_ENDED_STATES)])
             time.sleep(1)
+
+    def _say_what_is_awaited(self, active: list[dict[str, Any]]) -> None:
+        self._said_at = time.monotonic()
+        if not active:
+            self._say("Waiting for Airflow's scheduler to start the next task.")
+        for task in active:
+            progress = self._stack.airflow.xcom(*self._run, task["task_id"], "rayxla_progress") or {}
+            waits_for = f"its Ray job: {progress['phase']}" if progress.get("phase") else f"still {task['state']}"
+            self._say(f"{task['task_id']:<14} ... {waits_for}")
 
     def _report(self, task: dict[str, Any]) -> None:
         task_id, state = task["task_id"], task["state"]
@@ -47,6 +61,7 @@ class RunFollower:
         self._states[task_id] = state
         self._relayed.update(records)
         for line in lines:
+            self._said_at = time.monotonic()
             self._say(f"{task_id:<14} {line}")
 
     def _is_news(self, record: LogRecord) -> bool:

@@ -20,6 +20,7 @@ def _signature(record: CheckpointMetadata) -> Json | None:
         return None
     features, preparation = record.recipe.feature_columns, record.recipe.preparation
     needed = {*features, *preparation.key_columns}
+    read = {*needed, *record.contract.lagged}
     inputs = [
         {
             "name": column.name,
@@ -27,7 +28,7 @@ def _signature(record: CheckpointMetadata) -> Json | None:
             "required": column.name in needed and column.join is None,
         }
         for column in record.contract.raw
-        if not features or column.name in {*needed, *record.contract.lagged} or column.join is not None
+        if not features or column.name in read or column.join is not None
     ]
     inputs += [{"name": IS_HISTORY, "type": "any", "required": True}] if preparation.grouping else []
     return {"inputs": json.dumps(inputs), "outputs": None, "params": None}

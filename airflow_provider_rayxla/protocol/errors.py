@@ -123,6 +123,10 @@ class OutOfMemoryError(WorkerLostError):
     """A process of the job was killed for its use of memory."""
 
 
+class DiskFullError(JobFailedError):
+    """A node has no room for temporary files or for its cache."""
+
+
 class JobLostError(JobFailedError):
     """The cluster no longer knows the job, as after a restart of its head."""
 

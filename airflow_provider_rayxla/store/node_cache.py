@@ -12,6 +12,7 @@ The kernel releases the locks of a process that is killed, and the next process 
 """
 
 import atexit
+import errno
 import fcntl
 import hashlib
 import io
@@ -29,9 +30,10 @@ from functools import partial
 from pathlib import Path
 
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, StoreError
+from airflow_provider_rayxla.store import disks
 from airflow_provider_rayxla.store.backends.storage import Storage
 
-FOLDER_VARIABLE = "RAYXLA_CACHE_DIR"
+FOLDER_VARIABLE = disks.CACHE_VARIABLE
 _KEEP_SECONDS = 24 * 3600
 # An eviction frees a tenth more than it must, so that the next few files fit without another listing of the folder.
 _AFTER_EVICTION = 0.9
@@ -104,6 +106,13 @@ def _draft_of(entry: Path) -> Iterator[Path]:
     _delete(draft)
     try:
         yield draft
+    except (OSError, RuntimeError) as error:
+        if not disks.is_full_disk(error):
+            raise
+        _delete(draft)
+        # For a folder, the listing is written before the entry appears.
+        _delete(_beside(entry, _LISTING))
+        raise disks.full_disk(OSError(errno.ENOSPC, "", str(draft))) from None
     finally:
         _delete(draft)
 

@@ -18,6 +18,7 @@ from airflow_provider_rayxla.protocol.errors import (
     UserCodeError,
     did_you_mean,
 )
+from airflow_provider_rayxla.store import disks
 from airflow_provider_rayxla.usercode import text_values
 from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
 
@@ -40,6 +41,8 @@ def as_typed(error: BaseException, where: str = "", rank: int | None = None) -> 
     if isinstance(error, RayXLAError):
         error.rank = rank if error.rank is None else error.rank
         return error
+    if disks.is_full_disk(error):
+        return as_typed(disks.full_disk(error), rank=rank)
     summary = traceback.TracebackException.from_exception(error)
     first = next((index for index, frame in enumerate(summary.stack) if is_users(frame.filename)), 0)
     summary.stack[:] = summary.stack[first:]

@@ -1,3 +1,4 @@
+import gzip
 import json
 import sys
 import uuid
@@ -204,6 +205,17 @@ def test_a_filter_compares_times_of_day(s3, tmp_path, preprocess):
     assert ids_that_pass(preprocess, table, "x > '12:00'") == [1]
 
 
+@pytest.mark.parametrize(
+    ("values", "limit"),
+    [([FIRST, date(2026, 2, 2)], "2026-02-01"), ([time(9), time(17, 0, 0, 5)], "12:00"), ([b"\0a", b"\xff"], "b")],
+)
+def test_a_null_partition_of_an_iceberg_table_meets_no_comparison(s3, tmp_path, preprocess, read, values, limit):
+    table = Iceberg(s3, rows := pa.table({"id": range(3), "x": [*values, None]}), ["x"], folder=tmp_path)
+
+    read(table, rows)
+    assert [ids_that_pass(preprocess, table, f"x {sign} '{limit}'") for sign in (">=", "<")] == [[1], [0]]
+
+
 def test_an_append_processes_its_own_files_and_no_change_is_a_hit(make, read, preprocess):
     table = make(day(0), ["day"])
     table.append(day(1))
@@ -372,6 +384,11 @@ def test_an_iceberg_table_without_a_catalog_is_named_by_its_metadata_file_or_its
     table.storage.write(f"{table.root}/metadata/v3.metadata.json", table.storage.read(table.table.metadata_location))
     table.storage.write(f"{table.root}/metadata/version-hint.text", b"3\n")
     read(table)
+    for version, name in ((4, "v4.gz.metadata.json"), (5, "v5.metadata.json.gz")):
+        packed = gzip.compress(table.storage.read(table.table.metadata_location))
+        table.storage.write(f"{table.root}/metadata/{name}", packed)
+        table.storage.write(f"{table.root}/metadata/version-hint.text", b"%d" % version)
+        read(table)
     table.arguments = {"source": table.table.metadata_location}
     assert read(table)["job"] is False
 

@@ -3,6 +3,8 @@
 import os
 import resource
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from airflow_provider_rayxla.cluster.feed import order
 from airflow_provider_rayxla.cluster.feed.shard_cache import LIMIT_VARIABLE, ShardCache
@@ -25,8 +27,17 @@ def allow_open_files(shards: int) -> bool:
     return True
 
 
-def _memory() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def _memory(root: Path = Path("/")) -> int:
+    """The host's memory, or less if a control group limits this process, as in a container."""
+    limits, own = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")], root / "proc/self/cgroup"
+    for line in own.read_text().splitlines() if own.exists() else ():
+        group = Path(line.split(":", 2)[2].lstrip("/"))
+        # The parents' limits count too. Version 1 has a tree for each resource, and version 2 has one for all.
+        for folder in (group, *group.parents):
+            for name in (folder / "memory.max", "memory" / folder / "memory.limit_in_bytes"):
+                with suppress(OSError, ValueError):
+                    limits.append(int((root / "sys/fs/cgroup" / name).read_text()))
+    return min(limits)
 
 
 def room_on_this_node(cache: ShardCache) -> int:

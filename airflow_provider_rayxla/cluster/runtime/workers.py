@@ -1,6 +1,7 @@
 """Running a function on a group of Ray Train workers, and relaying what they report. Imports no torch."""
 
 import logging
+import os
 import tempfile
 import threading
 import time
@@ -117,6 +118,8 @@ class Workers:
         """
         # A failure is reported once, as the task's error. Ray Train would log it again with every restart.
         logging.getLogger("ray.train").setLevel(logging.ERROR)
+        # Ray Train's own `print` writes each line twice where a stream is redirected, as a script's is.
+        os.environ.setdefault("RAY_TRAIN_ENABLE_PRINT_PATCH", "0")
         backend = WorkerConfig(
             device=self.shape.device,
             devices_per_worker=self.shape.devices_per_worker,

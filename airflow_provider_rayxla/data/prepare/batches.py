@@ -22,16 +22,19 @@ from airflow_provider_rayxla.protocol.null_forms import EXACT_IN_FLOAT
 def with_floats(table: pa.Table, raw: Sequence[RawColumn]) -> pa.Table:
     """Convert integer columns that have nulls, and columns of nulls alone, to float64, as pandas would read them."""
     floats = {column.name for column in raw if column.null_form == "float"}
+    arrays, fields = table.columns, list(table.schema)
     for index, field in enumerate(table.schema):
         if pa.types.is_null(field.type) or (field.name in floats and pa.types.is_integer(field.type)):
             try:
-                table = table.set_column(index, field.name, table[index].cast(pa.float64()))
+                arrays[index] = arrays[index].cast(pa.float64())
+                fields[index] = pa.field(field.name, pa.float64())
             except pa.ArrowInvalid as error:
                 raise DataError(
                     f"The column {field.name!r} was float64 for the transform in training, which would round a value "
                     f"here. Train on data that has such values, or read it as text. {error}"
                 ) from None
-    return table
+    schema = pa.schema(fields, table.schema.metadata)
+    return table if schema == table.schema else pa.Table.from_arrays(arrays, schema=schema)
 
 
 def first_nulls(table: pa.Table, raw: Sequence[RawColumn]) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from airflow_provider_rayxla.data.schema.columns import same_values
+from airflow_provider_rayxla.data.schema.columns import among, same_values
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, did_you_mean, name_some
 from airflow_provider_rayxla.usercode.building import as_typed
 
@@ -120,7 +120,7 @@ def effect_of(transform: Transform, rows: pa.Table, kept: Sequence[str], *, samp
             "columns that it needs to feature_columns, and let it return the label only when the rows have it.",
             traceback=cause.traceback,
         ) from None
-    common = [name for name in whole.column_names if name in without.column_names]
+    common = among(whole.column_names, without)
     changed = _changed(whole.select(common), without.select(common))
     if changed:
         # A column may differ even between two calls on the same rows, for example if the transform has a random

@@ -66,7 +66,8 @@ class GroupPreparer(Preparer):
         """The columns that are needed of one file's or request's rows. Those that it may lack are null."""
         if self.recipe.predicting:
             needed = [name for name in self._names if is_history or name not in self.lagged]
-            absent = [name for name in needed if name not in rows.column_names]
+            present = set(rows.column_names)
+            absent = [name for name in needed if name not in present]
             if absent and is_history:
                 raise DataError(f"The history lacks {name_some(map(repr, absent), 20)}, which the transform reads.")
             if absent:

@@ -13,15 +13,15 @@ from airflow_provider_rayxla.data.prepare import comparing
 from airflow_provider_rayxla.data.prepare.feature_columns import Effect
 from airflow_provider_rayxla.data.prepare.groups import RowNumbers
 from airflow_provider_rayxla.data.prepare.origins import Traced, Tracer
+from airflow_provider_rayxla.data.schema.columns import among
 from airflow_provider_rayxla.usercode.seeding import seeded
 
 
 def _changed(one: Traced, other: Traced, names: list[str]) -> list[str]:
     """Which of these columns differ, for the rows of `one`. The `other` may have more rows."""
     table = other[1].filter(np.isin(other[0], one[0]))
-    return [
-        n for n in names if n not in table.column_names or comparing.differing(one[1].select([n]), table.select([n]))
-    ]
+    present = set(table.column_names)
+    return [n for n in names if n not in present or comparing.differing(one[1].select([n]), table.select([n]))]
 
 
 def find(
@@ -67,5 +67,5 @@ def find(
         # Either of two columns may do, so that neither is missed alone.
         lagged = lagged if suffices(lagged) else left_out
     changed = [name for name in changed if name not in random]
-    constant = not comparing.varying(unlabelled[1].select([n for n in changed if n in unlabelled[1].column_names]))
+    constant = not comparing.varying(unlabelled[1].select(among(changed, unlabelled[1])))
     return (lagged, Effect(left_out, [], changed, [*intact, *random], constant)) if lagged else None

@@ -86,8 +86,8 @@ class Preparer:
         given = self._as_in_training(rows) if self.contract or self.recipe.predicting else rows
         if self._unchecked:
             # A label that is not known yet is all nulls, which the transform need not accept.
-            known = [name for name in self._schema.names if name in rows.column_names]
-            known = [name for name in known if name in self._names or rows[name].null_count < len(rows)]
+            needed, known = set(self._names), columns.among(self._schema.names, rows)
+            known = [name for name in known if name in needed or rows[name].null_count < len(rows)]
             self._check_late_feature_columns(rows.select(known))
         given = self._with_first_nulls_as_nan(given) if self.contract and self.transform else given
         call = self._call(given) if self.transform else None

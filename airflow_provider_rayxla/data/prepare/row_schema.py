@@ -81,7 +81,8 @@ class RowSchema:
 
     def _add_failures(self, rows: pa.Table, broken: dict[str, _Broken]) -> None:
         numbers = rows[ROW_NUMBER].to_numpy() if ROW_NUMBER in rows.column_names else np.arange(len(rows))
-        names = [n for n in rows.column_names if n not in {ROW_NUMBER, *self._skipped} and n in (self._known or [n])]
+        wanted = (self._known or set(rows.column_names)) - {ROW_NUMBER, *self._skipped}
+        names = [name for name in rows.column_names if name in wanted]
         frame = batches.to_batch(rows.select(names).take(np.argsort(numbers)), "pandas", self.raw)
         frame.index = pd.Index(np.sort(numbers) + 1)
         try:

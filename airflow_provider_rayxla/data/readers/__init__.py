@@ -39,11 +39,20 @@ _EXTENSIONS = {
     "txt": "text",
     "text": "text",
 }
+# No `format` would give the rows of these.
+_UNREADABLE = {
+    **dict.fromkeys(("xlsx", "xlsm", "xlsb", "xls"), "an Excel workbook, which is not read. Save it as CSV or Parquet"),
+    **dict.fromkeys(("ods", "numbers"), "a spreadsheet, which is not read. Save it as CSV or Parquet"),
+    **dict.fromkeys(("zip", "tar", "tgz", "7z"), "an archive. Unpack it, or pass format='bytes' to get it whole"),
+    **dict.fromkeys(("zst", "xz", "bz2"), "compressed in a way that is not read. Use gzip"),
+}
 
 
 def format_of(name: str) -> str:
     """Return the format that a file's extension stands for."""
     found = re.search(r"\.(\w+?)(\.gz|\.gzip)?$", name.lower())
+    if found and found[1] in _UNREADABLE:
+        raise DataError(f"{name}: this is {_UNREADABLE[found[1]]}.")
     if not found or found[1] not in _EXTENSIONS:
         known = ", ".join(FILE_FORMATS)
         raise DataError(f"{name}: its extension does not tell its format. Pass format=, one of {known}.")

@@ -7,6 +7,7 @@ so that all tables of a file have the same schema.
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import reduce
 from itertools import islice
 
@@ -27,6 +28,8 @@ from airflow_provider_rayxla.protocol.null_forms import EXACT_IN_FLOAT
 _TOTAL = re.compile(r"\s*((grand )?totals?|sum|summe|gesamt|totale|totaal)\s*:?\s*", re.IGNORECASE)
 _SCAN_BYTES = 128 << 10  # Small enough for the temporary arrays to stay in the processor's cache.
 _ROWS_AT_ONCE = 20_000
+# A value that opens with a quote and is not quoted by either rule: that of doubled quotes, or that of backslashes.
+_STRAY_QUOTE = re.compile(rb'(?m)(?:^|\t) *"(?!(?:[^"\t\n]++|"")*+" *(?:\t|$)|(?:[^"\\\t\n]++|\\.)*+" *(?:\t|$))')
 
 _Cells = list[pa.ChunkedArray]
 """A block's columns: text, or numbers where Arrow could parse them exactly."""
@@ -212,8 +215,21 @@ class _Reader:
         return None
 
 
+def _quotes_are_letters(text: Text) -> bool:
+    """Whether a value of a TSV opens with a quote that does not enclose it, though every line has the same tabs."""
+    skip = text.source.options.get("skip_rows", 0)
+    if not any(b'"' in block and _STRAY_QUOTE.search(block) for block in text.blocks(skip)):
+        return False
+    tabs = {line.count(b"\t") for block in text.blocks(skip) for line in block.split(b"\n") if line.strip()}
+    return len(tabs) == 1 and tabs != {0}
+
+
 def read_delimited(source: Source, default_delimiter: str) -> Iterator[pa.Table]:
     text = (LongSeparated if len(source.options.get("delimiter", "")) > 1 else Text)(source)
+    is_tsv = source.options.get("delimiter", default_delimiter) == "\t"
+    if is_tsv and not source.options.keys() & {"quote", "escape"} and _quotes_are_letters(text):
+        source.note("read quotes as ordinary characters, since some are never closed.")
+        text = Text(replace(source, options={**source.options, "quote": ""}))
     if layout := find_layout(text, default_delimiter):
         reader = _Reader(text, layout)
         try:

@@ -11,10 +11,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from airflow_provider_rayxla.data.readers import ray_tensors, table_files
+from airflow_provider_rayxla.data.readers.parquet_batches import read_batches
 from airflow_provider_rayxla.data.readers.source import Source
 from airflow_provider_rayxla.data.refusals import Refusal
 
-_PROBE_ROWS = 256
 _USUAL_FOOTER_BYTES = 64 << 10
 _UNNAMED_INDEX = "__index_level_0__"
 
@@ -41,17 +41,6 @@ def _columns(source: Source, schema: pa.Schema) -> list[str]:
     # pandas stores the index of a filtered frame as a column. It is left out, or some files of a source would have a
     # column that others lack.
     return [field.name for field in schema if field.name != _UNNAMED_INDEX or not pa.types.is_integer(field.type)]
-
-
-def _batch_rows(file: pq.ParquetFile, numbers: range, columns: list[str], most_bytes: int) -> int:
-    groups = [file.metadata.row_group(number) for number in numbers]
-    row_bytes = max((group.total_byte_size / group.num_rows for group in groups if group.num_rows), default=1)
-    if (count := sum(group.num_rows for group in groups)) > _PROBE_ROWS:
-        # Dictionary and run-length encoding make rows look far smaller than they are in memory, so measure a few.
-        rows = max(1, min(_PROBE_ROWS, int(most_bytes / max(row_bytes, 1))))
-        probe = next(file.iter_batches(rows, numbers, columns, use_threads=False))
-        row_bytes = max(row_bytes, probe.nbytes / max(len(probe), 1))
-    return max(1, min(count, int(most_bytes / max(row_bytes, 1))))
 
 
 def _int96_columns(file: pq.ParquetFile) -> list[str]:
@@ -92,10 +81,8 @@ def _tables(source: Source, path: Path) -> Iterator[pa.Table]:
     checks = {"page_checksum_verification": True, "coerce_int96_timestamp_unit": _int96_unit(source, path, numbers)}
     with pq.ParquetFile(path, metadata=metadata, buffer_size=1 << 20, pre_buffer=False, **checks) as file:
         columns, index = _columns(source, file.schema_arrow), _numbered_index(source, file)
-        rows = _batch_rows(file, numbers, columns, source.block_bytes)
-        for batch in file.iter_batches(rows, numbers, columns, use_threads=False):
-            # With pandas' metadata, some columns would reach the transform as an index.
-            table = pa.Table.from_batches([batch.replace_schema_metadata()])
+        for batch in read_batches(file, path, numbers, columns, source.block_bytes):
+            table = batch
             for name, values in index.items():
                 table = table.append_column(
                     name, pa.array(values.start + values.step * (first + np.arange(len(batch))))
@@ -120,7 +107,7 @@ def read_parquet(source: Source) -> Iterator[pa.Table]:
             raise Refusal(f"it is cut off, damaged or not Parquet. Write it again or set format. {cause}") from None
 
 
-def _extremes(metadata: pq.FileMetaData, field: pa.Field) -> pa.Array:
+def _extremes(metadata: pq.FileMetaData, field: pa.Field, places: dict[str, int]) -> pa.Array:
     """Return three values that stand for a column: its minimum, its maximum, and a null if it has any.
 
     Only integers and booleans need real values, since only their form depends on their range and their nulls.
@@ -129,7 +116,7 @@ def _extremes(metadata: pq.FileMetaData, field: pa.Field) -> pa.Array:
         raise ValueError("categories are in the data")
     if not (pa.types.is_integer(field.type) or pa.types.is_boolean(field.type)):
         return pa.nulls(3, field.type)
-    (index,) = (index for index in range(metadata.num_columns) if metadata.schema.column(index).path == field.name)
+    index = places[field.name]
     groups = [metadata.row_group(number).column(index).statistics for number in range(metadata.num_row_groups)]
     if not all(group and group.has_null_count and (group.has_min_max or not group.num_values) for group in groups):
         raise ValueError("no statistics")
@@ -159,8 +146,11 @@ def outline(source: Source, read_end: Callable[[int], bytes]) -> pa.Table:
     file = pq.ParquetFile(pa.BufferReader(footer(read_end)))
     if not file.metadata.num_rows or (_int96_columns(file) and view.schema is None):
         raise ValueError("no rows, or no unit")
-    fields = [file.schema_arrow.field(name).with_nullable(True) for name in _columns(source, file.schema_arrow)]
-    table = pa.table([_extremes(file.metadata, field) for field in fields], pa.schema(fields))
+    schema, places = file.schema_arrow, {column.path: index for index, column in enumerate(file.schema)}
+    if len(places) < len(file.schema):
+        raise ValueError("a name has two meanings")
+    fields = [schema.field(name).with_nullable(True) for name in _columns(source, schema)]
+    table = pa.table([_extremes(file.metadata, field, places) for field in fields], pa.schema(fields))
     for name, values in _numbered_index(source, file).items():
         table = table.append_column(name, pa.array([values[0], values[-1], values[0]]))
     return _finished(source, table, 0)

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from airflow_provider_rayxla.data.readers.source import Source
 from airflow_provider_rayxla.data.refusals import Refusal
+from airflow_provider_rayxla.data.schema.columns import among
 from airflow_provider_rayxla.data.schema.declared import as_declared, nulled, with_nulls
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import did_you_mean, name_some
@@ -47,18 +48,16 @@ def select(source: Source, format: str, tables: Iterable[pa.Table]) -> Iterator[
             int(text) if text and name not in (*declared, *source.text) and _HIVE_NUMBER.fullmatch(text) else text
         )
     for table in tables:
-        own = table.column_names
+        own = set(table.column_names)
         for name, value in constants.items():
             if name not in own:
                 table = table.append_column(name, pa.repeat(value, len(table)))
         if format != "jsonl" and not source.absent_ok:
             _check_names(source, table.column_names)
-        table = (
-            table.select([n for n in options["columns"] if n in table.column_names]) if "columns" in options else table
-        )
+        table = table.select(among(options["columns"], table)) if "columns" in options else table
         table = with_nulls(table, options)
-        for name in declared:
-            if name in table.column_names and not (format in ("csv", "tsv") and name in own):
+        for name in among(declared, table):
+            if not (format in ("csv", "tsv") and name in own):
                 values = nulled(name, as_declared(name, table[name], options, source.note), options)
                 table = table.set_column(table.column_names.index(name), name, values)
         fields = (field if field.name in own else field.with_metadata(FROM_FOLDER) for field in table.schema)

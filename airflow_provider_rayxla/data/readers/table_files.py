@@ -18,25 +18,30 @@ _STORED_ID = b"PARQUET:field_id"
 UNKNOWN_CONSTANT = "unknown"
 
 
-def _stored_index(wanted: pa.Field, stored: Iterable[pa.Field]) -> int | None:
-    """Find a table's field among a file's fields, by field id or else by name. Return None if the file lacks it."""
-    fields, known = list(stored), wanted.metadata
-    ids = [(field.metadata or {}).get(_STORED_ID) for field in fields]
-    if FIELD_ID in known and any(ids):
-        return ids.index(known[FIELD_ID]) if known[FIELD_ID] in ids else None
-    if FIELD_NAMES not in known:
-        raise Refusal("it has no field ids, and the table has no schema.name-mapping.default. Set that property.")
-    for spell in (str, str.lower):
-        names = set(map(spell, json.loads(known[FIELD_NAMES])))
-        if found := [place for place, field in enumerate(fields) if spell(field.name) in names]:
-            return found[0]
-    return None
+def _stored_places(wanted: Iterable[pa.Field], stored: Iterable[pa.Field]) -> list[int | None]:
+    """Find a table's fields among a file's, by field id or else by name. One that the file lacks gets None."""
+    # Reversed, so that the first of two fields with one id or name stays in each dict.
+    fields = list(enumerate(stored))[::-1]
+    by_id = {id: place for place, field in fields if (id := (field.metadata or {}).get(_STORED_ID))}
+    by_name = {spell: {spell(field.name): place for place, field in fields} for spell in (str, str.lower)}
+
+    def find(known: dict[bytes, bytes]) -> int | None:
+        if FIELD_ID in known and by_id:
+            return by_id.get(known[FIELD_ID])
+        if FIELD_NAMES not in known:
+            raise Refusal("it has no field ids, and the table has no schema.name-mapping.default. Set that property.")
+        for spell, places in by_name.items():
+            if found := [places[name] for name in map(spell, json.loads(known[FIELD_NAMES])) if name in places]:
+                return min(found)
+        return None
+
+    return [find(field.metadata) for field in wanted]
 
 
 def stored_columns(schema: pa.Schema, stored: pa.Schema) -> list[str]:
     """Name the file's columns that the table needs. One is always read, to learn the number of rows."""
-    places = (_stored_index(field, stored) for field in schema)
-    return [stored.names[place] for place in places if place is not None] or stored.names[:1]
+    names = stored.names
+    return [names[place] for place in _stored_places(schema, stored) if place is not None] or names[:1]
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:
@@ -54,7 +59,7 @@ def _projected(values: pa.Array, kind: pa.DataType) -> pa.Array:
     if not pa.types.is_nested(kind) or values.null_count == len(values):
         return pa.nulls(len(values), _plain(kind)) if values.null_count == len(values) else values.cast(kind)
     if pa.types.is_struct(kind):
-        stored, places = values.flatten(), [_stored_index(field, values.type) for field in kind]
+        stored, places = values.flatten(), _stored_places(kind, values.type)
         children = [
             _projected(pa.nulls(len(values)) if place is None else stored[place], field.type)
             for field, place in zip(kind, places, strict=True)
@@ -83,8 +88,8 @@ def _constant(field: pa.Field, text: str | None) -> pa.Scalar:
     return pa.scalar(text, pa.string())
 
 
-def _column(table: pa.Table, field: pa.Field, view: View) -> pa.Array:
-    if (place := _stored_index(field, table.schema)) is None:
+def _column(table: pa.Table, field: pa.Field, place: int | None, view: View) -> pa.Array:
+    if place is None:
         values = pa.repeat(_constant(field, view.constants.get(field.name)), len(table))
     else:
         values = table[place].combine_chunks()
@@ -97,7 +102,8 @@ def _column(table: pa.Table, field: pa.Field, view: View) -> pa.Array:
 def rows(table: pa.Table, view: View, first: int) -> pa.Table:
     """Turn a batch of the file into rows of the table. `first` is the number of its first row within the file."""
     assert view.schema is not None
-    projected = pa.table({field.name: _column(table, field, view) for field in view.schema})
+    pairs = zip(view.schema, _stored_places(view.schema, table.schema), strict=True)
+    projected = pa.table({field.name: _column(table, field, place, view) for field, place in pairs})
     if view.deleted is not None:
         start, end = np.searchsorted(view.deleted, [first, first + len(table)])
         projected = projected.filter(

@@ -97,13 +97,19 @@ def common_schema(schemas: Iterable[tuple[str, pa.Schema]], *, optional_columns:
     return pa.schema((name, kind) for name, (_, kind) in types.items())
 
 
+def among(names: Iterable[str], table: pa.Table) -> list[str]:
+    """Those of the names that the table has. `column_names` builds a new list each time, so never ask it in a loop."""
+    present = set(table.column_names)
+    return [name for name in names if name in present]
+
+
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """Cast a table to a schema from `common_schema`, with nulls for absent columns. Refuse to change a value."""
     if table.schema == schema:
         return table
-    columns = []
+    columns, present = [], set(table.column_names)
     for wanted in schema:
-        if wanted.name not in table.column_names or table[wanted.name].null_count == len(table):
+        if wanted.name not in present or table[wanted.name].null_count == len(table):
             columns.append(pa.nulls(len(table), wanted.type))
             continue
         try:

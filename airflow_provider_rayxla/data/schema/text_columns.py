@@ -167,7 +167,9 @@ class TextColumn:
             bool(value_shapes.forms_of(value_shapes.shape_of(other), self.thousands, False)) for other in probe
         )
         if _SHORT_DATE.fullmatch(value):
-            fix = f"It needs its format, as in {setting(date_formats={self.name: '%d/%m/%y'})}."
+            formats = value_shapes.short_date_formats([one for one in (value, *probe) if _SHORT_DATE.fullmatch(one)])
+            examples = " or ".join(setting(date_formats={self.name: format}) for format in formats)
+            fix = f"If it is a date, it needs its format{f', as in {examples}' if examples else ''}."
         elif _DECORATED_NUMBER.fullmatch(value):
             fix = "A transform can convert it."
         elif not self._first and fitting * 2 <= len(probe):

@@ -6,8 +6,9 @@ does not separate thousands.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from time import strptime
 from typing import NamedTuple
 
 import numpy as np
@@ -133,3 +134,17 @@ def forms_of(shape: str, thousands: str | None, declared: bool) -> Mapping[str, 
     if shape.lower() in ((*TRUE_WORDS, *FALSE_WORDS, "9") if declared else ("true", "false")):
         forms["bool"] = Form()
     return forms
+
+
+def short_date_formats(values: Sequence[str]) -> list[str]:
+    """The formats with a year of two digits that fit all of these dates. Only the user can tell which is meant."""
+
+    def fits(format: str) -> bool:
+        try:
+            return all(strptime(value, format) for value in values)
+        except ValueError:
+            return False
+
+    mark = next(character for character in values[0] if not character.isalnum())
+    orders = ("%d %m %y", "%m %d %y", "%y %m %d", "%d %b %y", "%y %b %d")
+    return list(filter(fits, (order.replace(" ", mark) for order in orders)))

@@ -223,8 +223,10 @@ def row_hashes(
     row of the dataset.
     """
 
+    present, mixed = set(table.column_names), set(mixed)
+
     def of_column(name: str) -> Hashes:
-        if name not in table.column_names:
+        if name not in present:
             near = did_you_mean(name, table.column_names)
             raise ConfigurationError(f"split_hash_by names {name!r}, which is not a column of the raw rows.{near}")
         values = table[name]

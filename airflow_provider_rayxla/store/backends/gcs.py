@@ -32,6 +32,14 @@ _RIGHTS = {
     "write": "storage.objects.create, and storage.objects.delete to replace an object",
     "delete": "storage.objects.delete",
 }
+# What to do about refusals that no grant mends, by the words of Google's message.
+_ADVICE = {
+    "requester.pays": "Such buckets are not supported. Copy the files to a bucket of your own project.",
+    r"scope\(s\) are not authorized|insufficient authentication scopes|Insufficient Permission": (
+        "The machine's access scope forbids this, whatever its account may do. Give the node or its pool the scope "
+        "cloud-platform, or use Workload Identity."
+    ),
+}
 # The client holds a chunk in memory, and its own default is 100 MiB.
 _CHUNK_BYTES = 16 << 20
 
@@ -58,6 +66,14 @@ def client_for(access: Access, credentials: Any = None) -> Any:
     return Client(None, credentials, session, client_options={"api_endpoint": access.endpoint_url})
 
 
+def _in_its_words(error: Any) -> str:
+    """The service's message, without the request's URL. That of an upload lets anyone write to it."""
+    with suppress(ValueError, AttributeError, LookupError, TypeError):
+        return f"{str(error.response.json()['error']['message'])[:500].rstrip('.')}."
+    text = str(getattr(error.response, "text", None) or error.message)
+    return f"{re.sub(r'([A-Z]+ )?https?://[^ ]+ ?', '', text)[:500].strip().rstrip('.')}."
+
+
 @contextmanager
 def _translating_errors(action: str, uri: str) -> Iterator[None]:
     """Translate the errors of Google's client into this package's."""
@@ -67,9 +83,14 @@ def _translating_errors(action: str, uri: str) -> Iterator[None]:
         if action in ("read", "delete") and "bucket does not exist" not in str(error):
             raise FileNotFoundError(uri) from None
         raise StoreAccessError(f"Cannot {action} {uri}: there is no such bucket.") from None
-    except (exceptions.Forbidden, exceptions.Unauthorized) as error:
+    except (exceptions.Forbidden, exceptions.Unauthorized, exceptions.BadRequest) as error:
+        said = f"Cannot {action} {uri}: HTTP {error.code}. {_in_its_words(error)}"
+        if advice := next((text for words, text in _ADVICE.items() if re.search(words, said, re.IGNORECASE)), None):
+            raise StoreAccessError(f"{said} {advice}") from None
+        if isinstance(error, exceptions.BadRequest):
+            raise StoreError(said) from None
         right = named[0] if (named := re.search(r"storage\.objects\.\w+", str(error))) else _RIGHTS[action]
-        raise StoreAccessError(f"Cannot {action} {uri}: HTTP {error.code}. The credentials need {right}.") from None
+        raise StoreAccessError(f"{said} The credentials need {right}.") from None
     except exceptions.PreconditionFailed:
         raise SourceError(f"{uri} changed after it was listed. Run the task again.") from None
     except (DefaultCredentialsError, RefreshError) as error:

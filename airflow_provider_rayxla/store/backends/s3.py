@@ -53,6 +53,14 @@ _ACTIONS = {
     "AbortMultipartUpload": "s3:AbortMultipartUpload",
 }
 _BODY_ATTEMPTS = 5
+# What to do about refusals that no retry mends, by the start of their code.
+_ADVICE = {
+    "InvalidObjectState": "It is archived. Restore it, or exempt its prefix from the bucket's lifecycle rule.",
+    "AccessControlListNotSupported": "Remove ACL from the AWS connection's extra_args.",
+    "KMS.Throttling": None,
+    "KMS.": "Enable the KMS key of the object or the bucket, or name another in the connection's extra_args.",
+}
+_EXPIRED = ("ExpiredToken", "TokenRefreshRequired")
 
 
 def config_of(config_kwargs: Json) -> Config:
@@ -122,6 +130,13 @@ def _denial(error: ClientError) -> str:
     return f"{action} is denied. Allow it{also}, and give the connection the extra_args that the bucket demands"
 
 
+def _in_its_words(error: BaseException | None) -> str:
+    """The error's code and the service's message, unless that may quote the request's signature or access key."""
+    message = str(error.response.get("Error", {}).get("Message") or "") if isinstance(error, ClientError) else ""
+    is_safe = message and not re.search(r"(?i)signature|credential|access ?key|authorization|[A-Z0-9/+]{20}", message)
+    return f"{_code(error)}: {message[:300].rstrip('.')}" if is_safe else _code(error)
+
+
 @contextmanager
 def _translating_errors(action: str, uri: str) -> Iterator[None]:
     """Translate boto3's errors into this package's."""
@@ -145,8 +160,16 @@ def _translating_errors(action: str, uri: str) -> Iterator[None]:
             raise StoreAccessError(f"Cannot {action} {uri}: {code}. Check the bucket and the credentials.") from None
         if code in ("412", "PreconditionFailed"):
             raise SourceError(f"{uri} changed after it was listed. Run the task again.") from None
-        # Report only the error's code. Its text can quote the request's signature and access key.
-        raise StoreError(f"Cannot {action} {uri}: {code or error}") from None
+        said = f"Cannot {action} {uri}: {_in_its_words(cause) or error}"
+        if remedy := next((text for start, text in _ADVICE.items() if code.startswith(start)), None):
+            raise StoreAccessError(f"{said}. {remedy}") from None
+        if code in _EXPIRED:
+            # A retry reads the connection again, and gives a new job the keys that it then has.
+            raise StoreError(
+                f"{said}. The temporary keys have run out. Renew the connection's session token. Keys that "
+                "forward_credentials gave a job are not renewed, so give the nodes a role for long jobs."
+            ) from None
+        raise StoreError(said) from None
 
 
 class S3Backend:

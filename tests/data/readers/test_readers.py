@@ -357,7 +357,7 @@ REFUSED = {
     "commas in one column": ("a.csv", "text\nyes, sir\nno, sir", {}, ["line 2", "delimiter"]),
     "open quote": ("a.csv", 'a,b\n1,"x\n2,y\n', {}, ["line 2", "never closed", "quote"]),
     "stray quotes": ("a.csv", 'a,b\n1,"x\n2,"y\n', {}, ["line 2", "quote"]),
-    "swallowed rows": ("a.tsv", 'a\tb\n1\t"x\n2\ty"\n', {}, ["line 2", "swallow", "quote"]),
+    "swallowed rows": ("a.csv", 'a\tb\n1\t"x\n2\ty"\n', {}, ["line 2", "swallow", "quote"]),
     "not the type": ("a.csv", "a\n1\nx", {"column_types": {"a": "int"}}, ["line 3", "'x'", "int64"]),
     "out of range": ("a.csv", "a\n1\n300", {"column_types": {"a": "int8"}}, ["line 3", "'300'"]),
     "not the format": ("a.csv", "a\n31/02/2024", {"date_formats": {"a": "%d/%m/%Y"}}, ["line 2", "31/02"]),
@@ -680,3 +680,48 @@ def test_bad_options_are_refused(format, options, message):
 def test_options_are_checked_without_the_data_libraries():
     code = "import sys, airflow_provider_rayxla.data.read_options; assert not {'pyarrow', 'pandas'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [['"Keep ur problems in ur heart', "ok"], ['"one, two', "fine", 'and "so" on', '"three'], ['"Hi" he said', 'x"']],
+)
+def test_a_tsv_whose_quotes_are_never_closed_is_read_as_it_stands(read, messages):
+    lines = "".join(f"ham\t{message}\r\n" for message in messages)
+
+    same(read(f"label\ttext\r\n{lines}", "a.tsv"), {"label": ["ham"] * len(messages), "text": messages})
+    same(read('label\ttext\nham\t"a ""b"""\n', "a.tsv"), {"label": ["ham"], "text": ['a "b"']})
+
+
+@pytest.mark.parametrize(
+    ("dates", "formats"),
+    [
+        (["8/15/14"], ["%m/%d/%y"]),
+        (["1/2/14", "31/1/40"], ["%d/%m/%y"]),
+        (["01.02.40"], ["%d.%m.%y", "%m.%d.%y"]),
+        (["15-Aug-99"], ["%d-%b-%y"]),
+    ],
+)
+def test_the_advice_for_a_short_year_has_the_formats_that_fit(read, capsys, dates, formats):
+    read("a,b\n" + "".join(f"{one},1\n" for one in dates))
+
+    assert re.findall(r"'(%[^']+)'", capsys.readouterr().out) == formats
+
+
+def test_a_workbook_is_not_told_to_name_a_format(read):
+    with pytest.raises(DataError, match=r"an Excel workbook, which is not read\. Save it as CSV or Parquet\.$"):
+        read(b"PK", "Sales.XLSX")
+
+
+@pytest.mark.parametrize("wrap", [lambda text: text, lambda text: [text], lambda text: {"inner": text}])
+def test_parquet_batches_stay_small_when_a_long_value_repeats_after_nulls(tmp_path, monkeypatch, wrap):
+    monkeypatch.setattr(source, "BLOCK_BYTES", 1 << 20)
+    values = pa.array([wrap(None), wrap("x" * 1000)]).take([0] * 300 + [1] * 50_000)
+    pq.write_table(pa.table({"text": values}), tmp_path / "a.parquet")
+    del values
+    before, sizes = pa.total_allocated_bytes(), []
+
+    for table in read_file(tmp_path / "a.parquet", "a.parquet", None, {}):
+        sizes.append((len(table), pa.total_allocated_bytes() - before))
+
+    assert sum(rows for rows, _ in sizes) == 50_300 and max(held for _, held in sizes) < 12 << 20

@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import Any, NoReturn
 
 import pyarrow as pa
@@ -12,9 +12,10 @@ from pyiceberg import expressions, types
 from pyiceberg.catalog import load_catalog
 from pyiceberg.catalog.noop import NoopCatalog
 from pyiceberg.exceptions import NoSuchNamespaceError, NoSuchTableError, NotInstalledError
+from pyiceberg.expressions import visitors
 from pyiceberg.io import PY_IO_IMPL, FileIO, InputFile
 from pyiceberg.io.pyarrow import _read_all_delete_files, schema_to_pyarrow
-from pyiceberg.serializers import FromInputFile
+from pyiceberg.serializers import NOOP_COMPRESSOR, FromByteStream, GzipCompressor
 from pyiceberg.table import StaticTable
 
 from airflow_provider_rayxla.data.readers.filtering import typed
@@ -26,6 +27,7 @@ from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.conditions import Condition
 from airflow_provider_rayxla.protocol.errors import ConfigurationError, DataError, SourceError
 from airflow_provider_rayxla.store.backends.storage import Storage
+from airflow_provider_rayxla.upstream.patching import replaced
 
 # PyIceberg creates a FileIO from a class name and string properties, so the Storage has to reach it through a context
 # variable.
@@ -91,11 +93,16 @@ def _metadata_file(storage: Storage, name: str, catalog: str | Json | None) -> s
     with suppress(FileNotFoundError):
         hint = storage.read(f"{name}/metadata/version-hint.text").decode().strip()
         stem = f"v{hint}" if hint.isdigit() else hint.removesuffix(".metadata.json")
-        return f"{name}/metadata/{stem}.metadata.json"
+        files = [f"{name}/metadata/{stem}{end}" for end in (".metadata.json", ".gz.metadata.json", ".metadata.json.gz")]
+        return next(filter(storage.stat, files), files[0])
     raise ConfigurationError(
         f"Only its catalog knows the current version of the Iceberg table {name}. Pass source='namespace.table' with "
         "read_options['catalog'], or the URI of a .metadata.json file as source."
     )
+
+
+def _without_filter(make_evaluator: Any, **arguments: Any) -> Any:
+    return make_evaluator(**{**arguments, "expr": expressions.AlwaysTrue()})
 
 
 class Snapshot:
@@ -106,7 +113,8 @@ class Snapshot:
         files = StorageIO({})
         # `StaticTable.from_metadata` is avoided, because it lets the table's own properties choose a FileIO class to
         # import.
-        metadata = FromInputFile.table_metadata(files.new_input(metadata_file))
+        compression = GzipCompressor() if metadata_file.endswith((".gz.metadata.json", ".gz")) else NOOP_COMPRESSOR
+        metadata = FromByteStream.table_metadata(files.new_input(metadata_file).open(), compression=compression)
         self.table = StaticTable(("source",), metadata, metadata_file, files, NoopCatalog("source"))
         self.version = self.table.metadata.current_snapshot_id if wanted is None else wanted
         if wanted is not None and self.table.snapshot_by_id(wanted) is None:
@@ -152,7 +160,10 @@ class Snapshot:
 
     def _tasks(self, condition: Condition | None) -> list[Any]:
         wanted = self._expression(condition) if condition else expressions.AlwaysTrue()
-        return list(self.table.scan(wanted, snapshot_id=self._wanted).plan_files())[::-1]
+        # PyIceberg also works out what remains of the filter for each file, which fails on a null partition value. That
+        # is not needed here.
+        with replaced(visitors, "residual_evaluator_of", partial(_without_filter, visitors.residual_evaluator_of)):
+            return list(self.table.scan(wanted, snapshot_id=self._wanted).plan_files())[::-1]
 
     def uris(self, condition: Condition) -> set[str]:
         return {as_uri(task.file.file_path) for task in self._tasks(condition)}

@@ -78,7 +78,8 @@ def _needed(snapshot: Snapshot, chosen: list[str] | None, condition: Condition |
         near = did_you_mean(name, snapshot.schema.names)
         raise ConfigurationError(f"read_options['columns'] names {name!r}, which {snapshot.name} does not have.{near}")
     compared = [one[1] for one in comparisons(condition)] if condition else []
-    return pa.schema(field for field in snapshot.schema if field.name in (*(chosen or [field.name]), *compared))
+    needed = {*(chosen or snapshot.schema.names), *compared}
+    return pa.schema(field for field in snapshot.schema if field.name in needed)
 
 
 def as_sources(
@@ -104,7 +105,7 @@ def as_sources(
             data = numbers.buffers()[1].to_pybytes()[: 8 * len(numbers)]
             deleted_uri = store.upload_uri(hashlib.sha256(data).hexdigest(), "deleted-rows")
             uploads[deleted_uri] = zlib.compress(data)
-        constants = {name: value for name, value in file.constants.items() if name in schema.names}
+        constants = {name: value for name, value in file.constants.items() if schema.get_field_index(name) >= 0}
         own = TableFile(table.schema_key, constants, deleted_uri, condition if file.uri in to_filter else None)
         try:
             return replace(describe(store, Entry(file.uri, file.size, "", 0)), table=own)
