@@ -12,7 +12,7 @@ from benchmarks.harness import Bench
 NAMES = (
     *("cache", "feed", "shuffle", "decoding", "collate", "arguments", "checkpoints", "predictor", "parts"),
     *("sharded", "startup", "step", "retrain", "latency", "imports", "triggers", "growth", "years"),
-    *("large_file", "evaluation", "windows", "data_checks"),
+    *("large_file", "evaluation", "widths", "windows", "data_checks"),
 )
 
 if __name__ == "__main__":

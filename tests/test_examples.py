@@ -257,7 +257,7 @@ def test_a_champion_that_got_worse_is_rolled_back_and_drift_starts_a_retrain(dag
             code, features = {"working_dir": "flights"}, ["year", "month", "day", "hour", "carrier", "origin", "dest"]
             given = {"transform": "features:hash_categories", "splits": {"train": 0.9, "val": 0.1}, **code}
             dataset = task("RayPreprocessOperator", source=f"s3://raw/{name}/", feature_columns=features, **given)
-            given = {"global_batch_size": 512, "trainer_kwargs": {"max_epochs": 1}, **code, **CPU}
+            given = {"global_batch_size": 64, "trainer_kwargs": {"max_epochs": 3}, **code, **CPU}
             trained = task("RayXLATrainOperator", model="model:hashed_delay_model", dataset=dataset, **given)
             scored = task(
                 "RayXLAEvaluateOperator",

@@ -1,6 +1,7 @@
 """Watching a job until it ends. Blocking tasks and triggers both call `Watcher.poll`, and sleep in their own way."""
 
 import math
+import re
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
@@ -24,6 +25,8 @@ _PUBLISH_SECONDS = 30
 _TRACKING_SECONDS = 60
 _LONGEST_POLL = 10
 _STOP_SECONDS = 60
+# Ray logs this error for every pool of Ray Data's actors, although Ray Data keeps those arguments alive.
+_FALSE_ALARM = re.compile(r"core_worker\.cc.*'MapWorker\(.* has constructor arguments in the object store")
 
 
 class Notes(Protocol):
@@ -265,7 +268,7 @@ class Watcher:
                 self._cursor = from_json(Cursor, saved.get(info.job_id, {}))
             lines = follow(lambda n, most: self.job.client.log_tail(info, n, most), self._cursor, final=info.ended)
             self.last_line_count = len(lines)
-            for line in lines:
+            for line in (line for line in lines if not _FALSE_ALARM.search(line[:400])):
                 # This package's own lines stay visible. All other output goes into a collapsed log group for the
                 # current phase.
                 self._enter_group(None if line.startswith("[rayxla] ") else self._phase(info))

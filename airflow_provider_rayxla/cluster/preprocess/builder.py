@@ -1,6 +1,6 @@
 """Building one part of the cache, in a Ray Data task."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -78,6 +78,14 @@ def with_profiles(cache: RecipeCache, part: Part, tallies: Sequence[Tally]) -> P
 def _tally_of(reader: profiles.Reader, part: Part, file: PartFile) -> Tally:
     stored = reader.by_split(part.profiles_uri, file.id) if part.profiles_uri else {}
     return Tally(file.rows_read, file.matches, {split: [profile] for split, profile in stored.items()})
+
+
+def _files_by_id(part: Part) -> dict[str, tuple[PartFile, Counter[str]]]:
+    """Each of the part's files, with the number of rows that come before its own in each split."""
+    found, starts = {}, Counter[str]()
+    for file in part.files:
+        found[file.id], starts = (file, starts), starts + Counter(file.rows)
+    return found
 
 
 def joined(cache: RecipeCache, parts: Sequence[Part]) -> Part:
@@ -220,13 +228,14 @@ class Builder:
         writers: dict[str, ShardWriter] = {}
         files, tallies, reader = [], [], profiles.Reader(self.store.storage)
         schemas: dict[str, int] = {}
+        in_origins = list(map(_files_by_id, build.origins))
         for file in build.files:
             counts: dict[str, int] = {}
             own: dict[str, pa.Schema] = {}
             if file.id in build.copies:
                 origin = build.origins[build.copies[file.id]]
-                earlier = next(held for held in origin.files if held.id == file.id)
-                pieces, tally = self._copied(origin, earlier), _tally_of(reader, origin, earlier)
+                earlier, starts = in_origins[build.copies[file.id]][file.id]
+                pieces, tally = self._copied(origin, earlier, starts), _tally_of(reader, origin, earlier)
             else:
                 pieces, tally = next(prepared)
             for split, table in pieces:
@@ -250,11 +259,10 @@ class Builder:
         self._loaded.clear()
         return part
 
-    def _copied(self, origin: Part, file: PartFile) -> Iterator[tuple[str, pa.Table]]:
+    def _copied(self, origin: Part, file: PartFile, starts: Counter[str]) -> Iterator[tuple[str, pa.Table]]:
         """A file's rows by split, taken from an earlier part so that they need not be transformed again."""
-        before = origin.files[: origin.files.index(file)]
         for split, count in file.rows.items():
-            start = sum(other.rows.get(split, 0) for other in before)
+            start = starts[split]
             for shard in origin.shards[split]:
                 if count > 0 and start < shard.rows:
                     if self._loaded.get(split, ("",))[0] != shard.uri:
