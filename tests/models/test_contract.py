@@ -170,7 +170,7 @@ def test_long_ids_keep_their_digits_beside_a_null(models, raw, trained, transfor
 
 
 def test_an_input_of_another_size_than_in_training_is_refused(models, raw, predict):
-    checkpoint = models.train(raw("t.csv", b"c\na\nb\n"), "{'x': pd.get_dummies(f.c).to_numpy(float)}")
+    checkpoint = models.train(raw("t.csv", b"c\na\nb\n"), "{'x': np.ones((len(f), 2 + ('z' in set(f.c))))}")
 
     with pytest.raises(DataError, match=r"input 'x' is .*\[3\] for these rows, but was .*\[2\]"):
         predict(checkpoint, frame(c=["a", "b", "z"]))

@@ -13,7 +13,7 @@ from tests.support import trips
 from tests.support.trips import upload, upload_days
 from tests.user_code import trip_features
 
-pytestmark = pytest.mark.directory_store
+pytestmark = [pytest.mark.directory_store, pytest.mark.slow]
 
 CODE = {"trip_features.py": Path(trip_features.__file__).read_text()}
 FEATURES = {"feature_columns": ["id"]}

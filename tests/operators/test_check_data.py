@@ -20,7 +20,7 @@ from tests.support.counting import CountingStorage
 from tests.support.predicting import Models
 from tests.support.trips import upload, upload_days
 
-pytestmark = pytest.mark.directory_store
+pytestmark = [pytest.mark.directory_store, pytest.mark.slow]
 
 SPLITS = {"splits": {"train": 0.8, "val": 0.2}}
 ROLES = damage.Roles(["distance", "air_time", "arr_delay"], ["carrier", "origin"])

@@ -20,7 +20,7 @@ SPLITS = {"train": 0.5, "test": 0.5}
 def trained_on(dataset, runtime_env=None):
     record = metadata(recipe=dataset.record.recipe, dataset_uri=dataset.uri, contract=dataset.record.contract)
     inputs = Inputs(
-        Arguments(SimpleNamespace(allow_changed_model=False)),
+        Arguments(SimpleNamespace(allow_changed_model=False, allow_unmatched_rows=False)),
         Environment(Path(), runtime_env or {}),
         dataset.store,
         None,

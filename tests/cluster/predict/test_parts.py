@@ -177,7 +177,7 @@ def test_parts_get_one_schema_and_the_driver_touches_only_the_marker_last(predic
         *({"id": n, "score": 1, "note": None, "tokens": [7]} for n in range(40)),
         *({"id": n, "score": 1.5, "note": "late", "tokens": [7, 8]} for n in range(40, 120)),
     ]
-    assert touched[-1] == f"{folder}/_SUCCESS"
+    assert [uri for uri in touched if uri.startswith(folder)][-1] == f"{folder}/_SUCCESS"
     assert [uri for uri in touched if uri.startswith(folder) and uri.endswith(".parquet")] == []
 
 

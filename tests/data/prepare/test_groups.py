@@ -15,7 +15,7 @@ from tests.support.data import write_files
 from tests.support.trips import all_rows, assert_same, upload, upload_days
 from tests.user_code import trip_features
 
-pytestmark = pytest.mark.directory_store
+pytestmark = [pytest.mark.directory_store, pytest.mark.slow]
 
 HASHED = {"splits": {"train": 0.6, "val": 0.2, "test": 0.2}}
 TWO_DAYS = {"lookback": timedelta(days=2)}

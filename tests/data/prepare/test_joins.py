@@ -20,7 +20,7 @@ from tests.support import trips
 from tests.support.data import write_files
 from tests.support.trips import all_rows, assert_same, upload, upload_days
 
-pytestmark = pytest.mark.directory_store
+pytestmark = [pytest.mark.directory_store, pytest.mark.slow]
 
 PLANES = pd.DataFrame({"plane": [f"N{n}" for n in range(20)], "seats": np.arange(20) * 10, "maker": list("ab") * 10})
 
