@@ -115,6 +115,15 @@ def start() -> Place:
     return place
 
 
+def torch_device() -> str:
+    """This worker's device in PyTorch, for the devices without XLA."""
+    if current().device.process_group != "nccl":
+        return "cpu"
+    import ray.train.torch  # takes seconds
+
+    return str(ray.train.torch.get_device())
+
+
 def device_group() -> Any:
     """The group through which PyTorch's DDP and FSDP exchange tensors on the device. Call it outside `solo.alone`."""
     import torch.distributed as dist
@@ -129,10 +138,8 @@ def _join_process_group(place: Place) -> None:
     import torch.distributed.nn.functional
 
     if place.device.process_group == "nccl":
-        import ray.train.torch
-
         # This comes first, or a `.cuda()` in the user's constructor would use the node's first GPU on every rank.
-        torch.cuda.set_device(ray.train.torch.get_device())
+        torch.cuda.set_device(torch_device())
     group, first = place.group, place.group.workers[0]
     store: dist.Store
     if place.world_size == 1:

@@ -11,8 +11,8 @@ from ray.autoscaler._private import resource_demand_scheduler as scheduler
 from ray.autoscaler._private.kuberay.autoscaling_config import _generate_available_node_types_from_ray_cr_spec
 from ray.train._internal.autoscaling_coordinator_client import build_train_resource_request
 
-from airflow_provider_rayxla.cluster.predict.job import actor_options
-from airflow_provider_rayxla.cluster.runtime.workers import scaling_config
+from airflow_provider_rayxla.cluster.runtime.lone_worker import actor_options
+from airflow_provider_rayxla.cluster.runtime.ray_train import scaling_config
 from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.protocol.shape import Shape
 

@@ -122,6 +122,21 @@ def test_the_task_fails_with_the_error_of_the_rank_that_raised_once_and_keeps_wh
     assert (report["failed_step"], [step for step, _ in report["curves"]["loss"]]) == (3, [1, 2])
 
 
+def test_a_lone_worker_that_is_lost_starts_again_and_on_the_cpu_it_imports_no_xla(pipeline, airflow, tmp_path):
+    given = {"store": pipeline.train["store"], "dataset": pipeline.dataset, "device": "cpu"}
+    model = {"model": "models:DiesOnce", "model_kwargs": {"fuse": str(fuse := tmp_path / "fuse")}}
+    training = {"global_batch_size": 32, "trainer_kwargs": {"max_steps": 1}}
+    given["checkpoint"] = Task(airflow, "RayXLATrainOperator", **given, **model, **training).result()
+
+    fuse.touch()
+    evaluation = Task(airflow, "RayXLAEvaluateOperator", **given, split="train", intervals=False)
+    assert (evaluation.result()["rows"], evaluation.result()["metrics"]) == (len(ROWS), {"has_torch_xla": 0})
+    assert "A worker died. Restart 1 of 3." in evaluation.log()
+    fuse.touch()
+    assert Task(airflow, "RayXLAPredictOperator", **given).result()["rows"] == len(ROWS)
+    assert not fuse.exists()
+
+
 @pytest.mark.parametrize("module", ["airflow", "airflow_provider_rayxla"])
 def test_the_cluster_of_these_tests_cannot_import(ray_cluster, module, tmp_path):
     assert subprocess.run([ray_cluster.python, "-c", f"import {module}"], cwd=tmp_path).returncode == 1

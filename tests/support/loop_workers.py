@@ -34,7 +34,7 @@ def evaluate(*arguments):
     def run(import_work, payload):
         return import_work()(mock.Mock(rank=process.current().rank), payload())
 
-    with job(*arguments) as driver, mock.patch.object(evaluation, "Workers", lambda *_: SimpleNamespace(run=run)):
+    with job(*arguments) as driver, mock.patch.object(evaluation, "Workers", lambda *_, **__: SimpleNamespace(run=run)):
         result = evaluation.run(driver)
         return result and to_json(result)
 

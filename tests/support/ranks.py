@@ -44,7 +44,7 @@ SHAPES = {
 ON_GPU = [pytest.param(shape, marks=pytest.mark.gpu) for shape in SHAPES if shape.startswith("gpu")]
 # Imported once, by the process that all ranks are forked from. None of these imports torch-xla, which must wait for
 # a rank's variables.
-PRELOADED = ["lightning", "ray.train.lightning", "torch._dynamo"]
+PRELOADED = ["lightning", "torch._dynamo"]
 # For models this small, XLA's optimizer takes a third of the time and gains none. The tests' cluster has the same
 # setting, since its results are compared with the ranks' bit for bit.
 QUICK_COMPILER = {"XLA_FLAGS": "--xla_backend_optimization_level=0"}
@@ -85,11 +85,11 @@ def _serve(pipe, device, rank, world, devices, environment, run_id):
         workers = tuple(Worker(index, node_rank=index) for index in range(world))
         os.environ["RAYXLA_CACHE_DIR"] += f"/node-{rank}"
     process.assign(device, Group(workers, devices_per_worker=devices, run_id=run_id), rank)
-    if not process.current().device.xla:
+    if device == "gpu":
         import ray.train.torch
 
-        # Ray's own strategy asks its worker for the device, and there is none here.
-        ray.train.torch.get_device = lambda: torch.device("cuda", rank) if device == "gpu" else torch.device("cpu")
+        # Ray Train's worker knows the device, and there is none here.
+        ray.train.torch.get_device = lambda: torch.device("cuda", rank)
     if environment.get("LIKE_NCCL"):
         _start_like_nccl()
     process.start()

@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -98,6 +99,27 @@ class Watched(Regression):
         return self.loss(batch)
 
     def predict_step(self, batch):
+        return self(batch["x"])
+
+
+class DiesOnce(Regression):
+    """Its process is killed in the first step of an evaluation or a prediction, if the file `fuse` exists."""
+
+    def __init__(self, fuse: str):
+        super().__init__()
+        self.fuse = Path(fuse)
+
+    def _blow(self):
+        if self.fuse.exists():
+            self.fuse.unlink()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def test_step(self, batch):
+        self._blow()
+        self.log("has_torch_xla", float("torch_xla" in sys.modules))
+
+    def predict_step(self, batch):
+        self._blow()
         return self(batch["x"])
 
 

@@ -37,5 +37,5 @@ def run(driver: Driver) -> EvaluateResult:
         found = [(model_inputs.payload(driver, model, dataset), chosen) for model, (dataset, chosen) in pairs]
         return found[::-1]
 
-    scored = Workers(driver, spec.shape).run(_import_work, assignments)
+    scored = Workers(driver, spec.shape, may_be_alone=True).run(_import_work, assignments)
     return results.publish(driver.store, *scored)

@@ -1,4 +1,4 @@
-"""A Ray Data actor that turns one piece of prepared rows into one file of predictions."""
+"""An actor that turns one piece of prepared rows into one file of predictions."""
 
 import json
 import os
@@ -8,17 +8,13 @@ from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
-import ray
 
 from airflow_provider_rayxla.cluster.predict.pieces import Piece, Written, profile_output, write
 from airflow_provider_rayxla.cluster.preprocess.shard_reader import read_shard
+from airflow_provider_rayxla.cluster.runtime import lone_worker
 from airflow_provider_rayxla.cluster.runtime.failures import typed
 from airflow_provider_rayxla.cluster.runtime.mailbox import Link
 from airflow_provider_rayxla.cluster.trainer.model_inputs import Payload
-from airflow_provider_rayxla.devices import get_device
-from airflow_provider_rayxla.devices.base import Group, Worker
-from airflow_provider_rayxla.devices.neuron_cache import compile_cache_of
-from airflow_provider_rayxla.devices.versions import installed
 from airflow_provider_rayxla.distributed import process
 from airflow_provider_rayxla.models.scoring import Scorer
 from airflow_provider_rayxla.protocol.predict import PredictSpec
@@ -38,18 +34,8 @@ class PredictingActor:
         self.link = Link(mailbox, os.getpid())
 
     def _start(self) -> None:
-        shape, host = self.payload.spec.shape, ray.util.get_node_ip_address()
-        device = get_device(shape.device)
-        worker = Worker(
-            0,
-            host=host,
-            accelerator_ids=ray.get_runtime_context().get_accelerator_ids(),
-            versions=installed(device.packages),
-        )
-        cache = compile_cache_of(self.payload.root)
-        devices = shape.devices_per_worker or 1
-        group = Group((worker,), process.free_ports(host), devices, compile_cache=cache, independent=True)
-        process.assign(shape.device, group, 0)
+        lone_worker.assign(self.payload.spec.shape, self.payload.root)
+        device, group = process.current().device, process.current().group
         if device.xla or process.current().problem:
             process.start()
         else:

@@ -1,4 +1,4 @@
-"""The prediction job's driver: Ray Data actors write each piece's predictions, which are then published together."""
+"""The prediction job's driver: actors write each piece's predictions, which are then published together."""
 
 import json
 from dataclasses import replace
@@ -9,31 +9,16 @@ from airflow_provider_rayxla.cluster.predict.parts import Parts
 from airflow_provider_rayxla.cluster.predict.single_file import SingleFile
 from airflow_provider_rayxla.cluster.runtime import tasks
 from airflow_provider_rayxla.cluster.runtime.driver import Driver
+from airflow_provider_rayxla.cluster.runtime.lone_worker import actor_options
 from airflow_provider_rayxla.cluster.runtime.workers import Workers
 from airflow_provider_rayxla.cluster.trainer import model_inputs
-from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.models import scoring
-from airflow_provider_rayxla.protocol.codec import Json, from_json
+from airflow_provider_rayxla.protocol.codec import from_json
 from airflow_provider_rayxla.protocol.errors import JobFailedError
 from airflow_provider_rayxla.protocol.predict import PredictResult, PredictSpec
 from airflow_provider_rayxla.protocol.profiles import Profile, merge
-from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.store.datasets import profiles
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
-
-
-def actor_options(shape: Shape) -> Json:
-    """What a training worker of this shape asks Ray for, as the options of an actor."""
-    scaling = get_device(shape.device).scaling(shape)
-    resources = dict(scaling["resources_per_worker"])
-    options = {
-        key: resources.pop(name)
-        for key, name in (("num_cpus", "CPU"), ("num_gpus", "GPU"), ("memory", "memory"))
-        if name in resources
-    }
-    if kind := scaling.get("accelerator_type"):
-        options["accelerator_type"] = kind
-    return {**options, "resources": resources}
 
 
 def _recorded(driver: Driver, dataset: Dataset, result: PredictResult, outputs: list[Profile]) -> PredictResult:
@@ -69,7 +54,7 @@ def run(driver: Driver) -> PredictResult:
     )
     payload = model_inputs.payload(driver, spec, dataset)
     runs = pieces.cut(dataset, shape.num_workers, all_at_once=spec.all_at_once)
-    uris, workers = output.begin(len(runs)), Workers(driver, shape)
+    uris, workers = output.begin(len(runs)), Workers(driver, shape, may_be_alone=True)
     workers.expect()
     arguments = payload, inputs, dict(zip(uris, runs, strict=True)), workers.mailbox
     written, outputs, done = {}, [], 0

@@ -1,9 +1,13 @@
-"""Running a function over units of work with Ray Data."""
+"""Running a function over units of work: as Ray tasks, or with Ray Data for a shuffle or a pool of actors.
+
+Ray Data takes seconds to import, in the driver and in each worker, so it is used only where it adds something.
+"""
 
 import logging
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
+from itertools import islice
 from typing import Any, TypeVar
 
 import ray
@@ -19,6 +23,11 @@ R = TypeVar("R")
 Message = tuple[int, Any]
 Stage = Callable[[int, list[Any]], Iterable[Message]]
 
+# How many tasks Ray knows of at a time. An autoscaler sizes the cluster by those that wait.
+_MOST_SUBMITTED = 512
+# A task is run again if its node is lost, which can happen many times on spot instances.
+_RETRIES = 10
+
 
 @cache
 def worker_store(root: str) -> Store:
@@ -30,7 +39,7 @@ def numbered(count: int, *, ready: bool = False) -> Any:
 
     With `ready`, the driver makes the blocks. A task that made them could not start once actors hold all the CPUs.
     """
-    import ray.data  # takes seconds, which a job with one unit of work saves
+    import ray.data
 
     context = ray.data.DataContext.get_current()
     # Our tasks report their errors themselves, once. Ray Data would log each again, with its plans and statistics.
@@ -49,20 +58,22 @@ def await_cpu(driver: Driver, **options: Any) -> None:
     ray.get(ray.remote(lambda: None).options(**options).remote())
 
 
+def _call(function: Callable[[T], R], item: T) -> R:
+    return function(item)
+
+
 def each(function: Callable[[T], R], items: Sequence[T], **options: Any) -> Iterator[tuple[int, R]]:
     """`function` of every item, with the item's index, in the order in which they finish."""
-    if len(items) < 2:
-        task: Any = ray.remote(lambda item: function(item)).options(**options)
-        yield from enumerate(ray.get([task.remote(item) for item in items]))
-        return
-    references = [ray.put(item) for item in items]
-
-    def run(batch: dict[str, Any]) -> dict[str, Any]:
-        ids = batch["id"].tolist()
-        return {"id": ids, "result": [ray.cloudpickle.dumps(function(ray.get(references[index]))) for index in ids]}
-
-    for row in numbered(len(items)).map_batches(run, batch_size=None, **options).iter_rows():
-        yield int(row["id"]), ray.cloudpickle.loads(row["result"])
+    task: Any = ray.remote(_call).options(max_retries=_RETRIES, **options)
+    shared, waiting = ray.put(function), enumerate(items)
+    submitted: dict[Any, int] = {}
+    while True:
+        for index, item in islice(waiting, _MOST_SUBMITTED - len(submitted)):
+            submitted[task.remote(shared, item)] = index
+        if not submitted:
+            return
+        (finished,), _ = ray.wait(list(submitted))
+        yield submitted.pop(finished), ray.get(finished)
 
 
 def share(value: T) -> Callable[[], T]:
@@ -128,8 +139,14 @@ def shuffled(
 
 def on_actors(actor: type, arguments: tuple[Any, ...], count: int, actors: int, **options: Any) -> Iterator[Any]:
     """The rows that a pool of `actor(*arguments)` returns for the ids 0 to count - 1."""
-    pool = ray.data.ActorPoolStrategy(size=min(actors, count), max_tasks_in_flight_per_actor=1)
+    if min(actors, count) == 1:
+        only: Any = ray.remote(actor).options(max_restarts=_RETRIES, max_task_retries=_RETRIES, **options)
+        only = only.remote(*arguments)
+        for index in range(count):
+            yield from ray.get(only.__call__.remote({"id": [index]})).to_pylist()
+        return
     ids = numbered(count, ready=True)
+    pool = ray.data.ActorPoolStrategy(size=min(actors, count), max_tasks_in_flight_per_actor=1)
     # `startup_timeout` limits the wait for the actors.
     ids.context.wait_for_min_actors_s = -1
     yield from ids.map_batches(

@@ -1,77 +1,27 @@
-"""Running a function on a group of Ray Train workers, and relaying what they report. Imports no torch."""
+"""Running a function on a group of workers, and relaying what they report. Imports no torch."""
 
-import logging
-import os
-import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ray
-import ray.train
 
+from airflow_provider_rayxla.cluster.runtime import lone_worker
 from airflow_provider_rayxla.cluster.runtime.driver import Driver, say
-from airflow_provider_rayxla.cluster.runtime.failures import is_peer_gone, root_cause
-from airflow_provider_rayxla.cluster.runtime.mailbox import Link, Mailbox, Message
-from airflow_provider_rayxla.devices import get_device, versions
-from airflow_provider_rayxla.devices.neuron_cache import compile_cache_of
-from airflow_provider_rayxla.distributed import process
+from airflow_provider_rayxla.cluster.runtime.mailbox import Mailbox, Message
+from airflow_provider_rayxla.cluster.runtime.worker_main import Work as Work
+from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.protocol.errors import ConfigurationError, JobFailedError, RayXLAError, name_some
+from airflow_provider_rayxla.protocol.errors import JobFailedError, RayXLAError, name_some
 from airflow_provider_rayxla.protocol.progress import WAITING, Restart
 from airflow_provider_rayxla.protocol.secrets import hide_in_text
 from airflow_provider_rayxla.protocol.shape import Shape
-from airflow_provider_rayxla.strategies.xla.config import WorkerConfig
-from airflow_provider_rayxla.upstream.lightning import old_imports
-from airflow_provider_rayxla.upstream.ray import TrainerWithoutHelpers
-from airflow_provider_rayxla.usercode import building
-
-# What each rank runs: `work(link, payload)`.
-Work = Callable[[Link, Any], Any]
 
 _COLLECT_SECONDS = 0.5
 _WIND_UP_SECONDS = 60
 _SILENT_SECONDS = 15
 _SHOWN_RESTARTS = 20
-
-
-def _work(config: Json) -> None:
-    """What each worker runs. `config` holds only references and names, since Ray unpickles it before the backend."""
-    link = Link(config["mailbox"], process.current().rank)
-    try:
-        process.start()
-        old_imports.redirect()
-        building.import_all(config["imports"])
-        link.tick()
-        with process.importing():
-            function: Work = config["import_work"]()
-        result = function(link, link.payload())
-        link.on_exit = None
-        link.update(versions=versions.imported())
-        if link.rank == 0:
-            link.finish(result)
-    except BaseException as error:
-        # Ray Train would restart the workers after any exception. That is right only when one of them was lost.
-        if is_peer_gone(error):
-            raise
-        link.fail(building.as_typed(error, rank=link.rank))
-
-
-class _LossReporter(ray.train.UserCallback):
-    def __init__(self, mailbox: Any) -> None:
-        self.mailbox = mailbox
-
-    def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:
-        cause = root_cause(ray.train.WorkerGroupError("", worker_exceptions))
-        self.mailbox.post.remote(-1, "lost", cause.to_json())
-
-
-def scaling_config(shape: Shape) -> ray.train.ScalingConfig:
-    try:
-        return ray.train.ScalingConfig(**get_device(shape.device).scaling(shape))
-    except (TypeError, ValueError) as error:
-        raise ConfigurationError(f"Ray refuses these workers: {error}. Check scaling_kwargs.") from None
 
 
 def describe_stall(positions: dict[int, Json]) -> str:
@@ -88,13 +38,22 @@ def describe_stall(positions: dict[int, Json]) -> str:
 
 
 class Workers:
-    def __init__(self, driver: Driver, shape: Shape, max_failures: int = 3) -> None:
+    """With `may_be_alone`, a single worker on the CPU starts sooner, but gets no notice of a preemption."""
+
+    def __init__(self, driver: Driver, shape: Shape, max_failures: int = 3, *, may_be_alone: bool = False) -> None:
         self.driver, self.shape, self.max_failures = driver, shape, max_failures
-        self.scaling = scaling_config(shape)
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         self.mailbox: Any = (
             ray.remote(Mailbox).options(num_cpus=0, label_selector=here, max_restarts=-1, max_task_retries=-1).remote()
         )
+        device = get_device(shape.device)
+        self._resources: Mapping[str, float]
+        if may_be_alone and shape.num_workers == 1 and not shape.scaling_kwargs and not device.resource:
+            self._start, self._resources = lone_worker.run, device.scaling(shape)["resources_per_worker"]
+        else:
+            from airflow_provider_rayxla.cluster.runtime import ray_train  # takes seconds, while the mailbox starts
+
+            self._start, self._resources = ray_train.run, ray_train.scaling_config(shape).total_resources
         self._positions: dict[int, Json] = {}
         self._results: list[Any] = []
         self._payload: list[Any] = []
@@ -107,7 +66,7 @@ class Workers:
 
     def expect(self) -> None:
         """Wait for workers under `startup_timeout`, and from then on relay what they post to the mailbox."""
-        self.driver.wait_for(self.scaling.total_resources)
+        self.driver.wait_for(self._resources)
         threading.Thread(target=self._relay, daemon=True).start()
 
     def run(self, import_work: Callable[[], Work], make_payload: Callable[[], Any]) -> Any:
@@ -116,16 +75,6 @@ class Workers:
         A worker calls `import_work` only once its device is set up, because torch-xla reads its settings on import.
         The payload is made while the workers start, since it may have large arguments to download.
         """
-        # A failure is reported once, as the task's error. Ray Train would log it again with every restart.
-        logging.getLogger("ray.train").setLevel(logging.ERROR)
-        # Ray Train's own `print` writes each line twice where a stream is redirected, as a script's is.
-        os.environ.setdefault("RAY_TRAIN_ENABLE_PRINT_PATCH", "0")
-        backend = WorkerConfig(
-            device=self.shape.device,
-            devices_per_worker=self.shape.devices_per_worker,
-            compile_cache=compile_cache_of(self.driver.store.root),
-            scaling=self.shape.scaling_kwargs,
-        )
         config = {
             "mailbox": self.mailbox,
             "import_work": import_work,
@@ -133,20 +82,7 @@ class Workers:
         }
         self.expect()
         threading.Thread(target=self._provide, args=(make_payload,), daemon=True).start()
-        # Ray Train wants a folder of its own. Checkpoints do not go through it.
-        with tempfile.TemporaryDirectory(prefix="rayxla-") as folder:
-            TrainerWithoutHelpers(
-                _work,
-                train_loop_config=config,
-                backend_config=backend,
-                scaling_config=self.scaling,
-                run_config=ray.train.RunConfig(
-                    name=self.driver.spec.job_id,
-                    storage_path=folder,
-                    failure_config=ray.train.FailureConfig(max_failures=self.max_failures),
-                    callbacks=[_LossReporter(self.mailbox)],  # type: ignore[list-item]
-                ),
-            ).fit()
+        self._start(self.driver, self.shape, config, self.max_failures)
         self._collect()
         if not self._results:
             raise JobFailedError("The workers ended without a result.")
@@ -161,7 +97,7 @@ class Workers:
                 if self._started:
                     self.driver.update(phase="starting workers")
                 elif self.driver.phase != WAITING:
-                    self.driver.wait_for(self.scaling.total_resources, held=True)
+                    self.driver.wait_for(self._resources, held=True)
             self._collect()
         except Exception as error:
             self.driver.fail(error)
@@ -203,7 +139,7 @@ class Workers:
         self._positions.clear()
         self._restarts.append(Restart(time.time(), step or None, hide_in_text(cause)[:300]))
         self.driver.update(restarts=self._restarts[-_SHOWN_RESTARTS:])
-        self.driver.wait_for(self.scaling.total_resources, "restarting", held=held)
+        self.driver.wait_for(self._resources, "restarting", held=held)
 
     def _on_preempted(self, rank: int, ranks: list[int]) -> None:
         self._preempted = True

@@ -24,6 +24,7 @@ from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.strategies import large_models
 from airflow_provider_rayxla.strategies.precision import rounding_late
 from airflow_provider_rayxla.upstream.lightning import hyperparameters, loaded_models, loggers
+from airflow_provider_rayxla.upstream.lightning.scripts import without_device_report
 from airflow_provider_rayxla.upstream.pytorch import restore_stock_gru
 from airflow_provider_rayxla.usercode import building, objects
 from airflow_provider_rayxla.usercode.archived_code import ArchivedCode
@@ -133,7 +134,7 @@ def without_default_bar(options: Json) -> Json:
 
 
 def quieten() -> None:
-    # Lightning's banner would say that no TPU is in use, since it knows only its own accelerator.
+    # Lightning's tips, and its notes on precision and devices, which do not know this package's strategies.
     logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", ".*(log_every_n_steps|not resumable|does not have many workers).*")
     warnings.filterwarnings("ignore", ".*add the following callbacks")
@@ -145,13 +146,14 @@ def initialize(trainer: Trainer, init: Callable[..., None], options: Json, strat
     quieten()
     device = _device_options(strategy)
     plugins = [*as_list(options.get("plugins")), *device.get("plugins", [])]
-    init(**{**without_default_bar(options), **device, "plugins": plugins})
+    with without_device_report():
+        init(**{**without_default_bar(options), **device, "plugins": plugins})
     large_models.accept_meta_models(trainer.strategy)
     metrics.install()
     if strategy:
         evaluation.install(trainer)
     if not process.current().device.xla:
-        # Lightning imports torch-xla wherever it is installed, and that import replaces `nn.GRU`.
+        # Any other Trainer in the user's code has imported torch-xla, if it is installed, which replaces `nn.GRU`.
         restore_stock_gru()
         trainer.strategy.precision_plugin = rounding_late(trainer.precision_plugin, trainer.strategy.root_device.type)
 

@@ -1,11 +1,11 @@
-"""What DDP and FSDP share on `cpu` and `gpu`: Ray's strategy, with the same safeguards as the XLA strategies."""
+"""What DDP and FSDP share on `cpu` and `gpu`: Lightning's DDP, with the XLA strategies' safeguards."""
 
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from ray.train.lightning import RayDDPStrategy
+from lightning.pytorch.strategies import DDPStrategy
 
 from airflow_provider_rayxla.distributed import control, metrics, process, solo
 from airflow_provider_rayxla.strategies import decisions, loaders, sync_batch_norm
@@ -32,13 +32,21 @@ def _group_for(tensor: Any, group: Any) -> Any:
     return control.group() if is_default and on_host and not solo.is_alone() else group
 
 
-class NativeStrategy(HostExchanges, RayDDPStrategy):
+class NativeStrategy(HostExchanges, DDPStrategy):
     lightning_module: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, process_group=process.device_group(), **kwargs)  # type: ignore[no-untyped-call]
+        super().__init__(*args, process_group=process.device_group(), **kwargs)
         self._undo = ExitStack()
         self._syncs_norms = False
+
+    @property
+    def root_device(self) -> torch.device:
+        return torch.device(process.torch_device())
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
 
     def _place_model(self, trainer: Trainer) -> None:
         super().setup(trainer)

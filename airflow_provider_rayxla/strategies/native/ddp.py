@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ray.train.torch
 import torch
 from lightning.pytorch import Trainer
 
@@ -38,7 +37,7 @@ class _DDP(NativeStrategy):
 
 
 def trainer_options(strategy: str) -> dict[str, Any]:
-    """The Trainer keywords that choose Ray's strategy on this worker's device."""
+    """The Trainer keywords that choose the strategy on this worker's device."""
     make: type[NativeStrategy] = _DDP
     if strategy == "fsdp":
         from airflow_provider_rayxla.strategies.native.fsdp import FSDP  # slow to import
@@ -46,7 +45,7 @@ def trainer_options(strategy: str) -> dict[str, Any]:
         make = FSDP
     return {
         "strategy": make(find_unused_parameters=True),
-        "accelerator": ray.train.torch.get_device().type,
+        "accelerator": torch.device(process.torch_device()).type,
         "devices": "auto",
         "plugins": [WorkerEnvironment()],
     }

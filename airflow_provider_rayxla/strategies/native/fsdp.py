@@ -168,7 +168,7 @@ class FSDP(SplitsModel, NativeStrategy):
         loss = precision.post_backward(loss, module)
         if not module.automatic_optimization:
             split.gather_rest()
-        return loss  # type: ignore[no-any-return]
+        return loss
 
     def optimizer_step(self, optimizer: Any, closure: Any, model: Any = None, **kwargs: Any) -> Any:
         output = super().optimizer_step(optimizer, closure, model, **kwargs)

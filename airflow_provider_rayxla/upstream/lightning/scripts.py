@@ -72,14 +72,22 @@ def _package_of(value: object) -> str:
     return _STANDALONE_PACKAGE if is_standalone else _PACKAGE
 
 
+@contextmanager
+def without_device_report(package: str = _PACKAGE) -> Iterator[None]:
+    """A Trainer logs which devices are available, and no option turns that off.
+
+    Where torch-xla is installed, finding that out imports it, which takes seconds, and asks the cloud's metadata host.
+    """
+    with _initializing, replaced(import_module(f"{package}.trainer.setup"), "_log_device_info", lambda trainer: None):
+        yield
+
+
 def initialize_on_cpu(trainer: Trainer, init: Callable[..., None], options: Json, accelerator: str = "cpu") -> None:
     """Initialize a Trainer that uses this process's CPU, looks for no device and joins no other process."""
     package = _package_of(trainer)
     environment = import_module(f"{package}.plugins.environments").LightningEnvironment()
     alone = {"accelerator": accelerator, "devices": 1, "num_nodes": 1, "strategy": "auto", "plugins": [environment]}
-    # Lightning logs which devices are available. Where torch-xla is installed, finding that out sends a request to
-    # the cloud's metadata host, and no option turns it off.
-    with _initializing, replaced(import_module(f"{package}.trainer.setup"), "_log_device_info", lambda trainer: None):
+    with without_device_report(package):
         init(**{**options, **alone})
 
 
