@@ -16,6 +16,16 @@ def test_importing_every_operator_imports_no_ml_library():
     assert not loaded & {"ray", "torch", "lightning", "pyarrow", "pandas", "boto3"}
 
 
+def test_parsing_a_dag_imports_nothing_that_only_a_running_task_needs():
+    names = ", ".join(name for name in airflow_provider_rayxla.__all__ if name.endswith(("Operator", "Sensor")))
+    script = f"from airflow_provider_rayxla import {names}; import sys; print(*sys.modules)"
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    packages = set(re.findall(r"airflow_provider_rayxla\.(\w+)", output))
+
+    assert "operators" in packages
+    assert not packages & {"store", "data", "jobs", "checkpoints", "devices", "tracking", "pruning", "kuberay"}
+
+
 def test_every_lazy_export_is_public():
     names = airflow_provider_rayxla.__all__
 

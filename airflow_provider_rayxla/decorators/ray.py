@@ -1,17 +1,20 @@
 """`@task.ray`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk.bases.decorator import DecoratedOperator, task_decorator_factory
 
 from airflow_provider_rayxla.hooks.secret_names import known_secrets
 from airflow_provider_rayxla.operators.job import BaseEntrypointOperator
 from airflow_provider_rayxla.operators.store_base import BaseStoreJobOperator
-from airflow_provider_rayxla.planning import function, secret_arguments
-from airflow_provider_rayxla.planning.plan import Inputs, Plan
-from airflow_provider_rayxla.planning.resources import ENTRYPOINT_FIELDS
+from airflow_provider_rayxla.planning.arguments import ENTRYPOINT_FIELDS
 from airflow_provider_rayxla.protocol.secrets import refuse_secret_result
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.planning.plan import Inputs, Plan
 
 
 class RayFunctionOperator(DecoratedOperator, BaseEntrypointOperator, BaseStoreJobOperator):
@@ -22,6 +25,8 @@ class RayFunctionOperator(DecoratedOperator, BaseEntrypointOperator, BaseStoreJo
     template_fields_renderers = BaseStoreJobOperator.template_fields_renderers
 
     def plan_job(self, inputs: Inputs, context: Any) -> Plan:
+        from airflow_provider_rayxla.planning import function, secret_arguments
+
         plan = function.plan(inputs, context)
         # The function's source is stored too, and so are values of the context, such as `params`, that it asks for.
         stored = {"source": plan.identity["source"], "keywords": plan.identity["kwargs"]}

@@ -20,7 +20,6 @@ from airflow_provider_rayxla.protocol.task import TaskRef, Watch
 from airflow_provider_rayxla.protocol.tracking import KILLED
 from airflow_provider_rayxla.store.job_files import JobFiles
 
-URL_KEY = "rayxla_job_url"
 # In these states the task instance, or a later try of it, is still responsible for the job.
 _ATTENDED = ("running", "deferred", "up_for_retry")
 

@@ -10,7 +10,6 @@ from airflow.sdk.exceptions import AirflowTaskTimeout
 from airflow_provider_rayxla.execution.decision import Action, Decision, Earlier, Found, decide
 from airflow_provider_rayxla.execution.job import OUTAGE_SECONDS, Job
 from airflow_provider_rayxla.execution.task_instance import (
-    URL_KEY,
     TaskNotes,
     describe_task,
     end_tracking,
@@ -18,6 +17,7 @@ from airflow_provider_rayxla.execution.task_instance import (
     stop_if_abandoned,
 )
 from airflow_provider_rayxla.execution.watcher import CURSOR_KEY, Watcher
+from airflow_provider_rayxla.execution.xcom import URL_KEY
 from airflow_provider_rayxla.jobs.logs import Log
 from airflow_provider_rayxla.jobs.packaging.environment import Submission
 from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json

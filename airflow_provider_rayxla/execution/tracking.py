@@ -9,14 +9,13 @@ from typing import Any
 from airflow_provider_rayxla.checkpoints.runs import Run
 from airflow_provider_rayxla.execution import xcom
 from airflow_provider_rayxla.execution.job import Job
+from airflow_provider_rayxla.execution.xcom import MLFLOW_URL_KEY
 from airflow_provider_rayxla.hooks.mlflow import mlflow_server
 from airflow_provider_rayxla.jobs.logs import Log
 from airflow_provider_rayxla.protocol.task import Watch
 from airflow_provider_rayxla.protocol.tracking import RUNNING
 from airflow_provider_rayxla.tracking.client import Client
 from airflow_provider_rayxla.tracking.runs import MlflowRun
-
-MLFLOW_URL_KEY = "rayxla_mlflow_url"
 
 
 @contextmanager

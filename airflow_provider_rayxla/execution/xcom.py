@@ -11,6 +11,10 @@ from airflow_provider_rayxla.hooks.secret_names import known_secrets
 from airflow_provider_rayxla.protocol.codec import Json, storable
 from airflow_provider_rayxla.protocol.secrets import hide_in_message, hide_in_text, without_secrets_or_refused
 
+# The keys under which the links of a task instance find their addresses.
+URL_KEY = "rayxla_job_url"
+MLFLOW_URL_KEY = "rayxla_mlflow_url"
+
 
 def masked_text(text: str) -> str:
     return hide_in_text(text, known_secrets())

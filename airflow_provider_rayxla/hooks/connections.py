@@ -9,6 +9,8 @@ from airflow.sdk.exceptions import AirflowNotFoundException
 
 _PAUSE_SECONDS = 0.25
 
+KUBERNETES_CONN_ID = "kubernetes_default"
+
 
 def find_connection(conn_id: str) -> Any:
     """Return the connection, or None if it does not exist.

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import httpx
 from airflow.sdk.log import mask_secret
 
-from airflow_provider_rayxla.hooks.connections import find_connection
+from airflow_provider_rayxla.hooks.connections import KUBERNETES_CONN_ID, find_connection
 from airflow_provider_rayxla.jobs.address import Dashboard
 from airflow_provider_rayxla.jobs.client import JobInfo, JobsClient
 from airflow_provider_rayxla.jobs.logs import Log
@@ -31,7 +31,6 @@ from airflow_provider_rayxla.protocol.task import ClusterRef
 if TYPE_CHECKING:
     from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
 
-DEFAULT_CONN_ID = "kubernetes_default"
 # The hook loads a connection into a global variable of the Kubernetes client, so a triggerer's threads must take turns.
 _LOADING = threading.Lock()
 
@@ -45,7 +44,7 @@ def kubernetes_hook(conn_id: str, *, must_exist: bool = False) -> tuple[Kubernet
             f"A cluster on Kubernetes needs `pip install 'airflow-provider-rayxla[kubernetes]'` in Airflow: {error}."
         ) from None
     connection = find_connection(conn_id)
-    if connection is None and (must_exist or conn_id != DEFAULT_CONN_ID):
+    if connection is None and (must_exist or conn_id != KUBERNETES_CONN_ID):
         raise ConfigurationError(f"There is no connection {conn_id!r}. Add one of type `kubernetes`.")
     hook = KubernetesHook(conn_id)
     # Give the hook the connection that was found. If its own look-up failed, it would fall back to another Kubernetes

@@ -1,6 +1,9 @@
 """The secrets that Airflow knows in this process: by their names, and by their values."""
 
+from __future__ import annotations
+
 import re
+from typing import TYPE_CHECKING
 
 from airflow.sdk import conf
 
@@ -8,8 +11,10 @@ from airflow.sdk import conf
 # one.
 from airflow.sdk._shared.secrets_masker import DEFAULT_SENSITIVE_FIELDS, SecretsMasker, _secrets_masker
 
-from airflow_provider_rayxla.jobs.packaging.environment import Secrets
 from airflow_provider_rayxla.protocol.secret_names import in_words, names_a_secret, names_a_setting
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.jobs.packaging.environment import Secrets
 
 # Values that Airflow masks only because their Variable has a name such as `tokenizer_name`.
 _settings: set[str] = set()
@@ -44,6 +49,8 @@ def known_secrets() -> frozenset[str]:
 
 
 def airflow_secrets() -> Secrets:
+    from airflow_provider_rayxla.jobs.packaging.environment import Secrets
+
     return Secrets(is_secret_name, may_be_secret_name, known_secrets())
 
 

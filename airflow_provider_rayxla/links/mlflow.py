@@ -4,8 +4,7 @@ from typing import Any
 
 from airflow.sdk import BaseOperatorLink
 
-from airflow_provider_rayxla.execution.task_instance import TaskNotes
-from airflow_provider_rayxla.execution.tracking import MLFLOW_URL_KEY
+from airflow_provider_rayxla.execution.xcom import MLFLOW_URL_KEY
 from airflow_provider_rayxla.protocol.task import TaskRef
 
 
@@ -17,6 +16,8 @@ class MlflowLink(BaseOperatorLink):
         return MLFLOW_URL_KEY
 
     def get_link(self, operator: Any, *, ti_key: Any) -> str:
+        from airflow_provider_rayxla.execution.task_instance import TaskNotes
+
         # Airflow logs an error for a key that is read before it exists.
         if not getattr(operator, "mlflow_conn_id", True):
             return ""

@@ -1,31 +1,32 @@
 """The base of every operator that runs a Ray job."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import BaseOperator, BaseOperatorLink, conf
 from airflow.sdk.exceptions import AirflowTaskTimeout
 
-from airflow_provider_rayxla.execution.decision import Action
 from airflow_provider_rayxla.execution.failures import as_task_failure
-from airflow_provider_rayxla.execution.job import Job
-from airflow_provider_rayxla.execution.task_try import TaskTry
 from airflow_provider_rayxla.hooks.secret_names import airflow_secrets, note_rendering
-from airflow_provider_rayxla.jobs.packaging import zipped_dags
-from airflow_provider_rayxla.jobs.packaging.environment import Environment, Submission
 from airflow_provider_rayxla.links.job import RayJobLink
 from airflow_provider_rayxla.planning.arguments import Arguments, as_bool, as_dict, as_seconds, as_text
-from airflow_provider_rayxla.planning.plan import Plan
-from airflow_provider_rayxla.planning.ray_cluster import as_cluster
 from airflow_provider_rayxla.protocol.codec import Json, digest, from_json, to_json
 from airflow_provider_rayxla.protocol.task import ClusterRef, Event, Outcome, TaskRef, Watch
 from airflow_provider_rayxla.protocol.tracking import KILLED
 from airflow_provider_rayxla.triggers.job import RayJobTrigger
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.execution.job import Job
+    from airflow_provider_rayxla.execution.task_try import TaskTry
+    from airflow_provider_rayxla.jobs.packaging.environment import Environment, Submission
+    from airflow_provider_rayxla.planning.plan import Plan
 
 Duration = timedelta | float | str
 
@@ -54,6 +55,8 @@ class UsesRay:
         self._has_own_cluster = ray_cluster is not None
 
     def read_ray(self) -> tuple[str, ClusterRef | None]:
+        from airflow_provider_rayxla.planning.ray_cluster import as_cluster
+
         given = Arguments(self)
         if self._has_own_cluster or given.has("ray_cluster"):
             return "", given.read("ray_cluster", as_cluster)
@@ -98,6 +101,8 @@ class BaseRayOperator(UsesRay, BaseOperator):
         return rendered
 
     def read_environment(self, base: Path, working_dir: str | None, runtime_env: Json) -> Environment:
+        from airflow_provider_rayxla.jobs.packaging.environment import Environment
+
         return Environment.of(base, working_dir, runtime_env, airflow_secrets(), for_store=False)
 
     def plan(self, task_try: TaskTry, environment: Environment) -> Plan:
@@ -132,6 +137,9 @@ class BaseRayOperator(UsesRay, BaseOperator):
         )
 
     def execute(self, context: Any) -> Any:
+        from airflow_provider_rayxla.execution.decision import Action
+        from airflow_provider_rayxla.jobs.packaging import zipped_dags
+
         # The timeout is turned into a deadline, because Airflow's own timer does not run while a task is deferred.
         deadline = time.time() + self.execution_timeout.total_seconds() if self.execution_timeout else None
         with self._trying(context) as task_try:
@@ -169,6 +177,8 @@ class BaseRayOperator(UsesRay, BaseOperator):
 
     @contextmanager
     def _trying(self, context: Any) -> Iterator[TaskTry]:
+        from airflow_provider_rayxla.execution.task_try import TaskTry
+
         with as_task_failure(context):
             self._try = TaskTry(context, self.log)
             try:

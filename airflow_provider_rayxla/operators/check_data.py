@@ -7,10 +7,8 @@ from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_provider_rayxla.execution import xcom
 from airflow_provider_rayxla.execution.failures import as_task_failure
-from airflow_provider_rayxla.execution.task_instance import describe_task
 from airflow_provider_rayxla.operators.store_base import BaseStoreOperator
 from airflow_provider_rayxla.planning.arguments import Arguments, as_choice
-from airflow_provider_rayxla.planning.check_data import DataCheck
 from airflow_provider_rayxla.protocol.codec import Json, to_json
 from airflow_provider_rayxla.protocol.errors import AnomalyError
 
@@ -48,6 +46,9 @@ class CheckDataOperator(BaseStoreOperator):
         self.accept_files = accept_files
 
     def execute(self, context: Any) -> Json:
+        from airflow_provider_rayxla.execution.task_instance import describe_task
+        from airflow_provider_rayxla.planning.check_data import DataCheck
+
         with as_task_failure(context):
             action = as_choice("on_anomaly", self.on_anomaly, ("fail", "skip", "warn"))
             check = DataCheck(self.open_store(), Arguments(self), describe_task(context))

@@ -1,17 +1,19 @@
 """Evaluating a checkpoint."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from datetime import date
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow_provider_rayxla.links.job import RayJobLink
 from airflow_provider_rayxla.links.mlflow import MlflowLink
 from airflow_provider_rayxla.operators.mlflow import UsesMlflow
 from airflow_provider_rayxla.operators.store_base import BaseDeviceOperator, Code
-from airflow_provider_rayxla.planning import evaluate
-from airflow_provider_rayxla.planning.plan import Inputs, Plan
 from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.protocol.evaluate import EvaluateResult
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.planning.plan import Inputs, Plan
 
 
 class RayXLAEvaluateOperator(UsesMlflow, BaseDeviceOperator):
@@ -28,8 +30,6 @@ class RayXLAEvaluateOperator(UsesMlflow, BaseDeviceOperator):
         *BaseDeviceOperator.template_fields,
     )
     operator_extra_links = (RayJobLink(), MlflowLink())
-    planner = staticmethod(evaluate.plan)
-    result_type = EvaluateResult
 
     def __init__(
         self,
@@ -69,6 +69,16 @@ class RayXLAEvaluateOperator(UsesMlflow, BaseDeviceOperator):
         self.allow_changed_model = allow_changed_model
         self.allow_unmatched_rows = allow_unmatched_rows
         self.mlflow_conn_id = mlflow_conn_id
+
+    def planner(self, inputs: Inputs) -> Plan:
+        from airflow_provider_rayxla.planning import evaluate
+
+        return evaluate.plan(inputs)
+
+    def result_type(self) -> type:
+        from airflow_provider_rayxla.protocol.evaluate import EvaluateResult
+
+        return EvaluateResult
 
     def plan_job(self, inputs: Inputs, context: Any) -> Plan:
         self.check_mlflow()

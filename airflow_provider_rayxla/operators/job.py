@@ -1,17 +1,19 @@
 """Running any command as a Ray job."""
 
-from collections.abc import Sequence
-from typing import Any
+from __future__ import annotations
 
-from airflow_provider_rayxla.execution.task_try import TaskTry
-from airflow_provider_rayxla.jobs.packaging.environment import Environment, Submission
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
 from airflow_provider_rayxla.operators.base import BaseRayOperator
-from airflow_provider_rayxla.planning import command
-from airflow_provider_rayxla.planning.arguments import Arguments
-from airflow_provider_rayxla.planning.plan import Plan
-from airflow_provider_rayxla.planning.resources import ENTRYPOINT_FIELDS
+from airflow_provider_rayxla.planning.arguments import ENTRYPOINT_FIELDS, Arguments
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.task import Watch
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.execution.task_try import TaskTry
+    from airflow_provider_rayxla.jobs.packaging.environment import Environment, Submission
+    from airflow_provider_rayxla.planning.plan import Plan
 
 
 class BaseEntrypointOperator(BaseRayOperator):
@@ -54,6 +56,8 @@ class RayJobOperator(BaseEntrypointOperator):
         self.wait_for_completion = wait_for_completion
 
     def plan(self, task_try: TaskTry, environment: Environment) -> Plan:
+        from airflow_provider_rayxla.planning import command
+
         return command.plan(Arguments(self), environment)
 
     def submission(self, plan: Plan, watch: Watch) -> Submission:

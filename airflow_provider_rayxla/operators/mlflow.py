@@ -1,29 +1,34 @@
 """What the operators with an `mlflow_conn_id` share."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
-from airflow_provider_rayxla.checkpoints.runs import Run
-from airflow_provider_rayxla.execution.tracking import MLFLOW_URL_KEY, only_warning
-from airflow_provider_rayxla.hooks.mlflow import mlflow_server
+from airflow_provider_rayxla.execution.xcom import MLFLOW_URL_KEY
 from airflow_provider_rayxla.hooks.secret_names import airflow_secrets
 from airflow_provider_rayxla.operators.store_base import UsesStore
-from airflow_provider_rayxla.planning import facts
 from airflow_provider_rayxla.planning.arguments import Arguments, as_text
 from airflow_provider_rayxla.protocol.tracking import FINISHED, RUNNING, TrackedRun
-from airflow_provider_rayxla.store.models.aliases import Alias
-from airflow_provider_rayxla.store.root import Store
-from airflow_provider_rayxla.tracking import registry
-from airflow_provider_rayxla.tracking.client import Client
-from airflow_provider_rayxla.tracking.runs import MlflowRun
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
+    from airflow_provider_rayxla.store.models.aliases import Alias
+    from airflow_provider_rayxla.store.root import Store
+    from airflow_provider_rayxla.tracking.client import Client
+    from airflow_provider_rayxla.tracking.runs import MlflowRun
 
 _RECORDED_ARGUMENTS = ("model", "script", "model_kwargs", "trainer_kwargs", "global_batch_size", "seed", "warm_start")
 
 
 def _run_of(client: Client, store: Store, checkpoint: Checkpoint) -> MlflowRun:
     """The run that trained a checkpoint, brought up to date. One that had no connection is described by its record."""
+    from airflow_provider_rayxla.checkpoints.runs import Run
+    from airflow_provider_rayxla.planning import facts
+    from airflow_provider_rayxla.store.root import Store
+    from airflow_provider_rayxla.tracking.runs import MlflowRun
+
     record, home = checkpoint.own_record(), Store.containing(store.storage, checkpoint.uri, "runs") or store
     run = Run(home, home.uri("runs", checkpoint.uri.rpartition("/runs/")[2].partition("/")[0]))
     arguments = facts.flattened({name: getattr(record, name) for name in _RECORDED_ARGUMENTS}, airflow_secrets())
@@ -46,16 +51,24 @@ class UsesMlflow(UsesStore):
 
     def check_mlflow(self) -> None:
         """Refuse a connection that does not exist before any work is done. The server itself may be down."""
+        from airflow_provider_rayxla.hooks.mlflow import mlflow_server
+
         if self.mlflow:
             mlflow_server(self.mlflow)
 
     @contextmanager
     def _client(self) -> Iterator[Client]:
+        from airflow_provider_rayxla.hooks.mlflow import mlflow_server
+        from airflow_provider_rayxla.tracking.client import Client
+
         with closing(Client(mlflow_server(self.mlflow or ""), self.open_store().storage)) as client:
             yield client
 
     def mirror_model(self, context: Any, checkpoint_uri: str, evaluation: Any = None) -> str | None:
         """Update the run of a checkpoint, and return its id. `evaluation` is the result of scoring it."""
+        from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
+        from airflow_provider_rayxla.execution.tracking import only_warning
+
         with only_warning(self.log), self._client() as client:
             checkpoint = Checkpoint.open(client.storage, checkpoint_uri)
             run = _run_of(client, self.open_store(), checkpoint)
@@ -67,6 +80,9 @@ class UsesMlflow(UsesStore):
 
     def mirror_alias(self, context: Any, alias: Alias) -> None:
         """Make MLflow's alias name what ours names now, even if another task moves ours meanwhile."""
+        from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
+        from airflow_provider_rayxla.tracking import registry
+
         with self._client() as client:
             mirrored = None
             while (entry := alias.current()) and entry.version != mirrored:

@@ -1,12 +1,15 @@
 """Batch prediction with a checkpoint."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from datetime import date
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow_provider_rayxla.operators.store_base import BaseDeviceOperator
-from airflow_provider_rayxla.planning import predict
-from airflow_provider_rayxla.protocol.predict import PredictResult
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.planning.plan import Inputs, Plan
 
 
 class RayXLAPredictOperator(BaseDeviceOperator):
@@ -23,8 +26,6 @@ class RayXLAPredictOperator(BaseDeviceOperator):
         *("history", "join_sources", "allow_unmatched_rows", "skip_row_schema"),
         *BaseDeviceOperator.template_fields,
     )
-    planner = staticmethod(predict.plan)
-    result_type = PredictResult
     products = ("predictions_uri",)
 
     def __init__(
@@ -65,3 +66,13 @@ class RayXLAPredictOperator(BaseDeviceOperator):
         self.join_sources = join_sources
         self.allow_unmatched_rows = allow_unmatched_rows
         self.skip_row_schema = skip_row_schema
+
+    def planner(self, inputs: Inputs) -> Plan:
+        from airflow_provider_rayxla.planning import predict
+
+        return predict.plan(inputs)
+
+    def result_type(self) -> type:
+        from airflow_provider_rayxla.protocol.predict import PredictResult
+
+        return PredictResult

@@ -1,19 +1,20 @@
 """Preprocessing into the cache."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow_provider_rayxla.operators.base import Duration
 from airflow_provider_rayxla.operators.store_base import BaseStoreJobOperator, Code
-from airflow_provider_rayxla.planning import preprocess
-from airflow_provider_rayxla.planning.plan import Inputs, Plan
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.errors import RayXLAError
-from airflow_provider_rayxla.protocol.preprocess import PreprocessResult
-from airflow_provider_rayxla.store.datasets.dataset import Dataset
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.planning.plan import Inputs, Plan
 
 
 class RayPreprocessOperator(BaseStoreJobOperator):
@@ -30,8 +31,6 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         *("joins", "group_by", "order_by", "lookback", "allow_batch_dependence", "row_schema"),
         *BaseStoreJobOperator.template_fields,
     )
-    planner = staticmethod(preprocess.plan)
-    result_type = PreprocessResult
     products = ("dataset_uri",)
 
     def __init__(
@@ -93,6 +92,16 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         self.row_schema = row_schema
         self.allow_batch_dependence = allow_batch_dependence
 
+    def planner(self, inputs: Inputs) -> Plan:
+        from airflow_provider_rayxla.planning import preprocess
+
+        return preprocess.plan(inputs)
+
+    def result_type(self) -> type:
+        from airflow_provider_rayxla.protocol.preprocess import PreprocessResult
+
+        return PreprocessResult
+
     def plan_job(self, inputs: Inputs, context: Any) -> Plan:
         # With a timetable of data intervals, the logical date is the start of the interval: the run of 8 January covers
         # all of that day. The planner then needs the interval's end.
@@ -102,6 +111,8 @@ class RayPreprocessOperator(BaseStoreJobOperator):
         return super().plan_job(inputs, context)
 
     def finish(self, context: Any, value: Any, job_id: str | None) -> Any:
+        from airflow_provider_rayxla.store.datasets.dataset import Dataset
+
         # After a cache hit, planning has already published the dataset for the UI. An error in reading it here is
         # ignored, because only the Training tab needs it.
         if job_id:

@@ -1,22 +1,20 @@
 """Moving an alias: promotion and rollback."""
 
+from __future__ import annotations
+
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import AssetAlias
 from airflow.sdk.exceptions import AirflowSkipException
 
 from airflow_provider_rayxla.assets import model_asset
-from airflow_provider_rayxla.checkpoints import pins
-from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
 from airflow_provider_rayxla.execution import xcom
 from airflow_provider_rayxla.execution.failures import as_task_failure
-from airflow_provider_rayxla.execution.task_instance import describe_task
-from airflow_provider_rayxla.execution.tracking import only_warning
 from airflow_provider_rayxla.links.mlflow import MlflowLink
 from airflow_provider_rayxla.operators.mlflow import UsesMlflow
 from airflow_provider_rayxla.operators.store_base import BaseStoreOperator
@@ -29,15 +27,13 @@ from airflow_provider_rayxla.planning.arguments import (
     literal,
     unset,
 )
-from airflow_provider_rayxla.planning.promote import Scores, read_rules
 from airflow_provider_rayxla.protocol.codec import Json, digest, to_json
 from airflow_provider_rayxla.protocol.errors import MlflowError, RayXLAError, RejectedError
-from airflow_provider_rayxla.protocol.evidence import Comparison
-from airflow_provider_rayxla.store.models import comparisons, promotion
-from airflow_provider_rayxla.store.models.aliases import Alias, Version
-from airflow_provider_rayxla.store.models.origins import origins
-from airflow_provider_rayxla.store.models.promotion import Measured
-from airflow_provider_rayxla.tracking.limits import check_alias
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.protocol.evidence import Comparison
+    from airflow_provider_rayxla.store.models.aliases import Alias, Version
+    from airflow_provider_rayxla.store.models.promotion import Measured
 
 # Outlets are fixed when a DAG is parsed, and model_name may be a template. An asset alias names the asset at run time.
 _OUTLET = AssetAlias("rayxla-models")
@@ -65,9 +61,14 @@ class BaseAliasOperator(UsesMlflow, BaseStoreOperator):
 
     def pin(self, alias: Alias, entry: Version) -> None:
         """Keep the model from being pruned. `rayxla run` replaces this, to leave the DAG's real store alone."""
+        from airflow_provider_rayxla.checkpoints import pins
+
         pins.pin(alias, entry)
 
     def open_alias(self) -> Alias:
+        from airflow_provider_rayxla.store.models.aliases import Alias
+        from airflow_provider_rayxla.tracking.limits import check_alias
+
         alias = Alias(self.open_store(), as_text("model_name", self.model_name), as_text("alias", self.alias))
         if self.mlflow:
             check_alias(alias.name)
@@ -79,6 +80,8 @@ class BaseAliasOperator(UsesMlflow, BaseStoreOperator):
         `wish` identifies the requested change. If an earlier try already wrote a version for the same `wish`, that
         version is reused.
         """
+        from airflow_provider_rayxla.execution.task_instance import describe_task
+
         state, max_tries = context["task_state_store"], context["ti"].max_tries
         record = state.get(_TOKEN_KEY) or {"secret": secrets.token_hex(8)}
         cleared = record.get("max_tries", max_tries) != max_tries
@@ -167,6 +170,8 @@ class PromoteCheckpointOperator(BaseAliasOperator):
         self.allow_seen_rows = allow_seen_rows
 
     def execute(self, context: Any) -> Json:
+        from airflow_provider_rayxla.execution.tracking import only_warning
+
         with as_task_failure(context):
             skips = as_choice("on_reject", self.on_reject, ("skip", "fail")) == "skip"
             try:
@@ -183,6 +188,9 @@ class PromoteCheckpointOperator(BaseAliasOperator):
                 raise
 
     def _promote(self, context: Any) -> Json:
+        from airflow_provider_rayxla.planning.promote import Scores, read_rules
+        from airflow_provider_rayxla.store.models import promotion
+
         alias, rules, given = self.open_alias(), read_rules(Arguments(self)), literal(self.candidate)
         results = given if isinstance(given, Sequence) and not isinstance(given, str) else [given]
         scores = Scores(alias.store.storage, [rules.metric, *rules.guards])
@@ -212,6 +220,10 @@ def _record(
     context: Any, alias: Alias, candidate: Measured, champion: Version | None, checks: list[Comparison]
 ) -> Json:
     """Put all comparisons in the store, and the decision in XCom for the tab. Returns the fields for a `Version`."""
+    from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
+    from airflow_provider_rayxla.store.models import comparisons
+    from airflow_provider_rayxla.store.models.origins import origins
+
     store, uri = alias.store, None
     if checks:
         document = store.encode("comparisons", {"comparisons": list(map(to_json, checks))})
@@ -246,6 +258,8 @@ class RollbackModelOperator(BaseAliasOperator):
         self.hold = hold
 
     def execute(self, context: Any) -> Json:
+        from airflow_provider_rayxla.store.models import promotion
+
         with as_task_failure(context):
             version, hold = Arguments(self).optional("to_version", as_int), as_bool("hold", self.hold)
             decide = partial(promotion.roll_back, to_version=version, hold=hold)

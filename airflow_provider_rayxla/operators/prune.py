@@ -8,8 +8,6 @@ from airflow_provider_rayxla.operators.base import Duration
 from airflow_provider_rayxla.operators.store_base import BaseStoreOperator
 from airflow_provider_rayxla.planning import arguments
 from airflow_provider_rayxla.protocol.codec import Json
-from airflow_provider_rayxla.pruning.removal import prune
-from airflow_provider_rayxla.store.backends.base import format_bytes
 
 
 class PruneStoreOperator(BaseStoreOperator):
@@ -26,6 +24,9 @@ class PruneStoreOperator(BaseStoreOperator):
         self.list_only = list_only
 
     def execute(self, context: Any) -> Json:
+        from airflow_provider_rayxla.pruning.removal import prune
+        from airflow_provider_rayxla.store.backends.base import format_bytes
+
         with as_task_failure(context):
             list_only = arguments.as_bool("list_only", self.list_only)
             entries = prune(self.open_store(), arguments.as_seconds("older_than", self.older_than), list_only=list_only)

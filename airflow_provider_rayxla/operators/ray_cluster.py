@@ -12,15 +12,10 @@ from typing import Any, ClassVar
 from airflow.sdk import BaseOperator, TriggerRule, XComArg
 from airflow.sdk.exceptions import AirflowTaskTimeout
 
-from airflow_provider_rayxla.execution import cluster_waits
 from airflow_provider_rayxla.execution.failures import as_task_failure
-from airflow_provider_rayxla.execution.task_instance import describe_task
-from airflow_provider_rayxla.hooks.kubernetes import DEFAULT_CONN_ID, kubernetes_hook
-from airflow_provider_rayxla.jobs.packaging import zipped_dags
-from airflow_provider_rayxla.kuberay import manifest as manifests
+from airflow_provider_rayxla.hooks.connections import KUBERNETES_CONN_ID
 from airflow_provider_rayxla.operators.base import Duration, wants_deferral
 from airflow_provider_rayxla.planning.arguments import Arguments, as_seconds, as_text
-from airflow_provider_rayxla.planning.ray_cluster import as_cluster, as_manifest, as_namespace, as_url_pattern
 from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.errors import JobStoppedError, RayXLAError
 from airflow_provider_rayxla.protocol.task import ClusterEvent, ClusterRef, ClusterStart, TaskRef
@@ -52,7 +47,7 @@ class RayClusterCreateOperator(BaseOperator):
         *,
         manifest: dict[str, Any] | str | Path,
         namespace: str | None = None,
-        kubernetes_conn_id: str = DEFAULT_CONN_ID,
+        kubernetes_conn_id: str = KUBERNETES_CONN_ID,
         max_lifetime: Duration = timedelta(hours=24),
         dashboard_url: str | None = None,
         startup_timeout: Duration = timedelta(minutes=30),
@@ -71,6 +66,12 @@ class RayClusterCreateOperator(BaseOperator):
         self._on_kill: Callable[[], None] | None = None
 
     def execute(self, context: Any) -> Json:
+        from airflow_provider_rayxla.execution import cluster_waits
+        from airflow_provider_rayxla.execution.task_instance import describe_task
+        from airflow_provider_rayxla.jobs.packaging import zipped_dags
+        from airflow_provider_rayxla.kuberay import manifest as manifests
+        from airflow_provider_rayxla.planning.ray_cluster import as_manifest
+
         with as_task_failure(context):
             task, stored = describe_task(context), context["task_state_store"].get(_RECORD_KEY)
             earlier = from_json(ClusterRef, stored) if stored else None
@@ -110,6 +111,10 @@ class RayClusterCreateOperator(BaseOperator):
             self._on_kill()
 
     def _start(self, task: TaskRef, manifest: Json, earlier: ClusterRef | None) -> ClusterStart:
+        from airflow_provider_rayxla.hooks.kubernetes import kubernetes_hook
+        from airflow_provider_rayxla.kuberay import manifest as manifests
+        from airflow_provider_rayxla.planning.ray_cluster import as_namespace, as_url_pattern
+
         given = Arguments(self)
         conn_id = given.read("kubernetes_conn_id", as_text)
         known = earlier is not None and earlier.kubernetes_conn_id == conn_id and earlier.connection_found
@@ -134,6 +139,8 @@ class RayClusterCreateOperator(BaseOperator):
     @contextmanager
     def _removed_on_failure(self, ref: ClusterRef) -> Iterator[None]:
         """Remove the cluster if the block fails or times out."""
+        from airflow_provider_rayxla.execution import cluster_waits
+
         try:
             yield
         except (RayXLAError, AirflowTaskTimeout):
@@ -146,6 +153,8 @@ class RayClusterCreateOperator(BaseOperator):
     @contextmanager
     def _killable(self, start: ClusterStart) -> Iterator[Callable[[float], None]]:
         """Yield a sleep function that raises once a person has cleared or marked the task."""
+        from airflow_provider_rayxla.execution import cluster_waits
+
         abandoned, killers = Event(), []
 
         def remove() -> None:
@@ -210,6 +219,9 @@ class RayClusterDeleteOperator(BaseOperator):
         return self
 
     def execute(self, context: Any) -> None:
+        from airflow_provider_rayxla.execution import cluster_waits
+        from airflow_provider_rayxla.planning.ray_cluster import as_cluster
+
         with as_task_failure(context):
             if self.ray_cluster is None and self._creators:
                 self.log.warning(

@@ -1,28 +1,30 @@
 """The bases of the operators that use the store."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import Asset, BaseOperator
 
-from airflow_provider_rayxla.execution import lineage, xcom
-from airflow_provider_rayxla.execution.task_try import TaskTry
+from airflow_provider_rayxla.execution import xcom
 from airflow_provider_rayxla.hooks.secret_names import airflow_secrets, known_secrets
-from airflow_provider_rayxla.hooks.store import StoreConnection
-from airflow_provider_rayxla.jobs.packaging.environment import Environment, Submission
 from airflow_provider_rayxla.operators.base import BaseRayOperator, Duration
-from airflow_provider_rayxla.planning import facts, secret_arguments
 from airflow_provider_rayxla.planning.arguments import Arguments, as_bool, as_names, as_seconds, as_text
-from airflow_provider_rayxla.planning.plan import Inputs, Plan
 from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.task import TaskRef, Watch
-from airflow_provider_rayxla.store.backends.storage import in_parallel
-from airflow_provider_rayxla.store.datasets.dataset import Dataset
-from airflow_provider_rayxla.store.root import Store
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.execution.task_try import TaskTry
+    from airflow_provider_rayxla.hooks.store import StoreConnection
+    from airflow_provider_rayxla.jobs.packaging.environment import Environment, Submission
+    from airflow_provider_rayxla.planning.plan import Inputs, Plan
+    from airflow_provider_rayxla.store.datasets.dataset import Dataset
+    from airflow_provider_rayxla.store.root import Store
 
 Code = str | Callable[..., Any]
 
@@ -45,6 +47,8 @@ class UsesStore:
 
     @cached_property
     def store_connection(self) -> StoreConnection:
+        from airflow_provider_rayxla.hooks.store import StoreConnection
+
         names = ("aws_conn_id", "gcp_conn_id", "source_conn_id")
         return StoreConnection(*(Arguments(self).optional(name, as_text) for name in names))
 
@@ -52,6 +56,8 @@ class UsesStore:
         return self.store_connection.open(Arguments(self).optional("store", as_text))
 
     def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
+        from airflow_provider_rayxla.execution import lineage
+
         return lineage.operator_lineage(self, task_instance, self._reads, self._writes)
 
     def public_names(self: Any) -> str:
@@ -92,10 +98,8 @@ class BaseStoreOperator(UsesStore, BaseOperator):
 
 
 class BaseStoreJobOperator(UsesStore, BaseRayOperator):
-    """A job that talks to its task through the store. A subclass names its `planner` and its `result_type`."""
+    """A job that talks to its task through the store. A subclass supplies its `planner` and its `result_type`."""
 
-    planner: Callable[[Inputs], Plan]
-    result_type: ClassVar[type]
     # The keys of the result that name what the job made.
     products: ClassVar[Sequence[str]] = ()
     template_fields: Sequence[str] = (
@@ -123,15 +127,27 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
         self.orphan_timeout = orphan_timeout
 
     def read_environment(self, base: Path, working_dir: str | None, runtime_env: Json) -> Environment:
+        from airflow_provider_rayxla.jobs.packaging.environment import Environment
+
         environment = Environment.of(base, working_dir, runtime_env, airflow_secrets())
         for note in environment.notes():
             self.log.info("[rayxla] %s", note)
         return environment
 
+    def planner(self, inputs: Inputs) -> Plan:
+        raise NotImplementedError
+
+    def result_type(self) -> type:
+        raise NotImplementedError
+
     def plan_job(self, inputs: Inputs, context: Any) -> Plan:
         return self.planner(inputs)
 
     def plan(self, task_try: TaskTry, environment: Environment) -> Plan:
+        from airflow_provider_rayxla.execution import lineage
+        from airflow_provider_rayxla.planning import facts, secret_arguments
+        from airflow_provider_rayxla.planning.plan import Inputs
+
         given, store, record = Arguments(self), self.open_store(), task_try.record
         inputs = Inputs(given, environment, store, task_try.task, record, self.log, task_try.earlier_error())
         secret_arguments.refuse_in_arguments(given, self.template_fields, known_secrets(), self.public_names())
@@ -150,6 +166,8 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
         return replace(plan, identity={**plan.identity, "imports": imports, "store": store.root}, imports=imports)
 
     def show_dataset(self, context: Any, dataset: Dataset) -> None:
+        from airflow_provider_rayxla.planning import facts
+
         xcom.push(context, _DATA_KEY, to_json(facts.of_dataset(dataset)))
 
     def resume(self, task_try: TaskTry) -> None:
@@ -167,6 +185,8 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
         )
 
     def submission(self, plan: Plan, watch: Watch) -> Submission:
+        from airflow_provider_rayxla.store.backends.storage import in_parallel
+
         assert plan.spec is not None
         store = self.open_store()
         access = self.store_connection.for_job(store, bool(watch.forwarded))
@@ -177,7 +197,7 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
         return plan.environment.store_job(store, plan.spec, watch, access, plan.imports, plan.stall_timeout)
 
     def finish(self, context: Any, value: Any, job_id: str | None) -> Any:
-        self.log.info("[rayxla] %s", from_json(self.result_type, value))
+        self.log.info("[rayxla] %s", from_json(self.result_type(), value))
         self._writes = [value[key] for key in self.products]
         return self.returning(context, {**value, "job_id": job_id})
 

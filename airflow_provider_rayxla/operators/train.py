@@ -1,25 +1,25 @@
 """Training a LightningModule."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from airflow_provider_rayxla.checkpoints.runs import Run
 from airflow_provider_rayxla.execution import xcom
-from airflow_provider_rayxla.execution.task_try import TaskTry
-from airflow_provider_rayxla.execution.tracking import Tracker
 from airflow_provider_rayxla.links.job import RayJobLink
 from airflow_provider_rayxla.links.mlflow import MlflowLink
 from airflow_provider_rayxla.operators.mlflow import UsesMlflow
 from airflow_provider_rayxla.operators.store_base import BaseDeviceOperator, Code
-from airflow_provider_rayxla.planning import train
-from airflow_provider_rayxla.planning.plan import Inputs, Plan
 from airflow_provider_rayxla.protocol.codec import Json
 from airflow_provider_rayxla.protocol.task import TaskRef, Watch
 from airflow_provider_rayxla.protocol.tracking import FINISHED, TrackedRun
-from airflow_provider_rayxla.protocol.train import TrainResult
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.execution.task_try import TaskTry
+    from airflow_provider_rayxla.planning.plan import Inputs, Plan
 
 
 class RayXLATrainOperator(UsesMlflow, BaseDeviceOperator):
@@ -38,8 +38,6 @@ class RayXLATrainOperator(UsesMlflow, BaseDeviceOperator):
         *BaseDeviceOperator.template_fields,
     )
     operator_extra_links = (RayJobLink(), MlflowLink())
-    planner = staticmethod(train.plan)
-    result_type = TrainResult
     products = ("checkpoint_uri", "last_checkpoint_uri")
 
     def __init__(
@@ -109,6 +107,16 @@ class RayXLATrainOperator(UsesMlflow, BaseDeviceOperator):
         self.skip_if_unchanged = skip_if_unchanged
         self.mlflow_conn_id = mlflow_conn_id
 
+    def planner(self, inputs: Inputs) -> Plan:
+        from airflow_provider_rayxla.planning import train
+
+        return train.plan(inputs)
+
+    def result_type(self) -> type:
+        from airflow_provider_rayxla.protocol.train import TrainResult
+
+        return TrainResult
+
     def plan_job(self, inputs: Inputs, context: Any) -> Plan:
         self.check_mlflow()
         plan = super().plan_job(inputs, context)
@@ -121,6 +129,9 @@ class RayXLATrainOperator(UsesMlflow, BaseDeviceOperator):
         )
 
     def announce(self, task_try: TaskTry, watch: Watch) -> None:
+        from airflow_provider_rayxla.checkpoints.runs import Run
+        from airflow_provider_rayxla.execution.tracking import Tracker
+
         if self.mlflow and watch.run_uri:
             run, url = Run(self.open_store(), watch.run_uri), getattr(task_try.context["ti"], "log_url", None)
             started_at = earlier.started_at if (earlier := run.tracked()) else time.time()
@@ -129,6 +140,8 @@ class RayXLATrainOperator(UsesMlflow, BaseDeviceOperator):
             Tracker(self.mlflow, run, self.log, task_try.notes.set).update()
 
     def finish(self, context: Any, value: Any, job_id: str | None) -> Any:
+        from airflow_provider_rayxla.checkpoints.runs import Run
+
         if not self.mlflow:
             return super().finish(context, value, job_id)
         run = Run(self.open_store(), value["run_uri"])

@@ -16,6 +16,8 @@ from airflow_provider_rayxla.protocol.flags import SPELLINGS, read_flag
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+ENTRYPOINT_FIELDS = ("entrypoint_num_cpus", "entrypoint_num_gpus", "entrypoint_memory", "entrypoint_resources")
 Converter = Callable[Concatenate[str, Any, P], T]
 
 _REFERENCE = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*(\.\w+)*")

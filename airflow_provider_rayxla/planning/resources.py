@@ -1,10 +1,16 @@
 """The arguments that ask the cluster for resources."""
 
 from airflow_provider_rayxla.devices import get_device
-from airflow_provider_rayxla.planning.arguments import Arguments, as_dict, as_int, as_number, as_text, unset
+from airflow_provider_rayxla.planning.arguments import (
+    ENTRYPOINT_FIELDS,
+    Arguments,
+    as_dict,
+    as_int,
+    as_number,
+    as_text,
+    unset,
+)
 from airflow_provider_rayxla.protocol.shape import Shape
-
-ENTRYPOINT_FIELDS = ("entrypoint_num_cpus", "entrypoint_num_gpus", "entrypoint_memory", "entrypoint_resources")
 
 
 def entrypoint_resources(given: Arguments) -> dict[str, float]:

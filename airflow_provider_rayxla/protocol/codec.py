@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from functools import cache
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
@@ -15,7 +15,24 @@ T = TypeVar("T")
 
 
 def to_json(message: Any) -> Json:
-    return asdict(message)
+    """As `dataclasses.asdict`, which is several times slower because it deep-copies every number and string."""
+    return {name: _plain(getattr(message, name)) for name in _field_names(type(message))}  # type: ignore[arg-type]
+
+
+@cache
+def _field_names(kind: Any) -> tuple[str, ...]:
+    return tuple(field.name for field in fields(kind))
+
+
+def _plain(value: Any) -> Any:
+    kind = type(value)
+    if kind in (str, int, float):
+        return value
+    if kind in (list, tuple):
+        return kind(map(_plain, value))
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return to_json(value) if is_dataclass(kind) else value
 
 
 def from_json(kind: type[T], data: Json) -> T:

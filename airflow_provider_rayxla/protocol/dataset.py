@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import cached_property
 from typing import TypedDict
 
 from airflow_provider_rayxla.protocol import null_forms
@@ -51,7 +52,7 @@ class SourceFile:
     # If set, only the file's rows in this period are read.
     period: Period | None = None
 
-    @property
+    @cached_property
     def whole_id(self) -> str:
         """Identifies the file and its version, regardless of `period`."""
         return digest([self.place or self.name, self.size, self.version, *(self.table.key if self.table else ())])

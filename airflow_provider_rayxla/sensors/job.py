@@ -1,17 +1,18 @@
 """Waiting for a Ray job that something else submitted."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseSensorOperator
 from airflow.sdk.exceptions import AirflowSensorTimeout
 
 from airflow_provider_rayxla.execution.failures import as_task_failure
-from airflow_provider_rayxla.execution.task_instance import URL_KEY, describe_task, open_watcher
-from airflow_provider_rayxla.execution.watcher import CURSOR_KEY, Watcher
+from airflow_provider_rayxla.execution.xcom import URL_KEY
 from airflow_provider_rayxla.links.job import RayJobLink
 from airflow_provider_rayxla.operators.base import UsesRay, wants_deferral
 from airflow_provider_rayxla.planning import arguments
@@ -19,6 +20,9 @@ from airflow_provider_rayxla.protocol.codec import Json, from_json
 from airflow_provider_rayxla.protocol.errors import DeadlineError, JobFailedError, RayXLAError
 from airflow_provider_rayxla.protocol.task import Event, Watch
 from airflow_provider_rayxla.triggers.job import RayJobTrigger
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.execution.watcher import Watcher
 
 
 class RayJobSensor(UsesRay, BaseSensorOperator):
@@ -44,6 +48,9 @@ class RayJobSensor(UsesRay, BaseSensorOperator):
         self._watcher: Watcher | None = None
 
     def _open(self, context: Any) -> Watcher:
+        from airflow_provider_rayxla.execution.task_instance import describe_task, open_watcher
+        from airflow_provider_rayxla.execution.watcher import CURSOR_KEY
+
         if self._watcher is None:
             job_id = arguments.as_uri("job_id", self.job_id, "job_id")
             task, (conn_id, cluster) = describe_task(context), self.read_ray()

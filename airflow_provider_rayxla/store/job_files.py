@@ -20,6 +20,7 @@ class JobFiles:
     def __init__(self, store: Store, job_id: str) -> None:
         self.store = store
         self.job_id = job_id
+        self._last_progress: tuple[bytes, Progress | None] = b"", None
 
     def _write(self, kind: str, body: Json) -> None:
         self.store.write(self.store.uri("jobs", self.job_id, f"{kind}.json"), kind, body)
@@ -63,7 +64,23 @@ class JobFiles:
         self._write("progress", hide_in_message(to_json(progress), secrets_of_job(os.environ)))
 
     def progress(self) -> Progress | None:
-        return self._message("progress", Progress)
+        """The job's latest report.
+
+        A triggerer polls this for hundreds of jobs, and each full garbage collection blocks all its triggers. So a
+        report is parsed only when it has changed, and its points are kept as tuples, which the collector stops
+        tracking.
+        """
+        uri = self.store.uri("jobs", self.job_id, "progress.json")
+        try:
+            data = self.store.storage.read(uri)
+        except FileNotFoundError:
+            return None
+        if data != self._last_progress[0] or not data:
+            body = self.store.decode(data, uri, "progress")
+            if curves := body.get("curves"):
+                body["curves"] = {name: tuple(map(tuple, points)) for name, points in curves.items()}
+            self._last_progress = data, from_json(Progress, body)
+        return self._last_progress[1]
 
     def write_result(self, value: object) -> None:
         self._write("result", to_json(JobResult(value)))

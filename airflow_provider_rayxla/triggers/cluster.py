@@ -7,7 +7,6 @@ from typing import Any
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_provider_rayxla.execution import xcom
-from airflow_provider_rayxla.execution.cluster_waits import Startup, remove_if_abandoned
 from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.errors import RayXLAError
 from airflow_provider_rayxla.protocol.task import ClusterEvent, ClusterStart
@@ -28,6 +27,8 @@ class RayClusterTrigger(BaseTrigger):
         return f"{type(self).__module__}.{type(self).__name__}", {"start": self.start, "not_before": self.not_before}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
+        from airflow_provider_rayxla.execution.cluster_waits import Startup
+
         startup = Startup(from_json(ClusterStart, self.start), self.log)
         try:
             while (ready := await POLLS.run(startup.poll)) is None:
@@ -40,5 +41,7 @@ class RayClusterTrigger(BaseTrigger):
         yield TriggerEvent(to_json(event))
 
     async def on_kill(self) -> None:
+        from airflow_provider_rayxla.execution.cluster_waits import remove_if_abandoned
+
         if not self._fired:
             await despite_cancelling(STOPS.run(remove_if_abandoned, from_json(ClusterStart, self.start), self.log))

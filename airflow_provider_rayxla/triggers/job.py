@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_provider_rayxla.execution import xcom
-from airflow_provider_rayxla.execution.task_instance import open_job, open_watcher, stop_if_abandoned
-from airflow_provider_rayxla.execution.watcher import Watcher
 from airflow_provider_rayxla.protocol.codec import Json, from_json, to_json
 from airflow_provider_rayxla.protocol.errors import ConfigurationError
 from airflow_provider_rayxla.protocol.task import Watch
 from airflow_provider_rayxla.triggers.threads import POLLS, STOPS
 from airflow_provider_rayxla.triggers.timing import despite_cancelling, earliest_firing, seconds_until
+
+if TYPE_CHECKING:
+    from airflow_provider_rayxla.execution.watcher import Watcher
 
 _STOP_SECONDS = 120
 _CONNECT_ATTEMPTS = 10
@@ -53,12 +54,20 @@ class RayJobTrigger(BaseTrigger):
         # A connection that was there a moment ago can look missing while Airflow's database is busy.
         for attempt in range(1, _CONNECT_ATTEMPTS):
             try:
-                return await POLLS.run(open_watcher, from_json(Watch, self.watch), self.log)
+                return await POLLS.run(self._open_watcher)
             except ConfigurationError:
                 await asyncio.sleep(attempt)
-        return await POLLS.run(open_watcher, from_json(Watch, self.watch), self.log)
+        return await POLLS.run(self._open_watcher)
+
+    def _open_watcher(self) -> Watcher:
+        """This runs in a thread, so that the imports do not block the triggerer's event loop."""
+        from airflow_provider_rayxla.execution.task_instance import open_watcher
+
+        return open_watcher(from_json(Watch, self.watch), self.log)
 
     async def on_kill(self) -> None:
+        from airflow_provider_rayxla.execution.task_instance import open_job, stop_if_abandoned
+
         watch = from_json(Watch, self.watch)
         if not watch.owned or self._fired:
             return

@@ -180,7 +180,7 @@ class SimulatedTask(Cluster):
         monkeypatch.setattr(task_instance, "RuntimeTaskInstance", SimpleNamespace(get_task_states=states))
         monkeypatch.setattr(task_try, "Event", Event)
         monkeypatch.setattr(asyncio, "sleep", sleep)
-        for module in (task_instance, task_try, trigger):
+        for module in (task_instance, task_try):
             monkeypatch.setattr(module, "open_job", lambda watch, log: replace(open_job(watch, log), clock=clock))
         for module in (base, sensor, timing):
             monkeypatch.setattr(module, "time", clock)
