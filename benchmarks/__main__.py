@@ -11,8 +11,8 @@ from benchmarks.harness import Bench
 
 NAMES = (
     *("cache", "feed", "shuffle", "decoding", "collate", "arguments", "checkpoints", "predictor", "parts"),
-    *("sharded", "startup", "step", "retrain", "latency", "imports", "triggers", "growth", "years"),
-    *("large_file", "evaluation", "widths", "windows", "data_checks"),
+    *("sharded", "startup", "step", "day", "latency", "imports", "triggers", "growth", "years"),
+    *("small_jobs", "many_files", "large_file", "evaluation", "widths", "windows", "data_checks"),
 )
 
 if __name__ == "__main__":

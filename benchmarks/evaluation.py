@@ -10,11 +10,11 @@ from benchmarks.harness import report, timed
 ROWS, FEATURES, SLICES = 200_000, 16, 20
 
 
-def _file(rows, seed):
+def rows_file(rows, seed, slices=SLICES):
     random = np.random.default_rng(seed)
     x = random.normal(size=(rows, FEATURES)).astype(np.float32)
     frame = pd.DataFrame({"x": list(x), "y": (x[:, 0] + random.normal(size=rows) > 0).astype(np.int64)})
-    frame.assign(region=random.integers(SLICES, size=rows)).to_parquet(buffer := io.BytesIO())
+    frame.assign(region=random.integers(slices, size=rows)).to_parquet(buffer := io.BytesIO())
     return buffer.getvalue()
 
 
@@ -23,7 +23,7 @@ def run(bench):
 
     store, source = bench.new_store(), {split: f"s3://raw/evaluation/{split}.parquet" for split in ("train", "test")}
     for seed, (split, rows) in enumerate({"train": 4096, "test": ROWS}.items()):
-        bench.storage.write(source[split], _file(rows, seed))
+        bench.storage.write(source[split], rows_file(rows, seed))
     with bench.cluster():
         shared = {"store": store, "dataset": bench.operator(RayPreprocessOperator, store=store, source=source)}
         training = {"model": "models:Classifier", "global_batch_size": 256, "trainer_kwargs": {"max_epochs": 1}}

@@ -1,9 +1,9 @@
-"""Time and memory at ten times the files, steps and log size. `feed` has ten times the rows."""
+"""Time and memory at ten times the slices, steps and log size. `feed` has the rows, and `widths` the columns."""
 
 import time
 import tracemalloc
 
-from airflow_provider_rayxla.store.backends.storage import in_parallel
+from benchmarks.evaluation import rows_file
 from benchmarks.harness import report, timed
 
 
@@ -15,14 +15,19 @@ def peak_megabytes(function, *args, **kwargs):
     return peak / 1e6
 
 
-def files(bench, count):
-    from airflow_provider_rayxla import RayPreprocessOperator
+def slices(bench, count):
+    from airflow_provider_rayxla import RayPreprocessOperator, RayXLAEvaluateOperator, RayXLATrainOperator
 
-    arguments = {"store": bench.new_store(), "source": f"s3://raw/growth/{count}"}
-    in_parallel(lambda n: bench.storage.write(f"{arguments['source']}/{n:05}.csv", b"a,b\n%d,2\n" % n), range(count))
-    cold, hit = (timed(bench.operator, RayPreprocessOperator, **arguments) for _ in range(2))
-    memory = peak_megabytes(bench.operator, RayPreprocessOperator, **arguments)
-    return {("cold", "s"): cold, ("hit", "s"): hit, ("the task's peak allocation", "MB"): memory}
+    source = {split: f"s3://raw/growth/slices-{count}/{split}.parquet" for split in ("train", "test")}
+    for seed, (uri, rows) in enumerate(zip(source.values(), (1000, 100_000), strict=True)):
+        bench.storage.write(uri, rows_file(rows, seed, count))
+    shared = {"store": bench.new_store()}
+    shared |= {"dataset": bench.operator(RayPreprocessOperator, source=source, **shared), "device": "cpu"}
+    training = {"model": "models:Classifier", "global_batch_size": 256, "trainer_kwargs": {"max_epochs": 1}}
+    trained = bench.operator(RayXLATrainOperator, **training, **shared)
+    return {
+        ("time", "s"): timed(bench.operator, RayXLAEvaluateOperator, checkpoint=trained, slice_by="region", **shared)
+    }
 
 
 def steps(bench, count):
@@ -37,11 +42,14 @@ def log(bench, megabytes):
     return {("the watcher's CPU", "s"): time.process_time() - cpu, ("its peak allocation", "MB"): memory}
 
 
+def compare(bench, measure, size, unit):
+    small, large = measure(bench, size), measure(bench, 10 * size)
+    for key in small:
+        what = f"Growth from {size:,} to {10 * size:,} {unit}, {key[0]}"
+        report(what, [large[key]], [small[key]], "at most 10", unit=key[1])
+
+
 def run(bench):
     with bench.cluster(cpus=2), bench.polling_every(1):
-        files(bench, 1)  # pays for the imports
-        for measure, size, unit in ((files, 1000, "files"), (steps, 500, "steps"), (log, 20, "MB of log")):
-            small, large = measure(bench, size), measure(bench, 10 * size)
-            for key in small:
-                what = f"Growth from {size:,} to {10 * size:,} {unit}, {key[0]}"
-                report(what, [large[key]], [small[key]], "at most 10", unit=key[1])
+        for measure, size, unit in ((slices, 20, "slices"), (steps, 500, "steps"), (log, 20, "MB of log")):
+            compare(bench, measure, size, unit)

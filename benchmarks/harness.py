@@ -111,12 +111,14 @@ class Bench(ExitStack):
         with AirflowInstance(self.folder / uuid.uuid4().hex[:6], CODE.with_name("dags"), env=env) as airflow:
             yield airflow
 
-    def _finish(self, watch, submission):
+    def _finish(self, watch, submission, unwatched_until=None):
         from airflow_provider_rayxla.execution.task_instance import open_job
         from airflow_provider_rayxla.execution.watcher import Watcher
 
         job = open_job(watch, Quiet())
         job.submit(submission.request, submission.archives)
+        while unwatched_until and not unwatched_until():
+            time.sleep(self.poll_seconds)
         watcher = Watcher(watch, job, Quiet())
         while (outcome := watcher.poll()) is None:
             time.sleep(self.poll_seconds)
@@ -137,13 +139,17 @@ class Bench(ExitStack):
         watch = operator.watch(TASK, plan, None)
         return to_json(plan.ready) if plan.ready else self._finish(watch, operator.submission(plan, watch))
 
-    def script(self, *command):
+    @property
+    def script_variables(self):
+        return {"AWS_ENDPOINT_URL": self.s3.endpoint, "PJRT_DEVICE": "CPU"}
+
+    def script(self, *command, unwatched_until=None):
         """A hand-written script from `code/`, as a Ray job that is submitted and watched the same way."""
         from airflow_provider_rayxla.jobs.packaging.environment import Environment
 
         watch = Watch(uuid.uuid4().hex, "ray_default", TASK, time.time())
-        environment = Environment.of(CODE, ".", {"env_vars": {"AWS_ENDPOINT_URL": self.s3.endpoint}})
-        self._finish(watch, environment.command_job(shlex.join(["python", *map(str, command)]), watch))
+        environment = Environment.of(CODE, ".", {"env_vars": self.script_variables})
+        self._finish(watch, environment.command_job(shlex.join(["python", *map(str, command)]), watch), unwatched_until)
 
     def process(self, *command, **variables):
         """A script from `code/` in a process of its own. Returns the JSON on its last line."""

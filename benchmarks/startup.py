@@ -1,4 +1,4 @@
-"""From submitting a job with two workers, a dataset and validation to the end of its first training step."""
+"""From submitting a job with two workers, a small dataset and validation to the end of its first training step."""
 
 import json
 import shutil
@@ -8,7 +8,7 @@ from airflow_provider_rayxla.store.root import Store
 from benchmarks.feed import floats, publish
 from benchmarks.harness import report
 
-BATCH = 256
+BATCH, ROWS = 256, 10_000
 
 
 def run(bench):
@@ -23,7 +23,7 @@ def run(bench):
 
     arguments = {"model": "models:Regression", "model_kwargs": {"times": str(file)}, "trainer_kwargs": {"max_steps": 2}}
     store = Store(bench.storage, bench.new_store())
-    dataset = publish(store, train=floats(4), val=floats(1, 20_000, seed=1))
+    dataset = publish(store, train=floats(1, ROWS), val=floats(1, ROWS // 10, seed=1))
     arguments |= {
         "device": "xla-cpu",
         "num_workers": 2,
@@ -32,10 +32,12 @@ def run(bench):
         "global_batch_size": BATCH,
     }
     files = json.dumps({split: dataset.files(split) for split in dataset.splits})
-    ours, theirs = [], []
+    ours, in_memory, with_ray_data = [], [], []
     with bench.cluster():
         for _ in range(bench.rounds):
-            theirs.append(first_step(bench.script, "start_by_hand.py", file, files, BATCH))
+            in_memory.append(first_step(bench.script, "start_in_memory.py", file, ROWS, BATCH))
+            with_ray_data.append(first_step(bench.script, "start_by_hand.py", file, files, BATCH))
             shutil.rmtree(bench.folder / "node", ignore_errors=True)
             ours.append(first_step(bench.operator, RayXLATrainOperator, **arguments))
-    report("Submit to first step", ours, theirs, "at most 0.6")
+    report("Submit to first step, against rows in memory", ours, in_memory, "at most 0.7")
+    report("The same, against Ray Data", ours, with_ray_data, "at most 0.6")

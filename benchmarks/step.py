@@ -2,7 +2,6 @@
 
 import json
 
-from airflow_provider_rayxla.devices.base import NOT_A_TPU
 from airflow_provider_rayxla.store.root import Store
 from benchmarks.feed import floats, publish
 from benchmarks.harness import report
@@ -18,7 +17,7 @@ def milliseconds(ended):
 def run(bench):
     from airflow_provider_rayxla import RayXLATrainOperator
 
-    store, file = Store(bench.storage, bench.new_store()), bench.folder / "times"
+    store, file = Store(bench.storage, bench.new_store()), bench.folder / "step-times"
     arguments = {
         "store": store.root,
         "dataset": publish(store, train=floats(1)).uri,
@@ -28,11 +27,14 @@ def run(bench):
         "trainer_kwargs": {"max_steps": STEPS},
     }
     ours, theirs = [], []
-    # Watched as often as a task watches a young job. The cluster is up, and idle, during the baseline too.
-    with bench.cluster(), bench.polling_every(1):
+    with bench.cluster():
         for _ in range(bench.rounds):
-            bare = bench.process("bare_loop.py", json.dumps(MODEL), BATCH, STEPS, PJRT_DEVICE="CPU", **NOT_A_TPU)
-            theirs.append(milliseconds(bare))
-            bench.operator(RayXLATrainOperator, device="xla-cpu", **arguments)
+            # The baseline is a job of the same cluster, which nothing polls before its steps are done.
+            bench.script("bare_loop.py", json.dumps(MODEL), BATCH, STEPS, file, unwatched_until=file.exists)
+            theirs.append(milliseconds(json.loads(file.read_text())))
+            # Ours is watched as often as a task watches a young job.
+            with bench.polling_every(1):
+                bench.operator(RayXLATrainOperator, device="xla-cpu", **arguments)
             ours.append(milliseconds(json.loads(file.read_text())))
-    report("Time per step", ours, theirs, "at most 1.08", unit="ms")
+            file.unlink()
+    report("Time per step", ours, theirs, "at most 1.05", unit="ms")

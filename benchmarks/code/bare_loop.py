@@ -1,14 +1,15 @@
-"""torch-xla alone, on batches in the host's memory. Prints the time at which each step ended."""
+"""torch-xla alone, on batches in the host's memory. Writes the time at which each step ended to a file."""
 
 import json
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch_xla
 from models import Regression
 
-settings, rows, steps = map(json.loads, sys.argv[1:])
+settings, rows, steps = map(json.loads, sys.argv[1:4])
 device = torch_xla.device()
 model = Regression(**settings).to(device)
 optimizer, ended = model.configure_optimizers(), []
@@ -18,4 +19,4 @@ for batch in torch.rand(steps, rows, 64):
     optimizer.step()
     torch_xla.sync()
     ended.append(time.time())
-print(json.dumps(ended))
+Path(sys.argv[4]).write_text(json.dumps(ended))

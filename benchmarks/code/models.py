@@ -53,6 +53,12 @@ class Regression(lightning.LightningModule):
     def validation_step(self, batch):
         self.log("val_loss", self.loss(batch), sync_dist=True)
 
+    def test_step(self, batch):
+        self.log("test_loss", self.loss(batch), sync_dist=True)
+
+    def predict_step(self, batch):
+        return self.layers(batch["x"]).squeeze(1)
+
     def on_train_batch_end(self, *args):
         self.ended.append(time.time())
 
@@ -101,6 +107,9 @@ class Classifier(lightning.LightningModule):
         self.log("auc", self.auc)
         self.log("accuracy", ((logits > 0) == y).float().mean())
         self.log("loss", torch.nn.functional.binary_cross_entropy_with_logits(logits, y.float()))
+
+    def predict_step(self, batch):
+        return self.layers(batch["x"])[:, 0].sigmoid()
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=0.01)

@@ -9,7 +9,7 @@ from transforms import featurize
 
 def prepare(table):
     columns = featurize(table.to_pandas())
-    return {**columns, "split": np.where(columns["id"] % 10, "train", "val")}
+    return {**columns, "split": np.where(columns["id"] % 10, "train", "test")}
 
 
 source, output = sys.argv[1:]

@@ -1,4 +1,4 @@
-"""Ray Data feeding Lightning on Ray Train, with our strategy: two shuffled epochs, with validation and checkpoints."""
+"""Ray Data feeding Lightning on Ray Train, with our strategy: two shuffled epochs, with checkpoints."""
 
 import sys
 
@@ -22,17 +22,18 @@ def train():
     trainer = lightning.Trainer(
         strategy=RayDDPXLAStrategy(), max_epochs=2, callbacks=[RayTrainReportCallback()], **quiet
     )
-    trainer.fit(Regression(), batches("train", local_shuffle_buffer_size=50_000, drop_last=True), batches("val"))
+    trainer.fit(Regression(), batches("train", local_shuffle_buffer_size=50_000, drop_last=True))
 
 
 def read(split):
     return ray.data.read_parquet(f"{folder}/split={split}").select_columns(["x"]).materialize()
 
 
-TorchTrainer(
+result = TorchTrainer(
     train,
-    datasets={"train": read("train").randomize_block_order(), "val": read("val")},
+    datasets={"train": read("train").randomize_block_order()},
     torch_config=XLAConfig(device="xla-cpu"),
     scaling_config=ScalingConfig(num_workers=2),
     run_config=RunConfig(storage_path=f"{folder}/run"),
 ).fit()
+result.filesystem.copy_file(f"{result.checkpoint.path}/checkpoint.ckpt", f"{folder.removeprefix('s3://')}/model.ckpt")
