@@ -126,7 +126,7 @@ def ray_cluster(s3, bare_python, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def airflow(s3, ray_cluster, quick_python, tmp_path_factory):
-    """On PostgreSQL and under a path prefix, unlike the demo's Airflow. The user `outsider` may see no DAG."""
+    """On PostgreSQL and under a path prefix, unlike the demo's Airflow. The user `outsider` may see one DAG."""
     tests = Path(__file__).parent
     settings = {
         **stack.AIRFLOW_ENV,

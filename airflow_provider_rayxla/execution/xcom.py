@@ -14,6 +14,9 @@ from airflow_provider_rayxla.protocol.secrets import hide_in_message, hide_in_te
 # The keys under which the links of a task instance find their addresses.
 URL_KEY = "rayxla_job_url"
 MLFLOW_URL_KEY = "rayxla_mlflow_url"
+# The keys of what went into a task, and of its dataset.
+FACTS_KEY = "rayxla_facts"
+DATA_KEY = "rayxla_data"
 
 
 def masked_text(text: str) -> str:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from airflow.sdk import AssetAlias
 from airflow.sdk.exceptions import AirflowSkipException
 
-from airflow_provider_rayxla.assets import model_asset
+from airflow_provider_rayxla.assets import model_asset, snapshot_asset
 from airflow_provider_rayxla.execution import xcom
 from airflow_provider_rayxla.execution.failures import as_task_failure
 from airflow_provider_rayxla.links.mlflow import MlflowLink
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 # Outlets are fixed when a DAG is parsed, and model_name may be a template. An asset alias names the asset at run time.
 _OUTLET = AssetAlias("rayxla-models")
+_SNAPSHOT_OUTLET = AssetAlias("rayxla-snapshots")
 _TOKEN_KEY = "rayxla_alias_token"
 _COMPARISON_KEY = "rayxla_comparison"
 _MOVE_KEY = "rayxla_move"
@@ -57,7 +58,7 @@ class BaseAliasOperator(UsesMlflow, BaseStoreOperator):
         self.model_name = model_name
         self.alias = alias
         self.mlflow_conn_id = mlflow_conn_id
-        self.outlets = [*self.outlets, _OUTLET]
+        self.outlets = [*self.outlets, _OUTLET, _SNAPSHOT_OUTLET]
 
     def pin(self, alias: Alias, entry: Version) -> None:
         """Keep the model from being pruned. `rayxla run` replaces this, to leave the DAG's real store alone."""
@@ -109,6 +110,9 @@ class BaseAliasOperator(UsesMlflow, BaseStoreOperator):
         # The Models page reads many events at once.
         event = {**extra, "comparisons": [check for check in extra["comparisons"] if not check["slice"]]}
         context["outlet_events"][_OUTLET].add(model_asset(alias.model_name, alias.name), extra=event)
+        if entry.snapshot_uri and (shown := alias.store.read(entry.snapshot_uri, "snapshot")):
+            asset = snapshot_asset(alias.model_name, alias.name)
+            context["outlet_events"][_SNAPSHOT_OUTLET].add(asset, extra={**shown, "snapshot_uri": entry.snapshot_uri})
         context["ti"].xcom_push(_MOVE_KEY, extra)
         self._reads, self._writes = [entry.checkpoint_uri], [str(alias)]
         if self.mlflow:
@@ -219,8 +223,9 @@ class PromoteCheckpointOperator(BaseAliasOperator):
 def _record(
     context: Any, alias: Alias, candidate: Measured, champion: Version | None, checks: list[Comparison]
 ) -> Json:
-    """Put all comparisons in the store, and the decision in XCom for the tab. Returns the fields for a `Version`."""
+    """Put the comparisons and a snapshot in the store, and the decision in XCom. Returns fields for a `Version`."""
     from airflow_provider_rayxla.checkpoints.checkpoint import Checkpoint
+    from airflow_provider_rayxla.execution import snapshot
     from airflow_provider_rayxla.store.models import comparisons
     from airflow_provider_rayxla.store.models.origins import origins
 
@@ -231,6 +236,8 @@ def _record(
     kept = comparisons.most_telling(checks, _MOST_SLICE_COMPARISONS)
     record = Checkpoint.open(store.storage, candidate.checkpoint_uri).record
     made_by = origins(store, record, candidate.job_id)
+    taken = snapshot.take(made_by, record, candidate)
+    made_by = snapshot.with_instance_ids(made_by, taken)
     shown = ("checkpoint_uri", "version", "trained_by", "evaluated_by", "prepared_by")
     decision = {
         "model_name": alias.model_name,
@@ -241,7 +248,7 @@ def _record(
         "comparisons_uri": uri,
     }
     xcom.push(context, _DECISION_KEY, decision)
-    return {**made_by, "comparisons": kept, "comparisons_uri": uri}
+    return {**made_by, "comparisons": kept, "comparisons_uri": uri, "snapshot_uri": snapshot.put(store, taken)}
 
 
 class RollbackModelOperator(BaseAliasOperator):

@@ -30,8 +30,6 @@ Code = str | Callable[..., Any]
 
 # The XCom key under which the UI finds the result when `do_xcom_push` is false.
 _SHOWN_KEY = "rayxla_result"
-_FACTS_KEY = "rayxla_facts"
-_DATA_KEY = "rayxla_data"
 
 
 class UsesStore:
@@ -159,7 +157,8 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
             secret_arguments.refuse_in_code(files, known_secrets(), self.public_names())
         self._reads = record.reads = lineage.few(inputs.seen.reads)
         self._facts = facts.of_task(inputs, self.template_fields)
-        xcom.push(task_try.context, _FACTS_KEY, to_json(self._facts))
+        instance_id = str(getattr(task_try.context["ti"], "id", ""))
+        xcom.push(task_try.context, xcom.FACTS_KEY, {**to_json(self._facts), "instance_id": instance_id})
         if inputs.seen.dataset:
             self.show_dataset(task_try.context, inputs.seen.dataset)
         imports = list(dict.fromkeys([*plan.imports, *given.read("imports", as_names)]))
@@ -168,7 +167,7 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
     def show_dataset(self, context: Any, dataset: Dataset) -> None:
         from airflow_provider_rayxla.planning import facts
 
-        xcom.push(context, _DATA_KEY, to_json(facts.of_dataset(dataset)))
+        xcom.push(context, xcom.DATA_KEY, to_json(facts.of_dataset(dataset)))
 
     def resume(self, task_try: TaskTry) -> None:
         self._reads = task_try.record.reads

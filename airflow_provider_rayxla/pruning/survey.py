@@ -152,7 +152,8 @@ class Survey:
     def _keep_promoted(self) -> None:
         """Keep every version of this store's aliases, and whatever a pin protects for an alias in another store."""
         for alias in Alias.all(self.store):
-            self._keep_models([[one.checkpoint_uri, one.report_uri, one.comparisons_uri] for one in alias.history()])
+            history = alias.history()
+            self._keep_models([[v.checkpoint_uri, v.report_uri, v.comparisons_uri, v.snapshot_uri] for v in history])
 
         def held_by(path: str) -> list[str]:
             body = self._read(path)

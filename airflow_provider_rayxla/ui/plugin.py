@@ -41,7 +41,9 @@ class RayXLAPlugin(AirflowPlugin):
             "name": "Training",
             "destination": "task_instance",
             "url_route": "rayxla-training",
-            "href": "rayxla/training.html?dag={DAG_ID}&run={RUN_ID}&task={TASK_ID}&map={MAP_INDEX}",
+            # The page reads its task from Airflow's address. If this one changed with the task, each change would add
+            # an entry to the browser's history, on which Back does nothing.
+            "href": "rayxla/training.html",
         },
         {
             "name": "Models",

@@ -14,6 +14,23 @@ const sheet = new CSSStyleSheet();
 sheet.replaceSync("*, ::before, ::after { animation: none !important; transition: none !important }");
 document.adoptedStyleSheets.push(sheet);
 """
+# What reaches past the window's edge, and the words that are spread over two lines although one line has room for them.
+LAYOUT_FAULTS = """async () => {
+    await new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)));
+    const edge = document.documentElement.clientWidth, faults = [];
+    for (const node of document.querySelectorAll("main :is(td, th, a, p, dd, button, select)"))
+        if (node.getBoundingClientRect().right > edge) faults.push(`cut off: ${node.textContent}`);
+    const texts = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
+    while (texts.nextNode())
+        for (const word of texts.currentNode.data.matchAll(/[A-Za-z0-9]{2,32}/g)) {
+            const range = new Range();
+            range.setStart(texts.currentNode, word.index);
+            range.setEnd(texts.currentNode, word.index + word[0].length);
+            const lines = new Set([...range.getClientRects()].map(({ top }) => Math.round(top)));
+            if (lines.size > 1) faults.push(`broken: ${word[0]}`);
+        }
+    return faults;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +87,18 @@ class Visitor:
         """One of our pages, without Airflow's around it."""
         self.page.goto(f"{self.airflow.url}/rayxla/{address}")
         return self.page.locator("main")
+
+    def layout_faults(self):
+        """By width, for a page that was opened `alone`."""
+        size, faults = self.page.viewport_size, {}
+        for width in (390, 600, 800, 1024, 1280, 1440):
+            self.page.set_viewport_size({"width": width, "height": 900})
+            faults[width] = self.page.evaluate(LAYOUT_FAULTS)
+            if folder := os.environ.get("RAYXLA_SCREENSHOTS"):
+                name = Path(self.page.url.partition("?")[0]).stem
+                self.page.screenshot(path=Path(folder, f"{name}-{width}.png"), full_page=True)
+        self.page.set_viewport_size(size)
+        return {width: found for width, found in faults.items() if found}
 
     def screenshot(self, name):
         """In light, dark and narrow, if RAYXLA_SCREENSHOTS names a folder for them."""

@@ -2,6 +2,7 @@
 
 import re
 import time
+from datetime import UTC, datetime
 from urllib.parse import urlencode
 
 import httpx
@@ -187,7 +188,8 @@ def test_models_show_their_history_to_those_who_may_see_it_and_to_nobody_else(vi
         return Task(airflow, "PromoteCheckpointOperator", store=store, model_name=name, candidate=candidate, **more)
 
     first = promote(0.5).result()
-    second, staged = promote(0.25), promote(0.75, alias="staging")
+    second = promote(0.25, run_id=f"manual__{datetime.now(UTC).isoformat()}")
+    staged = promote(0.75, alias="staging")
     second.result(), staged.result()
     rejected = promote(0.4).wait("skipped")
     rollback = Task(airflow, "RollbackModelOperator", store=store, model_name=name, hold=True, do_xcom_push=False)
@@ -224,10 +226,23 @@ def test_models_show_their_history_to_those_who_may_see_it_and_to_nobody_else(vi
     expect(visitor.training_tab(*still_held.key).get_by_role("status")).to_contain_text("release_hold=True")
     assert "is on hold" in still_held.log()
 
+    expect(visitor.alone("models.html")).to_contain_text(second.key[1])
+    assert visitor.layout_faults() == {}
+    held = promote(0.1).wait("skipped")
+    said = visitor.training_tab(*held.key).get_by_role("status").first
+    expect(said).to_contain_text(re.compile(r"score 0.1 against the champion's 0.25: the alias is on hold.*again\.$"))
+
     tab = "training.html?" + urlencode(dict(zip(("dag", "run", "task"), second.key, strict=True)))
     outsider, anonymous = visit("outsider"), visit(None)
     expect(outsider.alone(tab)).to_have_text("You do not have permission to see this.")
-    expect(outsider.alone("models.html")).to_have_text(re.compile("^No model has been promoted by a DAG that you may"))
+    # The outsider may see the DAG of rollbacks, and no other.
+    model = outsider.alone("models.html").locator(f"> div:has(h1:text-is('{name}'))")
+    expect(model.locator("td:first-child")).to_have_text(["4", "3"])
+    expect(model.locator("table .links a")).to_have_text(["Training (deleted, or hidden from you)"] * 2)
+    expect(model.get_by_role("heading", level=2)).to_have_text(["@production"])
+    expect(visitor.alone(tab)).to_contain_text("Version 2")
+    visitor.context.clear_cookies()
+    expect(visitor.page.locator("main")).to_have_text("You are signed out. Sign in to Airflow to see this.")
     for address in (tab, "models.html"):
         expect(anonymous.alone(address)).to_have_text("You are signed out. Sign in to Airflow to see this.")
     with httpx.Client(base_url=airflow.url, trust_env=False) as client:
@@ -236,7 +251,6 @@ def test_models_show_their_history_to_those_who_may_see_it_and_to_nobody_else(vi
     assert codes == [401, 404, 404]
 
 
-# Last, since its events come from no DAG, and Airflow shows those to the outsider too.
 def test_an_event_that_airflow_cannot_give_leaves_the_others_and_no_old_version_passes_for_the_one_in_use(
     visit, airflow
 ):
@@ -311,3 +325,23 @@ def test_a_flagged_columns_two_distributions_are_drawn_and_what_changed_is_raw(a
     )
     assert "delayint64string" in changes[1] and changes[3].startswith("Fitted state")
     assert re.search(r"Raw columns, largest shift first.*Meandistance.*2026-03-01 \d\d:00 to 2026-03-05", changes[2])
+
+
+def test_large_numbers_keep_their_digits_and_times_are_shown_as_times(visit):
+    statistics = {"values": 9, "nulls": 0, "low": 1_798_000_000, "high": 1_798_086_400, "mean": 1_798_043_200}
+    data = {"raw_statistics": {"at": statistics}, "raw_types": {"at": "timestamp[us]"}}
+    data["statistics"] = {"seconds": statistics, "count": {**statistics, "low": 0, "high": 362943, "mean": 0.123456}}
+
+    cells = (
+        visit(None)
+        .alone("models.html")
+        .evaluate(
+            """async (main, data) => {
+            const { columns } = await import(new URL("differences.js", document.querySelector("script").src));
+            return [...columns(data).querySelectorAll("td:nth-child(3)")].map((cell) => cell.textContent);
+        }""",
+            data,
+        )
+    )
+
+    assert cells == ["2026-12-23 04:26 to 2026-12-24 04:26", "1798000000 to 1798086400", "0 to 362943"]

@@ -189,7 +189,7 @@ def test_one_click_leads_from_a_version_to_each_task_that_it_comes_from(runs, vi
     ):
         models = visitor.models_page()
         expect(models).to_contain_text(f"DAG bundle{runs.commits[0]}")
-        models.locator("table").get_by_role("link", name=name).click()
+        models.locator("table").get_by_role("link", name=name, exact=True).click()
         expect(visitor.page).to_have_url(f"{airflow.url}/dags/retrain/runs/monday/tasks/{task}/plugin/rayxla-training")
         expect(visitor.tab.get_by_role("heading", level=1)).to_have_text(headline)
 
@@ -197,7 +197,7 @@ def test_one_click_leads_from_a_version_to_each_task_that_it_comes_from(runs, vi
     visitor.screenshot("traced")
     for how in ({"modifiers": ["Control"]}, {"button": "middle"}):
         with visitor.context.expect_page() as opened:
-            models.locator("table").get_by_role("link", name="Evaluation").click(**how)
+            models.locator("table").get_by_role("link", name="Evaluation", exact=True).click(**how)
         expect(opened.value).to_have_url(re.compile("/tasks/score/plugin/rayxla-training$"))
         opened.value.close()
     expect(visitor.page).to_have_url(re.compile("/plugin/rayxla-models"))
@@ -223,8 +223,101 @@ def test_back_and_forward_show_the_task_that_is_in_the_header(runs, visit, airfl
         expect(tab).not_to_have_attribute("data-left", "")
         return shows_the_task_in_its_address()
 
-    # Airflow gives the frame an entry of its own in the history, so a page may take two presses.
-    while visited[-1] != visited[0] and len(visited) < 8:
-        visited.append(go(-1))
-    assert visited[-2:] == [visited[1], visited[0]]
-    assert go(1) == visited[1]
+    assert [go(-1), go(-1), go(1)] == [visited[1], visited[0], visited[1]]
+
+
+def test_the_keyboards_focus_stays_on_the_control_that_changed_the_comparison(runs, visit):
+    tab = visit().training_tab("retrain", "tuesday", "train", 0)
+    box, choice = tab.get_by_role("checkbox", name="monday"), tab.get_by_label("Compare with")
+    expect(choice.locator("option")).to_have_count(2)
+
+    box.press("Space")
+    expect(tab.locator("figure").first.get_by_label("monday")).to_have_count(1)
+    expect(box).to_be_focused(timeout=5000)
+    choice.press("ArrowDown")
+    expect(tab.get_by_role("group", name="Arguments")).to_contain_text("model_kwargs.lr")
+    expect(choice).to_be_focused(timeout=5000)
+    tab.get_by_role("button", name="val_loss").press("Enter")
+    expect(tab.get_by_role("button", name="val_loss ascending")).to_be_focused(timeout=60_000)
+
+
+def test_another_runs_value_is_given_with_its_own_step_and_a_longer_run_can_be_read_to_its_end(runs, visit, airflow):
+    short, long = (
+        airflow.xcom("retrain", day, "train", "rayxla_progress", 1)["curves"] for day in ("monday", "tuesday")
+    )
+    (short_step, short_loss), (long_step, long_loss) = short["loss"][-1], long["loss"][-1]
+    tab = visit().training_tab("retrain", "tuesday", "train", 1)
+    tab.get_by_role("checkbox", name="monday").check()
+    loss = tab.locator("figure").first
+
+    def shows(readout, value, step):
+        expect(readout).to_contain_text(re.compile(f" at step {step}$"))
+        assert float(readout.inner_text().split()[0]) == pytest.approx(value, 1e-3)
+
+    shows(loss.locator("output"), long_loss, long_step)
+    shows(loss.locator("[title^=monday]"), short_loss, short_step)
+    drawn = """async (main, [own, points]) => {
+        const { chart } = await import(new URL("chart.js", document.querySelector("script").src));
+        const others = [{ label: "longer", tone: "", points }];
+        main.after(chart("shorter", own, { unit: "step", span: [1, points.at(-1)[0]], others }));
+    }"""
+    tab.evaluate(drawn, [short["loss"], long["loss"]])
+    shorter = tab.locator("xpath=following-sibling::figure")
+    shorter.locator("svg").press("End")
+    shows(shorter.locator("output"), short_loss, short_step)
+    shows(shorter.locator("[title=longer]"), long_loss, long_step)
+
+
+@pytest.mark.parametrize("failing", ["**/dagRuns/monday/**", "**/dagRuns/~/**"])
+def test_an_outage_for_the_other_run_is_called_one_and_the_comparison_returns_after_it(runs, visit, failing):
+    visitor = visit()
+    visitor.page.route(failing, lambda route: route.fulfill(status=503))
+    tab = visitor.alone("training.html?dag=retrain&run=tuesday&task=prepare")
+
+    expect(tab.get_by_role("status")).to_contain_text("cannot be loadedAirflow answered with 503")
+    assert "no longer has" not in tab.inner_text()
+    visitor.page.unroute(failing)
+    expect(tab.get_by_role("status")).to_have_count(0)
+    expect(cells(tab, "largest shift", 1).first).to_have_text("d")
+
+
+def test_no_table_is_cut_off_and_no_word_is_broken_at_any_width(runs, visit):
+    visitor = visit()
+    tab = visitor.alone("training.html?dag=retrain&run=tuesday&task=train&map=0")
+    expect(tab).to_contain_text(re.compile("All indexes.*Raw columns"))
+
+    assert visitor.layout_faults() == {}
+
+
+# Last, since it changes the runs.
+def test_the_champion_is_shown_as_it_was_promoted_after_a_clear_and_after_its_run_is_deleted(runs, visit, airflow):
+    champion, visitor = "Champion of line@production", visit()
+    promoted = airflow.xcom("retrain", "monday", "train", "rayxla_progress", 1)["curves"]["loss"][-1]
+
+    def shows_the_champion(caveat):
+        tab = visitor.alone("training.html?dag=retrain&run=tuesday&task=train&map=1")
+        tab.get_by_role("checkbox", name=champion).check()
+        value = tab.locator("figure").first.locator(f"[title='{champion}']")
+        expect(value).to_contain_text(f" at step {promoted[0]}")
+        assert float(value.inner_text().split()[0]) == pytest.approx(promoted[1], 1e-3)
+        for address in ("task=train&map=1", "task=prepare"):
+            tab = visitor.alone(f"training.html?dag=retrain&run=tuesday&{address}")
+            expect(tab.get_by_label("Compare with").locator("option").last).to_have_text(champion)
+            tab.get_by_label("Compare with").select_option(label=champion)
+            expect(tab.get_by_role("link", name="Open it")).to_have_text(f"Open it ({caveat})")
+            expect(cells(tab, "largest shift", 1).first).to_have_text("d")
+        models = visitor.alone("models.html")
+        expect(models.locator("table .links a").first).to_have_text(f"Training ({caveat})")
+        expect(models.locator("figure:has(.name:text-is('loss')) output")).to_contain_text(f" at step {promoted[0]}")
+
+    # The source has Tuesday's file by now, so Monday's tasks get other data. Only the champion's index trains again.
+    tasks = {"dag_run_id": "monday", "task_ids": ["prepare", ["train", 1]], "dry_run": False, "only_failed": False}
+    airflow.api.post("/dags/retrain/clearTaskInstances", json=tasks).raise_for_status()
+    wait_for(lambda: airflow.run_state("retrain", "monday") == "success", "the run to end again", timeout=900)
+    assert airflow.xcom("retrain", "monday", "train", "rayxla_progress", 1)["curves"]["loss"][-1] != promoted
+
+    shows_the_champion("has run again since")
+    rerun = visitor.alone("training.html?dag=retrain&run=monday&task=train&map=1")
+    expect(cells(rerun, "largest shift", 1).first).to_have_text("d")
+    airflow.api.delete("/dags/retrain/dagRuns/monday").raise_for_status()
+    shows_the_champion("deleted, or hidden from you")

@@ -60,6 +60,8 @@ class Version:
     # The checks that the promotion made. Of many slices only the closest calls are here, and all at `comparisons_uri`.
     comparisons: list[Comparison] = field(default_factory=list)
     comparisons_uri: str | None = None
+    # The curves, arguments and data that those three tasks showed at the promotion.
+    snapshot_uri: str | None = None
 
 
 def check_name(argument: str, value: str) -> str:

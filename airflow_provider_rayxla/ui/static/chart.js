@@ -59,8 +59,8 @@ function overlay({ label, tone, points }, scale) {
   );
 }
 
-function nearest(points, distance) {
-  const distances = points.map(([at]) => Math.abs(distance(at)));
+function nearest(offsets) {
+  const distances = offsets.map(Math.abs);
   return distances.indexOf(Math.min(...distances));
 }
 
@@ -71,7 +71,7 @@ function shapes(points, others, marks, scale, width) {
   return [
     up.map((value) => [
       svg("line", { class: "rule", x1: MARGIN.left, x2: width - MARGIN.right, y1: y(value), y2: y(value) }),
-      svg("text", { x: MARGIN.left - 6, y: y(value) + 4, "text-anchor": "end" }, number(value)),
+      svg("text", { x: MARGIN.left - 6, y: y(value) + 4, "text-anchor": "end" }, number(value, 5, 1e6)),
     ]),
     across.map((at) => svg("text", { x: x(at), y: bottom + 19, "text-anchor": "middle" }, count(at))),
     (marks.resumes ?? []).map(upright("resume")),
@@ -97,19 +97,28 @@ export function chart(name, points, { unit, span, marks = {}, others = [] }) {
   let scale = null;
   let chosen = null;
 
+  // Every position at which any of the curves has a point, so that all of a longer run can be read too.
+  const positions = [...new Set([points, ...others.map((other) => other.points)].flat().map(([at]) => at))];
+  positions.sort((one, other) => one - other);
+  const lastOwn = positions.indexOf(points.at(-1)[0]);
+
+  /** Each curve is read at its nearest point, and says where that is if it differs from the one in the caption. */
   function choose(index) {
-    chosen = index === null ? null : Math.max(0, Math.min(points.length - 1, index));
-    const [at, value] = points[chosen ?? points.length - 1];
-    readout.replaceChildren(el("b", {}, number(value)), el("span", { class: "muted" }, ` at ${unit} ${count(at)}`));
+    chosen = index === null ? null : Math.max(0, Math.min(positions.length - 1, index));
+    const position = positions[chosen ?? lastOwn];
+    const pointOf = (own) => own[nearest(own.map(([at]) => at - position))];
+    const place = (at) => el("span", { class: "muted" }, ` at ${unit} ${count(at)}`);
+    const [at, value] = pointOf(points);
+    readout.replaceChildren(el("b", {}, number(value)), place(at));
     const theirs = ({ label, tone, points: own }) => {
-      const [where, found] = own[nearest(own, (other) => other - at)];
-      return el("span", { title: `${label}, at ${unit} ${count(where)}` }, swatch(tone), number(found));
+      const [where, found] = pointOf(own);
+      return el("span", { title: label }, swatch(tone), number(found), where !== at && place(where));
     };
     beside.replaceChildren(...others.map(theirs));
     cursor.replaceChildren();
     if (chosen === null || !scale) return;
     cursor.append(
-      svg("line", { x1: scale.x(at), x2: scale.x(at), y1: 0, y2: scale.bottom }),
+      svg("line", { x1: scale.x(position), x2: scale.x(position), y1: 0, y2: scale.bottom }),
       svg("circle", { cx: scale.x(at), cy: scale.y(value), r: 4 }),
     );
   }
@@ -117,15 +126,17 @@ export function chart(name, points, { unit, span, marks = {}, others = [] }) {
   function follow(event) {
     if (!scale) return;
     const offset = event.clientX - canvas.getBoundingClientRect().left;
-    choose(nearest(points, (at) => scale.x(at) - offset));
+    choose(nearest(positions.map((at) => scale.x(at) - offset)));
   }
 
   canvas.addEventListener("pointermove", follow);
   canvas.addEventListener("pointerleave", () => choose(null));
   canvas.addEventListener("blur", () => choose(null));
-  canvas.addEventListener("keydown", ({ key }) => {
-    const move = { ArrowLeft: -1, ArrowRight: 1 }[key];
-    if (move) choose((chosen ?? points.length - 1) + move);
+  canvas.addEventListener("keydown", (event) => {
+    const move = { ArrowLeft: -1, ArrowRight: 1, Home: -Infinity, End: Infinity }[event.key];
+    if (!move) return;
+    event.preventDefault();
+    choose((chosen ?? lastOwn) + move);
   });
   const sizes = new ResizeObserver(([{ contentRect }]) => {
     if (!canvas.isConnected) return sizes.disconnect();

@@ -2,8 +2,9 @@
 
 import { comparable, differences } from "./differences.js";
 import { card, el, muted, swatch } from "./dom.js";
-import { airflowLink, lookAgain } from "./frame.js";
-import { candidates, contentOf, indexes } from "./peers.js";
+import { lookAgain } from "./frame.js";
+import { taskLink } from "./origins.js";
+import { candidates, contentOfPeer, indexes, linkToPeer } from "./peers.js";
 import { describeSweep, sweep } from "./sweep.js";
 
 const INDEXES = "indexes";
@@ -29,7 +30,14 @@ function overlayChoice(choices) {
   return choices.length > 0 && el("div", { class: "row key" }, "Lay over these curves:", choices.map(box));
 }
 
-function changes(choices, chosen, before, now, loading) {
+function lacking(peer, content) {
+  if (content === undefined) return "Waiting for Airflow to give out that task…";
+  return peer?.version
+    ? "The champion's task has run again, is deleted or is hidden from you, and its promotion kept no copy of it."
+    : "Airflow no longer has that task instance, or you may not see it.";
+}
+
+function changes(choices, chosen, link, before, now, why) {
   if (!chosen) return null;
   const change = ({ target }) => {
     beside = target.value;
@@ -39,15 +47,8 @@ function changes(choices, chosen, before, now, loading) {
     el("option", { value: id, selected: id === chosen && "selected" }, label),
   );
   const select = el("select", { "aria-label": "Compare with", change }, options);
-  const lacking = loading ? "Loading…" : "Airflow no longer has that task instance, or you may not see it.";
-  const heading = el(
-    "div",
-    { class: "row" },
-    el("h2", {}, "What changed since"),
-    select,
-    airflowLink(chosen, "Open it"),
-  );
-  return card(null, heading, before ? differences(before, now) : muted(lacking));
+  const heading = el("div", { class: "row" }, el("h2", {}, "What changed since"), select, taskLink(link));
+  return card(null, heading, before ? differences(before, now) : muted(why));
 }
 
 /** The curves to lay over the task's own, and sections as `keepShowing` takes them. */
@@ -68,21 +69,22 @@ export function comparison(task) {
     .flatMap((one) =>
       one.id === INDEXES
         ? mapped.overlays
-        : { label: one.label, tone: one.tone, curves: contentOf(one)?.progress?.curves },
+        : { label: one.label, tone: one.tone, curves: contentOfPeer(one)?.progress?.curves },
     );
   const chosen = peers.find(({ id }) => id === beside) ?? peers.find(({ usual }) => usual) ?? peers[0];
-  const before = chosen && task.facts && contentOf(chosen);
+  const before = chosen && task.facts && contentOfPeer(chosen);
   return {
     overlays,
-    choice: [overlayChoice, offered],
+    choice: [overlayChoice, offered.map(({ id, label, tone, on }) => ({ id, label, tone, on }))],
     sweep: [(table) => table && sweep(table), mapped?.table],
     changes: [
       changes,
-      peers,
+      peers.map(({ id, label }) => ({ id, label })),
       task.facts && chosen?.id,
+      chosen && linkToPeer(chosen),
       before && comparable(before),
       comparable(task),
-      before === undefined,
+      lacking(chosen, before),
     ],
   };
 }

@@ -22,12 +22,12 @@ const code = (value) => (value === undefined || value === null ? NONE : el("code
 function part(title, headings, rows) {
   if (!rows.length) return null;
   const [first, rest] = [rows.slice(0, FIRST_ROWS), rows.slice(FIRST_ROWS)];
-  const others = rest.length > 0 && folded(`${count(rest.length)} more`, table(headings, rest, "even"));
+  const others = rest.length > 0 && folded(`${count(rest.length)} more`, table(headings, rest));
   return el(
     "div",
     { class: "stack", role: "group", "aria-label": title },
     el("h3", {}, title),
-    table(headings, first, "even"),
+    table(headings, first),
     others,
   );
 }

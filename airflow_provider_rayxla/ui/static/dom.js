@@ -13,7 +13,18 @@ function fill(node, attributes, children) {
   return node;
 }
 
-export const el = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
+const LONG_NAME = /\S{20,}/;
+// Between a separator and the next part of a name, though not inside a number or a time of day.
+const JOINT = /(?<=[/_@=])(?=[^/_\s])|(?<=[a-z]\.)(?=[a-z])|(?<=\d)(?=T\d\d:)/;
+
+/** Text in which a long name, such as a URI or a run's id, may wrap at its separators, and not in mid-word. */
+const breakable = (child) =>
+  typeof child === "string" && LONG_NAME.test(child)
+    ? child.split(JOINT).map((part, index) => [index > 0 && document.createElement("wbr"), part])
+    : child;
+
+export const el = (tag, attributes = {}, ...children) =>
+  fill(document.createElement(tag), attributes, tag === "option" ? children : children.flat(Infinity).map(breakable));
 
 export const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
@@ -48,11 +59,27 @@ export const facts = (pairs) =>
   filled(pairs).length > 0 &&
   el("dl", { class: "facts" }, filled(pairs).map(([name, value]) => [el("dt", {}, name), el("dd", {}, value)]));
 
-/** By default the last column takes the room that is left. The `layout` may be `even` or `plain` instead. */
-export function table(headings, rows, layout = "wide-end") {
-  const line = (tag, cells) => el("tr", {}, cells.map((cell) => el(tag, {}, cell)));
-  const body = el("tbody", {}, rows.map((cells) => line("td", cells)));
-  return el("div", { class: "scroll" }, el("table", { class: layout }, el("thead", {}, line("th", headings)), body));
+const LONGEST_UNWRAPPED = 32;
+
+/** A table that is too wide for its place shows each row as a block of named values instead. */
+export function table(headings, rows) {
+  const names = headings.map((heading) => heading?.firstChild?.textContent ?? heading);
+  const cell = (content, index) => {
+    const node = el("td", { "data-name": names[index] }, content);
+    node.classList.toggle("wraps", node.textContent.length > LONGEST_UNWRAPPED);
+    return node;
+  };
+  const head = el("thead", {}, el("tr", {}, headings.map((heading) => el("th", {}, heading))));
+  const node = el("table", {}, head, el("tbody", {}, rows.map((cells) => el("tr", {}, cells.map(cell)))));
+  // Its width is watched on an empty element, since stacking changes the height of the others.
+  const ruler = el("div");
+  const sizes = new ResizeObserver(([{ contentRect }]) => {
+    if (!node.isConnected) return sizes.disconnect();
+    node.classList.remove("stacked");
+    node.classList.toggle("stacked", node.getBoundingClientRect().width > contentRect.width + 0.5);
+  });
+  sizes.observe(ruler);
+  return el("div", {}, ruler, node);
 }
 
 /** `parts` are `[share of the width, class]`. */

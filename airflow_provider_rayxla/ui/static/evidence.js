@@ -1,7 +1,7 @@
 // An evaluation's metrics with their intervals and slices, and the comparisons by which a promotion decided.
 
 import { badge, card, copyable, el, facts, muted, table } from "./dom.js";
-import { count, number, plural } from "./format.js";
+import { count, number, plural, stopped } from "./format.js";
 
 const signed = (value, digits) => `${value > 0 ? "+" : ""}${number(value, digits)}`;
 
@@ -43,9 +43,9 @@ export function evaluation(result) {
   const warnings = [result.warning, result.baseline?.warning && `The baseline: ${result.baseline.warning}`];
   return card(
     `Over ${plural(result.rows, "row")} of the split “${result.split}”`,
-    table(headings(result), rows, "plain"),
+    table(headings(result), rows),
     Object.keys(result.intervals ?? {}).length > 0 && muted("Under each value is its 95% interval."),
-    result.no_intervals && muted(`There are no intervals: ${result.no_intervals}.`),
+    result.no_intervals && muted(`There are no intervals: ${stopped(result.no_intervals)}`),
     result.baseline && !result.differences && muted("The two models got different rows, so they are not compared."),
     warnings.map((warning) => warning && el("p", {}, warning)),
   );
@@ -63,7 +63,7 @@ export function slices(result) {
   const more = result.slice_count - result.slices.length;
   return card(
     "Slices, the worst first",
-    table(["Slice", "Rows", ...headings(result)], rows, "plain"),
+    table(["Slice", "Rows", ...headings(result)], rows),
     more > 0 && muted(`The report has ${plural(more, "more slice")}.`),
   );
 }
@@ -91,7 +91,7 @@ export function checks(comparisons, uri) {
   return card(
     "Comparisons",
     deciding && el("p", {}, `Decided by ${deciding.rule} on ${deciding.metric}${where}.`),
-    table(["Rule", "Metric", "Rows", "Candidate", "Against", "Gain", "Required", "Confidence", ""], rows, "plain"),
+    table(["Rule", "Metric", "Rows", "Candidate", "Against", "Gain", "Required", "Confidence", ""], rows),
     facts([["All comparisons", copyable(uri)]]),
   );
 }

@@ -9,12 +9,12 @@ export const outOf = (done, total) => (count(done) && total ? `${count(done)} of
 export const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 
 /** A metric. Null stands for NaN and the infinities, which JSON cannot hold. */
-export function number(value, digits = 5) {
+export function number(value, digits = 5, exponentFrom = 1e15) {
   if (typeof value !== "number") return "not finite";
   const size = Math.abs(value);
   // Digits before the point are never rounded away.
-  const rounded = size >= 10 ** digits && size < 1e6 ? Math.round(value) : Number(value.toPrecision(digits));
-  return size && (size < 1e-3 || size >= 1e6) ? rounded.toExponential() : String(rounded);
+  const rounded = size >= 10 ** digits && size < exponentFrom ? Math.round(value) : Number(value.toPrecision(digits));
+  return size && (size < 1e-3 || size >= exponentFrom) ? rounded.toExponential() : String(rounded);
 }
 
 export const duration = known((value) => {
@@ -35,3 +35,6 @@ export const moment = known((at) => new Date(at * 1000).toLocaleString(undefined
 export const clock = known((at) => new Date(at * 1000).toLocaleTimeString(undefined, TIME));
 
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+
+/** The text with a full stop, unless it has an ending already. */
+export const stopped = (text) => (/[.?!]$/.test(text) ? text : `${text}.`);

@@ -37,7 +37,7 @@ export function airflowLink(where, text) {
 export function followHost() {
   if (!host) return "";
   const opened = parent.location.pathname;
-  // The Back button moves the iframe and its host separately, and the host's router emits no event, so poll.
+  // The host keeps this iframe when it goes to another task, and its router emits no event, so poll.
   const watch = setInterval(() => {
     if (parent.location.pathname === opened) return;
     clearInterval(watch);
@@ -49,13 +49,29 @@ export function followHost() {
 
 const drawn = new Map();
 
+const controls = (slot) => [...slot.querySelectorAll("a, button, input, select, summary, [tabindex]")];
+
+const nameOf = (control) =>
+  `${control.tagName} ${control.getAttribute("aria-label") ?? (control.closest("label") ?? control).textContent}`;
+
+/** Replace a slot's content. The keyboard's focus moves to the same control in the new content. */
+function refill(slot, content) {
+  const focused = document.activeElement;
+  const before = controls(slot);
+  slot.replaceChildren(...content);
+  if (!before.includes(focused)) return;
+  const namesakes = (all) => all.filter((control) => nameOf(control) === nameOf(focused));
+  const after = controls(slot);
+  (namesakes(after)[namesakes(before).indexOf(focused)] ?? after[before.indexOf(focused)])?.focus({ preventScroll: true });
+}
+
 /** Each section is `[build, ...arguments]`, and is rebuilt only when those change: selections and folds survive. */
 function draw(sections) {
   const main = document.querySelector("main");
   sections.forEach(([build, ...data], index) => {
     const slot = main.children[index] ?? main.appendChild(el("div", { class: "stack" }));
     const key = JSON.stringify([build.name, data]);
-    if (drawn.get(slot) !== key) slot.replaceChildren(...[build(...data)].flat().filter(Boolean));
+    if (drawn.get(slot) !== key) refill(slot, [build(...data)].flat().filter(Boolean));
     drawn.set(slot, key);
   });
   for (const slot of [...main.children].slice(sections.length)) {

@@ -2,14 +2,18 @@
 
 import { histories } from "./aliases.js";
 import { path } from "./api.js";
+import { gaps as unanswered } from "./background.js";
 import { chart } from "./chart.js";
+import { curves } from "./curves.js";
 import { badge, card, copyable, el, facts, metrics, muted, notice, table } from "./dom.js";
 import { moment, number } from "./format.js";
 import { airflowLink, keepShowing, lookAgain } from "./frame.js";
-import { LIFT, origins } from "./versions.js";
+import { origins, shownFor, withLinks } from "./origins.js";
+import { LIFT } from "./versions.js";
 
 const REFRESH_SECONDS = 30;
 const OUTDATED_SECONDS = 10;
+const REUSE_SECONDS = 5;
 const PAGE_EVENTS = 100;
 const FIRST_ROWS = 5;
 
@@ -53,7 +57,7 @@ function inUse(current, versions) {
   return el("div", { class: "grid" }, el("div", { class: "stack" }, metrics(current.metrics), details), plot(versions));
 }
 
-function alias({ id, name, current, versions, gaps, outdated, rows, more }) {
+function alias({ id, name, current, versions, gaps, outdated, rows, more, trained }) {
   const click = () => {
     rowsWanted.set(id, rows + PAGE_EVENTS);
     lookAgain();
@@ -77,6 +81,7 @@ function alias({ id, name, current, versions, gaps, outdated, rows, more }) {
     el("div", { class: "row" }, el("h2", {}, `@${name}`), version, hold, hold && el("span", { class: "muted" }, LIFT)),
     gaps > 0 && notice("warn", missing, el("p", {}, WITHHELD)),
     current && inUse(current, versions),
+    trained && [el("h3", {}, `The training of version ${current.version}`), curves({ curves: trained }, [])],
     table(["Version", "Change", "When", "Metric", "From", "Moved by", "Checkpoint"], versions.slice(0, rows).map(row)),
     (more || versions.length > rows) && el("p", {}, el("button", { type: "button", click }, "Show older versions")),
   );
@@ -84,14 +89,22 @@ function alias({ id, name, current, versions, gaps, outdated, rows, more }) {
 
 const model = (name, aliases) => [el("h1", {}, name), ...aliases.map(alias)];
 
+/** A history with what only other requests can tell: the state of the linked tasks, and the champion's loss. */
+function completed(history) {
+  const [rows, { current, versions }] = [rowsOf(history.id), history];
+  const loss = current && shownFor(current, "trained_by")?.progress?.curves?.loss;
+  const linked = versions.map((entry, index) => (index < rows ? withLinks(entry) : entry));
+  return { ...history, rows, current: withLinks(current), versions: linked, trained: loss?.length > 0 && { loss } };
+}
+
+// Each task whose state arrives redraws the page, which need not ask for the histories again so soon.
+let found = { at: -Infinity };
+
 keepShowing(async () => {
-  const found = await histories((id) => Math.max(PAGE_EVENTS, rowsOf(id)));
-  const models = [
-    ...Map.groupBy(
-      found.map((history) => ({ ...history, rows: rowsOf(history.id) })),
-      (history) => history.model,
-    ),
-  ];
-  const sections = [...models.map((entry) => [model, ...entry]), [muted, models.length ? SOURCE : EMPTY]];
-  return { sections, seconds: found.some(({ outdated }) => outdated) ? OUTDATED_SECONDS : REFRESH_SECONDS };
+  const wanted = JSON.stringify([...rowsWanted]);
+  if (performance.now() - found.at > 1000 * REUSE_SECONDS || found.wanted !== wanted)
+    found = { all: await histories((id) => Math.max(PAGE_EVENTS, rowsOf(id))), wanted, at: performance.now() };
+  const models = [...Map.groupBy(found.all.map(completed), (history) => history.model)];
+  const sections = [unanswered(), ...models.map((entry) => [model, ...entry]), [muted, models.length ? SOURCE : EMPTY]];
+  return { sections, seconds: found.all.some(({ outdated }) => outdated) ? OUTDATED_SECONDS : REFRESH_SECONDS };
 });

@@ -3,7 +3,8 @@
 import { histories } from "./aliases.js";
 import { get, list, path } from "./api.js";
 import { latest } from "./background.js";
-import { tabOf, Task } from "./task.js";
+import { caveatOf, contentOf, isSameTry, loadTask, shownFor } from "./origins.js";
+import { tabOf } from "./task.js";
 
 const EARLIER_RUNS = 5;
 const MOST_INDEXES = 100;
@@ -15,8 +16,6 @@ const ORIGIN = { train: "trained_by", evaluate: "evaluated_by", preprocess: "pre
 
 const refOf = ({ dag_id, dag_run_id: run_id, task_id, map_index }) => ({ dag_id, run_id, task_id, map_index });
 
-const peer = (ref, label, more) => ({ id: tabOf(ref), ref, label, ...more });
-
 /** This task in the latest DAG runs, and in the latest one where it succeeded even if that is older. */
 async function earlierRuns({ dag_id, task_id, map_index, run_after, dag_run_id }) {
   const where = path("dags", dag_id, "dagRuns", "~", "taskInstances");
@@ -26,9 +25,13 @@ async function earlierRuns({ dag_id, task_id, map_index, run_after, dag_run_id }
   const newest = [...good, ...bad].sort((one, other) => Date.parse(other.run_after) - Date.parse(one.run_after));
   return newest
     .filter((one, index) => index < EARLIER_RUNS || one === good[0])
-    .map((one) =>
-      peer(refOf(one), `${one.dag_run_id}${one.state === "failed" ? " (failed)" : ""}`, { usual: one === good[0] }),
-    );
+    .map((one) => ({
+      id: tabOf(refOf(one)),
+      ref: refOf(one),
+      instance: { id: one.id, state: one.state, try_number: one.try_number },
+      label: `${one.dag_run_id}${one.state === "failed" ? " (failed)" : ""}`,
+      usual: one === good[0],
+    }));
 }
 
 /** The champions of the aliases that this task recently supplied a model to, or that it reads. */
@@ -40,31 +43,31 @@ async function champions(instance, key, followed) {
       ({ model, name, versions }) =>
         followed.includes(`${model}@${name}`) || versions.some((entry) => isOurs(entry[key])),
     )
-    .map(({ model, name, current }) => peer(current[key], `Champion of ${model}@${name}`, { usual: true }));
+    .map(({ model, name, current }) => {
+      const label = `Champion of ${model}@${name}`;
+      return { id: label, ref: current[key], label, usual: true, version: current, key };
+    });
 }
 
 /** The tasks to compare with that are loaded so far. The `usual` ones are shown by default. */
 export function candidates({ instance, kind, facts }) {
   const followed = facts?.aliases ?? [];
-  const found = [
-    ...(latest("earlier", LIST_SECONDS, () => earlierRuns(instance)) ?? []),
-    ...((ORIGIN[kind] && latest("champions", LIST_SECONDS, () => champions(instance, ORIGIN[kind], followed))) || []),
-  ];
-  return [...Map.groupBy(found, ({ id }) => id)]
-    .filter(([id]) => id !== tabOf(refOf(instance)))
-    .map(([, same]) => ({
-      ...same[0],
-      label: same.map(({ label }) => label).join(", "),
-      usual: same.some(({ usual }) => usual),
-    }));
+  const earlier = latest("earlier", LIST_SECONDS, () => earlierRuns(instance)) ?? [];
+  const all = ORIGIN[kind] && latest("champions", LIST_SECONDS, () => champions(instance, ORIGIN[kind], followed));
+  // A task is a champion's only in the try that made it. After a Clear it is compared with its own earlier self.
+  const made = (ref, one) => (champion) => tabOf(champion.ref) === tabOf(ref) && isSameTry(champion.ref, one);
+  const others = (all || []).filter((champion) => !made(refOf(instance), instance)(champion));
+  const runs = earlier.map((run) => {
+    const titles = others.filter(made(run.ref, run.instance)).map(({ label }) => label);
+    return { ...run, label: [run.label, ...titles].join(", "), usual: run.usual || titles.length > 0 };
+  });
+  return [...runs, ...others.filter((champion) => !earlier.some((run) => made(run.ref, run.instance)(champion)))];
 }
 
-const tasks = new Map();
+/** What a peer has to compare. Null if that is gone, and undefined while it loads. */
+export const contentOfPeer = ({ ref, version, key }) => (version ? shownFor(version, key) : contentOf(ref));
 
-const load = (ref) => (tasks.get(tabOf(ref)) ?? tasks.set(tabOf(ref), new Task(ref)).get(tabOf(ref))).load();
-
-/** What another task's own tab would show. It is null if that task is gone, and undefined while it loads. */
-export const contentOf = ({ id, ref }) => latest(id, LIST_SECONDS, () => load(ref));
+export const linkToPeer = ({ ref, version }) => ({ name: "Open it", tab: tabOf(ref), caveat: version && caveatOf(ref) });
 
 const finished = new Map();
 
@@ -73,7 +76,7 @@ async function loadIndexes({ dag_id, dag_run_id, task_id }) {
   const { items, more } = await list(where, "task_instances", {}, MOST_INDEXES);
   const one = async (instance) => {
     const key = JSON.stringify([instance.map_index, instance.state, instance.end_date]);
-    const task = finished.get(key) ?? (await load(refOf(instance)));
+    const task = finished.get(key) ?? (await loadTask(refOf(instance)));
     if (["success", "failed", "skipped"].includes(instance.state)) finished.set(key, task);
     return task;
   };

@@ -6,7 +6,8 @@ import { curves } from "./curves.js";
 import { columns } from "./differences.js";
 import { badge, bar, card, copyable, el, facts, figures, metrics, muted, notice, swatch, table } from "./dom.js";
 import { evaluation, slices } from "./evidence.js";
-import { clock, count, duration, number, outOf, plural, sentence } from "./format.js";
+import { clock, count, duration, number, outOf, plural, sentence, stopped } from "./format.js";
+import { withLinks } from "./origins.js";
 import { inUseNow } from "./peers.js";
 import { aliasMove } from "./versions.js";
 
@@ -18,7 +19,7 @@ function xlaWarning(warning) {
 
 function restarts(all) {
   const line = ({ at, step, cause }) =>
-    el("p", {}, `${clock(at)}${step ? `, after step ${count(step)}` : ""}: ${cause}.`);
+    el("p", {}, `${clock(at)}${step ? `, after step ${count(step)}` : ""}: ${stopped(cause)}`);
   return (
     all?.length > 0 &&
     notice(
@@ -83,7 +84,7 @@ function earlierRun({ metrics: values, checkpoint_uri: uri }) {
 function cache(result, reason, reused, total) {
   if (!result && !reason) return null;
   const outcome = result?.cache ?? (reused ? "partial" : "miss");
-  const why = reason ? `${sentence(reason)}.` : outcome === "hit" && "Sources, code and arguments are unchanged.";
+  const why = reason ? stopped(sentence(reason)) : outcome === "hit" && "Sources, code and arguments are unchanged.";
   const tone = { hit: "good", partial: "live", miss: "warn" }[outcome];
   return card(
     null,
@@ -115,7 +116,9 @@ export function sectionsOf(task) {
   if (kind === "check") return [[dataCheck, task.check]];
   if (["promote", "rollback"].includes(kind)) {
     const { move, decision, rejection } = task;
-    return [[aliasMove, { result, move, decision, comparison: task.comparison, rejection }, inUseNow(task)]];
+    const models = decision && { candidate: withLinks(decision.candidate), champion: withLinks(decision.champion) };
+    const linked = { move: withLinks(move), decision: decision && { ...decision, ...models } };
+    return [[aliasMove, { result, ...linked, comparison: task.comparison, rejection }, withLinks(inUseNow(task))]];
   }
   const { overlays, choice, sweep, changes } = comparison(task);
   const at = progress ?? {};

@@ -96,7 +96,7 @@ export function sweep({ columns, rows, order: { by, sign }, more }) {
   ];
   return card(
     "All indexes",
-    table(headings, rows.map(line), "plain"),
+    table(headings, rows.map(line)),
     more && muted(`These are the first ${rows.length}.`),
   );
 }

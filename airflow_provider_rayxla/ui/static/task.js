@@ -43,7 +43,6 @@ const PAGE = /^dags\/([^/]+)\/runs\/([^/]+)\/tasks\/([^/]+)(?:\/mapped\/(\d+))?\
 export function taskAt(address, query) {
   const found = PAGE.exec(address)?.slice(1).map((part) => decodeURIComponent(part ?? ""));
   const [dag_id, run_id, task_id, index] = found ?? ["dag", "run", "task", "map"].map((name) => query.get(name) ?? "");
-  // Airflow leaves its placeholder in the query of a task that is not mapped.
   return { dag_id, run_id, task_id, map_index: /^\d+$/.test(index) ? Number(index) : -1 };
 }
 
@@ -52,13 +51,17 @@ const pageOf = ({ dag_id, run_id, task_id, map_index }) =>
 
 export const tabOf = (ref) => `${pageOf(ref)}/plugin/rayxla-training`;
 
+const taskPath = (ref) => path("dags", ref.dag_id, "dagRuns", ref.run_id, "taskInstances", ref.task_id);
+
+export const instancePath = (ref) => (ref.map_index < 0 ? taskPath(ref) : `${taskPath(ref)}/${ref.map_index}`);
+
 export class Task {
   #values = new Map();
 
   constructor(ref) {
     this.ref = ref;
     this.index = ref.map_index;
-    this.path = path("dags", ref.dag_id, "dagRuns", ref.run_id, "taskInstances", ref.task_id);
+    this.path = taskPath(ref);
   }
 
   /** A value is fetched again only when its entry has changed. */
@@ -74,7 +77,7 @@ export class Task {
 
   async load() {
     // Read the state before the XCom values, so that they are never older than the state.
-    const instance = await get(this.index < 0 ? this.path : `${this.path}/${this.index}`);
+    const instance = await get(instancePath(this.ref));
     if (!instance) return null;
     const { items } = await list(`${this.path}/xcomEntries`, "xcom_entries", { map_index: this.index }, 300);
     const entries = new Map(items.map((entry) => [entry.key, entry]));

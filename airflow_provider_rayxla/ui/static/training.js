@@ -1,5 +1,6 @@
 // The Training tab of a task instance.
 
+import { gaps } from "./background.js";
 import { muted } from "./dom.js";
 import { followHost, keepShowing } from "./frame.js";
 import { sectionsOf } from "./sections.js";
@@ -21,10 +22,12 @@ function sections(task) {
   if (!task) return [[muted, "Airflow has no such task instance."]];
   const { instance, kind, error, page } = task;
   if (!kind) return [hasFailed(instance) && error ? [failure, error, page] : [muted, NOTHING]];
+  const own = sectionsOf(task);
   return [
     [cause, hasFailed(instance) && !task.rejection, error, page],
     [status, describe(task)],
-    ...sectionsOf(task),
+    gaps(),
+    ...own,
     ...(task.elsewhere ? [[muted, ELSEWHERE]] : []),
   ];
 }

@@ -1,23 +1,8 @@
-// One version of an alias: where its model comes from, and what the task that wrote it shows.
+// What the tab of a promotion or a rollback shows.
 
 import { card, copyable, el, facts, muted, notice } from "./dom.js";
 import { checks } from "./evidence.js";
-import { airflowLink } from "./frame.js";
-import { tabOf } from "./task.js";
-
-const ORIGINS = { trained_by: "Training", evaluated_by: "Evaluation", prepared_by: "Dataset" };
-
-export function origins(entry) {
-  const known = Object.entries(ORIGINS).filter(([key]) => entry?.[key]?.dag_id);
-  return (
-    known.length > 0 &&
-    el(
-      "span",
-      { class: "links" },
-      known.map(([key, name]) => airflowLink(tabOf(entry[key]), name)),
-    )
-  );
-}
+import { origins } from "./origins.js";
 
 export const LIFT = "To lift it, run a promotion with release_hold=True.";
 
