@@ -13,7 +13,7 @@ LANES := -n 2 --dist loadgroup --no-loadscope-reorder
 # Where .ci/run puts SeaweedFS, PostgreSQL and Kubernetes. Without them, moto's server and SQLite stand in, and some tests skip.
 export PATH := $(PATH):$(CURDIR)/.tools/seaweedfs/bin:$(CURDIR)/.tools/postgres/bin:$(CURDIR)/.tools/kubernetes/bin
 
-.PHONY: demo ui test test-integration test-long test-oldest test-newest-torch test-gpu lint bench drill
+.PHONY: demo ui test test-integration test-long test-oldest test-newest-torch test-gpu lint docs bench drill
 
 demo: .venv/.installed-demo
 	$(BIN)/rayxla demo
@@ -56,6 +56,14 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+# The site has the repository's layout, so that the same relative links work in both. A broken one fails the build.
+docs: .venv/.installed-dev
+	$(BIN)/python -m tools.reference
+	rm -rf build/pages && mkdir -p build/pages
+	cp -R README.md CHANGELOG.md CONTRIBUTING.md docs examples dags_examples build/pages
+	$(BIN)/mkdocs build --strict
+	@echo "To read it, with its search: python3 -m http.server --bind 127.0.0.1 --directory build/site"
 
 $(UV):
 	python3 -m venv .tools/uv

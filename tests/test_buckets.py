@@ -24,7 +24,7 @@ from tests.support import data
 from tests.support.proxy import Proxy
 from tests.support.tasks import Task
 
-MANUAL = (Path(__file__).parents[1] / "docs" / "permissions.md").read_text()
+MANUAL = (Path(__file__).parents[1] / "docs" / "reference" / "permissions.md").read_text()
 POLICIES = dict(zip(("airflow", "cluster", "pruning"), re.findall(r"```json\n(.*?)```", MANUAL, re.S), strict=True))
 ROWS = data.points(64)
 

@@ -1,4 +1,4 @@
-"""`rayxla demo`, run as a user runs it."""
+"""`rayxla demo`, run as a user runs it: from a wheel that is installed outside the checkout."""
 
 import os
 import re
@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from airflow_provider_rayxla.local.isolation import GUARDS, is_foreign
-from tests.support.interpreters import NOT_IN_THE_DEMO_EXTRA, python_without
+from tests.support.interpreters import NOT_IN_THE_DEMO_EXTRA, python_with_wheel
 from tests.support.network_watch import can_trace, read_contacts, traced
 from tests.support.processes import alive, working_in
 from tests.support.waiting import wait_for
@@ -57,7 +57,7 @@ class Finished:
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
     trace = folder / "trace" if can_trace(folder) else None
-    command = [python_without(folder / "python", *NOT_IN_THE_DEMO_EXTRA), *COMMAND]
+    command = [python_with_wheel(folder / "python", *NOT_IN_THE_DEMO_EXTRA), *COMMAND]
     with running(traced(command, trace) if trace else command, folder) as (demo, output):
         status = demo.wait()
         left_behind = working_in(folder / "tmp")

@@ -28,7 +28,7 @@ from tests.support.tasks import Task
 from tests.support.waiting import wait_for
 
 CPU = {"device": "cpu"}
-TUTORIAL = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text()
+TUTORIAL = (Path(__file__).parents[1] / "docs" / "guides" / "first-retrain.md").read_text()
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import airflow_provider_rayxla
-from tests.support.arguments import OPERATORS, own_arguments
+from tools.arguments import OPERATORS, own_arguments
 
 
 def test_importing_every_operator_imports_no_ml_library():

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 
 class RayFunctionOperator(DecoratedOperator, BaseEntrypointOperator, BaseStoreJobOperator):
-    """Runs a self-contained function as the driver of a Ray job. Its arguments and its return value are JSON."""
+    """Runs a Python function as a Ray job, and returns its value.
+
+    The function must do its own imports in its body, and its arguments and its value must be JSON.
+    """
 
     custom_operator_name = "@task.ray"
     template_fields: Sequence[str] = ("op_args", "op_kwargs", *ENTRYPOINT_FIELDS, *BaseStoreJobOperator.template_fields)

@@ -20,7 +20,7 @@ _RIGHTS = [
 ]
 _TOKEN_RIGHT = ("get", "", "secrets")
 _TIMEOUT = 15
-_ROLE = "docs/kubernetes.md has the smallest Role."
+_ROLE = "docs/reference/kubernetes.md has the smallest Role."
 
 
 class Kubernetes:

@@ -46,7 +46,12 @@ def wants_deferral(deferrable: bool | str | None) -> bool:
 
 
 class UsesRay:
-    """Chooses the cluster: the DAG run's own if `ray_cluster` is given, and otherwise that of `ray_conn_id`."""
+    """Chooses the cluster: the DAG run's own if `ray_cluster` is given, and otherwise that of `ray_conn_id`.
+
+    :param ray_conn_id: The [connection](connections.md#ray) to the cluster.
+    :param ray_cluster: The result of a `RayClusterCreateOperator`. The job then runs on [that cluster](kubernetes.md),
+        and `ray_conn_id` is not read.
+    """
 
     def set_ray(self, ray_conn_id: str, ray_cluster: Any) -> None:
         self.ray_conn_id, self.ray_cluster = ray_conn_id, ray_cluster
@@ -64,7 +69,16 @@ class UsesRay:
 
 
 class BaseRayOperator(UsesRay, BaseOperator):
-    """Runs one job per task instance. A subclass supplies `plan`, `submission` and `finish`."""
+    """Runs one job per task instance. A subclass supplies `plan`, `submission` and `finish`.
+
+    :param working_dir: The folder with your [code](arguments.md). With `None`, the code must be installed on the
+        cluster.
+    :param runtime_env: Passed to Ray: `pip`, `env_vars` and so on.
+    :param deferrable: Wait in the triggerer instead of on an Airflow worker. `None` follows `[operators]
+        default_deferrable`.
+    :param poll_interval: How often the job is polled. `None` starts at 1 s, and grows to 10 s with the job's age.
+    :param startup_timeout: How long to wait for resources. There is no default limit on run time.
+    """
 
     template_fields: Sequence[str] = (
         *("ray_conn_id", "ray_cluster", "working_dir", "runtime_env", "poll_interval", "startup_timeout"),

@@ -19,8 +19,15 @@ _MOST_IN_XCOM, _MOST_IN_MESSAGE = 100, 10
 class CheckDataOperator(BaseStoreOperator):
     """Compares each new file of a dataset or a prediction with the files before it. It needs no cluster.
 
-    Returns `anomalies`, each with `source`, `column`, `reason` and `id`, and `anomaly_count`, `files_checked` and
-    `summary`. An anomaly fails the task, skips it, or is only logged.
+    Returns `summary`, `files_checked`, `anomaly_count` and the first 100 `anomalies`. Each anomaly has a `source`, a
+    `column` (null for the file as a whole), a `reason` and the file's `id`.
+
+    :param data: The result of a preprocessing task or of a prediction.
+    :param reference: A dataset, checkpoint or alias [to compare with](data-checks.md#what-is-compared). `None` takes a
+        prediction's own model, or the last dataset that this task let through.
+    :param ignore: Columns that are not checked.
+    :param on_anomaly: Whether an anomaly should `fail` the task, `skip` it, or only `warn`.
+    :param accept_files: Names or ids of files that [a person has accepted](data-checks.md#when-a-file-is-flagged).
     """
 
     template_fields: Sequence[str] = (

@@ -17,10 +17,35 @@ if TYPE_CHECKING:
 
 
 class RayXLAEvaluateOperator(UsesMlflow, BaseDeviceOperator):
-    """Runs a checkpoint's `test_step`, else its `validation_step`, over a split, and measures each metric's noise.
+    """Scores a checkpoint on a split, and measures each metric's noise. The model's code comes from the checkpoint.
 
-    The model's code comes from the checkpoint. A `baseline` is scored in the same job. Returns `metrics` with their
-    `intervals`, `baseline_metrics`, `differences`, the worst `slices`, `report_uri`, and what was scored on which rows.
+    Returns `metrics`, `rows`, `checkpoint_uri`, `dataset_uri`, `split` and `job_id`. If the rows came from a DataModule
+    without a `dataset`, `datamodule` names it. `scoring` says [on which batches](promotion.md#the-same-batches) the
+    metrics were measured. `warning` says why the model was trained on some of these rows, or is null. The [intervals,
+    the slices and the baseline](evidence.md#results) have keys of their own.
+
+    :param checkpoint: A training task's result, a checkpoint's URI, an alias, or a version such as
+        `delay@production:3`.
+    :param as_of: Take the [version of the alias](promotion.md#versions-and-assets) that was in use at this time.
+    :param missing_ok: Return null metrics if the alias does not exist yet.
+    :param baseline: A second checkpoint or alias, which is scored on the same batches. An alias need not exist yet.
+        `as_of` applies to it too.
+    :param slice_by: Columns. Every metric is also given [for each of their values](evidence.md#slices).
+    :param resample_by: Columns whose equal values mark [rows that belong together](evidence.md#intervals), such as a
+        user.
+    :param intervals: Measure each metric's [noise](evidence.md#intervals), which tests the model on the rows a second
+        time.
+    :param dataset: A preprocessing task's result. It may be `None` if a DataModule or the model itself loads the data.
+    :param split: The split to evaluate.
+    :param global_batch_size: Rows in a batch, which one worker gets whole. `None` is 256 for every model, or a
+        DataModule's own size.
+    :param datamodule: A `LightningDataModule`. `None` takes the checkpoint's, if it has one.
+    :param datamodule_kwargs: Keywords for `datamodule`. If that is the checkpoint's, they override its own one by one.
+    :param source_conn_id: A [connection for the sources](connections.md#sources-with-a-connection-of-their-own). `None`
+        takes the store's.
+    :param allow_changed_model: Use a model although it [no longer answers as in its training](prediction.md#the-proof).
+    :param allow_unmatched_rows: Accept rows of which [far more find no match](features.md#at-prediction) in a joined
+        table than in training.
     """
 
     template_fields: Sequence[str] = (

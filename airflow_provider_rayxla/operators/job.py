@@ -17,7 +17,13 @@ if TYPE_CHECKING:
 
 
 class BaseEntrypointOperator(BaseRayOperator):
-    """A job whose entrypoint does the work itself, and so may ask for resources."""
+    """A job whose entrypoint does the work itself, and so may ask for resources.
+
+    :param entrypoint_num_cpus: CPUs that Ray reserves for the command or function.
+    :param entrypoint_num_gpus: GPUs that Ray reserves for it.
+    :param entrypoint_memory: Memory that Ray reserves for it, in bytes.
+    :param entrypoint_resources: Custom resources that Ray reserves for it, by name.
+    """
 
     def __init__(
         self,
@@ -38,7 +44,8 @@ class BaseEntrypointOperator(BaseRayOperator):
 class RayJobOperator(BaseEntrypointOperator):
     """Runs a command as a Ray job, and returns its `job_id`. It needs no store.
 
-    `entrypoint` is a shell command, or a list of arguments that no shell interprets.
+    :param entrypoint: A shell command, or a list that no shell interprets.
+    :param wait_for_completion: With `False`, the task ends once the job is submitted.
     """
 
     template_fields: Sequence[str] = (

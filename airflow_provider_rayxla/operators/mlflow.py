@@ -42,6 +42,12 @@ def _run_of(client: Client, store: Store, checkpoint: Checkpoint) -> MlflowRun:
 
 
 class UsesMlflow(UsesStore):
+    """Mirrors a task's work to an MLflow server.
+
+    :param mlflow_conn_id: The connection to an [MLflow server](mlflow.md). A training's result then has
+        `mlflow_run_id`.
+    """
+
     mlflow_conn_id: str | None
     log: Any
 

@@ -13,11 +13,36 @@ if TYPE_CHECKING:
 
 
 class RayXLAPredictOperator(BaseDeviceOperator):
-    """Runs a checkpoint's `predict_step` over raw `source` or a `dataset`, and writes Parquet.
+    """Predicts for raw rows or a dataset, and writes Parquet. The model's code and transform come from the checkpoint.
 
-    The model's code and transform come from the checkpoint. A new folder holds one file, or with `single_file=False`
-    parts and then a `_SUCCESS` marker. With `output_uri`, the file replaces that of an earlier run. Returns
-    `predictions_uri`, `rows`, `checkpoint_uri`, `model_version`, `joins`, `statistics_uri` and `job_id`.
+    Returns `predictions_uri`, which is a folder: the predictions are its file `predictions.parquet`, or with
+    `single_file=False` its parts. It also returns `rows`, `checkpoint_uri`, `joins`, `job_id`, and `statistics_uri` for
+    a data check. If `checkpoint` was an alias, `model_version` is the version that it stood for.
+
+    :param checkpoint: A training task's result, a checkpoint's URI, an alias, or a version such as
+        `delay@production:3`.
+    :param as_of: Take the [version of the alias](promotion.md#versions-and-assets) that was in use at this time.
+    :param source: Raw [files](sources.md) or a [table](tables.md), which are prepared with the checkpoint's own
+        transform. Give this or `dataset`.
+    :param dataset: A preprocessing task's result, instead of `source`.
+    :param feature_columns: The raw columns that [the rows must have](prediction.md#what-the-rows-must-be). `None` takes
+        those that were recorded with the model.
+    :param keep_columns: Columns to [copy to the output](prediction.md#matching-predictions-to-rows), such as an id.
+    :param global_batch_size: Rows in a batch, summed over all workers. `None` takes the size that the checkpoint was
+        trained with.
+    :param output_prefix: Each prediction writes a new folder under it. `None` means `<store>/predictions`.
+    :param output_uri: A [fixed place](prediction.md#in-a-batch-job) instead, which a rerun replaces at once.
+    :param single_file: With `False`, the workers write [several parts](prediction.md#in-a-batch-job) instead of one
+        file.
+    :param source_conn_id: A [connection for the sources](connections.md#sources-with-a-connection-of-their-own). `None`
+        takes the store's.
+    :param allow_changed_model: Use a model although it [no longer answers as in its training](prediction.md#the-proof).
+    :param allow_unmatched_rows: Accept rows of which [far more find no match](features.md#at-prediction) in a joined
+        table than in training.
+    :param history: [Earlier raw rows](features.md#history), in any form that `source` takes. A model with `order_by`
+        needs them.
+    :param join_sources: For each of the model's joins, another source for its table, or `None` to keep training's.
+    :param skip_row_schema: Do not apply the model's [`row_schema`](data-checks.md#rules-of-your-own).
     """
 
     template_fields: Sequence[str] = (

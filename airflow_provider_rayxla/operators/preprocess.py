@@ -18,10 +18,48 @@ if TYPE_CHECKING:
 
 
 class RayPreprocessOperator(BaseStoreJobOperator):
-    """Turns source files or tables into Parquet shards in the store, processing only what the cache does not have.
+    """Turns source files or a table into a dataset in the store. It processes only what the cache does not have.
 
-    Returns `dataset_uri`, `state_uri`, `cache`, `rows_by_split`, `files_processed`, `files_reused`, `source_version`,
-    `joins` and `job_id`.
+    Returns `dataset_uri`, `state_uri`, `cache` (`hit`, `partial` or `miss`), `rows_by_split`, `files_processed`,
+    `files_reused`, `source_version` (null for plain files), `joins` and `job_id` (null on a hit).
+
+    :param source: The [files](sources.md) or a [table](tables.md), or a dict of them by split.
+    :param missing_ok: Allow an entry of `source` that matches no file.
+    :param format: The files' [format](sources.md#formats), or `delta` or `iceberg`. With `None`, each file's name
+        tells.
+    :param read_options: [How to read a file](sources.md#read_options) that could be read in more than one way, or a
+        table's [version and filter](tables.md).
+    :param transform: A function or class that prepares the rows, which are then [cached](preprocessing.md). `None`
+        caches them as read.
+    :param transform_kwargs: Keywords for `transform`.
+    :param batch_format: What the transform gets: `pandas`, `pyarrow` or `numpy`.
+    :param fit: A function that learns a [state](preprocessing.md#transform-and-fit) for the transform, such as a
+        vocabulary, from the training rows.
+    :param fit_kwargs: Keywords for `fit`.
+    :param state_from: A dataset, checkpoint or alias whose state is reused instead of running `fit`.
+    :param extend_from: A dataset, checkpoint or alias whose state `fit` gets as `previous=`, to [append to
+        it](preprocessing.md#a-vocabulary-that-grows).
+    :param splits: Each split's share of the rows, which add up to 1; or with `split_time_by`, its start. With `None`,
+        all rows are `train`, unless `source` is a dict.
+    :param split_hash_by: The columns that decide a row's split. With `None`, all of the file's own do.
+    :param split_time_by: A column of dates or times that [decides a row's split](preprocessing.md#by-time).
+    :param split_null_times: Where a row without a time goes: a split's name, or `drop`. With `None` it is an error.
+    :param split_end: With `split_time_by`, where the last split ends. `None` is the time that the DAG run is for.
+    :param feature_columns: The raw columns that [a prediction
+        needs](preprocessing.md#the-columns-that-a-prediction-needs). `None` means all.
+    :param joins: Tables that are [joined](features.md#joins) to the rows before `fit` and the transform.
+    :param group_by: Columns whose rows the transform gets [together](features.md#groups), across files and splits.
+    :param order_by: The columns by which each group's rows are sorted.
+    :param lookback: [How far back](features.md#lookback) in `order_by` a row's features reach. `None` is no limit.
+    :param allow_batch_dependence: Accept a transform whose result for a row [depends on its
+        batch](features.md#transforms-that-depend-on-their-batch).
+    :param row_schema: A [pandera schema](data-checks.md#rules-of-your-own) that raw rows must meet, here and at
+        prediction.
+    :param cache_version: Change it to rebuild the cache after [a change that it cannot
+        see](preprocessing.md#what-causes-a-miss), such as data that the transform downloads.
+    :param refresh: Process every file again.
+    :param source_conn_id: A [connection for the sources](connections.md#sources-with-a-connection-of-their-own). `None`
+        takes the store's.
     """
 
     template_fields: Sequence[str] = (

@@ -46,6 +46,12 @@ _MOST_SLICE_COMPARISONS = 40
 
 
 class BaseAliasOperator(UsesMlflow, BaseStoreOperator):
+    """Moves an alias, and announces its new version with an asset event.
+
+    :param model_name: The `delay` in `delay@production`.
+    :param alias: The `production` in `delay@production`.
+    """
+
     template_fields: Sequence[str] = ("model_name", "alias", "mlflow_conn_id", *BaseStoreOperator.template_fields)
     operator_extra_links = (MlflowLink(),)
     ui_color = "#dff0d8"
@@ -127,10 +133,27 @@ class BaseAliasOperator(UsesMlflow, BaseStoreOperator):
 
 
 class PromoteCheckpointOperator(BaseAliasOperator):
-    """Moves an alias to the candidate if it passes `threshold`, surely beats the champion, and no guard objects.
+    """Moves an alias to the candidate if it reaches `threshold`, surely beats the champion, and no guard objects.
 
-    Returns `checkpoint_uri`, `previous_checkpoint_uri`, `version`, `comparisons` and `comparisons_uri`. A rejection
-    skips the task, or fails it.
+    Returns `checkpoint_uri`, `previous_checkpoint_uri`, `version`, [`comparisons`](evidence.md#results) and
+    `comparisons_uri`.
+
+    :param candidate: The result of a training or evaluation task, or a list of them, of which the best is taken.
+    :param baseline: The result of evaluating the champion on the same rows. With `None`, the candidate's own baseline
+        is used, or else the champion's recorded score.
+    :param metric: The name of the logged metric to compare.
+    :param metric_mode: `min` if a lower value is better, `max` if a higher one is, or a dict by metric. `None` takes
+        [what is known](promotion.md#which-way-is-better), or fails.
+    :param min_improvement: By how much the candidate must beat the champion, in the metric's units. With `0`, a tie is
+        rejected.
+    :param confidence: [How sure](evidence.md#the-decision) that gain must be. `None` compares the bare numbers.
+    :param guards: By how much each of these metrics may be worse than the champion's, overall and in any slice.
+    :param threshold: A value that the metric must reach, even if there is no champion yet.
+    :param on_reject: Whether a rejection should `skip` or `fail` the task.
+    :param allow_older: Accept a model of an earlier logical date than the champion's.
+    :param allow_seen_rows: Accept a score on [rows that a model was trained
+        on](promotion.md#rows-that-a-model-has-seen).
+    :param release_hold: Promote although a rollback put the alias on hold.
     """
 
     result_keys = (*BaseAliasOperator.result_keys, "comparisons", "comparisons_uri")
@@ -255,6 +278,9 @@ class RollbackModelOperator(BaseAliasOperator):
     """Returns an alias to the previous champion, or to `to_version`. With `hold`, nothing is promoted until released.
 
     Returns `checkpoint_uri`, `previous_checkpoint_uri` and `version`.
+
+    :param to_version: The version to return to. `None` means the previous champion.
+    :param hold: Reject every promotion until one passes `release_hold=True`.
     """
 
     template_fields: Sequence[str] = ("to_version", "hold", *BaseAliasOperator.template_fields)

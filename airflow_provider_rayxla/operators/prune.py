@@ -13,7 +13,10 @@ from airflow_provider_rayxla.protocol.codec import Json
 class PruneStoreOperator(BaseStoreOperator):
     """Removes runs, cache entries, archives and abandoned uploads that were not used for `older_than`.
 
-    Returns `deleted_objects` and `deleted_bytes`: with `list_only`, what would be deleted.
+    Returns `deleted_objects` and `deleted_bytes`. With `list_only`, they count what would be removed.
+
+    :param older_than: [Remove](pruning.md#pruning) what was neither written nor used for this duration.
+    :param list_only: Log what would be removed, and remove nothing.
     """
 
     template_fields: Sequence[str] = ("older_than", "list_only", *BaseStoreOperator.template_fields)

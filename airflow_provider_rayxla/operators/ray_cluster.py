@@ -30,10 +30,21 @@ _BRIEF_SECONDS = 60
 
 
 class RayClusterCreateOperator(BaseOperator):
-    """Creates a cluster for this run, and waits until its dashboard answers. Pass its result on as `ray_cluster`.
+    """Creates [a cluster for the run](kubernetes.md), and waits until its dashboard answers.
 
-    Returns `name`, `namespace`, `cluster_name`, `dashboard_url` and `expires_at`, along with the fields that later
-    tasks need to find the cluster.
+    Pass its whole result on as `ray_cluster`. It has the RayJob's `name` and `namespace`, the RayCluster's
+    `cluster_name`, the `dashboard_url`, and `expires_at` in epoch seconds. Its other keys let later tasks find the
+    cluster.
+
+    :param manifest: A RayCluster, as a dict or the path of a YAML file.
+    :param namespace: `None` takes the manifest's, then the connection's, then `default`.
+    :param kubernetes_conn_id: The [connection](kubernetes.md#the-connection) to Kubernetes.
+    :param max_lifetime: Kubernetes removes the cluster this long after its creation, whatever runs on it.
+    :param dashboard_url: The dashboard's address for an Airflow outside Kubernetes. It may hold `{name}` and
+        `{namespace}`.
+    :param startup_timeout: How long to wait for the dashboard.
+    :param deferrable: Wait in the triggerer instead of on an Airflow worker. `None` follows `[operators]
+        default_deferrable`.
     """
 
     template_fields: Sequence[str] = (
@@ -192,6 +203,8 @@ class RayClusterDeleteOperator(BaseOperator):
     """The teardown of a `RayClusterCreateOperator`. It succeeds once the cluster's last pod is gone.
 
     It is set downstream of every task that uses the same cluster and is defined before it.
+
+    :param ray_cluster: The result of the `RayClusterCreateOperator`.
     """
 
     template_fields: Sequence[str] = ("ray_cluster",)

@@ -33,7 +33,13 @@ _SHOWN_KEY = "rayxla_result"
 
 
 class UsesStore:
-    """Opens the store that the `store` argument names, through the task's connections."""
+    """Opens the store that the `store` argument names, through the task's connections.
+
+    :param store: A prefix in S3 or GCS, or a shared directory. `None` takes `[rayxla] store` from Airflow's
+        configuration.
+    :param aws_conn_id: Airflow's connection to S3. `None` uses the credentials of its environment.
+    :param gcp_conn_id: The same for [GCS](connections.md#gcs).
+    """
 
     store: str | None
     aws_conn_id: str | None
@@ -96,7 +102,13 @@ class BaseStoreOperator(UsesStore, BaseOperator):
 
 
 class BaseStoreJobOperator(UsesStore, BaseRayOperator):
-    """A job that talks to its task through the store. A subclass supplies its `planner` and its `result_type`."""
+    """A job that talks to its task through the store. A subclass supplies its `planner` and its `result_type`.
+
+    :param forward_credentials: Send Airflow's keys with the job, where [others can read
+        them](connections.md#the-store).
+    :param imports: Modules that each of the job's processes imports before your code.
+    :param orphan_timeout: A job that no task has watched for this long ends itself.
+    """
 
     # The keys of the result that name what the job made.
     products: ClassVar[Sequence[str]] = ()
@@ -202,7 +214,15 @@ class BaseStoreJobOperator(UsesStore, BaseRayOperator):
 
 
 class BaseDeviceOperator(BaseStoreJobOperator):
-    """A job that runs a model on workers with devices."""
+    """A job that runs a model on workers with devices.
+
+    :param device: `xla-cpu`, `tpu`, `neuron`, `cpu` or `gpu`. See [devices](devices.md).
+    :param num_workers: How many workers run the model. [Devices](devices.md#devices) says what one worker is.
+    :param devices_per_worker: How many devices each worker drives. `None` takes the usual number for the `device`.
+    :param resources_per_worker: Ray resources that each worker asks for, beside those of the `device`.
+    :param scaling_kwargs: For Ray's `ScalingConfig`, such as `topology`.
+    :param stall_timeout: A job that makes no progress for this long fails.
+    """
 
     template_fields: Sequence[str] = (
         *BaseStoreJobOperator.template_fields,

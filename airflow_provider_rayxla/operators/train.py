@@ -25,8 +25,54 @@ if TYPE_CHECKING:
 class RayXLATrainOperator(UsesMlflow, BaseDeviceOperator):
     """Trains a LightningModule, or runs a training script, on Ray Train workers. A retry resumes the run.
 
-    Returns `checkpoint_uri`, `last_checkpoint_uri`, `metrics`, `epoch`, `step`, `resumed_from_step`, `run_uri`,
-    `dataset_uri`, `artifacts_uri`, `job_id` and, with an `mlflow_conn_id`, `mlflow_run_id`.
+    Returns `checkpoint_uri`, with that checkpoint's `metrics`, `epoch` (from 0) and `step`. It also returns
+    `last_checkpoint_uri`, `resumed_from_step` (or null), `run_uri`, `dataset_uri`, `job_id` and
+    [`artifacts_uri`](checkpoints.md#logs-and-other-files).
+
+    :param model: A `LightningModule` class, or a function that returns one. Give this or `script`.
+    :param script: A file in `working_dir` and its arguments, which [builds the model and calls `fit`](scripts.md).
+    :param predictor: A [class](libraries.md) that loads the trained model from the run's files, and predicts and scores
+        with it.
+    :param model_kwargs: [Keywords](arguments.md#keywords) for `model`.
+    :param object_args: [Large arguments](arguments.md#object-arguments) for `model` or `script`, each as a file's URI.
+    :param dataset: A preprocessing task's result, for the [feed](feed.md). Split `train` trains and `val` validates. A
+        `script` gets its files instead.
+    :param global_batch_size: Rows in a batch, summed over all workers. The feed needs it, and it must divide evenly
+        over their devices.
+    :param shuffle: Take the dataset's training rows in a new random order in each epoch.
+    :param collate: A function that [turns rows into a batch](feed.md#batches-and-collate) on the workers. With `None`,
+        a batch is a dict of tensors.
+    :param collate_kwargs: Keywords for `collate`.
+    :param collate_workers: How many [processes run `collate`](feed.md#batches-and-collate) on each worker. `None` goes
+        by the worker's CPUs.
+    :param val_batch_size: Rows in a validation batch of a `dataset`, which one worker gets whole. `None` is
+        `global_batch_size`.
+    :param sample_weight: A column. Training rows are [drawn in proportion to it](feed.md#drawing-rows-by-weight).
+    :param datamodule: A `LightningDataModule` to use instead of the feed. With `dataset`, it gets `files={split:
+        [Parquet URIs]}`. With neither, the model's own loaders are used.
+    :param datamodule_kwargs: Keywords for `datamodule`.
+    :param trainer_kwargs: Keywords for Lightning's `Trainer`. They override a script's own, but `callbacks` are added
+        to its.
+    :param seed: The seed of the model's random numbers and of the rows' order.
+    :param strategy: `ddp` keeps the whole model on every device, and `fsdp` [splits it](large-models.md).
+    :param monitor: The metric that picks the [best checkpoint](checkpoints.md#the-best-one). `None` takes that of your
+        `ModelCheckpoint`, with its mode. Without either, the last checkpoint is returned.
+    :param metric_mode: `min` if a lower value is better, `max` if a higher one is, or a dict by metric. `None` takes
+        [what is known](promotion.md#which-way-is-better), or fails.
+    :param checkpoint_every: How often to save, beside every epoch's end: a number of optimizer steps, or a `timedelta`.
+    :param keep_checkpoints: How many of the latest checkpoints to keep, beside [those that are always
+        kept](checkpoints.md#saving).
+    :param checkpoint_format: `file` is one Lightning file. With [`sharded`](large-models.md#sharded-checkpoints), each
+        worker writes and reads its own part.
+    :param warm_start: A checkpoint or alias to take the weights from.
+    :param allow_state_change: Let `warm_start` or `resume_from` name a model that was trained with another fitted state
+        than the dataset's.
+    :param resume_from: A checkpoint or alias to continue from, with its optimizers and step.
+    :param resume_on_retry: After a retry or a Clear, [continue](checkpoints.md#resuming) from this task's latest
+        checkpoint.
+    :param max_failures: Restarts of lost workers within one job.
+    :param skip_if_unchanged: [Do not train](promotion.md#skip-training-when-nothing-is-new) if a finished run had the
+        same `dataset`, code and arguments.
     """
 
     template_fields: Sequence[str] = (

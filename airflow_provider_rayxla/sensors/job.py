@@ -26,7 +26,15 @@ if TYPE_CHECKING:
 
 
 class RayJobSensor(UsesRay, BaseSensorOperator):
-    """Succeeds when the job does, and fails without retries when it ends otherwise. It never stops the job."""
+    """Waits for a job, and never stops it. It succeeds when the job does, and otherwise fails without retries.
+
+    It also takes the arguments of Airflow's sensors.
+
+    :param job_id: The job to wait for, as `RayJobOperator` returns it.
+    :param deferrable: Wait in the triggerer instead of on an Airflow worker. `None` follows `[operators]
+        default_deferrable`.
+    :param poke_interval: Seconds between two polls of the job.
+    """
 
     template_fields: Sequence[str] = ("job_id", "ray_conn_id", "ray_cluster")
     operator_extra_links = (RayJobLink(),)

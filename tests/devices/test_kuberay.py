@@ -17,7 +17,7 @@ from airflow_provider_rayxla.devices import get_device
 from airflow_provider_rayxla.protocol.shape import Shape
 
 ROOT = Path(__file__).parents[2]
-PAGE = ROOT / "docs" / "devices.md"
+PAGE = ROOT / "docs" / "reference" / "devices.md"
 V6E_16 = Shape("tpu", 4, scaling_kwargs={"accelerator_type": "v6e", "topology": "4x4"})
 
 

@@ -21,7 +21,7 @@ from airflow_provider_rayxla.local.ray import RayCluster
 from tests.support.dashboard import FakeDashboard
 from tests.support.proxy import Proxy
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "kubernetes.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs" / "reference" / "kubernetes.md").read_text()
 SMALLEST_ROLE = yaml.safe_load(re.search(r"```yaml\n(.*?)```", MANUAL, re.S)[1])
 NO_NODE = "0/3 nodes are available: 3 node(s) didn't match Pod's node affinity/selector."
 _CLOCK = SimpleNamespace(after=lambda seconds, action: threading.Timer(seconds, action).start())

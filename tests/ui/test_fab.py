@@ -13,7 +13,7 @@ from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.skipif(not oldest_airflow.PYTHON, reason="`make test-long` runs it, on an Airflow with FAB")
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "permissions.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs" / "reference" / "permissions.md").read_text()
 
 
 def test_the_manuals_grant_shows_the_pages_to_the_stock_roles(airflow):
