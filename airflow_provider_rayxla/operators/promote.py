@@ -116,9 +116,7 @@ class BaseAliasOperator(UsesMlflow, BaseStoreOperator):
         # The Models page reads many events at once.
         event = {**extra, "comparisons": [check for check in extra["comparisons"] if not check["slice"]]}
         context["outlet_events"][_OUTLET].add(model_asset(alias.model_name, alias.name), extra=event)
-        if entry.snapshot_uri and (shown := alias.store.read(entry.snapshot_uri, "snapshot")):
-            asset = snapshot_asset(alias.model_name, alias.name)
-            context["outlet_events"][_SNAPSHOT_OUTLET].add(asset, extra={**shown, "snapshot_uri": entry.snapshot_uri})
+        self._announce_snapshot(context, alias, entry)
         context["ti"].xcom_push(_MOVE_KEY, extra)
         self._reads, self._writes = [entry.checkpoint_uri], [str(alias)]
         if self.mlflow:
@@ -130,6 +128,17 @@ class BaseAliasOperator(UsesMlflow, BaseStoreOperator):
                     f"Clear of this task catches up. {error.message}"
                 ) from None
         return self.returning(context, {key: extra[key] for key in self.result_keys})
+
+    def _announce_snapshot(self, context: Any, alias: Alias, entry: Version) -> None:
+        """The alias has moved by now, so a snapshot that cannot be read must not keep that from being announced."""
+        try:
+            shown = entry.snapshot_uri and alias.store.read(entry.snapshot_uri, "snapshot")
+        except RayXLAError as error:
+            self.log.warning("[rayxla] The pages will lack this version's curves and data. %s", error.message)
+            return
+        if shown:
+            extra = xcom.masked({**shown, "snapshot_uri": entry.snapshot_uri})
+            context["outlet_events"][_SNAPSHOT_OUTLET].add(snapshot_asset(alias.model_name, alias.name), extra=extra)
 
 
 class PromoteCheckpointOperator(BaseAliasOperator):
@@ -261,7 +270,7 @@ def _record(
     made_by = origins(store, record, candidate.job_id)
     taken = snapshot.take(made_by, record, candidate)
     made_by = snapshot.with_instance_ids(made_by, taken)
-    shown = ("checkpoint_uri", "version", "trained_by", "evaluated_by", "prepared_by")
+    shown = ("checkpoint_uri", "version", "created_at", "trained_by", "evaluated_by", "prepared_by")
     decision = {
         "model_name": alias.model_name,
         "alias": alias.name,

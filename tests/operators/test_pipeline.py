@@ -128,11 +128,11 @@ def test_a_lone_worker_that_is_lost_starts_again_and_on_the_cpu_it_imports_no_xl
     training = {"global_batch_size": 32, "trainer_kwargs": {"max_steps": 1}}
     given["checkpoint"] = Task(airflow, "RayXLATrainOperator", **given, **model, **training).result()
 
-    fuse.touch()
+    fuse.write_text("SIGTERM")
     evaluation = Task(airflow, "RayXLAEvaluateOperator", **given, split="train", intervals=False)
     assert (evaluation.result()["rows"], evaluation.result()["metrics"]) == (len(ROWS), {"has_torch_xla": 0})
     assert "A worker died. Restart 1 of 3." in evaluation.log()
-    fuse.touch()
+    fuse.write_text("SIGKILL")
     assert Task(airflow, "RayXLAPredictOperator", **given).result()["rows"] == len(ROWS)
     assert not fuse.exists()
 

@@ -103,7 +103,7 @@ class Watched(Regression):
 
 
 class DiesOnce(Regression):
-    """Its process is killed in the first step of an evaluation or a prediction, if the file `fuse` exists."""
+    """In the first step of an evaluation or a prediction, its process gets the signal that the file `fuse` names."""
 
     def __init__(self, fuse: str):
         super().__init__()
@@ -111,8 +111,10 @@ class DiesOnce(Regression):
 
     def _blow(self):
         if self.fuse.exists():
+            number = signal.Signals[self.fuse.read_text()]
             self.fuse.unlink()
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), number)
+            time.sleep(3600)
 
     def test_step(self, batch):
         self._blow()

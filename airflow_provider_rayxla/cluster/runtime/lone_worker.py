@@ -3,6 +3,7 @@
 Ray Train would start three more processes one after another, which takes longer than a small evaluation does.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ray
@@ -50,7 +51,9 @@ def assign(shape: Shape, root: str) -> None:
 class LoneWorker:
     def run(self, shape: Shape, root: str, config: Json) -> None:
         assign(shape, root)
-        worker_main(config)
+        # As under Ray Train, the work stays off the main thread. There, Ray turns SIGTERM into an exception, which would
+        # be reported as the user's, and Lightning would install signal handlers.
+        ThreadPoolExecutor(1).submit(worker_main, config).result()
 
 
 def run(driver: Driver, shape: Shape, config: Json, max_failures: int) -> None:

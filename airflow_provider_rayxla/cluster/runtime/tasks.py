@@ -64,7 +64,7 @@ def _call(function: Callable[[T], R], item: T) -> R:
 
 def each(function: Callable[[T], R], items: Sequence[T], **options: Any) -> Iterator[tuple[int, R]]:
     """`function` of every item, with the item's index, in the order in which they finish."""
-    task: Any = ray.remote(_call).options(max_retries=_RETRIES, **options)
+    task: Any = ray.remote(_call).options(max_retries=_RETRIES, scheduling_strategy="SPREAD", **options)
     shared, waiting = ray.put(function), enumerate(items)
     submitted: dict[Any, int] = {}
     while True:

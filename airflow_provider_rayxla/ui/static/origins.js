@@ -1,6 +1,6 @@
 // The tasks that a version of an alias comes from. They may have run again since, or be gone.
 
-import { get, path } from "./api.js";
+import { epoch, get, path } from "./api.js";
 import { latest } from "./background.js";
 import { el } from "./dom.js";
 import { airflowLink } from "./frame.js";
@@ -9,10 +9,18 @@ import { instancePath, tabOf, Task } from "./task.js";
 const ORIGINS = { trained_by: "Training", evaluated_by: "Evaluation", prepared_by: "Dataset" };
 const STATE_SECONDS = 30;
 
-/** Whether the task instance is still the try that `ref` names. Versions of earlier releases have only its number. */
+/** The task under `key`, with the time of the version that names it. */
+export const originOf = (entry, key) => ({ ...entry[key], named_at: entry.created_at ?? Infinity });
+
+/**
+ * Whether the task instance is still the try that `ref` names. Versions of earlier releases have only the try's number,
+ * which starts again from 1 in a run that was deleted and made again.
+ */
 export const isSameTry = (ref, instance) =>
   Boolean(instance?.state) &&
-  (ref.instance_id ? instance.id === ref.instance_id : instance.try_number === ref.try_number);
+  (ref.instance_id
+    ? instance.id === ref.instance_id
+    : instance.try_number === ref.try_number && epoch(instance.start_date) <= ref.named_at);
 
 /** What a link to the task must add: nothing, or why the task no longer shows this model. */
 export function caveatOf(ref) {
@@ -28,7 +36,7 @@ export const withLinks = (entry) =>
     ...entry,
     links: Object.entries(ORIGINS)
       .filter(([key]) => entry[key]?.dag_id)
-      .map(([key, name]) => ({ name, tab: tabOf(entry[key]), caveat: caveatOf(entry[key]) })),
+      .map(([key, name]) => ({ name, tab: tabOf(entry[key]), caveat: caveatOf(originOf(entry, key)) })),
   };
 
 export const taskLink = ({ name, tab, caveat }) => airflowLink(tab, caveat ? `${name} (${caveat})` : name);
@@ -54,7 +62,11 @@ export function shownFor(entry, key) {
   const snapshot = uri ? latest(`${uri} at ${entry.created_at}`, 600, () => loadSnapshot(entry)) : null;
   if (snapshot === undefined || snapshot?.[key]) return snapshot?.[key];
   const task = entry[key] && contentOf(entry[key]);
-  return task && (isSameTry(entry[key], task.instance) ? task : null);
+  if (!task) return task;
+  // A checkpoint lies in the folder of its run, which proves more than the number of a try does.
+  const run = key === "trained_by" && task.progress?.run_uri;
+  const isOwn = run ? entry.checkpoint_uri.startsWith(`${run}/`) : isSameTry(originOf(entry, key), task.instance);
+  return isOwn ? task : null;
 }
 
 const tasks = new Map();

@@ -3,7 +3,7 @@
 import { histories } from "./aliases.js";
 import { get, list, path } from "./api.js";
 import { latest } from "./background.js";
-import { caveatOf, contentOf, isSameTry, loadTask, shownFor } from "./origins.js";
+import { caveatOf, contentOf, isSameTry, loadTask, originOf, shownFor } from "./origins.js";
 import { tabOf } from "./task.js";
 
 const EARLIER_RUNS = 5;
@@ -28,7 +28,7 @@ async function earlierRuns({ dag_id, task_id, map_index, run_after, dag_run_id }
     .map((one) => ({
       id: tabOf(refOf(one)),
       ref: refOf(one),
-      instance: { id: one.id, state: one.state, try_number: one.try_number },
+      instance: { id: one.id, state: one.state, try_number: one.try_number, start_date: one.start_date },
       label: `${one.dag_run_id}${one.state === "failed" ? " (failed)" : ""}`,
       usual: one === good[0],
     }));
@@ -45,7 +45,7 @@ async function champions(instance, key, followed) {
     )
     .map(({ model, name, current }) => {
       const label = `Champion of ${model}@${name}`;
-      return { id: label, ref: current[key], label, usual: true, version: current, key };
+      return { id: label, ref: originOf(current, key), label, usual: true, version: current, key };
     });
 }
 
@@ -58,8 +58,9 @@ export function candidates({ instance, kind, facts }) {
   const made = (ref, one) => (champion) => tabOf(champion.ref) === tabOf(ref) && isSameTry(champion.ref, one);
   const others = (all || []).filter((champion) => !made(refOf(instance), instance)(champion));
   const runs = earlier.map((run) => {
-    const titles = others.filter(made(run.ref, run.instance)).map(({ label }) => label);
-    return { ...run, label: [run.label, ...titles].join(", "), usual: run.usual || titles.length > 0 };
+    const titles = others.filter(made(run.ref, run.instance));
+    // The champion's own fields come last, so that its content is never read from a task that has just been cleared.
+    return { ...run, ...titles[0], id: run.id, label: [run, ...titles].map(({ label }) => label).join(", ") };
   });
   return [...runs, ...others.filter((champion) => !earlier.some((run) => made(run.ref, run.instance)(champion)))];
 }
