@@ -62,7 +62,7 @@ docs: .venv/.installed-dev
 	$(BIN)/python -m tools.reference
 	rm -rf build/pages && mkdir -p build/pages
 	cp -R README.md CHANGELOG.md CONTRIBUTING.md docs examples dags_examples build/pages
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 	@echo "To read it, with its search: python3 -m http.server --bind 127.0.0.1 --directory build/site"
 
 $(UV):

@@ -64,3 +64,4 @@ nav:
       - CHANGELOG.md
       - CONTRIBUTING.md
       - docs/internals/formats.md
+      - docs/internals/checkpoint-format.md

@@ -75,7 +75,7 @@ class Neuron(Device):
                 "connects them. Take it out of scaling_kwargs."
             )
         if shape.strategy == "fsdp":
-            _log.warning("[rayxla] FSDP on Trainium is experimental. Run `rayxla check --strategy fsdp` on it first.")
+            _log.warning("[rayxla] FSDP on Trainium is experimental. Run `rayxla check` with the same options first.")
 
     def resources(self, shape: Shape) -> dict[str, float]:
         return {"CPU": 1, "neuron_cores": shape.devices_per_worker or 1}

@@ -25,8 +25,10 @@ _PUBLISH_SECONDS = 30
 _TRACKING_SECONDS = 60
 _LONGEST_POLL = 10
 _STOP_SECONDS = 60
-# Ray logs this error for every pool of Ray Data's actors, although Ray Data keeps those arguments alive.
-_FALSE_ALARM = re.compile(r"core_worker\.cc.*'MapWorker\(.* has constructor arguments in the object store")
+# Ray logs this error for each of these actors, although whoever started them keeps their arguments alive.
+_FALSE_ALARM = re.compile(
+    r"core_worker\.cc.*'(MapWorker\(|PredictingActor|PreemptionWatcher).* has constructor arguments in the object store"
+)
 
 
 class Notes(Protocol):

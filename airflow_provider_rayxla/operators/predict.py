@@ -16,8 +16,9 @@ class RayXLAPredictOperator(BaseDeviceOperator):
     """Predicts for raw rows or a dataset, and writes Parquet. The model's code and transform come from the checkpoint.
 
     Returns `predictions_uri`, which is a folder: the predictions are its file `predictions.parquet`, or with
-    `single_file=False` its parts. It also returns `rows`, `checkpoint_uri`, `joins`, `job_id`, and `statistics_uri` for
-    a data check. If `checkpoint` was an alias, `model_version` is the version that it stood for.
+    `single_file=False` its parts. Only for an `output_uri` that ends in `.parquet` is it that file itself. It also
+    returns `rows`, `checkpoint_uri`, `joins`, `job_id`, and `statistics_uri` for a data check. If `checkpoint` was an
+    alias, `model_version` is the version that it stood for.
 
     :param checkpoint: A training task's result, a checkpoint's URI, an alias, or a version such as
         `delay@production:3`.

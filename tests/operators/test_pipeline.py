@@ -133,8 +133,9 @@ def test_a_lone_worker_that_is_lost_starts_again_and_on_the_cpu_it_imports_no_xl
     assert (evaluation.result()["rows"], evaluation.result()["metrics"]) == (len(ROWS), {"has_torch_xla": 0})
     assert "A worker died. Restart 1 of 3." in evaluation.log()
     fuse.write_text("SIGKILL")
-    assert Task(airflow, "RayXLAPredictOperator", **given).result()["rows"] == len(ROWS)
-    assert not fuse.exists()
+    prediction = Task(airflow, "RayXLAPredictOperator", **given)
+    assert prediction.result()["rows"] == len(ROWS)
+    assert not fuse.exists() and "constructor arguments" not in prediction.log()
 
 
 @pytest.mark.parametrize("module", ["airflow", "airflow_provider_rayxla"])

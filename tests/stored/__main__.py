@@ -1,6 +1,6 @@
-"""`python -m tests.stored`: write a small store with the real stack, as the sample of the current format version.
+"""`python -m tests.stored [NAME]`: write a small store with the real stack, as a sample of the current format version.
 
-A sample that was released is never written again.
+A sample that was released is never written again. If a format gains kinds of documents, add one under another name.
 """
 
 import json
@@ -22,7 +22,7 @@ from tests.support.tables import Delta
 from tests.support.tasks import Task
 
 HERE = Path(__file__).parent
-SAMPLE = HERE / f"v{FORMAT_VERSION}"
+SAMPLE = HERE / (sys.argv[1] if sys.argv[1:] else f"v{FORMAT_VERSION}")
 STORE, SOURCE = f"s3://mlops/{SAMPLE.name}", f"s3://raw/{SAMPLE.name}"
 
 
@@ -55,8 +55,16 @@ def run_tasks(stack, storage):
     table["splits"] = {"train": None, "test": "2026-01-05"}
     table |= {"fit": "stored_features:fit_scaler", "transform": "stored_features:scale"}
     sharded = {"checkpoint_format": "sharded", "device": "cpu", "strategy": "fsdp", "num_workers": 2}
+    scored = task("RayXLAEvaluateOperator", checkpoint=trained, dataset=dataset, split="val", device="cpu").result()
+    task("PromoteCheckpointOperator", candidate=scored, model_name="scored", metric="val_loss").result()
+    data.put(stack.s3, f"{SOURCE}/days/0.parquet", days.assign(shop=[1, 2] * 3))
+    data.put(stack.s3, f"{SOURCE}/shops.csv", pd.DataFrame({"shop": [1, 2], "size": [10, 20]}))
+    grouped = {"source": f"{SOURCE}/days", "joins": [{"source": f"{SOURCE}/shops.csv", "on": "shop"}]}
+    grouped |= {"group_by": "shop", "order_by": "day", "lookback": 3 * 86400, "transform": "stored_lags:encode"}
     return {
-        "arguments": {"preprocess": preprocess, "train": train, "table": table},
+        "arguments": {"preprocess": preprocess, "train": train, "table": table, "grouped": grouped},
+        "scored": scored,
+        "grouped": task("RayPreprocessOperator", **code, **grouped).result(),
         "dataset": dataset,
         "trained": trained,
         "unfinished": json.loads(record[0]),

@@ -12,6 +12,8 @@ import pytest
 import torch
 
 from airflow_provider_rayxla import RayXLATrainOperator
+from airflow_provider_rayxla.pruning.removal import prune
+import pandas as pd
 from airflow_provider_rayxla.checkpoints.runs import Run
 from airflow_provider_rayxla.errors import NewerFormatError, StoreError
 from airflow_provider_rayxla.jobs.packaging.environment import Environment
@@ -60,6 +62,7 @@ def weights_of(storage, uri, folder):
 
 
 since_format_2 = pytest.mark.parametrize("old", SAMPLES[1:], ids=lambda sample: sample.name, indirect=True)
+since_the_full_format_3 = pytest.mark.parametrize("old", SAMPLES[3:], ids=lambda sample: sample.name, indirect=True)
 
 
 def test_the_current_format_has_a_sample():
@@ -120,6 +123,33 @@ def test_its_sharded_checkpoint_and_that_of_a_script_give_their_recorded_metric(
     loss = Checkpoint.open(old.storage, result["checkpoint_uri"]).load_model().loss(batch)
 
     assert result["metrics"] == {"val_loss": pytest.approx(loss.item(), 1e-5)}
+
+
+@since_the_full_format_3
+def test_its_joined_and_grouped_dataset_is_a_hit_and_a_new_day_adds_to_it(old, s3, tmp_path):
+    preprocess, arguments = Preprocessor(s3, old.store.root, tmp_path), old.arguments["grouped"]
+    again = preprocess(**arguments)
+    day = data.points(1, first_id=6).assign(day=pd.Timestamp("2026-01-07"), shop=1)
+    data.put(s3, f"{arguments['source']}/1.parquet", day)
+
+    more = preprocess(**arguments)
+
+    assert (again["files_processed"], again["dataset_uri"]) == (0, old.grouped["dataset_uri"])
+    assert (more["files_processed"], more["files_reused"]) == (1, 1)
+    assert preprocess.open(more).to_arrow("train")["last"].to_pylist() == [-1, -1, 0, 1, 2, 3, 4]
+
+
+@since_the_full_format_3
+def test_its_evaluated_champion_keeps_its_report_and_snapshot_through_a_pruning(old):
+    prune(old.store, 0)
+    champion = Alias(old.store, "scored", "production").current()
+
+    snapshot = old.store.read(champion.snapshot_uri, "snapshot")
+
+    assert champion.metrics == old.scored["metrics"] and old.storage.stat(champion.report_uri)
+    assert set(snapshot) == {"trained_by", "evaluated_by", "prepared_by"}
+    assert snapshot["trained_by"]["progress"]["curves"]["loss"][-1][0] == old.trained["step"]
+    assert snapshot["prepared_by"]["data"]["rows_by_split"] == old.dataset["rows_by_split"]
 
 
 def test_its_champion_predicts_for_raw_rows_whatever_their_order(old, tmp_path, recwarn):

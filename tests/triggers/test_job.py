@@ -126,11 +126,10 @@ def test_the_triggerers_process_is_left_as_it_was(task, monkeypatch):
     assert changes == []
 
 
-def test_rays_false_alarm_about_a_pool_of_actors_is_left_out_of_the_log(task):
-    alarm = (
-        "[E 1 1] core_worker.cc:2: Actor with class name: 'MapWorker(x)' has constructor arguments in the object store"
-    )
-    task.ray_job.output = f"{alarm}\n[E 1 1] core_worker.cc:9: a real error\n"
+@pytest.mark.parametrize("actor", ["MapWorker(MapBatches(PredictingActor))", "PredictingActor", "PreemptionWatcher"])
+def test_rays_false_alarm_about_an_actors_arguments_is_left_out_of_the_log(task, actor):
+    alarm = f"core_worker.cc:2: Actor with class name: '{actor}' has constructor arguments in the object store"
+    task.ray_job.output = f"[E 1 1] {alarm}\n[E 1 1] core_worker.cc:9: a real error\n"
 
     assert finish(task, after=50) == "the result"
     assert task.log.having("a real error") and not task.log.having("constructor arguments")

@@ -141,7 +141,9 @@ def on_actors(actor: type, arguments: tuple[Any, ...], count: int, actors: int, 
     """The rows that a pool of `actor(*arguments)` returns for the ids 0 to count - 1."""
     if min(actors, count) == 1:
         only: Any = ray.remote(actor).options(max_restarts=_RETRIES, max_task_retries=_RETRIES, **options)
-        only = only.remote(*arguments)
+        # A restart needs the arguments again, and Ray keeps them only while someone refers to them.
+        kept = [ray.put(argument) for argument in arguments]
+        only = only.remote(*kept)
         for index in range(count):
             yield from ray.get(only.__call__.remote({"id": [index]})).to_pylist()
         return
