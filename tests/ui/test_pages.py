@@ -3,7 +3,7 @@
 import re
 import time
 from datetime import UTC, datetime
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 import httpx
 import pytest
@@ -219,7 +219,7 @@ def test_models_show_their_history_to_those_who_may_see_it_and_to_nobody_else(vi
     expect(figure(production, MARKUP)).to_have_text("1")
     visitor.screenshot("models")
     production.get_by_role("link", name=second.key[1]).click()
-    expect(visitor.page).to_have_url(f"{airflow.url}/dags/{second.key[0]}/runs/{second.key[1]}")
+    expect(visitor.page).to_have_url(f"{airflow.url}/dags/{second.key[0]}/runs/{quote(second.key[1], safe='')}")
     expect(visitor.page.locator("iframe[title=Models]")).to_have_count(0)
 
     still_held = Task(airflow, "RollbackModelOperator", store=store, model_name=name, to_version=2).wait("success")

@@ -238,7 +238,9 @@ def test_the_keyboards_focus_stays_on_the_control_that_changed_the_comparison(ru
     expect(tab.get_by_role("group", name="Arguments")).to_contain_text("model_kwargs.lr")
     expect(choice).to_be_focused(timeout=5000)
     tab.get_by_role("button", name="val_loss").press("Enter")
-    expect(tab.get_by_role("button", name="val_loss ascending")).to_be_focused(timeout=60_000)
+    heading = tab.locator("th", has_text="val_loss").first
+    expect(heading).to_have_text("val_loss ▲")
+    expect(heading.get_by_role("button")).to_be_focused(timeout=5000)
 
 
 def test_another_runs_value_is_given_with_its_own_step_and_a_longer_run_can_be_read_to_its_end(runs, visit, airflow):

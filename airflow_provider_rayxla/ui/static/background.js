@@ -25,7 +25,7 @@ export function latest(key, seconds, load) {
   if (!entry.loading && performance.now() - entry.at > 1000 * (entry.problem ? RETRY_SECONDS : seconds)) {
     entry.loading = true;
     const settle = (value, problem = null) => {
-      const changed = JSON.stringify([value, problem]) !== JSON.stringify([entry.value, entry.problem]);
+      const changed = JSON.stringify(value) !== JSON.stringify(entry.value) || problem !== entry.problem;
       Object.assign(entry, { value, problem, loading: false, at: performance.now() });
       // Values often arrive together, and one refresh shows them all.
       if (changed) refresh ??= setTimeout(show, 100);

@@ -15,7 +15,7 @@ function fill(node, attributes, children) {
 
 const LONG_NAME = /\S{20,}/;
 // Between a separator and the next part of a name, though not inside a number or a time of day.
-const JOINT = /(?<=[/_@=])(?=[^/_\s])|(?<=[a-z]\.)(?=[a-z])|(?<=\d)(?=T\d\d:)/;
+const JOINT = /(?<=[/_@=])(?=[^/_\s])|(?<=-)(?=\w{6})|(?<=[a-z]\.)(?=[a-z])|(?<=\d)(?=T\d\d:)/;
 
 /** Text in which a long name, such as a URI or a run's id, may wrap at its separators, and not in mid-word. */
 const breakable = (child) =>

@@ -59,14 +59,18 @@ export function candidates({ instance, kind, facts }) {
   const others = (all || []).filter((champion) => !made(refOf(instance), instance)(champion));
   const runs = earlier.map((run) => {
     const titles = others.filter(made(run.ref, run.instance));
-    // The champion's own fields come last, so that its content is never read from a task that has just been cleared.
     return { ...run, ...titles[0], id: run.id, label: [run, ...titles].map(({ label }) => label).join(", ") };
   });
   return [...runs, ...others.filter((champion) => !earlier.some((run) => made(run.ref, run.instance)(champion)))];
 }
 
 /** What a peer has to compare. Null if that is gone, and undefined while it loads. */
-export const contentOfPeer = ({ ref, version, key }) => (version ? shownFor(version, key) : contentOf(ref));
+export function contentOfPeer({ ref, instance, version, key }) {
+  if (!version) return contentOf(ref);
+  // An earlier run that made the champion has a little more than its snapshot, for as long as it is not cleared.
+  const live = instance && contentOf(ref);
+  return live && isSameTry(ref, live.instance) ? live : shownFor(version, key);
+}
 
 export const linkToPeer = ({ ref, version }) => ({ name: "Open it", tab: tabOf(ref), caveat: version && caveatOf(ref) });
 
