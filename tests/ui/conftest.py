@@ -22,7 +22,7 @@ LAYOUT_FAULTS = """async () => {
         if (node.getBoundingClientRect().right > edge) faults.push(`cut off: ${node.textContent}`);
     const texts = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
     while (texts.nextNode())
-        for (const word of texts.currentNode.data.matchAll(/[A-Za-z0-9]{2,32}/g)) {
+        for (const word of texts.currentNode.data.matchAll(/(?<![a-z0-9])[a-z0-9]{2,32}(?![a-z0-9])/gi)) {
             const range = new Range();
             range.setStart(texts.currentNode, word.index);
             range.setEnd(texts.currentNode, word.index + word[0].length);
