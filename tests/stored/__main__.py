@@ -33,7 +33,7 @@ def run_tasks(stack, storage):
         return Task(stack.airflow, operator, store=STORE, **arguments)
 
     data.put(stack.s3, f"{SOURCE}/points/0.csv", data.points(60))
-    code = {"working_dir": str(HERE / "code")}
+    code = {"working_dir": "../stored/code"}
     preprocess = {"source": f"{SOURCE}/points", "fit": "stored_features:fit", "transform": "stored_features:encode"}
     preprocess["splits"] = {"train": 0.8, "val": 0.2}
     dataset = task("RayPreprocessOperator", **code, **preprocess).result()
