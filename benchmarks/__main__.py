@@ -12,7 +12,7 @@ from benchmarks.harness import Bench
 NAMES = (
     *("cache", "feed", "shuffle", "decoding", "collate", "arguments", "checkpoints", "predictor", "parts"),
     *("sharded", "startup", "step", "day", "latency", "imports", "triggers", "growth", "years"),
-    *("small_jobs", "many_files", "large_file", "evaluation", "widths", "windows", "data_checks"),
+    *("small_jobs", "many_files", "feed_growth", "large_file", "evaluation", "widths", "windows", "data_checks"),
 )
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Time and memory at ten times the slices, steps and log size. `feed` has the rows, and `widths` the columns."""
+"""Time and memory at ten times the slices, steps and log size. `feed_growth` has the rows, and `widths` the columns."""
 
 import time
 import tracemalloc
