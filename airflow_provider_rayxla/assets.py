@@ -11,6 +11,6 @@ def model_asset(model_name: str, alias: str = "production") -> Asset:
 
 
 def snapshot_asset(model_name: str, alias: str) -> Asset:
-    """The asset whose events give the UI each version's curves, arguments and data. They are too large for the other."""
+    """The asset whose events give the UI each version's curves and data, which are too large for the model's own."""
     uri = f"rayxla://snapshots/{model_name}/{alias}"
     return Asset(name=f"snapshot of {model_name}/{alias}", uri=uri, group="rayxla-snapshot")

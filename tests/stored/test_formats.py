@@ -8,12 +8,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 from airflow_provider_rayxla import RayXLATrainOperator
-from airflow_provider_rayxla.pruning.removal import prune
-import pandas as pd
 from airflow_provider_rayxla.checkpoints.runs import Run
 from airflow_provider_rayxla.errors import NewerFormatError, StoreError
 from airflow_provider_rayxla.jobs.packaging.environment import Environment

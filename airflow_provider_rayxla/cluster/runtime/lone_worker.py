@@ -51,8 +51,8 @@ def assign(shape: Shape, root: str) -> None:
 class LoneWorker:
     def run(self, shape: Shape, root: str, config: Json) -> None:
         assign(shape, root)
-        # As under Ray Train, the work stays off the main thread. There, Ray turns SIGTERM into an exception, which would
-        # be reported as the user's, and Lightning would install signal handlers.
+        # As under Ray Train, the work stays off the main thread. There, Ray turns SIGTERM into an exception, which
+        # would be reported as the user's, and Lightning would install signal handlers.
         ThreadPoolExecutor(1).submit(worker_main, config).result()
 
 

@@ -1,4 +1,4 @@
-"""Airflow's simple auth manager has roles, but no rights per DAG. This one shows `outsider` only the DAG of rollbacks."""
+"""Airflow's simple auth manager has roles, but no rights per DAG. This one shows `outsider` a single DAG."""
 
 from airflow.api_fastapi.auth.managers.simple.simple_auth_manager import SimpleAuthManager
 
