@@ -69,7 +69,9 @@ def test_a_command_that_prints_its_secret_and_fails(task, masker, arguments):
 def test_a_job_that_quotes_its_secret_in_progress_and_in_its_error(task, masker):
     def fail(job):
         with mock.patch.dict(os.environ, job.request["runtime_env"]["env_vars"]):
-            report = Progress(detail=SECRET, restarts=[Restart(0, 1, repr(SECRET))], curves={f"loss {SECRET}": [1]})
+            report = Progress(
+                detail=SECRET, restarts=[Restart(0, 1, repr(SECRET))], curves={f"loss {SECRET}": [[1, 2]]}
+            )
             task.files(job.job_id).write_progress(report)
             task.fail(job, errors.UserCodeError(f"refused: {SECRET}"))
 
@@ -78,7 +80,7 @@ def test_a_job_that_quotes_its_secret_in_progress_and_in_its_error(task, masker)
     with pytest.raises(errors.UserCodeError):
         run_in_separate_processes(task, masker, runtime_env={"env_vars": {"LOGIN": f"key={SECRET}"}})
 
-    assert task.xcom["rayxla_progress"]["curves"] == {"loss ***": [1]}
+    assert task.xcom["rayxla_progress"]["curves"] == {"loss ***": [[1, 2]]}
     assert "k3y" not in everything(task) and found_in_store(task.store.storage, task.store.root, ["k3y"]) == []
 
 

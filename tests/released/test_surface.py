@@ -29,9 +29,16 @@ def test_a_released_name_imports_and_takes_what_it_took(path):
     assert [name for name, text in added.items() if text.endswith("required")] == []
 
 
-@pytest.mark.parametrize("part", ["commands", "provider", "views"])
-def test_flags_connections_settings_and_routes_stay(part):
+@pytest.mark.parametrize("part", ["commands", "provider"])
+def test_flags_connections_and_settings_stay(part):
     assert surface.lost(RELEASED[part], getattr(surface, part)()) == []
+
+
+def test_routes_stay():
+    # The tab's frame is not given a query, which broke Back. tests/ui opens the page with the released one.
+    released = {route: {**view, "href": view["href"].partition("?")[0]} for route, view in RELEASED["views"].items()}
+
+    assert surface.lost(released, surface.views()) == []
 
 
 @pytest.mark.parametrize("route", RELEASED["views"])
