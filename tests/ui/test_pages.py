@@ -184,7 +184,8 @@ def test_models_show_their_history_to_those_who_may_see_it_and_to_nobody_else(vi
     def promote(score, **more):
         uri = f"{store}/runs/r/checkpoints/0001-000001-step-{score}.ckpt"
         publish(Store(Storage(s3.client), store), uri)
-        candidate = {"checkpoint_uri": uri, "metrics": {"score": score, MARKUP: 1}, "dataset_uri": "d", "split": "test"}
+        candidate = {"checkpoint_uri": uri, "metrics": {"score": score, MARKUP: 1}, "split": "test"}
+        candidate["dataset_uri"] = f"{store}/datasets/{'0a' * 16}.json"
         return Task(airflow, "PromoteCheckpointOperator", store=store, model_name=name, candidate=candidate, **more)
 
     first = promote(0.5).result()
@@ -227,6 +228,7 @@ def test_models_show_their_history_to_those_who_may_see_it_and_to_nobody_else(vi
     assert "is on hold" in still_held.log()
 
     expect(visitor.alone("models.html")).to_contain_text(second.key[1])
+    expect(visitor.page.locator("main")).not_to_contain_text("not checked yet")
     assert visitor.layout_faults() == {}
     held = promote(0.1).wait("skipped")
     said = visitor.training_tab(*held.key).get_by_role("status").first

@@ -287,6 +287,7 @@ def test_no_table_is_cut_off_and_no_word_is_broken_at_any_width(runs, visit):
     visitor = visit()
     tab = visitor.alone("training.html?dag=retrain&run=tuesday&task=train&map=0")
     expect(tab).to_contain_text(re.compile("All indexes.*Raw columns"))
+    expect(tab.locator("figure .other").first).to_be_attached()
 
     assert visitor.layout_faults() == {}
 

@@ -54,7 +54,8 @@ function inUse(current, versions) {
     ["Measured on", copyable(current.dataset_uri)],
     ["Split", current.split],
   ]);
-  return el("div", { class: "grid" }, el("div", { class: "stack" }, metrics(current.metrics), details), plot(versions));
+  const numbers = el("div", { class: "stack" }, metrics(current.metrics), details);
+  return el("div", { class: "grid for-uris" }, numbers, plot(versions));
 }
 
 function alias({ id, name, current, versions, gaps, outdated, rows, more, trained }) {
