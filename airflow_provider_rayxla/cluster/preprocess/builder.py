@@ -1,4 +1,4 @@
-"""Building one part of the cache, in a Ray Data task."""
+"""Building one part of the cache, in a Ray task."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
