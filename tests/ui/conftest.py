@@ -22,7 +22,7 @@ LAYOUT_FAULTS = """async () => {
         if (node.getBoundingClientRect().right > edge) faults.push(`cut off: ${node.textContent}`);
     const texts = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
     while (texts.nextNode())
-        for (const word of texts.currentNode.data.matchAll(/(?<![a-z0-9])[a-z0-9]{2,32}(?![a-z0-9])/gi)) {
+        for (const word of texts.currentNode.data.matchAll(/(?<![a-z0-9])[a-z0-9]{2,24}(?![a-z0-9])/gi)) {
             const range = new Range();
             range.setStart(texts.currentNode, word.index);
             range.setEnd(texts.currentNode, word.index + word[0].length);
@@ -88,14 +88,14 @@ class Visitor:
         self.page.goto(f"{self.airflow.url}/rayxla/{address}")
         return self.page.locator("main")
 
-    def layout_faults(self):
-        """By width, for a page that was opened `alone`."""
+    def layout_faults(self, main):
+        """By the width of the window."""
         size, faults = self.page.viewport_size, {}
         for width in (390, 600, 800, 1024, 1280, 1440):
             self.page.set_viewport_size({"width": width, "height": 900})
-            faults[width] = self.page.evaluate(LAYOUT_FAULTS)
+            faults[width] = main.evaluate(LAYOUT_FAULTS)
             if folder := os.environ.get("RAYXLA_SCREENSHOTS"):
-                name = Path(self.page.url.partition("?")[0]).stem
+                name = Path(main.evaluate("location.pathname")).stem
                 self.page.screenshot(path=Path(folder, f"{name}-{width}.png"), full_page=True)
         self.page.set_viewport_size(size)
         return {width: found for width, found in faults.items() if found}

@@ -181,12 +181,13 @@ def test_a_job_that_is_silent_stands_still_or_keeps_compiling_gets_a_warning(vis
 def test_models_show_their_history_to_those_who_may_see_it_and_to_nobody_else(visit, airflow, s3, store):
     name = store.rpartition("/")[2]
 
-    def promote(score, **more):
+    def promote(score, metric="score", **more):
         uri = f"{store}/runs/r/checkpoints/0001-000001-step-{score}.ckpt"
         publish(Store(Storage(s3.client), store), uri)
-        candidate = {"checkpoint_uri": uri, "metrics": {"score": score, MARKUP: 1}, "split": "test"}
+        candidate = {"checkpoint_uri": uri, "metrics": {metric: score, MARKUP: 1}, "split": "test"}
         candidate["dataset_uri"] = f"{store}/datasets/{'0a' * 16}.json"
-        return Task(airflow, "PromoteCheckpointOperator", store=store, model_name=name, candidate=candidate, **more)
+        given = {"model_name": name, "candidate": candidate, "metric": metric, **more}
+        return Task(airflow, "PromoteCheckpointOperator", store=store, **given)
 
     first = promote(0.5).result()
     second = promote(0.25, run_id=f"manual__{datetime.now(UTC).isoformat()}")
@@ -227,12 +228,15 @@ def test_models_show_their_history_to_those_who_may_see_it_and_to_nobody_else(vi
     expect(visitor.training_tab(*still_held.key).get_by_role("status")).to_contain_text("release_hold=True")
     assert "is on hold" in still_held.log()
 
-    expect(visitor.alone("models.html")).to_contain_text(second.key[1])
-    expect(visitor.page.locator("main")).not_to_contain_text("not checked yet")
-    assert visitor.layout_faults() == {}
+    expect(models := visitor.models_page()).to_contain_text(second.key[1])
+    expect(models).not_to_contain_text("not checked yet")
+    assert visitor.layout_faults(models) == {}
     held = promote(0.1).wait("skipped")
     said = visitor.training_tab(*held.key).get_by_role("status").first
     expect(said).to_contain_text(re.compile(r"score 0.1 against the champion's 0.25: the alias is on hold.*again\.$"))
+    # The champion has no such metric, only one of nearly that name. That is not why the candidate is rejected.
+    said = visitor.training_tab(*promote(0.1, "scores", metric_mode={"scores": "min"}).wait("skipped").key)
+    expect(said.get_by_role("status").first).to_contain_text(re.compile(r"scores 0.1: the alias is on hold.*again\.$"))
 
     tab = "training.html?" + urlencode(dict(zip(("dag", "run", "task"), second.key, strict=True)))
     outsider, anonymous = visit("outsider"), visit(None)

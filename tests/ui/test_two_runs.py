@@ -213,17 +213,30 @@ def test_back_and_forward_show_the_task_that_is_in_the_header(runs, visit, airfl
         return run_id, index
 
     visited = [shows_the_task_in_its_address()]
-    for link in ("1", "Open it"):
+    for link in ("1", "Open it", "0"):
         tab.get_by_role("link", name=link, exact=True).click()
         visited.append(shows_the_task_in_its_address())
-    assert visited == [("tuesday", "0"), ("tuesday", "1"), ("monday", "1")]
+    assert visited == [("tuesday", "0"), ("tuesday", "1"), ("monday", "1"), ("monday", "0")]
 
     def go(move):
         tab.evaluate("(main, move) => { main.dataset.left = ''; setTimeout(() => parent.history.go(move)) }", move)
         expect(tab).not_to_have_attribute("data-left", "")
         return shows_the_task_in_its_address()
 
-    assert [go(-1), go(-1), go(1)] == [visited[1], visited[0], visited[1]]
+    assert [go(-1), go(-1), go(-1), go(1)] == [visited[2], visited[1], visited[0], visited[1]]
+
+
+def test_no_box_changes_by_itself_when_the_other_indexes_arrive_last(runs, visit):
+    visitor, held = visit(), []
+    visitor.page.route("**/listMapped?*", lambda route: held.append(route))
+    tab = visitor.alone("training.html?dag=retrain&run=tuesday&task=train&map=0")
+    box = tab.get_by_role("checkbox", name="monday")
+
+    before = box.is_checked()
+    held[0].continue_()
+
+    expect(tab.get_by_role("checkbox", name="The other indexes")).to_be_checked()
+    assert (before, box.is_checked()) == (False, False)
 
 
 def test_the_keyboards_focus_stays_on_the_control_that_changed_the_comparison(runs, visit):
@@ -285,11 +298,11 @@ def test_an_outage_for_the_other_run_is_called_one_and_the_comparison_returns_af
 
 def test_no_table_is_cut_off_and_no_word_is_broken_at_any_width(runs, visit):
     visitor = visit()
-    tab = visitor.alone("training.html?dag=retrain&run=tuesday&task=train&map=0")
+    tab = visitor.training_tab("retrain", "tuesday", "train", 0)
     expect(tab).to_contain_text(re.compile("All indexes.*Raw columns"))
     expect(tab.locator("figure .other").first).to_be_attached()
 
-    assert visitor.layout_faults() == {}
+    assert visitor.layout_faults(tab) == {}
 
 
 # Last, since it changes the runs.

@@ -56,11 +56,13 @@ export function comparison(task) {
   const peers = candidates(task);
   const all = indexes(task);
   const mapped = all?.tasks.length > 1 ? describeSweep(task, all) : null;
-  // A sweep already has several curves, so no other run's are drawn by default.
+  // A sweep already has several curves, so no other run's are drawn by default. That must not wait for the indexes to
+  // load, or a box would change by itself under the user's hand.
+  const isSweep = task.instance.map_index >= 0;
   const choices = peers.map((one, at) => ({
     ...one,
-    tone: `earlier other-${mapped ? 11 - (at % 12) : at % 12}`,
-    on: drawing.get(one.id) ?? (one.usual && !mapped),
+    tone: `earlier other-${isSweep ? 11 - (at % 12) : at % 12}`,
+    on: drawing.get(one.id) ?? (one.usual && !isSweep),
   }));
   if (mapped) choices.unshift({ id: INDEXES, label: "The other indexes", on: drawing.get(INDEXES) ?? true });
   const offered = task.progress?.curves ? choices : [];
