@@ -12,7 +12,7 @@ from airflow_provider_rayxla.execution.watcher import PROGRESS_KEY
 from airflow_provider_rayxla.protocol.checkpoint import CheckpointMetadata
 from airflow_provider_rayxla.protocol.codec import Json, from_json
 from airflow_provider_rayxla.protocol.task import TaskRef
-from airflow_provider_rayxla.store.models.promotion import Measured
+from airflow_provider_rayxla.store.models.measured import Measured
 from airflow_provider_rayxla.store.root import Store
 
 _KEYS = {"facts": xcom.FACTS_KEY, "data": xcom.DATA_KEY, "progress": PROGRESS_KEY}

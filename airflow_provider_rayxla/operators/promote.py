@@ -33,7 +33,7 @@ from airflow_provider_rayxla.protocol.errors import MlflowError, RayXLAError, Re
 if TYPE_CHECKING:
     from airflow_provider_rayxla.protocol.evidence import Comparison
     from airflow_provider_rayxla.store.models.aliases import Alias, Version
-    from airflow_provider_rayxla.store.models.promotion import Measured
+    from airflow_provider_rayxla.store.models.measured import Measured
 
 # Outlets are fixed when a DAG is parsed, and model_name may be a template. An asset alias names the asset at run time.
 _OUTLET = AssetAlias("rayxla-models")
@@ -300,9 +300,9 @@ class RollbackModelOperator(BaseAliasOperator):
         self.hold = hold
 
     def execute(self, context: Any) -> Json:
-        from airflow_provider_rayxla.store.models import promotion
+        from airflow_provider_rayxla.store.models.rollback import roll_back
 
         with as_task_failure(context):
             version, hold = Arguments(self).optional("to_version", as_int), as_bool("hold", self.hold)
-            decide = partial(promotion.roll_back, to_version=version, hold=hold)
+            decide = partial(roll_back, to_version=version, hold=hold)
             return self.move(context, self.open_alias(), [version, hold], decide)

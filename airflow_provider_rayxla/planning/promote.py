@@ -25,7 +25,8 @@ from airflow_provider_rayxla.protocol.scoring import Scoring
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models import directions, reports
 from airflow_provider_rayxla.store.models.aliases import Version
-from airflow_provider_rayxla.store.models.promotion import Measured, Rules, as_promoted
+from airflow_provider_rayxla.store.models.measured import Measured, as_promoted
+from airflow_provider_rayxla.store.models.promotion import Rules
 
 
 def read_metric_mode(value: Any, metric: str | None) -> str | None:

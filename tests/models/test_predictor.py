@@ -20,7 +20,8 @@ from airflow_provider_rayxla import open_checkpoint
 from airflow_provider_rayxla.commands.cli import main
 from airflow_provider_rayxla.errors import ConfigurationError, DataError
 from airflow_provider_rayxla.store.models.aliases import Alias
-from airflow_provider_rayxla.store.models.promotion import Measured, Rules, promote
+from airflow_provider_rayxla.store.models.measured import Measured
+from airflow_provider_rayxla.store.models.promotion import Rules, promote
 
 HOOKS = """
     def setup(self, stage):

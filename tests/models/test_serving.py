@@ -18,7 +18,8 @@ from airflow_provider_rayxla.local.isolation import free_port, http_client
 from airflow_provider_rayxla.local.process import Process
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.aliases import Alias
-from airflow_provider_rayxla.store.models.promotion import Measured, Rules, promote
+from airflow_provider_rayxla.store.models.measured import Measured
+from airflow_provider_rayxla.store.models.promotion import Rules, promote
 from airflow_provider_rayxla.store.root import Store
 from tests.released.result_keys import missing_keys
 from tests.support import data

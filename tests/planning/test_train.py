@@ -13,7 +13,8 @@ from airflow_provider_rayxla.protocol.task import Record
 from airflow_provider_rayxla.protocol.train import TrainResult
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.aliases import Alias
-from airflow_provider_rayxla.store.models.promotion import Measured, Rules, promote
+from airflow_provider_rayxla.store.models.measured import Measured
+from airflow_provider_rayxla.store.models.promotion import Rules, promote
 from airflow_provider_rayxla.store.root import Store
 from tests.support.checkpoints import publish
 from tests.support.datasets import make_dataset

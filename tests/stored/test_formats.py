@@ -25,7 +25,7 @@ from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.datasets.dataset import Dataset
 from airflow_provider_rayxla.store.job_files import JobFiles
 from airflow_provider_rayxla.store.models.aliases import Alias
-from airflow_provider_rayxla.store.models.promotion import roll_back
+from airflow_provider_rayxla.store.models.rollback import roll_back
 from airflow_provider_rayxla.store.root import FORMAT_VERSION, Store
 from tests.support import data
 from tests.support.planning import files_of, plan_of, recording

@@ -10,6 +10,7 @@ from airflow_provider_rayxla.protocol.shape import Shape
 from airflow_provider_rayxla.protocol.task import TaskRef
 from airflow_provider_rayxla.store.models import promotion
 from airflow_provider_rayxla.store.models.aliases import Alias
+from airflow_provider_rayxla.store.models.measured import Measured
 
 
 def metadata(**given):
@@ -26,7 +27,7 @@ def publish(store, uri, **given):
 
 def next_entry(history, uri):
     score = {"a": len(history)}
-    return promotion.promote(history, promotion.Measured(uri, score, "d", "s"), None, promotion.Rules("a", "max"))[0]
+    return promotion.promote(history, Measured(uri, score, "d", "s"), None, promotion.Rules("a", "max"))[0]
 
 
 def promote(store, uri, name="production"):

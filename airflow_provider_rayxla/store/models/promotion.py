@@ -1,51 +1,23 @@
-"""Promote or reject, and where to roll back to. Pure functions over an alias's history."""
+"""Promote or reject. Pure functions over an alias's history."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
-from airflow_provider_rayxla.protocol.errors import ConfigurationError, RejectedError, did_you_mean, name_some
-from airflow_provider_rayxla.protocol.evidence import Comparison, Evidence, Measurement
-from airflow_provider_rayxla.protocol.scoring import Directions, Scoring
+from airflow_provider_rayxla.protocol.errors import ConfigurationError, RejectedError
+from airflow_provider_rayxla.protocol.evidence import Comparison
 from airflow_provider_rayxla.store.models import comparisons, directions
 from airflow_provider_rayxla.store.models.aliases import Version
 from airflow_provider_rayxla.store.models.intervals import are_paired
-
-
-@dataclass(frozen=True)
-class Measured:
-    """A checkpoint's metrics, and where and how they were measured."""
-
-    checkpoint_uri: str
-    metrics: dict[str, float | None]
-    dataset_uri: str | None
-    split: str | None
-    logical_date: str | None = None
-    datamodule: str | None = None
-    # If the model was trained on some of these rows, this explains why.
-    seen_rows: str | None = None
-    job_id: str | None = None
-    # None if an earlier release measured the metrics.
-    scoring: Scoring | None = None
-    # What training and evaluation say of the direction of each metric that the promotion looks at.
-    directions: Directions = field(default_factory=dict)
-    # For metrics without `scoring`: training's batch size and number of workers, from which earlier releases took the
-    # batches for evaluation. It is not set if the batches are known to have been different.
-    training_batches: str | None = None
-    # What an evaluation measured beside the bare metrics, and where its report is.
-    evidence: Evidence | None = None
-    report_uri: str | None = None
-    # The model that the same evaluation scored beside this one.
-    baseline: "Measured | None" = None
-
-    @property
-    def data(self) -> str:
-        return f"split {self.split!r} of {self.dataset_uri or self.datamodule or 'a DataModule'}"
-
-    def value(self, metric: str) -> float | None:
-        value = self.metrics.get(metric)
-        return value if value is not None and math.isfinite(value) else None
+from airflow_provider_rayxla.store.models.measured import (
+    Measured,
+    as_promoted,
+    check_comparable,
+    check_logged,
+    evidence_of,
+)
+from airflow_provider_rayxla.store.models.rollback import rolled_back
 
 
 @dataclass(frozen=True)
@@ -88,16 +60,6 @@ def _with_direction(rules: Rules, history: Sequence[Version], models: dict[str, 
     return replace(rules, metric_mode=mode, guard_modes=of_guards)
 
 
-def _check_logged(who: str, measured: Measured, metric: str) -> None:
-    if metric not in measured.metrics:
-        logged = name_some(map(repr, sorted(measured.metrics)), 50) or "none"
-        raise ConfigurationError(
-            f"There is no metric {metric!r} for {who}, {measured.checkpoint_uri}. Its metrics are: {logged}."
-            f"{did_you_mean(metric, measured.metrics)} Set metric to one of them, or log it. "
-            "On every split, evaluation runs test_step if the model has one."
-        )
-
-
 def _check_unseen(who: str, measured: Measured, rules: Rules) -> None:
     if measured.seen_rows and not rules.allow_seen_rows:
         raise ConfigurationError(
@@ -111,43 +73,6 @@ def _check_not_of_training(who: str, measured: Measured, rules: Rules) -> None:
         _check_unseen(who, replace(measured, seen_rows="It was logged in training, not in validation."), rules)
 
 
-def _check_comparable(models: dict[str, Measured], metric: str) -> None:
-    """Two scores must come from the same rows. A value that is logged for each batch also needs the same batches."""
-    (who, one), (whom, other) = models.items()
-    ours, theirs = (model.scoring.batches if model.scoring else None for model in (one, other))
-    has_checksums = ours and theirs and ours.checksum and theirs.checksum
-    if one.split != other.split or (one.data != other.data and not has_checksums):
-        raise ConfigurationError(
-            f"The scores were measured on different data: {who} on {one.data}, and {whom} on {other.data}. "
-            "Evaluate both on the same dataset and split."
-        )
-    way_out = (
-        "Evaluate both with RayXLAEvaluateOperator, with the same global_batch_size, and pass those results "
-        "as candidate and baseline."
-    )
-    if ours is None or theirs is None:
-        if one.training_batches != other.training_batches:
-            raise ConfigurationError(
-                f"The {metric} of {who} and of {whom} may come from different batches: an earlier release, which "
-                f"chose them by each model's training, measured {who if ours is None else whom}. {way_out}"
-            )
-        return
-    found = f"{who} had {ours}, and {whom} had {theirs}"
-    if ours.rows != theirs.rows:
-        raise ConfigurationError(
-            f"The scores were measured on different rows: {found}. {way_out} If the models' transforms drop "
-            "different rows, evaluate on a source from which neither drops any."
-        )
-    exact = all(model.scoring and metric in model.scoring.batch_independent for model in (one, other))
-    if replace(ours, checksum=None) != replace(theirs, checksum=None) and (has_checksums or not exact):
-        raise ConfigurationError(f"The {metric} was measured on different batches: {found}. {way_out}")
-    if ours.checksum != theirs.checksum:
-        raise ConfigurationError(
-            f"The scores were measured on different data: the loaders of {who} and of {whom} gave other tensors. "
-            "Evaluate both with the same datamodule, or on a dataset, from which each model prepares its own input."
-        )
-
-
 def ranked(candidates: Sequence[Measured], rules: Rules, history: Sequence[Version] = ()) -> list[Measured]:
     """The best first. Those whose metric is not a number come last."""
     if not candidates:
@@ -156,24 +81,15 @@ def ranked(candidates: Sequence[Measured], rules: Rules, history: Sequence[Versi
         return list(candidates)
     named = {f"candidate {number}": one for number, one in enumerate(candidates, 1)}
     for who, one in named.items():
-        _check_logged(who, one, rules.metric)
+        check_logged(who, one, rules.metric)
         _check_unseen(who, one, rules)
         _check_not_of_training(who, one, rules)
     for who, one in list(named.items())[1:]:
-        _check_comparable({"candidate 1": candidates[0], who: one}, rules.metric)
+        check_comparable({"candidate 1": candidates[0], who: one}, rules.metric)
     rules = _with_direction(rules, history, named)
     values = ((one, one.value(rules.metric)) for one in candidates)
     gains = [(one, -math.inf if value is None else rules.gain(value, 0)) for one, value in values]
     return [one for one, _ in sorted(gains, key=lambda pair: -pair[1])]
-
-
-def rolled_back(history: Sequence[Version]) -> set[str]:
-    """The checkpoints that a rollback took out of use, and that no later one returned to."""
-    found: set[str] = set()
-    for entry in history:
-        if entry.action == "rollback" and entry.previous_checkpoint_uri:
-            found = (found | {entry.previous_checkpoint_uri}) - {entry.checkpoint_uri}
-    return found
 
 
 def _objection(history: Sequence[Version], candidate: Measured, rules: Rules) -> str | None:
@@ -205,19 +121,13 @@ def _own_objection(history: Sequence[Version], candidate: Measured, rules: Rules
     return None
 
 
-def as_promoted(champion: Version) -> Measured:
-    """What an alias's version itself says of the champion's score."""
-    measured = Measured(champion.checkpoint_uri, champion.metrics, champion.dataset_uri, champion.split)
-    return replace(measured, seen_rows=champion.seen_rows, scoring=champion.scoring, report_uri=champion.report_uri)
-
-
 def _champions_score(champion: Version, rival: Measured, candidate: Measured, rules: Rules) -> float | None:
     """The champion's score, after checking that it is comparable with the candidate's.
 
     A score that is not a number is returned as None if there is a threshold to judge the candidate by, and is otherwise
     an error.
     """
-    _check_comparable({"the candidate": candidate, "the champion": rival}, rules.metric)
+    check_comparable({"the candidate": candidate, "the champion": rival}, rules.metric)
     _check_unseen("the champion", rival, rules)
     _check_not_of_training("the champion", rival, rules)
     if rival.value(rules.metric) is None and rules.threshold is None:
@@ -228,20 +138,11 @@ def _champions_score(champion: Version, rival: Measured, candidate: Measured, ru
     return rival.value(rules.metric)
 
 
-def _evidence(measured: Measured) -> Evidence:
-    if measured.evidence:
-        return measured.evidence
-    batches = measured.scoring and measured.scoring.batches
-    metrics = {name: measured.value(name) for name in measured.metrics}
-    reason = "a training task, or an earlier release, measured the metrics"
-    return Evidence(Measurement(batches.rows if batches else 0, metrics), no_intervals=reason)
-
-
 def _against_champion(candidate: Measured, rival: Measured, rules: Rules) -> list[Comparison]:
-    ours, theirs = _evidence(candidate), _evidence(rival)
+    ours, theirs = evidence_of(candidate), evidence_of(rival)
     for metric in rules.guards:
-        _check_logged("the champion", rival, metric)
-        _check_comparable({"the candidate": candidate, "the champion": rival}, metric)
+        check_logged("the champion", rival, metric)
+        check_comparable({"the candidate": candidate, "the champion": rival}, metric)
     differing = ["slice_by"] if rules.guards and ours.slice_by != theirs.slice_by else []
     if rules.confidence and ours.overall.block_rows and theirs.overall.block_rows:
         is_paired = ours.resample_by == theirs.resample_by and are_paired(ours.overall, theirs.overall)
@@ -305,9 +206,9 @@ def promote(
     rival = baseline if champion and baseline and baseline.checkpoint_uri == champion.checkpoint_uri else None
     models = {"the candidate": candidate, **({"the baseline": rival} if rival else {})}
     for who, one in models.items():
-        _check_logged(who, one, metric)
+        check_logged(who, one, metric)
     for name in rules.guards:
-        _check_logged("the candidate", candidate, name)
+        check_logged("the candidate", candidate, name)
     rules = _with_direction(rules, history, models)
     objection = _own_objection(history, candidate, rules)
     checks, other = [] if objection else _against_threshold(candidate, rules), None
@@ -368,28 +269,3 @@ def choose(
             if {check.rule for check in rejection.comparisons if not check.passed} != {"guard"}:
                 break
     raise rejections[0]
-
-
-def roll_back(history: Sequence[Version], to_version: int | None, *, hold: bool) -> Version:
-    """The next entry. Without a version, each rollback goes one champion further back, never to a rolled-back one."""
-    if not history:
-        raise ConfigurationError("Nothing was ever promoted to this alias, so there is nothing to roll back.")
-    champion = history[-1]
-    if to_version is None:
-        to_version, refused = champion.parent, {*rolled_back(history), champion.checkpoint_uri}
-        while to_version is not None and history[to_version - 1].checkpoint_uri in refused:
-            to_version = history[to_version - 1].parent
-        if to_version is None:
-            raise ConfigurationError(f"There is no champion before version {champion.version} to return to.")
-    if to_version > len(history):
-        raise ConfigurationError(f"to_version is {to_version}, but the alias has versions 1 to {len(history)}.")
-    return replace(
-        history[to_version - 1],
-        version=len(history) + 1,
-        action="rollback",
-        previous_checkpoint_uri=champion.checkpoint_uri,
-        hold=hold or champion.hold,
-        returned_to=to_version,
-        comparisons=[],
-        comparisons_uri=None,
-    )

@@ -14,7 +14,8 @@ from airflow_provider_rayxla.cluster.evaluate import subsets
 from airflow_provider_rayxla.errors import ConfigurationError, RejectedError
 from airflow_provider_rayxla.store.models import promotion
 from airflow_provider_rayxla.store.models.intervals import estimate, t_quantile
-from airflow_provider_rayxla.store.models.promotion import Measured, Rules
+from airflow_provider_rayxla.store.models.measured import Measured
+from airflow_provider_rayxla.store.models.promotion import Rules
 
 ROWS, TRIALS, NOISE = 2000, 1000, 1.5
 # 200 users, some of whom have several times the rows of others.

@@ -9,7 +9,8 @@ from airflow_provider_rayxla.planning.promote import Scores, read_metric_mode
 from airflow_provider_rayxla.protocol.scoring import Batches, Scoring
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.directions import by_name
-from airflow_provider_rayxla.store.models.promotion import Measured, Rules, promote, ranked
+from airflow_provider_rayxla.store.models.measured import Measured
+from airflow_provider_rayxla.store.models.promotion import Rules, promote, ranked
 from airflow_provider_rayxla.store.root import Store
 from tests.support.checkpoints import publish
 

@@ -6,7 +6,9 @@ import pytest
 from airflow_provider_rayxla.errors import ConfigurationError, RejectedError
 from airflow_provider_rayxla.store.backends.storage import Storage
 from airflow_provider_rayxla.store.models.aliases import Alias
-from airflow_provider_rayxla.store.models.promotion import Measured, Rules, promote, ranked, roll_back
+from airflow_provider_rayxla.store.models.measured import Measured
+from airflow_provider_rayxla.store.models.promotion import Rules, promote, ranked
+from airflow_provider_rayxla.store.models.rollback import roll_back
 from airflow_provider_rayxla.store.root import Store
 
 RULES = Rules("auc", "max")
