@@ -150,6 +150,15 @@ def test_a_delta_tables_binary_and_empty_partition_values(s3, preprocess):
     assert ids_that_pass(preprocess, table, "s != 'y'") == ids_that_pass(preprocess, table, "b = 'ab'") == [1]
 
 
+def test_a_uuid_is_written_as_text_in_a_filter(s3, tmp_path, preprocess):
+    keys = [uuid.UUID(int=2**127 + number) for number in range(3)]
+    rows = pa.table({"id": [0, 1, 2], "key": pa.array([key.bytes for key in keys], pa.uuid())})
+    table = Iceberg(s3, rows, folder=tmp_path)
+
+    assert ids_that_pass(preprocess, table, f"key = '{keys[1]}'") == [1]
+    assert ids_that_pass(preprocess, table, f"key not in ('{keys[1]}', '{keys[0]}')") == [2]
+
+
 NEARLY_ONE = Decimal("1.000000000000000001")
 
 
@@ -388,6 +397,11 @@ def test_an_iceberg_table_without_a_catalog_is_named_by_its_metadata_file_or_its
         packed = gzip.compress(table.storage.read(table.table.metadata_location))
         table.storage.write(f"{table.root}/metadata/{name}", packed)
         table.storage.write(f"{table.root}/metadata/version-hint.text", b"%d" % version)
+        read(table)
+        table.storage.write(f"{table.root}/metadata/version-hint.text", name.encode())
+        read(table)
+    table.storage.write(f"{table.root}/metadata/{name}", packed[:-20])
+    with pytest.raises(DataError, match="cannot be read: Compressed file ended"):
         read(table)
     table.arguments = {"source": table.table.metadata_location}
     assert read(table)["job"] is False

@@ -41,10 +41,15 @@ _EXTENSIONS = {
 }
 # No `format` would give the rows of these.
 _UNREADABLE = {
-    **dict.fromkeys(("xlsx", "xlsm", "xlsb", "xls"), "an Excel workbook, which is not read. Save it as CSV or Parquet"),
+    **dict.fromkeys(
+        ("xlsx", "xlsm", "xlsb", "xltx", "xls"), "an Excel workbook, which is not read. Save it as CSV or Parquet"
+    ),
     **dict.fromkeys(("ods", "numbers"), "a spreadsheet, which is not read. Save it as CSV or Parquet"),
+    **dict.fromkeys(
+        ("orc", "avro", "feather", "arrow", "h5"), "a table in a format that is not read. Save it as Parquet"
+    ),
     **dict.fromkeys(("zip", "tar", "tgz", "7z"), "an archive. Unpack it, or pass format='bytes' to get it whole"),
-    **dict.fromkeys(("zst", "xz", "bz2"), "compressed in a way that is not read. Use gzip"),
+    **dict.fromkeys(("zst", "xz", "bz2", "lz4"), "compressed in a way that is not read. Use gzip"),
 }
 
 

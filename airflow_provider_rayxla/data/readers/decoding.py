@@ -18,7 +18,7 @@ _NOT_TEXT = {
     b"PAR1\x15": "Parquet. Pass format='parquet'",
     b"\x28\xb5\x2f\xfd": "compressed with Zstandard. Use gzip",
     b"\xfd7zXZ": "compressed with xz. Use gzip",
-    b"BZh91AY": "compressed with bzip2. Use gzip",
+    **{b"BZh%d1AY&SY" % level: "compressed with bzip2. Use gzip" for level in range(1, 10)},
 }
 _ZERO_BYTES = (
     "it holds zero bytes, so it is damaged or not text. Pass format='bytes' for whole files, "

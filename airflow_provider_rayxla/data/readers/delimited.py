@@ -8,8 +8,9 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import reduce
-from itertools import islice
+from functools import partial, reduce
+from itertools import dropwhile, islice
+from operator import not_
 
 import numpy as np
 import pyarrow as pa
@@ -216,21 +217,35 @@ class _Reader:
 
 
 def _quotes_are_letters(text: Text) -> bool:
-    """Whether a value of a TSV opens with a quote that does not enclose it, though every line has the same tabs."""
-    skip = text.source.options.get("skip_rows", 0)
-    if not any(b'"' in block and _STRAY_QUOTE.search(block) for block in text.blocks(skip)):
+    """Whether a value opens with a quote that does not enclose it, though every line below any titles has the same
+    tabs.
+    """
+    options = text.source.options
+    blocks = partial(text.blocks, options.get("skip_rows", 0))
+    if options.keys() & {"quote", "escape"} or options.get("delimiter", "\t") != "\t":
         return False
-    tabs = {line.count(b"\t") for block in text.blocks(skip) for line in block.split(b"\n") if line.strip()}
-    return len(tabs) == 1 and tabs != {0}
+    first = next((line for line in next(blocks(), b"").split(b"\n") if b"\t" in line), None)
+    # A header that is all in quotes shows that the file's writer quotes values, and has only failed to escape one.
+    if first is None or all(re.fullmatch(rb'"[^"]*"', cell) for cell in first.split(b"\t")):
+        return False
+    if not any(b'"' in block and _STRAY_QUOTE.search(block) for block in blocks()):
+        return False
+    tabs = (line.count(b"\t") for block in blocks() for line in block.split(b"\n") if line.strip())
+    return len(set(dropwhile(not_, tabs))) == 1
+
+
+def _layout_of(text: Text, default_delimiter: str) -> Layout | None:
+    if _quotes_are_letters(text):
+        unquoted = Text(replace(text.source, options={**text.source.options, "quote": ""}))
+        if (layout := find_layout(unquoted, default_delimiter)) and layout.dialect.delimiter == "\t":
+            text.source.note("read quotes as ordinary characters, since some are never closed.")
+            return layout
+    return find_layout(text, default_delimiter)
 
 
 def read_delimited(source: Source, default_delimiter: str) -> Iterator[pa.Table]:
     text = (LongSeparated if len(source.options.get("delimiter", "")) > 1 else Text)(source)
-    is_tsv = source.options.get("delimiter", default_delimiter) == "\t"
-    if is_tsv and not source.options.keys() & {"quote", "escape"} and _quotes_are_letters(text):
-        source.note("read quotes as ordinary characters, since some are never closed.")
-        text = Text(replace(source, options={**source.options, "quote": ""}))
-    if layout := find_layout(text, default_delimiter):
+    if layout := _layout_of(text, default_delimiter):
         reader = _Reader(text, layout)
         try:
             yield from reader.tables()

@@ -3,6 +3,7 @@
 from datetime import time
 from functools import reduce
 from typing import Any
+from uuid import UUID
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -22,6 +23,8 @@ def typed(value: Any, kind: pa.DataType) -> pa.Scalar:
         return result
     if pa.types.is_time(kind):
         return pa.scalar(time.fromisoformat(str(value)), kind)
+    if kind == pa.binary(16) and isinstance(value, str) and len(value) == 36:
+        return pa.scalar(UUID(value).bytes, kind)
     if isinstance(value, bytes):
         return pa.scalar(value).cast(kind)
     return pa.scalar(str(value)).cast(kind)

@@ -1,6 +1,7 @@
 """Reading a Parquet file in batches of a bounded size in memory, which its size on disk says little about."""
 
 from collections.abc import Iterator
+from itertools import accumulate
 from pathlib import Path
 
 import pyarrow as pa
@@ -8,6 +9,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 _PROBE_ROWS = 256
+# Text and lists can grow anywhere in a file, with nothing in its footer to show it. So they are read in such steps.
+_MOST_UNEVEN_ROWS = 4096
 
 
 def _batch_rows(file: pq.ParquetFile, numbers: range, columns: list[str], most_bytes: int) -> int:
@@ -30,18 +33,27 @@ def _longest_value(values: pa.Array) -> int:
     return _longest_value(values.values) if hasattr(values, "values") else 0
 
 
-def _widest_row(path: Path, metadata: pq.FileMetaData, numbers: range, columns: list[str]) -> float:
-    """An estimate of the bytes in the widest row. A long value that repeats takes almost no room in the file."""
-    texts = [column.path for column in metadata.schema if column.physical_type == "BYTE_ARRAY"]
+def _leaves(metadata: pq.FileMetaData, columns: list[str]) -> dict[int, pq.ColumnSchema]:
+    """By their index, the stored columns that make up `columns`, which may be nested or have dots in their names."""
     wanted = {*columns}
-    texts = [name for name in texts if name in wanted or name.partition(".")[0] in wanted]
-    widest = 0.0
-    with pq.ParquetFile(path, metadata=metadata, read_dictionary=texts, buffer_size=1 << 20, pre_buffer=False) as file:
+    return {
+        index: leaf
+        for index, leaf in enumerate(metadata.schema)
+        if not wanted.isdisjoint(accumulate(leaf.path.split("."), "{}.{}".format))
+    }
+
+
+def _widest_row(path: Path, metadata: pq.FileMetaData, numbers: range, leaves: dict[int, pq.ColumnSchema]) -> float:
+    """An estimate of the bytes in the widest row. A long value that repeats takes almost no room in the file."""
+    texts = {index: leaf.path for index, leaf in leaves.items() if leaf.physical_type == "BYTE_ARRAY"}
+    widest, options = 0.0, {"read_dictionary": list(texts.values()), "buffer_size": 1 << 20, "pre_buffer": False}
+    with pq.ParquetFile(path, metadata=metadata, **options) as file:
         for number in numbers:
             if rows := (group := metadata.row_group(number)).num_rows:
-                # A group's first row comes with all of its dictionaries.
-                first = next(file.iter_batches(1, [number], texts, use_threads=False)).columns if texts else []
-                values = sum(group.column(index).num_values for index in range(group.num_columns)) / rows
+                # A group's first row comes with all of its dictionaries. Arrow cannot make one of the delta encodings.
+                names = [name for at, name in texts.items() if "DELTA" not in str(group.column(at).encodings)]
+                first = next(file.iter_batches(1, [number], names, use_threads=False)).columns if names else []
+                values = sum(group.column(index).num_values for index in leaves) / rows
                 widest = max(widest, sum(map(_longest_value, first)) + 4 * values)
     return widest
 
@@ -51,8 +63,13 @@ def read_batches(
 ) -> Iterator[pa.Table]:
     """Batches as large as the first rows suggest. Where later rows may be far wider, they are read in smaller steps."""
     rows = _batch_rows(file, numbers, columns, most_bytes)
-    widest = _widest_row(path, file.metadata, numbers, columns) if rows > _PROBE_ROWS else 0
-    step = rows if widest * rows <= 4 * most_bytes else max(1, int(most_bytes / widest))
+    leaves, step = _leaves(file.metadata, columns), rows
+    if rows > _PROBE_ROWS and any(
+        "BYTE_ARRAY" in one.physical_type or one.max_repetition_level for one in leaves.values()
+    ):
+        widest = _widest_row(path, file.metadata, numbers, leaves)
+        step = min(rows, _MOST_UNEVEN_ROWS)
+        step = step if widest * step <= 4 * most_bytes else max(1, int(most_bytes / widest))
     held, size, count = [], 0, 0
     for batch in file.iter_batches(step, numbers, columns, use_threads=False):
         # With pandas' metadata, some columns would reach the transform as an index.

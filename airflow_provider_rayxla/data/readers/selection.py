@@ -56,9 +56,12 @@ def select(source: Source, format: str, tables: Iterable[pa.Table]) -> Iterator[
             _check_names(source, table.column_names)
         table = table.select(among(options["columns"], table)) if "columns" in options else table
         table = with_nulls(table, options)
-        for name in among(declared, table):
-            if not (format in ("csv", "tsv") and name in own):
-                values = nulled(name, as_declared(name, table[name], options, source.note), options)
-                table = table.set_column(table.column_names.index(name), name, values)
+        typed = {
+            name: nulled(name, as_declared(name, table[name], options, source.note), options)
+            for name in among(declared, table)
+            if not (format in ("csv", "tsv") and name in own)
+        }
+        if typed:
+            table = pa.table(dict(zip(table.column_names, table.columns, strict=True)) | typed)
         fields = (field if field.name in own else field.with_metadata(FROM_FOLDER) for field in table.schema)
         yield pa.Table.from_arrays(table.columns, schema=pa.schema(fields)) if constants else table

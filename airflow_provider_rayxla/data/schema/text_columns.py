@@ -28,7 +28,10 @@ _NULL_MARKS = ("", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "NaN", "
 _NULL_WORDS = ("NA", "na", "nan", "None", "NaT")
 _NULL = pa.scalar(None, pa.string())
 _PROBE = 16
-_SHORT_DATE = re.compile(r"\d\d?([/-])(\d\d?|[A-Za-z]{3})\1\d\d|\d\d\.\d\d\.\d\d")
+_MOST_DATES = 1000
+_LIKE_A_DATE = re.compile(
+    r"(\d\d?([/-])(\d\d?|[A-Za-z]{3})\2\d\d|\d\d\.\d\d\.(\d\d){1,2})( \d\d?(:\d\d){1,2}( [AP]M)?)?"
+)
 # A number with a currency or percent sign, in accounting style, or in full-width digits.
 _DECORATED_NUMBER = re.compile(
     r"-?[$€£¥] ?-?\d[\d.,]*|-?\d[\d.,]*( ?[%$€£¥]|-)|\(\d[\d.,]*\)|[\uff10-\uff19][\d\uff0e]*"
@@ -122,29 +125,29 @@ class TextColumn:
         probe = values[:_PROBE].to_pylist()
         # Look at a few values first. That is usually enough to recognize text, for which listing all shapes would be
         # slow, since nearly every row has its own.
-        self._narrow(probe, probe)
+        self._narrow(probe, values)
         if self.readings and len(values) > _PROBE:
-            self._narrow(value_shapes.one_of_each(values), probe)
+            self._narrow(value_shapes.one_of_each(values), values)
         if probe:
-            self._check(values, probe)
+            self._check(values)
             self._first = self._first or probe[0]
 
-    def _narrow(self, values: list[str], probe: list[str]) -> None:
-        for value in values:
+    def _narrow(self, examples: list[str], values: pa.Array) -> None:
+        for value in examples:
             if (shape := value_shapes.shape_of(value)) in self._shapes:
                 continue
             self._shapes.add(shape)
             forms = value_shapes.forms_of(shape, self.thousands, self.declared is not None)
             left = {name: seen | {forms[name]} for name, seen in self.readings.items() if name in forms}
             if not left:
-                self._become_text(value, probe)
+                self._become_text(value, values)
                 return
             differ = "." in self.readings and "," in self.readings and forms.get(".") != forms.get(",")
             if differ and ("." not in left or "," not in left or not self.mark_example):
                 self.mark_example = value
             self.readings = left
 
-    def _check(self, values: pa.Array, probe: list[str]) -> None:
+    def _check(self, values: pa.Array) -> None:
         """Check what the shapes cannot tell: how large a number is, and whether a date exists."""
         for reading, forms in list(self.readings.items()):
             if reading in NUMBERS and max(form.digits for form in forms) > 15:
@@ -155,19 +158,20 @@ class TextColumn:
                 except ValueError:
                     if len(self.readings) == 1:
                         read = partial(self._read, reading=reading)
-                        self._become_text(conversions.first_refused(values, read), probe)
+                        self._become_text(conversions.first_refused(values, read), values)
                     self.readings.pop(reading, None)
 
-    def _become_text(self, value: str, probe: list[str]) -> None:
+    def _become_text(self, value: str, values: pa.Array) -> None:
         """Make the column text because of `value`, and log why if that may surprise the user."""
         if self.declared:
             raise self._misfit(value)
-        self.readings = {}
+        self.readings, probe = {}, values[:_PROBE].to_pylist()
         fitting = sum(
             bool(value_shapes.forms_of(value_shapes.shape_of(other), self.thousands, False)) for other in probe
         )
-        if _SHORT_DATE.fullmatch(value):
-            formats = value_shapes.short_date_formats([one for one in (value, *probe) if _SHORT_DATE.fullmatch(one)])
+        if _LIKE_A_DATE.fullmatch(value):
+            others = filter(_LIKE_A_DATE.fullmatch, values.unique()[:_MOST_DATES].to_pylist())
+            formats = value_shapes.date_formats([value, *others])
             examples = " or ".join(setting(date_formats={self.name: format}) for format in formats)
             fix = f"If it is a date, it needs its format{f', as in {examples}' if examples else ''}."
         elif _DECORATED_NUMBER.fullmatch(value):
@@ -229,7 +233,8 @@ class TextColumn:
         if len(self.marks) > 1 or self.is_dotted:
             self._choose_decimal_mark(decimal)
         if "dmy" in self.readings and "mdy" in self.readings:
-            dates = setting(date_formats={self.name: min(form.format for form in self.readings["dmy"])})
+            formats = (min(form.format for form in self.readings[order]) for order in ("dmy", "mdy"))
+            dates = ", ".join(setting(date_formats={self.name: format}) for format in formats)
             text = setting(column_types={self.name: "string"})
             raise ValueRefusal(self.name, self._first, f"may have the day or the month first. Set {dates} or {text}.")
         self.readings = dict(list(self.readings.items())[:1])

@@ -136,8 +136,8 @@ def forms_of(shape: str, thousands: str | None, declared: bool) -> Mapping[str, 
     return forms
 
 
-def short_date_formats(values: Sequence[str]) -> list[str]:
-    """The formats with a year of two digits that fit all of these dates. Only the user can tell which is meant."""
+def date_formats(values: Sequence[str]) -> list[str]:
+    """The formats that fit all of these dates, which no reading takes. Only the user can tell which is meant."""
 
     def fits(format: str) -> bool:
         try:
@@ -146,5 +146,6 @@ def short_date_formats(values: Sequence[str]) -> list[str]:
             return False
 
     mark = next(character for character in values[0] if not character.isalnum())
-    orders = ("%d %m %y", "%m %d %y", "%y %m %d", "%d %b %y", "%y %b %d")
-    return list(filter(fits, (order.replace(" ", mark) for order in orders)))
+    orders = ("%d %m %y", "%m %d %y", "%y %m %d", "%d %b %y", "%y %b %d", "%d %m %Y", "%m %d %Y")
+    times = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+    return list(filter(fits, (order.replace(" ", mark) + time for order in orders for time in times)))

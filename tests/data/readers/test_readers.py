@@ -357,7 +357,7 @@ REFUSED = {
     "commas in one column": ("a.csv", "text\nyes, sir\nno, sir", {}, ["line 2", "delimiter"]),
     "open quote": ("a.csv", 'a,b\n1,"x\n2,y\n', {}, ["line 2", "never closed", "quote"]),
     "stray quotes": ("a.csv", 'a,b\n1,"x\n2,"y\n', {}, ["line 2", "quote"]),
-    "swallowed rows": ("a.csv", 'a\tb\n1\t"x\n2\ty"\n', {}, ["line 2", "swallow", "quote"]),
+    "swallowed rows": ("a.csv", 'a\tb\n1\t"x\n2\ty"\n3\tz\t\n', {}, ["line 2", "swallow", "quote"]),
     "not the type": ("a.csv", "a\n1\nx", {"column_types": {"a": "int"}}, ["line 3", "'x'", "int64"]),
     "out of range": ("a.csv", "a\n1\n300", {"column_types": {"a": "int8"}}, ["line 3", "'300'"]),
     "not the format": ("a.csv", "a\n31/02/2024", {"date_formats": {"a": "%d/%m/%Y"}}, ["line 2", "31/02"]),
@@ -693,6 +693,21 @@ def test_a_tsv_whose_quotes_are_never_closed_is_read_as_it_stands(read, messages
     same(read('label\ttext\nham\t"a ""b"""\n', "a.tsv"), {"label": ["ham"], "text": ['a "b"']})
 
 
+@pytest.mark.parametrize(("name", "title"), [("a.csv", ""), ("a.tsv", "Messages of May\n\n")])
+def test_it_is_read_so_under_another_extension_and_below_a_title_too(read, name, title):
+    same(read(f'{title}id\ttext\n1\t"Hi\n2\tok\n', name), {"id": [1, 2], "text": ['"Hi', "ok"]})
+
+
+def test_a_tsv_whose_writer_quotes_every_value_does_not_keep_its_quotes_for_one_that_is_not_escaped(read):
+    with pytest.raises(DataError, match=r"line 3: .* is closed in the middle"):
+        read('"id"\t"text"\n"1"\t"plain"\n"2"\t"a 5" nail"\n', "a.tsv")
+
+
+def test_dates_that_fit_both_orders_are_offered_both(read):
+    with pytest.raises(DataError, match=r"'%d/%m/%Y'.*'%m/%d/%Y'"):
+        read("a,b\n1/2/2014,1\n")
+
+
 @pytest.mark.parametrize(
     ("dates", "formats"),
     [
@@ -700,6 +715,10 @@ def test_a_tsv_whose_quotes_are_never_closed_is_read_as_it_stands(read, messages
         (["1/2/14", "31/1/40"], ["%d/%m/%y"]),
         (["01.02.40"], ["%d.%m.%y", "%m.%d.%y"]),
         (["15-Aug-99"], ["%d-%b-%y"]),
+        ([f"8/{day}/14" for day in range(1, 21) for _ in range(3)], ["%m/%d/%y"]),
+        (["8/15/14 10:30"], ["%m/%d/%y %H:%M"]),
+        (["8/15/14 1:30:00 PM"], ["%m/%d/%y %I:%M:%S %p"]),
+        (["08.15.2014"], ["%m.%d.%Y"]),
     ],
 )
 def test_the_advice_for_a_short_year_has_the_formats_that_fit(read, capsys, dates, formats):
@@ -725,3 +744,32 @@ def test_parquet_batches_stay_small_when_a_long_value_repeats_after_nulls(tmp_pa
         sizes.append((len(table), pa.total_allocated_bytes() - before))
 
     assert sum(rows for rows, _ in sizes) == 50_300 and max(held for _, held in sizes) < 12 << 20
+
+
+@pytest.mark.parametrize("encoding", ["DELTA_BYTE_ARRAY", "DELTA_LENGTH_BYTE_ARRAY", "PLAIN"])
+def test_parquet_text_is_read_in_every_encoding(read, encoding):
+    rows = {"text": [f"user-{number}" for number in range(1000)]}
+
+    same(read(parquet(rows, use_dictionary=False, column_encoding=encoding), "a.parquet"), rows)
+
+
+@cases(
+    ("name", "early", "late"),
+    {
+        "lists of text": ("a", None, ["x" * 20] * 10),
+        "lists of numbers": ("a", None, [0.0] * 30),
+        "a dot in the name": ("a.b", None, ["x" * 240]),
+        "text with no dictionary": ("a", "", "x" * 240),
+    },
+)
+def test_parquet_batches_stay_small_when_the_last_rows_are_far_wider(tmp_path, monkeypatch, name, early, late):
+    monkeypatch.setattr(source, "BLOCK_BYTES", 1 << 20)
+    values = pa.array([early, late]).take([0] * 300_000 + [1] * 60_000)
+    pq.write_table(pa.table({name: values}), tmp_path / "a.parquet", use_dictionary=early is None)
+
+    # The tables that are yielded are slices of a batch.
+    tables = [
+        (len(one), one.get_total_buffer_size()) for one in read_file(tmp_path / "a.parquet", "a.parquet", None, {})
+    ]
+
+    assert sum(rows for rows, _ in tables) == 360_000 and max(size for _, size in tables) < 4 << 20

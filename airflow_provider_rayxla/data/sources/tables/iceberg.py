@@ -1,5 +1,6 @@
 """An Iceberg table, through PyIceberg, which reads its files through Airflow's connection."""
 
+import gzip
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,7 +12,7 @@ import pyarrow as pa
 from pyiceberg import expressions, types
 from pyiceberg.catalog import load_catalog
 from pyiceberg.catalog.noop import NoopCatalog
-from pyiceberg.exceptions import NoSuchNamespaceError, NoSuchTableError, NotInstalledError
+from pyiceberg.exceptions import NoSuchNamespaceError, NoSuchTableError, NotInstalledError, ValidationError
 from pyiceberg.expressions import visitors
 from pyiceberg.io import PY_IO_IMPL, FileIO, InputFile
 from pyiceberg.io.pyarrow import _read_all_delete_files, schema_to_pyarrow
@@ -92,7 +93,7 @@ def _metadata_file(storage: Storage, name: str, catalog: str | Json | None) -> s
         return name
     with suppress(FileNotFoundError):
         hint = storage.read(f"{name}/metadata/version-hint.text").decode().strip()
-        stem = f"v{hint}" if hint.isdigit() else hint.removesuffix(".metadata.json")
+        stem = f"v{hint}" if hint.isdigit() else hint.partition(".metadata.json")[0]
         files = [f"{name}/metadata/{stem}{end}" for end in (".metadata.json", ".gz.metadata.json", ".metadata.json.gz")]
         return next(filter(storage.stat, files), files[0])
     raise ConfigurationError(
@@ -221,10 +222,10 @@ def opened(storage: Storage, name: str, options: Json, pin: str | None) -> Itera
         yield Snapshot(name, pin or _metadata_file(storage, name, options.get("catalog")), options.get("version"))
     except FileNotFoundError as error:
         raise SourceError(f"{error} of the Iceberg table {name} is gone. Clear the task, to read it anew.") from None
-    except (ValueError, NotImplementedError) as error:
+    except (ValueError, NotImplementedError, EOFError, gzip.BadGzipFile, ValidationError) as error:
         way_out = " Rewrite its data files, which applies them." if "equality deletes" in str(error) else ""
         raise DataError(
-            f"The Iceberg table {name} cannot be read: {str(error).partition(': http')[0]}.{way_out}"
+            f"The Iceberg table {name} cannot be read: {str(error).partition(': http')[0][:300]}.{way_out}"
         ) from None
     finally:
         _storage.reset(token)
