@@ -13,8 +13,11 @@ from airflow_provider_rayxla.protocol.errors import DiskFullError
 from airflow_provider_rayxla.store.backends.base import format_bytes
 
 CACHE_VARIABLE = "RAYXLA_CACHE_DIR"
-# PyTorch and Arrow report it in words alone.
-_WORDS = re.compile(r"No space left on device|Disk quota exceeded|inline_container.*(unexpected pos|file write failed)")
+# PyTorch, NumPy and Arrow report it in words alone.
+_WORDS = re.compile(
+    r"No space left on device|Disk quota exceeded|inline_container.*(unexpected pos|file write failed)"
+    r"|^\d+ requested and \d+ written"
+)
 
 
 def is_full_disk(error: BaseException | None) -> bool:

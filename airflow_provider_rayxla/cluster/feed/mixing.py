@@ -4,6 +4,7 @@ import os
 import resource
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from airflow_provider_rayxla.cluster.feed import order
@@ -15,6 +16,7 @@ from airflow_provider_rayxla.protocol.dataset import Shard
 _OTHER_FILES = 512
 # Linux allows a process 65,530 mappings.
 _MOST_SHARDS = 30_000
+_LIMIT_FILES = {"memory": ("memory", ("memory.limit_in_bytes",)), "": ("", ("memory.max", "memory.high"))}
 
 
 def allow_open_files(shards: int) -> bool:
@@ -31,12 +33,14 @@ def _memory(root: Path = Path("/")) -> int:
     """The host's memory, or less if a control group limits this process, as in a container."""
     limits, own = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")], root / "proc/self/cgroup"
     for line in own.read_text().splitlines() if own.exists() else ():
-        group = Path(line.split(":", 2)[2].lstrip("/"))
-        # The parents' limits count too. Version 1 has a tree for each resource, and version 2 has one for all.
-        for folder in (group, *group.parents):
-            for name in (folder / "memory.max", "memory" / folder / "memory.limit_in_bytes"):
-                with suppress(OSError, ValueError):
-                    limits.append(int((root / "sys/fs/cgroup" / name).read_text()))
+        _, controllers, path = line.split(":", 2)
+        # Version 1 has a tree for each controller. Version 2 has one for all, and names none.
+        tree, names = _LIMIT_FILES.get(controllers, ("", ()))
+        group = Path(path.lstrip("/"))
+        # The parents' limits count too.
+        for folder, name in product((group, *group.parents), names):
+            with suppress(OSError, ValueError):
+                limits.append(int((root / "sys/fs/cgroup" / tree / folder / name).read_text()))
     return min(limits)
 
 

@@ -16,6 +16,8 @@ from airflow_provider_rayxla.store.node_cache import cache_folder
 
 Floats = NDArray[np.float64]
 
+_FLOATS_AT_ONCE = 1 << 20
+
 
 def running_total(values: Any, column: str) -> Floats:
     weights = np.asarray(values, np.float64)
@@ -28,7 +30,11 @@ def running_total(values: Any, column: str) -> Floats:
 
 def on_disk(size: int) -> Floats:
     with tempfile.TemporaryFile(dir=cache_folder("shards")) as file:
-        return np.memmap(file, np.float64, "w+", shape=size)
+        # The room is taken by writing. A mapped file that has none kills the process with SIGBUS on a full disk.
+        for start in range(0, size, _FLOATS_AT_ONCE):
+            file.write(bytes(8 * min(_FLOATS_AT_ONCE, size - start)))
+        file.flush()
+        return np.memmap(file, np.float64, "r+", shape=size)
 
 
 class Draws:

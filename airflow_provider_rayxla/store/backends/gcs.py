@@ -39,6 +39,10 @@ _ADVICE = {
         "The machine's access scope forbids this, whatever its account may do. Give the node or its pool the scope "
         "cloud-platform, or use Workload Identity."
     ),
+    "billing account|organization's policy|vpcServiceControls|violates constraint": "Ask the project's administrator.",
+    "retention policy|under active .* hold": "A store needs a bucket in which objects can be replaced and deleted.",
+    "Cloud KMS": "Enable the key, and let the project's Cloud Storage service agent use it.",
+    "customer-supplied encryption key": "Such keys are not supported. Encrypt the files with Cloud KMS instead.",
 }
 # The client holds a chunk in memory, and its own default is 100 MiB.
 _CHUNK_BYTES = 16 << 20
@@ -83,16 +87,21 @@ def _translating_errors(action: str, uri: str) -> Iterator[None]:
         if action in ("read", "delete") and "bucket does not exist" not in str(error):
             raise FileNotFoundError(uri) from None
         raise StoreAccessError(f"Cannot {action} {uri}: there is no such bucket.") from None
-    except (exceptions.Forbidden, exceptions.Unauthorized, exceptions.BadRequest) as error:
+    except (
+        exceptions.Forbidden,
+        exceptions.Unauthorized,
+        exceptions.BadRequest,
+        exceptions.PreconditionFailed,
+    ) as error:
         said = f"Cannot {action} {uri}: HTTP {error.code}. {_in_its_words(error)}"
         if advice := next((text for words, text in _ADVICE.items() if re.search(words, said, re.IGNORECASE)), None):
             raise StoreAccessError(f"{said} {advice}") from None
-        if isinstance(error, exceptions.BadRequest):
+        if isinstance(error, exceptions.PreconditionFailed) and action == "read":
+            raise SourceError(f"{uri} changed after it was listed. Run the task again.") from None
+        if isinstance(error, exceptions.BadRequest | exceptions.PreconditionFailed):
             raise StoreError(said) from None
         right = named[0] if (named := re.search(r"storage\.objects\.\w+", str(error))) else _RIGHTS[action]
         raise StoreAccessError(f"{said} The credentials need {right}.") from None
-    except exceptions.PreconditionFailed:
-        raise SourceError(f"{uri} changed after it was listed. Run the task again.") from None
     except (DefaultCredentialsError, RefreshError) as error:
         kind = StoreError if getattr(error, "retryable", False) else StoreAccessError
         raise kind(f"Cannot {action} {uri}: {error}. Check gcp_conn_id, or the machine's own credentials.") from None

@@ -57,6 +57,10 @@ _BODY_ATTEMPTS = 5
 _ADVICE = {
     "InvalidObjectState": "It is archived. Restore it, or exempt its prefix from the bucket's lifecycle rule.",
     "AccessControlListNotSupported": "Remove ACL from the AWS connection's extra_args.",
+    **dict.fromkeys(("AllAccessDisabled", "AccountProblem"), "Only the account's owner or AWS can lift that."),
+    **dict.fromkeys(("InvalidBucketName", "KeyTooLongError"), "Correct the URI."),
+    "InvalidStorageClass": "Correct StorageClass in the AWS connection's extra_args.",
+    "AuthorizationHeaderMalformed": "Check the AWS connection's region_name and keys.",
     "KMS.Throttling": None,
     "KMS.": "Enable the KMS key of the object or the bucket, or name another in the connection's extra_args.",
 }
@@ -125,6 +129,8 @@ def _denial(error: ClientError) -> str:
     action = _ACTIONS.get(error.operation_name, error.operation_name)
     if of_the_key := re.search(r"kms:\w+", str(error)):
         return f"{of_the_key[0]} is denied, which {action} needs on the KMS key"
+    if of_a_policy := re.search(r"with an explicit deny in an? [\w -]+? policy", str(error)):
+        return f"{action} is refused {of_a_policy[0]}, which no grant overrides"
     # Without the right to list the bucket, S3 also answers "access denied" for a key that does not exist.
     also = ", and s3:ListBucket on the bucket" if action == "s3:GetObject" else ""
     return f"{action} is denied. Allow it{also}, and give the connection the extra_args that the bucket demands"
@@ -133,6 +139,8 @@ def _denial(error: ClientError) -> str:
 def _in_its_words(error: BaseException | None) -> str:
     """The error's code and the service's message, unless that may quote the request's signature or access key."""
     message = str(error.response.get("Error", {}).get("Message") or "") if isinstance(error, ClientError) else ""
+    if of_the_region := re.search(r"the region '[\w-]*' is wrong; expecting '[\w-]+'", message):
+        message = of_the_region[0]
     is_safe = message and not re.search(r"(?i)signature|credential|access ?key|authorization|[A-Z0-9/+]{20}", message)
     return f"{_code(error)}: {message[:300].rstrip('.')}" if is_safe else _code(error)
 
@@ -246,10 +254,19 @@ class S3Backend:
         with _translating_errors("write", uri):
             self.client.upload_file(str(path), **_locate(uri), Config=_TRANSFER)
 
+    def _head(self, uri: str) -> Any:
+        try:
+            return self.client.head_object(**_locate(uri))
+        except ClientError as error:
+            if _code(error) == "400":
+                # The answer to a HEAD has no body, and so no cause. That to a GET has, such as an expired token.
+                self.client.get_object(**_locate(uri), Range="bytes=0-0")["Body"].close()
+            raise
+
     def stat(self, uri: str) -> Entry | None:
         try:
             with _translating_errors("read", uri):
-                head = self.client.head_object(**_locate(uri))
+                head = self._head(uri)
         except FileNotFoundError:
             return None
         return Entry(uri, head["ContentLength"], head["ETag"].strip('"'), head["LastModified"].timestamp())

@@ -11,6 +11,8 @@ from tests.support.data import write_files
     [
         ("0::/", {"memory.max": "2000000\n"}),
         ("0::/pods/one", {"pods/one/memory.max": "max\n", "pods/memory.max": "2000000\n"}),
+        ("0::/one", {"one/memory.max": "max\n", "one/memory.high": "2000000\n"}),
+        ("4:memory:/\n1:cpu:/a", {"memory/memory.limit_in_bytes": "2000000", "memory/a/memory.limit_in_bytes": "9"}),
         ("4:memory:/docker/one\n1:cpu:/", {"memory/memory.limit_in_bytes": "2000000\n"}),
     ],
 )

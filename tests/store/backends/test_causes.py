@@ -3,11 +3,13 @@
 import json
 import socket
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
 
 from airflow_provider_rayxla import errors
+from airflow_provider_rayxla.cluster.feed import weights
 from airflow_provider_rayxla.protocol.access import Access
 from airflow_provider_rayxla.store import node_cache
 from airflow_provider_rayxla.store.backends import gcs, s3
@@ -40,6 +42,8 @@ def on_gcs(url):
         (403, "InvalidObjectState", "The operation is not valid for the object's storage class", "Restore", False),
         (400, "KMS.DisabledException", "arn:aws:kms:us-east-1:111122223333:key/12ab is disabled.", "Enable", False),
         (400, "AccessControlListNotSupported", "The bucket does not allow ACLs", "Remove ACL", False),
+        (403, "AllAccessDisabled", "All access to this object has been disabled", "owner", False),
+        (400, "InvalidStorageClass", "The storage class you specified is not valid", "extra_args", False),
         (400, "InvalidRequest", "Something else is wrong", "", True),
     ],
 )
@@ -52,12 +56,42 @@ def test_s3s_own_message_is_kept_with_what_to_do(status, code, message, advice, 
     assert error.retryable == retryable
 
 
+@pytest.mark.parametrize(
+    ("action", "status", "code", "message", "kept"),
+    [
+        ("stat", 400, "ExpiredToken", "The provided token has expired.", "token has expired"),
+        (
+            "read",
+            400,
+            "AuthorizationHeaderMalformed",
+            "The authorization header is malformed; the region 'a-1' is wrong; expecting 'b-2'",
+            "expecting 'b-2'",
+        ),
+        (
+            "read",
+            403,
+            "AccessDenied",
+            "User: x is not authorized to perform: s3:GetObject with an explicit deny in a service control policy",
+            "in a service control policy, which no grant overrides",
+        ),
+    ],
+)
+def test_the_cause_is_found_behind_a_head_and_among_words_that_are_not_shown(action, status, code, message, kept):
+    body = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
+
+    assert kept in error_of(status, body, on_s3, "s3://bucket/key", action).message
+
+
 @pytest.mark.parametrize("action", ["read", "write"])
 @pytest.mark.parametrize(
     ("status", "message", "advice"),
     [
         (400, "Bucket is a requester pays bucket but no user project provided.", "a bucket of your own project"),
         (403, "Provided scope(s) are not authorized", "the scope cloud-platform"),
+        (403, "The billing account for the owning project is disabled in state closed", "administrator"),
+        (412, "Request violates constraint 'constraints/gcp.restrictNonCmekServices'", "administrator"),
+        (403, "Permission denied on Cloud KMS key", "service agent"),
+        (400, "The target object is encrypted by a customer-supplied encryption key", "not supported"),
     ],
 )
 def test_googles_own_message_is_kept_and_no_grant_is_advised(status, message, advice, action):
@@ -78,6 +112,15 @@ def test_a_full_temporary_folder_is_named_with_its_node_and_its_setting(tmp_path
 
     assert isinstance(error, errors.DiskFullError)
     assert all(word in error.message for word in (socket.gethostname(), tempfile.gettempdir(), "TMPDIR"))
+
+
+def test_numpy_and_the_weights_of_rows_report_a_full_disk_too(monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda dir: Path("/dev/full").open("r+b"))  # noqa: SIM115
+    with pytest.raises(OSError, match="No space") as raised:
+        weights.on_disk(100_000)
+
+    for error in (raised.value, OSError("1000000 requested and 131056 written")):
+        assert isinstance(as_typed(error), errors.DiskFullError)
 
 
 def test_a_full_node_cache_is_named_and_keeps_no_partial_file(tmp_path, monkeypatch):
