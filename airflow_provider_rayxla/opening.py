@@ -104,6 +104,10 @@ def open_in(storage: Storage, uri: str, store: str | os.PathLike[str] | None, as
     is_alias = store is not None and "@" in uri and "/" not in uri
     if not is_alias and "://" not in uri and os.path.isdir(uri):  # noqa: PTH112
         uri = export.checkpoint_in(Path(uri))
+    elif "@" not in uri and "://" not in uri and not uri.startswith("/"):
+        raise ConfigurationError(
+            f"There is no exported model {uri!r} in {Path.cwd()}. Name a checkpoint by its URI or its absolute path."
+        )
     instant = None if as_of is None else periods.read_instant("as_of", as_of)
     if "@" in uri and "/" not in uri and store is None:
         raise ConfigurationError(f"{uri} is an alias. Say where it is, as in store='s3://bucket/prefix'.")

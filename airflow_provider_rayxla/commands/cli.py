@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Sequence
 from datetime import datetime
+from pathlib import Path
 
 from airflow_provider_rayxla.upstream.airflow import use_airflow_database
 
@@ -73,8 +74,12 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _uri(given: str) -> str:
+    return given if "://" in given else str(Path(given).absolute())
+
+
 def _add_store_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--store", metavar="URI", help="default: [rayxla] store in Airflow's configuration")
+    parser.add_argument("--store", type=_uri, metavar="URI", help="default: [rayxla] store in Airflow's configuration")
     parser.add_argument("--aws-conn-id", default="aws_default", help="None for ambient credentials")
     parser.add_argument("--gcp-conn-id", help="for a gs:// store (default: ambient credentials)")
 

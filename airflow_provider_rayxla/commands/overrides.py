@@ -1,5 +1,6 @@
 """What `rayxla run` changes in a task, so that it runs here, apart from the DAG's own store and cluster."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -51,7 +52,8 @@ class Overrides:
         sample = self.sources.get(task.task_id) or self.sources.get(None)
         if sample and getattr(task, "source", None) is not None:
             task.source = _sample_for(sample, task.source)
-            if getattr(task, "history", None) is not None:
+            if re.search(r"://|\{\{", str(getattr(task, "history", None))):
+                print(f"[rayxla] {task.task_id} gets no history, which is not on this machine. Its rows have no past.")
                 task.history = []
 
     def after_rendering(self, task: Any) -> None:

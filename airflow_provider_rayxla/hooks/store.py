@@ -75,7 +75,10 @@ class StoreConnection:
     def open(self, root: str | None) -> Store:
         root = root or conf.get("rayxla", "store", fallback=None)
         if not root:
-            raise ConfigurationError("No store is set. Pass store='s3://bucket/prefix', or set [rayxla] store.")
+            raise ConfigurationError(
+                "No store is set. Pass store='s3://bucket/prefix' to a task or --store to a command, or set [rayxla] "
+                "store."
+            )
         return Store(self.storage, str(root))
 
     @cached_property

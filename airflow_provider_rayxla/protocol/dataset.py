@@ -141,10 +141,12 @@ def check_history(grouping: Grouping | None, *, is_given: bool) -> None:
     if is_given and grouping is None:
         raise ConfigurationError("history is given, but the model was trained without group_by and order_by.")
     if not is_given and grouping and grouping.order_by:
-        reach = "all" if grouping.lookback is None else f"the last {timedelta(microseconds=grouping.lookback)} of"
+        lookback = str(timedelta(microseconds=grouping.lookback or 0)).removesuffix(", 0:00:00")
+        reach = "all" if grouping.lookback is None else f"the last {lookback} of"
+        whose = f" with the same {' and '.join(map(repr, grouping.group_by))}" if grouping.group_by else ""
         raise ConfigurationError(
             f"The model's features use each row's past, so a prediction needs history: {reach} the earlier raw rows"
-            f"{f' with the same {grouping.group_by}' if grouping.group_by else ''}. If there are none, pass history=[]."
+            f"{whose}. If there are none, pass history=[]."
         )
 
 

@@ -1,6 +1,7 @@
 """`rayxla run`, as a user starts it: from a shell that holds their real settings."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -74,10 +75,13 @@ def run(tmp_path):
 @pytest.mark.services
 def test_a_dag_for_tpus_and_s3_trains_its_script_evaluates_and_promotes_here(run, tmp_path):
     points(200).to_csv(tmp_path / "sample.csv", index=False)
+    script = shutil.copytree(EXAMPLE.with_name("lightning_cli"), tmp_path / "lightning_cli") / "train.py"
+    script.write_text(f"{script.read_text()}    print('The script has ended.')\n")
 
-    code, output = run(EXAMPLE, "--source", "sample.csv", "--max-steps", "3")
+    code, output = run(shutil.copy(EXAMPLE, tmp_path), "--source", "sample.csv", "--max-steps", "3")
 
     assert code == 0, output
+    assert output.count("The script has ended.") == 1
     assert all(f"{task}: success" in output for task in ("prepare", "train", "evaluate", "promote"))
     record = open_checkpoint("prices@production", store=tmp_path / "trial").record
     assert (record.workers.device, record.monitor) == ("xla-cpu", "val_loss")
@@ -176,6 +180,23 @@ def test_samples_stand_in_by_task_and_by_split(tmp_path):
     assert (predict.output_prefix, predict.device, predict.store) == (None, "cpu", "/trial")
     with pytest.raises(ConfigurationError, match="has none named 'test'"):
         localized(RayPreprocessOperator(task_id="other", source={"test": "s3://raw/test/"}), sources=sources)
+
+
+@pytest.mark.parametrize(("history", "kept"), [("/data/flown/", "/data/flown/"), (["s3://raw/flown/"], [])])
+def test_a_sample_keeps_a_local_history_and_says_when_it_has_none(capsys, history, kept):
+    predict = RayXLAPredictOperator(task_id="p", checkpoint="m@p", device="cpu", source="s3://raw/", history=history)
+
+    assert localized(predict, sources={None: Path("/new.csv")}).history == kept
+    assert ("gets no history" in capsys.readouterr().out) == (not kept)
+
+
+def test_a_store_may_be_a_relative_folder_and_a_missing_export_is_called_missing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    assert main(["export", "delay@production", "model", "--store", "trial", "--aws-conn-id", "None"]) == 1
+    assert str(tmp_path / "trial") in capsys.readouterr().err
+    with pytest.raises(ConfigurationError, match=f"no exported model 'model' in {tmp_path}"):
+        open_checkpoint("model")
 
 
 @pytest.mark.parametrize(("install", "kept"), [(False, {"env_vars"}), (True, {"env_vars", "pip"})])

@@ -74,7 +74,7 @@ def test_predicting_without_history_or_with_a_wrong_one_is_refused(models, raw, 
         return models.batch(checkpoint, source=source, history=history)
 
     for predict in (batch, lambda history=None: predictor.predict(rows, history=history)):
-        with pytest.raises(ConfigurationError, match=r"needs history: the last 2 days.*\['plane'\].*history=\[\]"):
+        with pytest.raises(ConfigurationError, match=r"needs history: the last 2 days of.*same 'plane'.*history=\[\]"):
             predict()
         with pytest.raises(DataError, match="The history lacks 'delay'"):
             predict(flights.drop(columns="delay"))

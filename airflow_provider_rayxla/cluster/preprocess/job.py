@@ -92,7 +92,7 @@ class Preprocessing:
         parts = parts_of(planned)
         cache.note_packages(on_cluster | common_packages(part.packages for part in parts))
         if withheld := withheld_in(parts):
-            say(f"A prediction will not get {name_some(map(repr, withheld))}, which feature_columns do not give.")
+            say(f"Taken for labels, which a prediction does without: {name_some(map(repr, withheld))}.")
         shards, joins = in_one_schema(self.store, request, planned), joining.facts_of(request, planned, paces)
         return self.cache.publish(request, shards, raw, parts, joins), processed
 
