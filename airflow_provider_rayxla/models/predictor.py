@@ -162,7 +162,8 @@ class Predictor:
         plain = plain and not self._row_schema and "null_values" not in self._recipe.reading.read_options
         if plain and (prepared := self._preparer.of_frame(rows, self._conformed)) is not None:
             return prepared
-        if not len(table := self._conformed(rows)):
+        wanted = self._preparer.reads(keep)
+        if not len(table := self._conformed(rows, wanted)):
             return table
         table = self._tables.join(table, checks_matches=self._checks_matches)
         if self._row_schema:
@@ -170,13 +171,13 @@ class Predictor:
         if not isinstance(self._preparer, GroupPreparer):
             return self._preparer(table, keep)
         tables = [self._preparer.select(table, keep, is_history=False)]
-        if len(earlier := self._conformed([] if history is None else history)):
+        if len(earlier := self._conformed([] if history is None else history, wanted)):
             tables.insert(
                 0, self._preparer.select(self._tables.join(earlier, checks_matches=False), keep, is_history=True)
             )
         return self._preparer.prepare(tables, np.repeat([HISTORY, 0], [len(earlier), len(table)]), keep).rows
 
-    def _conformed(self, rows: Any) -> pa.Table:
+    def _conformed(self, rows: Any, wanted: set[str] | None = None) -> pa.Table:
         options, contract = self._recipe.reading.read_options, self._contract
-        table = readers.with_nulls(raw_input.to_table(rows), options)
+        table = readers.with_nulls(raw_input.to_table(rows, wanted), options)
         return raw_types.conform(table, contract.raw, options, lenient=not contract.complete)

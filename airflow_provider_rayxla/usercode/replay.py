@@ -149,8 +149,10 @@ def _changed(proof: Proof, run: Callable[[], Any]) -> str | None:
     """Describe the first output that is no longer what it was."""
     now = _answers(run, 0)
     names = [name for name, then in proof.answers.items() if not _is_same(then, now.get(name), proof.tolerance)]
-    # Code that samples gives the same numbers for the same seed, unless the seed does not reach its generator.
-    if names and (proof.unstable or proof.generators != _generators() or _answers(run, 0) != now):
+    # Code that samples gives the same numbers for the same seed, unless the seed does not reach its generator. Two
+    # calls may not show that, if the code seldom changes a value.
+    varies = (_answers(run, 0) != now for _ in range(_DRAWS))
+    if names and (proof.unstable or proof.generators != _generators() or any(varies)):
         draws = [_answers(run, seed) for seed in range(1, _DRAWS + 1)]
         names = [name for name in names if not _could_be_drawn(name, proof, draws)]
     if not names:

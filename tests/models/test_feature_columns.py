@@ -26,8 +26,8 @@ def test_a_missing_column_is_named_in_every_request_whatever_came_before(models,
     checkpoint = models.train(source, "{'x': (f.a + f.get('b', 0)).fillna(0)}", feature_columns=features)
     predictor = checkpoint.predictor()
 
-    for rows in ({"a": None}, {"a": 1.0}, pd.DataFrame({"a": [1.0]})):
-        with pytest.raises(DataError, match="lack 'b'"):
+    for rows in ({"a": None}, {"a": 1.0}, pd.DataFrame({"a": [1.0]}), [{"z": 1}]):
+        with pytest.raises(DataError, match=r"lack ('a', )?'b'"):
             predictor.predict(rows)
     with pytest.raises(DataError, match="lack 'b'"):
         models.batch(checkpoint, source=raw("new.csv", b"a\n1\n"))

@@ -1,11 +1,13 @@
 """A model's transform proves that it still makes of raw rows what the model was trained on."""
 
 import sys
+from itertools import chain, cycle
 
 import pandas as pd
 import pytest
 
 from airflow_provider_rayxla.errors import ChangedModelError
+from airflow_provider_rayxla.usercode import replay
 
 pytestmark = pytest.mark.directory_store
 ROWS = pd.DataFrame({"a": range(40), "b": [0.5, 1.5] * 20})
@@ -70,3 +72,15 @@ def test_a_transform_with_random_augmentation_is_not_refused(models, raw, transf
     assert checkpoint.record.contract.proof_uri
     for _ in range(5):
         assert len(checkpoint.predictor().predict(ROWS)) > 30
+
+
+def test_rare_randomness_that_happened_to_repeat_itself_is_not_taken_for_a_change():
+    def giving(*calls):
+        answers = chain(calls, cycle([[1, 2, 3], [1, 0, 3]]))
+        return lambda: next(answers)
+
+    proof = replay.record(giving([0, 2, 3], [0, 2, 3]))
+
+    replay.verify(proof, giving([1, 2, 3], [1, 2, 3]), "It", None)
+    with pytest.raises(ChangedModelError, match="was 0, and is now 1"):
+        replay.verify(proof, lambda: [1, 2, 3], "It", None)

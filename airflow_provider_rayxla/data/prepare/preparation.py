@@ -60,6 +60,10 @@ class Preparer:
             needed = {*self._features, *self.lagged}
             self._names = [name for name in self._names if name in needed] + sorted(needed - set(self._names))
 
+    def reads(self, keep: Sequence[str]) -> set[str] | None:
+        """The raw columns that a prediction uses. None if any of them may matter."""
+        return {*self._names, *keep} if self.recipe.feature_columns and not self._unchecked else None
+
     def _check_training_rows(self) -> None:
         if self.contract and self.contract.complete:
             feature_columns.check_names(self.recipe.feature_columns, self._schema.names)
