@@ -108,7 +108,8 @@ def dependent_features(call: TransformCall, rows: pa.Table) -> set[Feature]:
     with suppress(Exception):
         random |= _random_from_a_fixed_seed(transform, rows) if found - random else set()
     with suppress(Exception):
-        if not found or _packs(transform, rows):
+        # Twice, since a random sample of a few rows can grow by chance.
+        if not found or all(_packs(transform, rows) for _ in range(2)):
             return set()
     if SHAPE not in random:
         return found - random
@@ -145,7 +146,8 @@ def _differences_by_row(tracer: Tracer, rows: pa.Table, parts: list[RowNumbers])
         _, places, table = whole.again(part)
         return differing(whole.prepared.take(places[places >= 0]), table.filter(places >= 0))
 
-    found = set.intersection(*(changed(parts[-1]) for _ in range(_REPEATS)))
+    # Every second row, so that each has other neighbours and it does not matter which of them chance drops.
+    found = set.intersection(*(changed(parts[-1][::2]) for _ in range(_REPEATS)))
     return found.difference(*(changed(np.arange(len(rows))) for _ in range(_REPEATS)))
 
 

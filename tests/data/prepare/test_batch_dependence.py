@@ -17,6 +17,11 @@ pytestmark = pytest.mark.directory_store
 WEIGHTS = np.random.default_rng(0).normal(size=(2, 64)).astype(np.float32)
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    np.random.seed(0), random.seed(0)
+
+
 def rows_of(count):
     chance = np.random.default_rng(count)
     y = chance.normal(size=count)
@@ -116,6 +121,12 @@ def test_filtering_augmentation_and_packing_keep_working(name, count):
         results.append(Preparer(Recipe(allow_batch_dependence=allowed), [], INDEPENDENT[name])(rows_of(count)))
 
     assert results[0].shape == results[1].shape
+
+
+def test_a_lag_in_a_few_rows_is_found_whichever_of_them_a_random_sample_keeps():
+    for _ in range(30):
+        with pytest.raises(ConfigurationError, match="its result for 'last'"):
+            Preparer(Recipe(), [], DEPENDENT["lag, and a random sample"])(rows_of(40))
 
 
 @pytest.mark.parametrize("seed", range(3))
