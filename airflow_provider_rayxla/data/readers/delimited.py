@@ -224,9 +224,13 @@ def _quotes_are_letters(text: Text) -> bool:
     blocks = partial(text.blocks, options.get("skip_rows", 0))
     if options.keys() & {"quote", "escape"} or options.get("delimiter", "\t") != "\t":
         return False
-    first = next((line for line in next(blocks(), b"").split(b"\n") if b"\t" in line), None)
+    head = next(blocks(), b"").lstrip(b"\n").split(b"\n")
+    first = next((line for line in head if b"\t" in line), None)
     # A header that is all in quotes shows that the file's writer quotes values, and has only failed to escape one.
     if first is None or all(re.fullmatch(rb'"[^"]*"', cell) for cell in first.split(b"\t")):
+        return False
+    # A first tab that comes late and among quotes is in a value, and the lines above it are rows and no titles.
+    if first != head[0] and b'"' in first:
         return False
     if not any(b'"' in block and _STRAY_QUOTE.search(block) for block in blocks()):
         return False

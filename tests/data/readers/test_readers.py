@@ -698,6 +698,11 @@ def test_it_is_read_so_under_another_extension_and_below_a_title_too(read, name,
     same(read(f'{title}id\ttext\n1\t"Hi\n2\tok\n', name), {"id": [1, 2], "text": ['"Hi', "ok"]})
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_quoted_values_with_a_tab_in_the_last_rows_do_not_turn_quotes_into_letters(read, name):
+    same(read('text\n"say ""a"""\n"c\td"\n"e\tf"\n', name), {"text": ['say "a"', "c\td", "e\tf"]})
+
+
 def test_a_tsv_whose_writer_quotes_every_value_does_not_keep_its_quotes_for_one_that_is_not_escaped(read):
     with pytest.raises(DataError, match=r"line 3: .* is closed in the middle"):
         read('"id"\t"text"\n"1"\t"plain"\n"2"\t"a 5" nail"\n', "a.tsv")
